@@ -1,0 +1,1 @@
+"""Private machinery behind the top-level modules. Any release may change it."""

@@ -1,0 +1,120 @@
+"""How every script starts and ends: absl's flag syntax, and errors without a traceback."""
+
+import difflib
+import errno
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from absl import flags as absl_flags
+from absl import logging as absl_logging
+
+from bertlib import console
+from bertlib.errors import UserError
+
+Flags = absl_flags.FlagValues
+
+_HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
+# Scripts of the original accept these, since absl.logging defines them.
+_LOGGING_FLAGS = {
+    flag.name for flag in absl_flags.FLAGS.get_flags_for_module(absl_logging.__name__)
+} | {"v"}
+
+
+def run(
+    description: str | None,
+    define_flags: Callable[[Flags], None],
+    action: Callable[[Flags], None],
+    argv: Sequence[str] | None = None,
+) -> None:
+    """Parses `argv` (by default the command line, less the program) and calls `action`."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    flags = Flags()
+    define_flags(flags)
+    if _HELP_FLAGS.intersection(arguments):
+        print(_help_text(description, flags))
+        return
+    try:
+        _parse(flags, arguments)
+        action(flags)
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(_describe(error))
+    except KeyboardInterrupt:
+        console.say("Interrupted.")
+        sys.exit(130)
+
+
+def require(flags: Flags, *names: str) -> None:
+    missing = [f"--{name}" for name in names if flags[name].value in (None, "")]
+    if missing:
+        raise UserError(f"Give {' and '.join(missing)}. See --help.")
+
+
+def _fail(message: str) -> None:
+    console.say(f"Error: {message}")
+    sys.exit(1)
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{cause}. Earlier outputs are whole. Free some space and run the command again."
+    return f"{cause}. Check the path and its permissions."
+
+
+def _help_text(description: str | None, flags: Flags) -> str:
+    lines = [(description or "").strip(), "", "Flags:"]
+    for name in sorted(flags):
+        flag = flags[name]
+        default = "" if flag.default is None else f" (default: {flag.default_as_str})"
+        lines.append(f"  --{'[no]' if flag.boolean else ''}{name}")
+        lines.append(absl_flags.text_wrap(f"{flag.help}{default}", 100, " " * 6))
+    return "\n".join(lines)
+
+
+def _parse(flags: Flags, arguments: list[str]) -> None:
+    try:
+        arguments = _without_spaced_booleans(flags, flags.read_flags_from_files(arguments))
+        leftovers = flags([os.path.basename(sys.argv[0]), *arguments], known_only=True)[1:]
+    except absl_flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. See --help.") from error
+    may_be_a_value = False
+    for argument in leftovers:
+        is_flag = argument.lstrip("-")[:1].isalpha() and argument.startswith("-")
+        if is_flag:
+            _report_unknown_flag(flags, argument.lstrip("-").partition("=")[0])
+        elif argument.strip() and not may_be_a_value:
+            raise UserError(
+                f"{argument!r} belongs to no flag. Write flags as --name=value, "
+                "and put quotes around a glob or a value with spaces."
+            )
+        may_be_a_value = is_flag and "=" not in argument
+
+
+def _without_spaced_booleans(flags: Flags, arguments: list[str]) -> list[str]:
+    """absl reads "--flag WORD" as true, whatever the word. That is right only for "true"."""
+    kept = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        name = previous.lstrip("-")
+        if previous.startswith("-") and name in flags and flags[name].boolean:
+            if argument.lower() in ("true", "t", "1", "yes"):
+                continue
+            if argument.lower() in ("false", "f", "0", "no"):
+                raise UserError(
+                    f"'--{name} {argument}' with a space would be read as true. "
+                    f"Write --{name}=false."
+                )
+        kept.append(argument)
+    return kept
+
+
+def _report_unknown_flag(flags: Flags, name: str) -> None:
+    if name in _LOGGING_FLAGS or name.removeprefix("no") in _LOGGING_FLAGS:
+        return
+    known = list(flags) + [f"no{other}" for other in flags if flags[other].boolean]
+    close = difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1, cutoff=0.85)
+    if close:
+        raise UserError(f"Unknown flag --{name}. Did you mean --{close[0]}?")
+    console.warn(f"--{name} is not a flag of this script, and is ignored.")

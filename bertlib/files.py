@@ -1,0 +1,225 @@
+"""Paths, local or in an object store, and outputs that appear whole or not at all.
+
+A path with a scheme (gs://...) goes through tf.io.gfile. A local path does not, which spares
+the tokenizer the import of TensorFlow.
+"""
+
+import contextlib
+import glob
+import io
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from bertlib.errors import UserError
+
+Path = str | os.PathLike[str]
+
+# Hidden, so that neither OUTPUT* nor FOLDER/* matches an unfinished file.
+TEMPORARY_PREFIX = ".unfinished-"
+
+
+def is_remote(path: Path) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+://", os.fspath(path)))
+
+
+@contextlib.contextmanager
+def _gfile() -> Iterator[Any]:
+    """tf.io.gfile, raising the same errors as local files do."""
+    from bertlib.frameworks import tf
+
+    try:
+        yield tf.io.gfile
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from error
+    except tf.errors.UnimplementedError as error:
+        raise UserError(
+            f"{error.message}. For gs:// paths, run: pip install 'tensorflow[gcs-filesystem]'"
+        ) from error
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from error
+
+
+class _RemoteFile(io.RawIOBase):
+    """A GFile as a standard stream, which gzip and the text decoders need."""
+
+    def __init__(self, path: str, mode: str) -> None:
+        self.name, self._mode = path, mode
+        with _gfile() as gfile:
+            self._file = gfile.GFile(path, mode)
+            if self.writable():
+                self._file.write(b"")  # a GFile creates nothing until it is written to
+
+    def readable(self) -> bool:
+        return self._mode == "rb"
+
+    def seekable(self) -> bool:
+        return self.readable()
+
+    def writable(self) -> bool:
+        return not self.readable()
+
+    def readinto(self, buffer: Any) -> int:
+        with _gfile():
+            data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        with _gfile():
+            self._file.write(bytes(data))
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with _gfile():
+            self._file.seek(offset, whence)
+            return self._file.tell()
+
+    def close(self) -> None:
+        super().close()
+        with _gfile():
+            self._file.close()
+
+
+def open_to_read(path: Path) -> io.BufferedReader:
+    if is_dir(path):
+        raise UserError(f"{path} is a folder. Give the path of a file.")
+    if not exists(path):
+        raise UserError(f"{path} does not exist. Check the path.")
+    if is_remote(path):
+        return io.BufferedReader(_RemoteFile(os.fspath(path), "rb"), 1 << 20)
+    return open(path, "rb")
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_to_read(path) as file:
+        return file.read()
+
+
+def exists(path: Path) -> bool:
+    if not is_remote(path):
+        return os.path.exists(path)
+    with _gfile() as gfile:
+        return gfile.exists(path)
+
+
+def is_dir(path: Path) -> bool:
+    if not is_remote(path):
+        return os.path.isdir(path)
+    with _gfile() as gfile:
+        return gfile.isdir(path)
+
+
+def size_and_time(path: Path) -> tuple[int, int]:
+    """A file's size in bytes, and when it last changed, in nanoseconds."""
+    if not is_remote(path):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+    with _gfile() as gfile:
+        remote_status = gfile.stat(path)
+        return remote_status.length, remote_status.mtime_nsec
+
+
+def list_dir(path: Path) -> list[str]:
+    """The sorted names in a folder; none if it does not exist."""
+    if not is_dir(path or "."):
+        return []
+    if not is_remote(path):
+        return sorted(os.listdir(path or "."))
+    with _gfile() as gfile:
+        return sorted(name.rstrip("/") for name in gfile.listdir(path))
+
+
+def make_dirs(path: Path) -> None:
+    if exists(path) and not is_dir(path):
+        raise UserError(f"{path} is a file, but a folder is needed there. Choose another path.")
+    if not is_remote(path):
+        os.makedirs(path or ".", exist_ok=True)
+        return
+    with _gfile() as gfile:
+        gfile.makedirs(path)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if not is_remote(path):
+            os.remove(path)
+            return
+        with _gfile() as gfile:
+            gfile.remove(path)
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Gives a finished file its real name, in one step."""
+    if is_remote(path):
+        with _gfile() as gfile:
+            gfile.rename(temporary, path, overwrite=True)
+        return
+    with open(temporary, "rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the name without the content
+    os.replace(temporary, path)
+
+
+def temporary_name(path: Path) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f"{TEMPORARY_PREFIX}{secrets.token_hex(4)}-{name}")
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only once the block has ended well."""
+    if is_dir(path):
+        raise UserError(f"{path} is a folder. Give the path of a file to write.")
+    make_dirs(os.path.dirname(path))
+    temporary = temporary_name(path)
+    try:
+        raw = _RemoteFile(temporary, "wb") if is_remote(path) else io.FileIO(temporary, "wb")
+        with io.BufferedWriter(raw, 1 << 20) as file:
+            yield file
+        publish(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, temporary):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        remove(temporary)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+def expand_globs(patterns: str, flag: str) -> list[str]:
+    """The files that comma-separated globs match, each glob's in sorted order."""
+    paths = []
+    for pattern in filter(None, patterns.split(",")):
+        if exists(pattern):
+            matches = [pattern]
+        elif is_remote(pattern):
+            with _gfile() as gfile:
+                matches = gfile.glob(pattern)
+        else:
+            matches = glob.glob(os.path.expanduser(pattern))
+        matches = [
+            match
+            for match in matches
+            if not is_dir(match) and not os.path.basename(match).startswith(TEMPORARY_PREFIX)
+        ]
+        if not matches and is_dir(pattern):
+            inside = os.path.join(pattern, "*")
+            raise UserError(f"--{flag}: {pattern} is a folder. For its files, give '{inside}'.")
+        if not matches:
+            raise UserError(f"--{flag}: no file matches {pattern}. Check the path.")
+        paths += sorted(matches)
+    if not paths:
+        raise UserError(f"--{flag} is empty. Give a file, or globs with commas between them.")
+    return paths
