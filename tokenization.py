@@ -1,0 +1,162 @@
+"""BERT's tokenizer: text to words, words to word pieces, pieces to ids.
+
+Importing this module does not import TensorFlow.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Self, TypeVar
+
+import numpy as np
+
+from bertlib import characters, vocabulary
+from bertlib.errors import UserError
+from bertlib.files import Path
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+# Private by name, but code written for the original calls them.
+_is_whitespace = characters.is_whitespace
+_is_control = characters.is_control
+_is_punctuation = characters.is_punctuation
+
+
+class BasicTokenizer:
+    """Splits text into words: at white space, and around punctuation and CJK ideographs.
+
+    With `do_lower_case`, words also lose their capitals and accents.
+    """
+
+    def __init__(self, do_lower_case: bool = True) -> None:
+        self.do_lower_case = do_lower_case
+
+    def tokenize(self, text: str | bytes) -> list[str]:
+        return characters.normalize(convert_to_unicode(text), self.do_lower_case).split()
+
+
+class WordpieceTokenizer:
+    """Cuts words into pieces of a vocabulary: "repainted" into "re", "##paint" and "##ed", say."""
+
+    def __init__(
+        self, vocab: dict[str, int], unk_token: str = "[UNK]", max_input_chars_per_word: int = 200
+    ) -> None:
+        self.vocab = vocab
+        self.unk_token = unk_token
+        self.max_input_chars_per_word = max_input_chars_per_word
+
+    def tokenize(self, text: str | bytes) -> list[str]:
+        """The pieces of words that have white space between them."""
+        return [piece for word in convert_to_unicode(text).split() for piece in self._cut(word)]
+
+    def _cut(self, word: str) -> list[str]:
+        """Takes the longest known piece off the front until the word is used up."""
+        if len(word) > self.max_input_chars_per_word:
+            return [self.unk_token]
+        pieces: list[str] = []
+        while word:
+            marker = "##" if pieces else ""
+            for length in range(len(word), 0, -1):
+                if (piece := marker + word[:length]) in self.vocab:
+                    break
+            else:
+                return [self.unk_token]
+            pieces.append(piece)
+            word = word[length:]
+        return pieces
+
+
+class FullTokenizer:
+    """A BasicTokenizer, then a WordpieceTokenizer. Adds neither [CLS] nor [SEP]."""
+
+    def __init__(self, vocab_file: Path, do_lower_case: bool = True) -> None:
+        self.vocab_file = os.fspath(vocab_file)
+        self.vocab = load_vocab(vocab_file)
+        self.inv_vocab = dict(zip(self.vocab.values(), self.vocab, strict=True))
+        self.basic_tokenizer = BasicTokenizer(do_lower_case)
+        self.wordpiece_tokenizer = WordpieceTokenizer(self.vocab)
+
+    @classmethod
+    def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Self:
+        """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing."""
+        from bertlib.model_finder import find_model
+
+        model = find_model(os.fspath(name), weights=False)
+        return cls(model.require_vocab(), model.casing(do_lower_case))
+
+    @property
+    def do_lower_case(self) -> bool:
+        return self.basic_tokenizer.do_lower_case
+
+    @do_lower_case.setter
+    def do_lower_case(self, value: bool) -> None:
+        self.basic_tokenizer.do_lower_case = value
+
+    def tokenize(self, text: str | bytes) -> list[str]:
+        words = self.basic_tokenizer.tokenize(text)
+        return [piece for word in words for piece in self.wordpiece_tokenizer.tokenize(word)]
+
+    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
+        return convert_by_vocab(self.vocab, tokens)
+
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
+        return convert_by_vocab(self.inv_vocab, ids)
+
+    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
+        """For each text, the ids of what `tokenize` gives."""
+        ids, row_splits = self.encode_flat(texts)
+        return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
+
+    def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
+        if isinstance(texts, str | bytes):
+            raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
+        rows = [self.convert_tokens_to_ids(self.tokenize(text)) for text in texts]
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return ids, np.cumsum([0, *map(len, rows)], dtype=np.int64)
+
+
+def load_vocab(vocab_file: Path) -> dict[str, int]:
+    """Each token's id, which is its line number from 0. A repeated token keeps the last."""
+    return dict(zip(vocabulary.read_tokens(vocab_file), itertools.count()))
+
+
+def convert_by_vocab(vocab: Mapping[Key, Value], items: Iterable[Key]) -> list[Value]:
+    """Looks each item up. An unknown one raises KeyError."""
+    return [vocab[item] for item in items]
+
+
+def convert_tokens_to_ids(vocab: Mapping[str, int], tokens: Iterable[str]) -> list[int]:
+    return convert_by_vocab(vocab, tokens)
+
+
+def convert_ids_to_tokens(inv_vocab: Mapping[int, str], ids: Iterable[int]) -> list[str]:
+    return convert_by_vocab(inv_vocab, ids)
+
+
+def whitespace_tokenize(text: str) -> list[str]:
+    return text.split()
+
+
+def convert_to_unicode(text: str | bytes) -> str:
+    """Reads bytes as UTF-8, dropping invalid ones as the original does. A str passes through."""
+    if isinstance(text, bytes):
+        return text.decode(errors="ignore")
+    if not isinstance(text, str):
+        raise UserError(f"A text must be str or bytes, not {type(text).__name__}: {text!r:.60}")
+    return text
+
+
+def printable_text(text: str | bytes) -> str:
+    return convert_to_unicode(text)
+
+
+def validate_case_matches_checkpoint(do_lower_case: bool, init_checkpoint: Path | None) -> None:
+    """Raises ValueError if the checkpoint's folder names a release of the other casing."""
+    lower_cased = vocabulary.release_casing(init_checkpoint or "")
+    if lower_cased is not None and lower_cased != bool(do_lower_case):
+        raise UserError(
+            f"--do_lower_case={do_lower_case} contradicts {init_checkpoint}, a release trained on "
+            f"{'lower-cased' if lower_cased else 'cased'} text. Use --do_lower_case={lower_cased}."
+        )
