@@ -1,0 +1,162 @@
+"""Tells from a table's first lines its delimiter, its header, and any title above that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bertlib import delimited
+from bertlib.delimited import Record, filled_width, name_key
+from bertlib.errors import UserError
+from bertlib.labelled_text import is_number, quoted, tidy_label
+
+_CANDIDATES = "\t;,|"
+_MOST_TITLE_ROWS = 20
+
+
+class Hints(NamedTuple):
+    """What the caller knows of the table before it is opened."""
+
+    name_sets: Sequence[Sequence[str]] = ()  # a row with all the names of one set is the header
+    numbers: Sequence[int] = ()  # the columns that are wanted by position
+    label_number: int | None = None
+    labels: Sequence[str] = ()
+    sibling_has_header: bool | None = None  # whether the training file has one
+
+
+class Start(NamedTuple):
+    delimiter: str
+    first_line: int  # that of the header, if there is one
+    names: list[str]
+    width: int
+
+
+def is_column_number(column: str) -> bool:
+    return column.isascii() and column.isdigit()
+
+
+def find(
+    path: str,
+    lines: list[str],
+    hints: Hints,
+    delimiter: str | None,
+    header: bool | None,
+    is_csv: bool,
+) -> Start:
+    samples = {mark: delimited.split_leniently(lines, mark) for mark in delimiter or _CANDIDATES}
+    if header is not False or not hints.numbers:
+        for names in hints.name_sets:
+            if start := _find_by_names(samples, names):
+                return start
+
+    delimiter = delimiter or _choose_delimiter(path, samples, hints, is_csv)
+    records = samples[delimiter]
+    if not records:
+        raise UserError(f"{path} has only empty cells. Check that it is the right file.")
+    width = delimited.usual_width(cells for _, cells in records)
+    if header is not False:
+        titles = _count_titles(records, width)
+        # Names that were not found are best reported beside the names that are there.
+        if header or not hints.numbers or _is_header(path, records[titles:], hints):
+            return _with_header(delimiter, records[titles:])
+    return Start(delimiter, 1, [], width)
+
+
+def _with_header(delimiter: str, records: list[Record]) -> Start:
+    number, cells = records[0]
+    width = filled_width(cells)
+    below = [row for _, row in records[1:]]
+    # A last column may lack a name. One that is mostly empty is a spreadsheet's padding.
+    while width < len(cells) and 2 * sum(filled_width(row) > width for row in below) > len(below):
+        width += 1
+    return Start(delimiter, number, [cell.strip() for cell in cells[:width]], width)
+
+
+def _find_by_names(samples: dict[str, list[Record]], names: Sequence[str]) -> Start | None:
+    wanted = set(map(name_key, names))
+    found = []
+    for delimiter, records in samples.items():
+        for index, (_, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
+            if wanted <= set(map(name_key, cells)):
+                start = _with_header(delimiter, records[index:])
+                rows = [row for _, row in records[index:]]
+                fits = sum(filled_width(row) <= start.width <= len(row) for row in rows)
+                is_even = 2 * fits > len(rows)
+                found.append(((is_even, len(cells), fits / len(rows), -start.first_line), start))
+    if not found:
+        return None
+    # A title may be one of the names, too: the wider row is the header.
+    widest = max(found, key=lambda item: item[0])[1]
+    return min(
+        (start for _, start in found if start.width == widest.width),
+        key=lambda start: (start.first_line, start.delimiter != widest.delimiter),
+    )
+
+
+def _choose_delimiter(
+    path: str, samples: dict[str, list[Record]], hints: Hints, is_csv: bool
+) -> str:
+    may_be_one_column = list(hints.numbers) == [0]
+    evenness = {}
+    for delimiter, records in samples.items():
+        rows = [cells for _, cells in records]
+        if (width := delimited.usual_width(rows)) > 1:
+            rows = rows[_count_titles(records, width) :]
+            evenness[delimiter] = sum(len(cells) == width for cells in rows) / len(rows)
+    best = max(evenness.values(), default=0)
+    tied = [delimiter for delimiter in evenness if evenness[delimiter] == best]
+    if not tied or "\t" in tied or (may_be_one_column and best < 0.9 and "\t" not in evenness):
+        return "\t"
+    if tied == [";", ","] and all(
+        any("," in cell and is_number(cell) for cell in cells) for _, cells in samples[";"][1:]
+    ):
+        return ";"  # the commas are decimal ones
+    if len(tied) > 1:
+        raise UserError(
+            f"{path}, line {samples[tied[0]][0][0]}: both {tied[0]!r} and {tied[1]!r} could "
+            "separate the columns. Say which with --delimiter."
+        )
+    number, first = samples[tied[0]][0]
+    if may_be_one_column and not is_csv and not any(map(delimited.is_usual_column_name, first)):
+        raise UserError(
+            f"{path}, line {number}: {tied[0]!r} could separate columns or belong to the text. "
+            f"Give --delimiter={tied[0]!r}, or --delimiter=none if each line is one text."
+        )
+    return tied[0]
+
+
+def _count_titles(records: list[Record], width: int) -> int:
+    for index, (_, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
+        if len(cells) >= width and not (width > 1 and delimited.is_title(cells)):
+            # Only above a header can these be titles. Above data, they are faulty rows.
+            return 0 if any(map(is_number, cells)) else index
+    return 0
+
+
+def _is_header(path: str, records: list[Record], hints: Hints) -> bool:
+    (number, first), below = records[0], [cells for _, cells in records[1:]]
+    if delimited.is_numbered_header(first):
+        return True
+
+    def column(index: int) -> list[str]:
+        return [cells[index] for cells in below if index < len(cells) and cells != first]
+
+    if hints.label_number is not None and hints.label_number < len(first):
+        label = tidy_label(first[hints.label_number])
+        others = [*hints.labels, *map(tidy_label, column(hints.label_number))]
+        if is_number(label) or label.casefold() in map(str.casefold, others):
+            return False
+    if any(map(is_number, first)):
+        return False
+    for index, cell in enumerate(first):
+        is_wanted = index in hints.numbers
+        if is_wanted and delimited.is_usual_column_name(cell):
+            return True
+        if cell.strip() and (cells := column(index)) and all(map(is_number, cells)):
+            return True
+    if hints.sibling_has_header is False and hints.label_number is None:
+        return False
+    if any(len(cell.split()) > 5 for cell in first):  # too long for a name
+        return False
+    raise UserError(
+        f"{path}, line {number}: this line, which starts with {quoted(first[0])}, could be a "
+        "header or an example. Give --header or --noheader."
+    )
