@@ -5,17 +5,19 @@ Importing this module does not import TensorFlow.
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self, TypeVar
 
 import numpy as np
 
-from bertlib import characters, vocabulary
+from bertlib import characters, fast_wordpiece, vocabulary
 from bertlib.errors import UserError
 from bertlib.files import Path
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+_CHUNK_CHARACTERS = 500_000  # bounds the working memory, whatever the size of a batch
 
 # Private by name, but code written for the original calls them.
 _is_whitespace = characters.is_whitespace
@@ -76,6 +78,7 @@ class FullTokenizer:
         self.inv_vocab = dict(zip(self.vocab.values(), self.vocab, strict=True))
         self.basic_tokenizer = BasicTokenizer(do_lower_case)
         self.wordpiece_tokenizer = WordpieceTokenizer(self.vocab)
+        self._kernels = fast_wordpiece.KernelCache()
 
     @classmethod
     def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Self:
@@ -104,7 +107,7 @@ class FullTokenizer:
         return convert_by_vocab(self.inv_vocab, ids)
 
     def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
-        """For each text, the ids of what `tokenize` gives."""
+        """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""
         ids, row_splits = self.encode_flat(texts)
         return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
 
@@ -112,9 +115,56 @@ class FullTokenizer:
         """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
         if isinstance(texts, str | bytes):
             raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
-        rows = [self.convert_tokens_to_ids(self.tokenize(text)) for text in texts]
+        ids, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
+        for chunk in _chunks(texts):
+            chunk_ids, chunk_lengths = self._encode_chunk(chunk)
+            ids.append(chunk_ids)
+            lengths.append(chunk_lengths)
+        return np.concatenate(ids), np.concatenate(lengths).cumsum()
+
+    def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
+        if self._is_standard():
+            pieces = self.wordpiece_tokenizer
+            rules = fast_wordpiece.Rules(
+                self.vocab, self.do_lower_case, pieces.unk_token, pieces.max_input_chars_per_word
+            )
+            if kernel := self._kernels.get(rules, sum(map(len, texts))):
+                return kernel.encode(texts, self._encode_plainly)
+        return self._encode_plainly(texts)
+
+    def _encode_plainly(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
+        try:
+            rows = [self.convert_tokens_to_ids(self.tokenize(text)) for text in texts]
+        except KeyError as error:
+            vocabulary.require_tokens(self.vocab, error.args, self.vocab_file)
+            raise
         ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-        return ids, np.cumsum([0, *map(len, rows)], dtype=np.int64)
+        return ids, np.fromiter(map(len, rows), np.int64)
+
+    def _is_standard(self) -> bool:
+        """False once a user has swapped in a step, which only the plain path would follow."""
+        steps = [
+            (self.tokenize, FullTokenizer.tokenize),
+            (self.convert_tokens_to_ids, FullTokenizer.convert_tokens_to_ids),
+            (self.basic_tokenizer.tokenize, BasicTokenizer.tokenize),
+            (self.wordpiece_tokenizer.tokenize, WordpieceTokenizer.tokenize),
+        ]
+        return (
+            all(getattr(step, "__func__", None) is standard for step, standard in steps)
+            and self.wordpiece_tokenizer.vocab is self.vocab
+        )
+
+
+def _chunks(texts: Iterable[str | bytes]) -> Iterator[list[str]]:
+    chunk, size = [], 0
+    for text in map(convert_to_unicode, texts):
+        chunk.append(text)
+        size += len(text) + 1
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def load_vocab(vocab_file: Path) -> dict[str, int]:

@@ -1,17 +1,15 @@
 """What BERT's tokenizer does to each character. Both tokenizer paths take their rules from here."""
 
+import re
 import string
 import unicodedata
 from collections.abc import Callable
 
-_IDEOGRAPHS = (
-    (0x3400, 0x4DBF),
-    (0x4E00, 0x9FFF),
-    (0xF900, 0xFAFF),
-    (0x20000, 0x2A6DF),
-    (0x2A700, 0x2CEAF),
-    (0x2F800, 0x2FA1F),
+_IDEOGRAPH = re.compile(
+    r"[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+    r"\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f]"
 )
+_MAX_TABLE_SIZE = 100_000  # ample for real text; all of Unicode would take over 100 MB a table
 
 
 def is_whitespace(char: str) -> bool:
@@ -27,17 +25,15 @@ def is_punctuation(char: str) -> bool:
     return char in string.punctuation or unicodedata.category(char)[0] == "P"
 
 
-def is_ideograph(char: str) -> bool:
-    return any(first <= ord(char) <= last for first, last in _IDEOGRAPHS)
-
-
-class _Table(dict[int, str]):
+class LazyTable(dict[int, str]):
     """A table for str.translate that asks its rule about a character when it first meets it."""
 
     def __init__(self, rule: Callable[[str], str]) -> None:
         self._rule = rule
 
     def __missing__(self, code_point: int) -> str:
+        if len(self) >= _MAX_TABLE_SIZE:
+            self.clear()
         replacement = self[code_point] = self._rule(chr(code_point))
         return replacement
 
@@ -47,17 +43,22 @@ def _cleaned(char: str) -> str:
         return ""
     if char.isspace():
         return " "
-    return f" {char} " if is_ideograph(char) else char
+    return f" {char} " if _IDEOGRAPH.match(char) else char
 
 
-_CLEANED = _Table(_cleaned)
-_WITHOUT_ACCENTS = _Table(lambda char: "" if unicodedata.category(char) == "Mn" else char)
-_PUNCTUATION_APART = _Table(lambda char: f" {char} " if is_punctuation(char) else char)
+_CLEANED = LazyTable(_cleaned)
+_WITHOUT_ACCENTS = LazyTable(lambda char: "" if unicodedata.category(char) == "Mn" else char)
+_PUNCTUATION_APART = LazyTable(lambda char: f" {char} " if is_punctuation(char) else char)
+
+
+def clean(text: str) -> str:
+    """Deletes control characters, makes all white space plain, and sets ideographs apart."""
+    return text.translate(_CLEANED)
 
 
 def normalize(text: str, lower_case: bool) -> str:
     """The text's words, with one or more plain spaces between them."""
-    text = text.translate(_CLEANED)
+    text = clean(text)
     if lower_case:
         text = unicodedata.normalize("NFD", text.lower()).translate(_WITHOUT_ACCENTS)
     return text.translate(_PUNCTUATION_APART)
