@@ -1,0 +1,45 @@
+"""Tokenizes a corpus by looking its words up, since nearly all of them have come before.
+
+The tokenizer then sees so little text that it seldom has to start TensorFlow, which would cost
+each worker more memory than all the rest of its work.
+"""
+
+import itertools
+from typing import Protocol
+
+import numpy as np
+
+_MAX_WORDS = 500_000
+_MAX_TOKENS = 4_000_000  # in a script without spaces, a word is a whole line
+
+
+class Tokenizer(Protocol):
+    vocab: dict[str, int]
+    inv_vocab: dict[int, str]
+
+    def encode_flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+class WordCache:
+    """Gives the tokenizer's own tokens, as no rule of BERT's reaches across a space."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._pieces: dict[str, tuple[str, ...]] = {}
+        self._token_count = 0
+
+    def tokenize(self, texts: list[str]) -> list[list[str]]:
+        if len(self._pieces) > _MAX_WORDS or self._token_count > _MAX_TOKENS:
+            self._pieces, self._token_count = {}, 0
+        rows = [text.split(" ") for text in texts]
+        self._learn(list(set().union(*rows).difference(self._pieces)))
+        pieces_of = self._pieces.__getitem__
+        return [list(itertools.chain.from_iterable(map(pieces_of, words))) for words in rows]
+
+    def _learn(self, words: list[str]) -> None:
+        ids, row_splits = self._tokenizer.encode_flat(words)
+        # Equal tokens are one shared string, so that a token costs only its pointer.
+        tokens = tuple(map(self._tokenizer.inv_vocab.__getitem__, ids.tolist()))
+        for word, (start, end) in zip(words, itertools.pairwise(row_splits.tolist()), strict=True):
+            self._pieces[word] = tokens[start:end]
+        self._token_count += len(tokens)
