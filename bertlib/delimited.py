@@ -23,6 +23,13 @@ _COLUMN_NAMES = frozenset(_COLUMN_WORDS.split())
 class QuoteError(UserError):
     """Quotes that break the rules of CSV."""
 
+    def __init__(self, path: str, line: int) -> None:
+        super().__init__(
+            f"{path}, line {line}: a cell opens with a quote, but does not end with one. "
+            "Put quotes around the whole cell, and double those inside it."
+        )
+        self.line = line
+
 
 def name_key(name: str) -> str:
     """What a column's name is matched by: neither letter case nor spacing counts."""
@@ -35,7 +42,8 @@ def is_usual_column_name(cell: str) -> bool:
 
 def is_numbered_header(cells: list[str]) -> bool:
     """pandas writes 0, 1, 2... above columns that have no names."""
-    return len(cells) > 1 and cells == [str(number) for number in range(len(cells))]
+    names = cells[1:] if cells[:1] == [""] else cells  # its index has no name
+    return len(cells) > 1 and names == [str(number) for number in range(len(names))]
 
 
 def filled_width(cells: list[str]) -> int:
@@ -78,25 +86,17 @@ def split(
             yield number, cells
             number = first_line + reader.line_num
     except csv.Error as error:
-        raise QuoteError(
-            f"{path}, line {number}: a cell opens with a quote, but does not end with one. "
-            "Put quotes around the whole cell, and double those inside it."
-        ) from error
+        raise QuoteError(path, number) from error
 
 
 def split_leniently(lines: list[str], delimiter: str) -> list[Record]:
     """The filled rows of a file's start, as well as they can be told before its form is known."""
-    if delimiter != NO_DELIMITER:
-        records: list[Record] = []
-        try:
-            records.extend(split(lines, delimiter, '"', ""))
-        except QuoteError:
-            # With tabs, quotes are often ordinary. Otherwise the sample may end inside a cell.
-            if delimiter == "\t" or len(records) < 2:
-                records = []
-        if records:
-            return [record for record in records if filled_width(record[1])]
-    return [record for record in split(lines, delimiter, None, "") if filled_width(record[1])]
+    records: list[Record] = []
+    try:
+        records.extend(split(lines, delimiter, '"', ""))
+    except QuoteError as error:
+        records.extend(split(lines[error.line - 1 :], delimiter, None, "", error.line))
+    return [record for record in records if filled_width(record[1])]
 
 
 def tabs_use_quotes(
@@ -126,16 +126,19 @@ def tabs_use_quotes(
     if not opened:
         return False
 
-    last_line, joined_line = 0, None
+    quoted_fault = joined_line = None
     try:
-        for last_line, cells in read('"'):
+        for number, cells in read('"'):
             if filled_width(cells) and not filled_width(cells) <= width <= len(cells):
-                return plain_fault is not None and plain_fault < last_line
+                quoted_fault = number
+                break
             if joined_line is None and any("\n" in cell for cell in cells):
-                joined_line = last_line
-    except QuoteError:
+                joined_line = number
+    except QuoteError as error:
+        quoted_fault = error.line
+    if quoted_fault is not None:
         # Where both readings fail, the one that gets further has the more useful message.
-        return plain_fault is not None and plain_fault < last_line
+        return plain_fault is not None and plain_fault < quoted_fault
     if plain_fault is not None or is_csv:
         return True
     if joined_line is not None:

@@ -1,6 +1,7 @@
 """Reads a table whose columns have fixed positions, and whose quotes are ordinary characters."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from bertlib.errors import UserError
 from bertlib.labelled_text import Row, is_number, listed, parse_score, quoted, tidy_label
 
 _SAMPLE_SIZE = 100
+_TEXT_NAME = re.compile(r"(sentence|question)[12]?|#[12] string")
 _LABEL_ALIASES = {"contradictory": "contradiction"}  # in XNLI's translated training files
 
 
@@ -49,9 +51,9 @@ def read(
         delimited.usual_width(cells[: filled_width(cells)] for _, cells in sample),
         layout.least_width,
     )
-    _check_text_columns(path, sample, layout)
+    _check_text_columns(path, header, sample, layout)
 
-    count, uneven_lines = 0, []
+    count, uneven_lines, empty_lines = 0, [], []
     for number, cells in itertools.chain(sample, records):
         place = f"{path}, line {number}"
         if len(cells) < layout.least_width:
@@ -72,6 +74,8 @@ def read(
         if with_labels and layout.label is not None:
             label = _checked_label(cells[layout.label], labels, place)
         text_b = cells[layout.texts[1]] if len(layout.texts) > 1 else None
+        if not (cells[layout.texts[0]].strip() or text_b):
+            empty_lines.append(number)
         count += 1
         yield Row(cells[layout.texts[0]], text_b, label, place)
 
@@ -80,6 +84,11 @@ def read(
             f"{path}, line {uneven_lines[0]}: the row does not have the {width} columns of the "
             f"others ({len(uneven_lines):,} such in all). It is read by position, so a tab "
             "inside a text would cut that text short."
+        )
+    if empty_lines:
+        console.warn(
+            f"{path}, line {empty_lines[0]}: the row has no text ({len(empty_lines):,} such in "
+            "all). It is kept."
         )
     if not count:
         if sample and layout.language is not None:
@@ -174,10 +183,24 @@ def _is_example(cells: list[str], layout: Layout, labels: tuple[str, ...]) -> bo
     return any(is_number(cell) for index, cell in enumerate(cells) if index not in layout.texts)
 
 
-def _check_text_columns(path: str, sample: list[Record], layout: Layout) -> None:
+def _check_text_columns(path: str, header: list[str], sample: list[Record], layout: Layout) -> None:
+    """Warns of files that the layout reads, but probably not as their author meant."""
+    named = [at for at, name in enumerate(header) if _TEXT_NAME.fullmatch(delimited.name_key(name))]
     for column in layout.texts:
-        if sample and all(column < len(cells) and is_number(cells[column]) for _, cells in sample):
+        texts = [(number, cells[column]) for number, cells in sample if column < len(cells)]
+        is_numeric = texts and all(is_number(text) for _, text in texts)
+        if is_numeric or (column not in named and not set(named) <= set(layout.texts)):
             console.warn(
-                f"{path}: this task takes its text from column {column} (counted from 0), "
-                "which holds numbers. Check the order of the columns."
+                f"{path}: this task takes a text from column {column} (counted from 0), which "
+                "seems to hold something else. Check the order of the columns."
             )
+            return
+        escaped = [
+            number for number, text in texts if text[:1] == text[-1:] == '"' and '""' in text
+        ]
+        if escaped or (header and header[0].startswith('"')):
+            console.warn(
+                f"{path}, line {escaped[0] if escaped else 1}: a spreadsheet seems to have added "
+                "quotes, which this task reads as part of the text. --train_file removes them."
+            )
+            return

@@ -45,6 +45,8 @@ def open_table(
     path: str, options: tables.Options, request: Request, known_labels: Sequence[str]
 ) -> tuple[tables.Table, Columns]:
     trained = request.trained
+    if trained and options.header is False:
+        trained = trained._replace(by_number=True)
     text_choices = _choices(
         request.texts,
         (trained.text_names, trained.texts, trained.by_number) if trained else None,
@@ -85,6 +87,11 @@ def open_table(
         raise _not_given(table, "text_columns", "text")
     if not (request.labels or trained or all(map(table.has, labels))):
         raise _not_given(table, "label_column", "label")
+    if trained and table.width == 1 and not by_number and not table.has(texts[0]):
+        raise UserError(
+            f"{path} has no column {listed(texts)}. If each line is a text, give --noheader; "
+            "if the first line is a header, give its name as --text_columns."
+        )
     text_at = [table.find(name, "text_columns") for name in texts]
     label_at = [table.find(name, "label_column") for name in labels]
     if len(set(text_at + label_at)) < len(text_at + label_at):
@@ -126,11 +133,12 @@ def _allow_for_missing_label(
     table: tables.Table, texts: list[str], trained: Columns, request: Request
 ) -> list[str]:
     """Positions move if a file to predict leaves out a label that stood before the text."""
-    is_moved = min(trained.labels, default=table.width) < max(trained.texts)
-    if request.with_labels or not is_moved or table.width >= trained.width:
+    if request.with_labels or table.width >= trained.width:
         return texts
     if table.width == len(texts):
         return [str(sorted(trained.texts).index(at)) for at in trained.texts]
+    if all(label > max(trained.texts) for label in trained.labels):
+        return texts
     message = (
         f"{table.path} has {table.width} columns and the training file had {trained.width}, "
         f"so the text may no longer be in column {', '.join(texts)}."

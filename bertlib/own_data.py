@@ -202,7 +202,7 @@ class OwnData:
                 with_labels=kind != "test",
             )
             known = self.labels if kind == "dev" else self._stored.get("labels", ())
-            path = self._flags[_FILE_FLAGS[kind]].value
+            path = getattr(self._flags, _FILE_FLAGS[kind])
             self._opened[kind] = own_columns.open_table(path, self._options, request, known)
         return self._opened[kind]
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -118,6 +119,7 @@ def collect(
     """The labels of a training file, sorted, from each row's labels and place."""
     counts: Counter[str] = Counter()
     spellings: dict[str, list[str]] = {}
+    first_places: dict[str, str] = {}
     for names, place in rows:
         for name in names:
             if name not in counts:
@@ -125,10 +127,12 @@ def collect(
                 if same and label_case is None:
                     raise _case_conflict(name, same[0], place)
                 same.append(name)
+                first_places[name] = place
                 if name.casefold() in _LOOKS_MISSING:
                     console.warn(f"{place}: {name!r} is taken as a class, not as a missing label.")
             counts[name] += 1
     labels = [max(sorted(same), key=counts.__getitem__) for same in spellings.values()]
+    _warn_of_near_twins(labels, first_places)
 
     if len(labels) > 20 and 2 * len(labels) > counts.total():
         message = (
@@ -147,6 +151,18 @@ def collect(
     if all(map(is_number, labels)):
         return tuple(sorted(labels, key=lambda name: (parse_score(name, path), name)))
     return tuple(sorted(labels, key=lambda name: (name.casefold(), name)))
+
+
+def _warn_of_near_twins(labels: list[str], places: dict[str, str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", label).strip(".,;:'\" "), label)
+        if twin != label:
+            console.warn(
+                f"{places[label]}: {quoted(label)} and {quoted(twin)} are taken as two labels. "
+                "If they are one, spell them alike."
+            )
+            return
 
 
 def _case_conflict(name: str, other: str, place: str) -> UserError:

@@ -79,16 +79,10 @@ def _find_by_names(samples: dict[str, list[Record]], names: Sequence[str]) -> St
                 start = _with_header(delimiter, records[index:])
                 rows = [row for _, row in records[index:]]
                 fits = sum(filled_width(row) <= start.width <= len(row) for row in rows)
-                is_even = 2 * fits > len(rows)
-                found.append(((is_even, len(cells), fits / len(rows), -start.first_line), start))
-    if not found:
-        return None
-    # A title may be one of the names, too: the wider row is the header.
-    widest = max(found, key=lambda item: item[0])[1]
-    return min(
-        (start for _, start in found if start.width == widest.width),
-        key=lambda start: (start.first_line, start.delimiter != widest.delimiter),
-    )
+                # A title may be one of the names too, so the fullest row is the header.
+                filled = sum(bool(name) for name in start.names)
+                found.append(((2 * fits > len(rows), filled, -start.first_line, fits), start))
+    return max(found, key=lambda ranked: ranked[0])[1] if found else None
 
 
 def _choose_delimiter(
@@ -135,9 +129,11 @@ def _is_header(path: str, records: list[Record], hints: Hints) -> bool:
     (number, first), below = records[0], [cells for _, cells in records[1:]]
     if delimited.is_numbered_header(first):
         return True
+    # Files that were joined together repeat their header.
+    below = [cells for cells in below if list(map(name_key, cells)) != list(map(name_key, first))]
 
     def column(index: int) -> list[str]:
-        return [cells[index] for cells in below if index < len(cells) and cells != first]
+        return [cells[index] for cells in below if index < len(cells)]
 
     if hints.label_number is not None and hints.label_number < len(first):
         label = tidy_label(first[hints.label_number])

@@ -94,7 +94,9 @@ def open_table(path: str, options: Options, hints: Hints) -> Table:
     if not first:
         raise UserError(f"{path} is empty. Check that it is the right file.")
     extension = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    is_named_json = extension in (".json", ".jsonl", ".ndjson") and first[0] in "[{"
+    is_named_json = extension in (".json", ".jsonl", ".ndjson") and any(
+        line.lstrip().startswith(("{", "[")) for line in sample
+    )
     if options.delimiter is None and (is_named_json or re.match(r'\{\s*"[^"]*"\s*:', first)):
         return _JsonLines(path, read_lines, sample)
     return _Delimited(path, read_lines, sample, options, hints, extension == ".csv")
@@ -221,6 +223,8 @@ class _JsonLines(Table):
             except RecursionError:
                 fault = "this JSON is nested too deeply"
             if fault:
+                if number == 1 and line.lstrip().startswith("["):
+                    fault = "this is a JSON array, not JSON Lines"
                 raise UserError(
                     f"{self.path}, line {number}: {fault}. Write one whole object in each line, "
                     'like {"text": "...", "label": "..."}.'

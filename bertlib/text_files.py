@@ -203,11 +203,10 @@ def _unmarked_wide_encoding(start: bytes) -> str | None:
     for encoding in _WIDE_ENCODINGS:
         text = _decode_start(start, encoding)
         ascii_count = len(text.encode("ascii", "ignore"))
-        if "\n" in text:
-            # In UTF-8 with a stray zero byte, hardly any LF is next to one.
-            fits = 4 * text.count("\n") > start.count(b"\n")
-        else:
-            fits = 2 * ascii_count > len(text)
+        # In UTF-8 with stray zero bytes, hardly any line end is next to one.
+        line_ends = text.count("\n") + text.count("\r")
+        has_wide_ends = 4 * line_ends > start.count(b"\n") + start.count(b"\r")
+        fits = has_wide_ends or 2 * ascii_count > len(text)
         if fits and "\0" not in text and ascii_count > most_ascii:
             best, most_ascii = encoding, ascii_count
     return best
