@@ -1,5 +1,6 @@
 """A classifier's example as a file gives it, and how labels and scores may be spelt."""
 
+import functools
 import re
 import unicodedata
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     place: str  # such as "train.tsv, line 7"
 
 
+@functools.lru_cache(maxsize=4096)
 def tidy_label(cell: str) -> str:
     """One spelling for labels that differ only in spaces, Unicode form, or as 1.0 from 1."""
     label = unicodedata.normalize("NFC", " ".join(cell.split()))

@@ -100,6 +100,7 @@ class OwnData:
         self._split_seed = self._stored.get("split_seed", flags.random_seed)
         self._opened: dict[str, tuple[tables.Table, Columns]] = {}
         self._marks: dict[str, str] = {}
+        self._row_counts: dict[str, int] = {}  # of the files that have been read to their end
 
     def has(self, kind: str) -> bool:
         if kind == "dev" and self._eval_fraction and self.has("train"):
@@ -173,7 +174,8 @@ class OwnData:
 
     @functools.cached_property
     def _is_held_out(self) -> np.ndarray:
-        path, total = self._flags.train_file, sum(1 for _ in self._read("train"))
+        path = self._flags.train_file
+        total = self._row_counts.get("train") or sum(1 for _ in self._read("train"))
         count = round(total * (self._eval_fraction or 0))
         if not 0 < count < total:
             raise UserError(
@@ -252,6 +254,7 @@ class OwnData:
             yield Row(texts[0], texts[1] if text_count > 1 else None, label, place)
         if not count:
             raise UserError(f"{table.path} has no examples. Check that it is the right file.")
+        self._row_counts[kind] = count
         if skipped.count:
             table.warn_once("skipped", f"{skipped} left out for an empty label.")
         if empty.count:
