@@ -4,11 +4,24 @@ import sys
 
 from tqdm import tqdm
 
+_is_muted = False
+
+
+def mute(is_muted: bool) -> None:
+    """Of several workers, only the chief tells how the run goes. All warn."""
+    global _is_muted
+    _is_muted = is_muted
+
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)  # keeps a progress bar whole
-    sys.stderr.flush()
+    if not _is_muted:
+        _write(message)
 
 
 def warn(message: str) -> None:
-    say(f"Warning: {message}")
+    _write(f"Warning: {message}")
+
+
+def _write(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)  # keeps a progress bar whole
+    sys.stderr.flush()

@@ -94,6 +94,11 @@ def open_to_read(path: Path) -> io.BufferedReader:
     return open(path, "rb")
 
 
+def open_to_append(path: Path) -> io.BufferedWriter:
+    raw = _RemoteFile(os.fspath(path), "ab") if is_remote(path) else io.FileIO(path, "ab")
+    return io.BufferedWriter(raw)
+
+
 def read_bytes(path: Path) -> bytes:
     with open_to_read(path) as file:
         return file.read()

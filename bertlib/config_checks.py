@@ -1,0 +1,61 @@
+"""What makes a model's config sound, and when two configs describe different models."""
+
+from typing import Any
+
+from bertlib.errors import UserError
+
+Config = dict[str, Any]
+
+ACTIVATIONS = ("gelu", "relu", "tanh", "linear")
+SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "max_position_embeddings",
+    "type_vocab_size",
+)
+DROPOUT_RATES = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+# The port's own keys, with what a config without them means.
+EXTRA_DEFAULTS: Config = {"layer_norm_eps": 1e-12, "exact_gelu": False}
+
+
+def check(config: Config, place: str) -> None:
+    """Refuses a config that cannot be run faithfully."""
+
+    def refuse(key: str, expected: str) -> UserError:
+        return UserError(f"{place}: {key} is {config.get(key)!r}, but must be {expected}.")
+
+    for key in SIZES:
+        value = config.get(key)
+        if isinstance(value, bool) or not hasattr(value, "__index__") or config[key] < 1:
+            raise refuse(key, "a whole number above 0")
+    if config["hidden_size"] % config["num_attention_heads"]:
+        heads = config["num_attention_heads"]
+        raise refuse("hidden_size", f"a multiple of num_attention_heads ({heads})")
+    for key in (*DROPOUT_RATES, "initializer_range", "layer_norm_eps"):
+        value = (EXTRA_DEFAULTS | config)[key]
+        if value is None and key in DROPOUT_RATES:
+            continue  # as in the original, null switches dropout off
+        if not isinstance(value, int | float) or not 0 <= value < float("inf"):
+            raise refuse(key, "a number of at least 0")
+        if key in DROPOUT_RATES and value >= 1:
+            raise refuse(key, "below 1")
+    activation = config["hidden_act"]
+    if activation and not callable(activation) and str(activation).lower() not in ACTIVATIONS:
+        raise refuse("hidden_act", f"one of {', '.join(ACTIVATIONS)}")
+    only_values = {"model_type": "bert", "position_embedding_type": "absolute", "is_decoder": False}
+    for key, value in only_values.items():
+        if config.get(key, value) != value:
+            raise refuse(key, f"{value!r}: no other kind of model can be run. Choose a BERT model")
+
+
+def differences(first: Config, second: Config, keys: tuple[str, ...]) -> str:
+    """The keys in which two whole configs differ, in words; empty if they agree."""
+    first, second = EXTRA_DEFAULTS | first, EXTRA_DEFAULTS | second
+    return "; ".join(
+        f"{key} is {first[key]}, not {second[key]}"
+        for key in keys
+        if first[key] != second[key] and str(first[key]).lower() != str(second[key]).lower()
+    )

@@ -1,0 +1,108 @@
+"""Where each token of a batch lies.
+
+Between layers a batch is one [T, width] matrix with a row for each token. Only attention needs
+to know which tokens share a sequence. B = sequences, L = their padded length, T = tokens,
+N = attention heads, D = a head's width.
+"""
+
+from collections.abc import Callable
+
+from bertlib.frameworks import ops, tf
+
+
+class PaddedLayout:
+    """Every slot of the [B, L] grid counts as a token, so all shapes are known in advance."""
+
+    def __init__(self, mask: tf.Tensor) -> None:
+        self.mask = ops.cast(mask, "bool")  # [B, L], false at padding
+        self.batch_size, self.length = ops.shape(self.mask)
+
+    def from_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """[B, L, ...] to [T, ...]."""
+        return ops.reshape(rows, (-1, *rows.shape[2:]))
+
+    def to_rows(self, tokens: tf.Tensor) -> tf.Tensor:
+        """[T, ...] to [B, L, ...]."""
+        return ops.reshape(tokens, (self.batch_size, self.length, *tokens.shape[1:]))
+
+    def to_heads(self, tokens: tf.Tensor, heads: int) -> tf.Tensor:
+        """[T, N * D] to [B, N, L, D]."""
+        shape = (self.batch_size, self.length, heads, tokens.shape[-1] // heads)
+        return ops.transpose(ops.reshape(tokens, shape), (0, 2, 1, 3))
+
+    def from_heads(self, by_head: tf.Tensor) -> tf.Tensor:
+        """[B, N, L, D] to [T, N * D]."""
+        width = by_head.shape[1] * by_head.shape[3]
+        return ops.reshape(ops.transpose(by_head, (0, 2, 1, 3)), (-1, width))
+
+    def positions(self) -> tf.Tensor:
+        """[T]: each token's place in its sequence."""
+        return self.from_rows(ops.tile(ops.arange(self.length)[None], (self.batch_size, 1)))
+
+    def token_at(self, positions: tf.Tensor) -> tf.Tensor:
+        """For [B, P] places in the sequences, the [B, P] numbers of the tokens there."""
+        return ops.arange(self.batch_size)[:, None] * self.length + ops.cast(positions, "int32")
+
+
+class UnpaddedLayout(PaddedLayout):
+    """Only real tokens count, which spares every layer but attention the work on padding."""
+
+    def __init__(self, mask: tf.Tensor) -> None:
+        super().__init__(mask)
+        # The first slot always counts: heads read it, even in a row that only fills a batch.
+        self._is_token = tf.reshape(self.mask | (tf.range(self.length) == 0), [-1])  # [B * L]
+        self._slot_of_token = tf.cast(tf.where(self._is_token)[:, 0], tf.int32)  # [T]
+        # A padding slot points to the token before it.
+        self._token_of_slot = tf.cumsum(tf.cast(self._is_token, tf.int32)) - 1  # [B * L]
+        self._head_indices: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
+
+    def from_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.gather(super().from_rows(rows), self._slot_of_token)
+
+    def to_rows(self, tokens: tf.Tensor) -> tf.Tensor:
+        """Padding comes out as zeros."""
+        shape = (self.batch_size * self.length, *tokens.shape[1:])
+        return super().to_rows(tf.scatter_nd(self._slot_of_token[:, None], tokens, shape))
+
+    def to_heads(self, tokens: tf.Tensor, heads: int) -> tf.Tensor:
+        """Padding comes out as copies of real tokens, for the attention mask to hide."""
+        to_grid, to_tokens = self._indices(heads)
+        depth = tokens.shape[-1] // heads
+
+        @tf.custom_gradient
+        def spread(vectors: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+            # Hidden slots get no gradient, so a gather does the work of a slower scatter.
+            return tf.gather(vectors, to_grid), lambda gradient: tf.gather(gradient, to_tokens)
+
+        grid = spread(tf.reshape(tokens, [-1, depth]))
+        return tf.reshape(grid, [self.batch_size, heads, self.length, depth])
+
+    def from_heads(self, by_head: tf.Tensor) -> tf.Tensor:
+        _, heads, _, depth = by_head.shape
+        to_grid, to_tokens = self._indices(heads)
+
+        @tf.custom_gradient
+        def collect(grid: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+            def backward(gradient: tf.Tensor) -> tf.Tensor:
+                return tf.scatter_nd(to_tokens[:, None], gradient, [tf.size(to_grid), depth])
+
+            return tf.gather(grid, to_tokens), backward
+
+        return tf.reshape(collect(tf.reshape(by_head, [-1, depth])), [-1, heads * depth])
+
+    def token_at(self, positions: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._token_of_slot, super().token_at(positions))
+
+    def _indices(self, heads: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """Gather indices between the [T * N] vectors of the tokens and the [B * N * L] grid."""
+        if heads not in self._head_indices:
+            head = tf.range(heads)
+            token = tf.reshape(self._token_of_slot, [self.batch_size, 1, self.length])
+            to_grid = token * heads + head[:, None]  # [B, N, L]
+            slot = self._slot_of_token[:, None]
+            to_tokens = (slot // self.length * heads + head) * self.length + slot % self.length
+            self._head_indices[heads] = tf.reshape(to_grid, [-1]), tf.reshape(to_tokens, [-1])
+        return self._head_indices[heads]
+
+
+Layout = PaddedLayout

@@ -1,0 +1,84 @@
+"""What the encoder and every model with a head share: loading, saving and Keras's config."""
+
+from typing import Any, Self
+
+from bertlib import console, files, model_finder, model_folder, vocabulary, weights
+from bertlib.frameworks import keras
+from bertlib.layers import by_checkpoint_name
+
+
+class PretrainedModel(keras.Model):
+    """A subclass takes a config first, keeps it as `config`, and ends with `finish_building`."""
+
+    config: Any
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._origin: model_finder.FoundModel | None = None
+
+    def finish_building(self) -> None:
+        self.built = True
+        for layer in self._flatten_layers(include_self=False):
+            layer.dtype_policy = self.dtype_policy
+
+    @classmethod
+    def from_pretrained(cls, name: files.Path, **kwargs: Any) -> Self:
+        """Loads a checkpoint, an output folder, a Hugging Face folder or a hub model."""
+        found = model_finder.find_model(name)
+
+        def load(stored: weights.Weights) -> Self:
+            model = cls(found.config(), **cls.stored_arguments(found.record, stored, kwargs))
+            fresh = weights.load_into(
+                by_checkpoint_name(model.weights), stored, model.unfit_names(found.record, stored)
+            )
+            if fresh:
+                console.warn(f"{weights.summarize(fresh)}: newly initialized, and so untrained.")
+            return model
+
+        model = found.read(load)
+        model._origin = found
+        return model
+
+    def save_pretrained(
+        self, folder: files.Path, tokenizer: Any = None, overwrite: bool = False
+    ) -> None:
+        """Writes a folder that the scripts, `from_pretrained` and the original all read.
+
+        The vocabulary and casing are the tokenizer's, or else those that the model came with.
+        """
+        vocab_file, casing = None, None
+        if tokenizer is not None:
+            vocab_file, casing = tokenizer.vocab_file, tokenizer.do_lower_case
+        elif self._origin is not None:
+            vocab_file, casing = self._origin.vocab_file, self._origin.stated_casing(None)
+        model_folder.save(
+            folder,
+            by_checkpoint_name(self.weights),
+            self.config.to_dict(),
+            vocabulary.read_tokens(vocab_file) if vocab_file else None,
+            {"do_lower_case": casing} | self.head_record(),
+            overwrite,
+        )
+
+    @classmethod
+    def stored_arguments(
+        cls, record: model_folder.Record, stored: weights.Weights, given: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The constructor's arguments: those given, and what a head can tell from the model."""
+        return given
+
+    def head_record(self) -> model_folder.Record:
+        """What must be stored with the weights for the head's outputs to have a meaning."""
+        return {}
+
+    def unfit_names(self, record: model_folder.Record, stored: weights.Weights) -> frozenset[str]:
+        """The variables of a stored head that was trained for something else."""
+        return frozenset()
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "config": self.config.to_dict(),
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": self.dtype_policy.name,
+        }

@@ -1,0 +1,404 @@
+"""BERT, from embeddings to pooler, as Keras layers.
+
+Shapes are given in these dimensions:
+
+    B  sequences in a batch        H  hidden size
+    L  their padded length         N  attention heads
+    T  tokens in a batch           D  a head's width, H / N
+
+Between layers a batch is one [T, H] matrix. A layout says which sequence and position each row
+belongs to, and may leave the padding out. Only attention needs it.
+"""
+
+import copy
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from bertlib import config_checks, files, huggingface, pretrained
+from bertlib.dropout import make_key
+from bertlib.errors import UserError
+from bertlib.frameworks import keras, ops, tf
+from bertlib.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
+from bertlib.layout import Layout, PaddedLayout
+from bertlib.mode import Mode
+from bertlib.model_inputs import read_inputs
+
+Batch = Mapping[str, tf.Tensor]
+
+
+@dataclasses.dataclass(eq=False)
+class BertConfig:
+    """A model's sizes. Keys that BERT does not use are kept, and written back."""
+
+    vocab_size: int
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 16
+    initializer_range: float = 0.02
+
+    # Hugging Face models need these two. They are written out only where they were set.
+    layer_norm_eps = config_checks.EXTRA_DEFAULTS["layer_norm_eps"]
+    exact_gelu = config_checks.EXTRA_DEFAULTS["exact_gelu"]
+
+    @classmethod
+    def from_dict(cls, json_object: Mapping[str, Any]) -> Self:
+        config = cls(json_object.get("vocab_size"))  # type: ignore[arg-type]
+        vars(config).update(json_object)
+        return config
+
+    @classmethod
+    def from_json_file(cls, json_file: files.Path) -> Self:
+        """Reads a bert_config.json, or a Hugging Face config.json."""
+        return cls.from_dict(huggingface.read_config(os.fspath(json_file)))
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self))
+
+    def to_json_string(self) -> str:
+        return json.dumps(vars(self), indent=2, sort_keys=True) + "\n"
+
+    def activation(self) -> Callable | None:
+        activation = get_activation(self.hidden_act)
+        return exact_gelu if activation is gelu and self.exact_gelu else activation
+
+
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    """GELU in its tanh approximation, written with (1 + tanh(u)) / 2 = sigmoid(2u)."""
+    x = ops.convert_to_tensor(x)
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * ops.sigmoid(x * (slope + slope * 0.044715 * ops.square(x)))
+
+
+def exact_gelu(x: tf.Tensor) -> tf.Tensor:
+    """What "gelu" means in a Hugging Face config."""
+    x = ops.convert_to_tensor(x)
+    return x * (0.5 + 0.5 * ops.erf(x * math.sqrt(0.5)))
+
+
+def get_activation(activation_string: str | Callable | None) -> Callable | None:
+    """The function for a name; None for "linear". Anything but a string is passed through."""
+    if not isinstance(activation_string, str):
+        return activation_string
+    functions = {"gelu": gelu, "relu": ops.relu, "tanh": ops.tanh, "linear": None, "": None}
+    if activation_string.lower() not in functions:
+        known = ", ".join(config_checks.ACTIVATIONS)
+        raise UserError(f"Unknown activation {activation_string!r}. Use one of {known}.")
+    return functions[activation_string.lower()]
+
+
+def create_initializer(initializer_range: float = 0.02) -> keras.Initializer:
+    """A truncated normal that draws new values at each call, unlike Keras's own."""
+    return FreshTruncatedNormal(stddev=initializer_range)
+
+
+def get_shape_list(
+    tensor: tf.Tensor, expected_rank: int | list[int] | None = None, name: str | None = None
+) -> list:
+    """A tensor's dimensions: ints where they are known, and scalar tensors elsewhere."""
+    ranks = [expected_rank] if isinstance(expected_rank, int) else expected_rank
+    if ranks is not None and len(tensor.shape) not in ranks:
+        raise UserError(
+            f"{name or 'The tensor'} has the shape {tensor.shape}, but rank {expected_rank} is needed."
+        )
+    return list(ops.shape(tensor))
+
+
+def create_attention_mask_from_input_mask(from_tensor: tf.Tensor, to_mask: tf.Tensor) -> tf.Tensor:
+    """[B, queries, keys]: 1 where a query may look at a key."""
+    queries = get_shape_list(from_tensor, [2, 3], "from_tensor")[1]
+    return ops.tile(ops.cast(to_mask, "float32")[:, None, :], (1, queries, 1))
+
+
+class EmbeddingLookup(ScopedLayer):
+    """Word ids [T] to vectors [T, H]."""
+
+    def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
+        super().__init__(scope, name="embedding_lookup")
+        shape = (config.vocab_size, config.hidden_size)
+        initializer = create_initializer(config.initializer_range)
+        self.table = self.new_weight("word_embeddings", shape, initializer)
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.cast(tf.gather(self.table.value, ids))  # ops.take would wrap a negative id
+
+
+class EmbeddingPostprocessor(ScopedLayer):
+    """Adds to each word's vector those of its segment and its position."""
+
+    def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
+        super().__init__(scope, name="embedding_postprocessor")
+        width, initializer = config.hidden_size, create_initializer(config.initializer_range)
+        self.segment_table = self.new_weight(
+            "token_type_embeddings", (config.type_vocab_size, width), initializer
+        )
+        self.position_table = self.new_weight(
+            "position_embeddings", (config.max_position_embeddings, width), initializer
+        )
+        self.norm = LayerNorm(scope, width, config.layer_norm_eps)
+        self.dropout_rate = config.hidden_dropout_prob
+
+    def call(
+        self, words: tf.Tensor, segment_ids: tf.Tensor, positions: tf.Tensor, *, mode: Mode
+    ) -> tf.Tensor:
+        summed = words + self.cast(tf.gather(self.segment_table.value, segment_ids))
+        summed += self.cast(tf.gather(self.position_table.value, positions))
+        return mode.dropout(self.norm(summed), self.dropout_rate, self.scope)
+
+
+class AttentionLayer(ScopedLayer):
+    """Multi-head attention: each query takes a weighted mean of the values that it may see."""
+
+    def __init__(self, config: BertConfig, scope: str) -> None:
+        super().__init__(scope)
+        shape = (config.hidden_size, config.hidden_size)
+        initializer = create_initializer(config.initializer_range)
+        self.query = Dense(f"{scope}/query", shape, initializer)
+        self.key = Dense(f"{scope}/key", shape, initializer)
+        self.value = Dense(f"{scope}/value", shape, initializer)
+        self.heads = config.num_attention_heads
+        self.scale = 1 / math.sqrt(config.hidden_size // self.heads)
+        self.dropout_rate = config.attention_probs_dropout_prob
+
+    def call(
+        self,
+        from_tokens: tf.Tensor,  # [T, H], which ask
+        to_tokens: tf.Tensor,  # [T, H], which are looked at
+        attention_mask: tf.Tensor,  # [B, from L or 1, to L], and false at least at padding
+        *,
+        from_layout: Layout,
+        to_layout: Layout,
+        mode: Mode,
+    ) -> tf.Tensor:
+        # [B, N, L, D] each
+        queries = from_layout.to_heads(self.query(from_tokens) * self.scale, self.heads)
+        keys = to_layout.to_heads(self.key(to_tokens), self.heads)
+        values = to_layout.to_heads(self.value(to_tokens), self.heads)
+
+        scores = tf.matmul(queries, keys, transpose_b=True)  # [B, N, from L, to L]
+        penalty = (1 - ops.cast(attention_mask, "float32")[:, None]) * -10000.0
+        probabilities = self.cast(tf.nn.softmax(ops.cast(scores, "float32") + penalty))
+        probabilities = mode.dropout(probabilities, self.dropout_rate, self.scope)
+        return from_layout.from_heads(tf.matmul(probabilities, values))  # [T, H]
+
+
+class ResidualOutput(ScopedLayer):
+    """How both halves of a transformer layer end: dense, dropout, residual, layer norm."""
+
+    def __init__(self, config: BertConfig, scope: str, input_width: int) -> None:
+        super().__init__(scope)
+        initializer = create_initializer(config.initializer_range)
+        self.dense = Dense(f"{scope}/dense", (input_width, config.hidden_size), initializer)
+        self.norm = LayerNorm(scope, config.hidden_size, config.layer_norm_eps)
+        self.dropout_rate = config.hidden_dropout_prob
+
+    def call(self, inputs: tf.Tensor, residual: tf.Tensor, *, mode: Mode) -> tf.Tensor:
+        return self.norm(residual + mode.dropout(self.dense(inputs), self.dropout_rate, self.scope))
+
+
+class TransformerLayer(ScopedLayer):
+    """Attention, then a feed-forward block. It gives a new vector for each of `from_tokens`."""
+
+    def __init__(self, config: BertConfig, scope: str) -> None:
+        super().__init__(scope)
+        self.attention = AttentionLayer(config, f"{scope}/attention/self")
+        self.attention_output = ResidualOutput(
+            config, f"{scope}/attention/output", config.hidden_size
+        )
+        self.intermediate = Dense(
+            f"{scope}/intermediate/dense",
+            (config.hidden_size, config.intermediate_size),
+            create_initializer(config.initializer_range),
+            config.activation(),
+        )
+        self.final_output = ResidualOutput(config, f"{scope}/output", config.intermediate_size)
+
+    def call(
+        self,
+        from_tokens: tf.Tensor,
+        to_tokens: tf.Tensor,
+        *,
+        from_layout: Layout,
+        to_layout: Layout,
+        mode: Mode,
+    ) -> tf.Tensor:
+        mask = to_layout.mask[:, None, :]  # every token sees all real tokens of its sequence
+        context = self.attention(
+            from_tokens, to_tokens, mask, from_layout=from_layout, to_layout=to_layout, mode=mode
+        )
+        attended = self.attention_output(context, from_tokens, mode=mode)
+        return self.final_output(self.intermediate(attended), attended, mode=mode)
+
+
+class TransformerModel(ScopedLayer):
+    """The stack of layers. It gives the output of each, as [T, H]."""
+
+    def __init__(self, config: BertConfig, scope: str = "bert/encoder") -> None:
+        super().__init__(scope, name="transformer_model")
+        self.stack = [
+            TransformerLayer(config, f"{scope}/layer_{index}")
+            for index in range(config.num_hidden_layers)
+        ]
+
+    def call(
+        self,
+        tokens: tf.Tensor,
+        last_tokens: tf.Tensor | None = None,
+        *,
+        layout: Layout,
+        last_layout: Layout,
+        mode: Mode,
+    ) -> list[tf.Tensor]:
+        """With `last_tokens`, the last layer computes only the tokens of those numbers."""
+        outputs = []
+        for layer in self.stack:
+            asking, asking_layout = tokens, layout
+            if layer is self.stack[-1] and last_tokens is not None:
+                asking, asking_layout = tf.gather(tokens, last_tokens), last_layout
+            tokens = layer(asking, tokens, from_layout=asking_layout, to_layout=layout, mode=mode)
+            outputs.append(tokens)
+        return outputs
+
+
+@keras.saving.register_keras_serializable("bert")
+class BertModel(pretrained.PretrainedModel):
+    """The encoder and its pooler.
+
+    Call it on a dict of `input_ids` and, optionally, `input_mask` and `segment_ids`, each [B, L].
+    Or, as in the original, give the inputs to the constructor and use the getters.
+    `use_one_hot_embeddings` is accepted and changes nothing.
+    """
+
+    def __init__(
+        self,
+        config: BertConfig | Mapping[str, Any],
+        is_training: bool = False,
+        input_ids: tf.Tensor | None = None,
+        input_mask: tf.Tensor | None = None,
+        token_type_ids: tf.Tensor | None = None,
+        use_one_hot_embeddings: bool = False,
+        scope: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        config = BertConfig.from_dict(
+            config.to_dict() if isinstance(config, BertConfig) else config
+        )
+        config_checks.check(config.to_dict(), "The config")
+        self.config, self.scope = config, scope or "bert"
+        self.embedding_lookup = EmbeddingLookup(config, f"{self.scope}/embeddings")
+        self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{self.scope}/embeddings")
+        self.transformer_model = TransformerModel(config, f"{self.scope}/encoder")
+        self.pooler = Dense(
+            f"{self.scope}/pooler/dense",
+            (config.hidden_size, config.hidden_size),
+            create_initializer(config.initializer_range),
+            ops.tanh,
+        )
+        self.dropout_seeds = keras.random.SeedGenerator()
+        self.finish_building()
+
+        outputs = None
+        if input_ids is not None:
+            given = {
+                "input_ids": input_ids,
+                "input_mask": input_mask,
+                "segment_ids": token_type_ids,
+            }
+            inputs = {
+                name: ids if hasattr(ids, "shape") else ops.convert_to_tensor(ids)
+                for name, ids in given.items()
+                if ids is not None
+            }
+            outputs = self(inputs, training=is_training)
+        self._given_outputs = lambda: outputs  # out of sight of Keras, which would try to save them
+
+    def call(self, inputs: Batch, training: bool = False) -> dict[str, Any]:
+        mode = self.keras_mode(training)
+        embedded, layout = self._embed(inputs, mode)
+        layers = self.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
+        layers = [layout.to_rows(tokens) for tokens in layers]
+        return {
+            "embedding_output": layout.to_rows(embedded),  # [B, L, H]
+            "all_encoder_layers": layers,  # [B, L, H] each
+            "sequence_output": layers[-1],
+            "pooled_output": self.pooler(layers[-1][:, 0]),  # [B, H]
+        }
+
+    def encode(
+        self, inputs: Batch, mode: Mode, positions: tf.Tensor, is_needed: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """The last layer's output [B, P, H] at `positions` [B, P] alone, which is all a head needs.
+
+        Where `is_needed` [B, P] is false, the result means nothing.
+        """
+        embedded, layout = self._embed(inputs, mode)
+        last_layout = PaddedLayout(ops.ones_like(positions))
+        if is_needed is not None:
+            last_layout = mode.layout(is_needed)
+        last_tokens = last_layout.from_rows(layout.token_at(positions))
+        layers = self.transformer_model(
+            embedded, last_tokens, layout=layout, last_layout=last_layout, mode=mode
+        )
+        return last_layout.to_rows(layers[-1])
+
+    def pool(self, inputs: Batch, mode: Mode) -> tf.Tensor:
+        """The pooled output [B, H] alone."""
+        first_position = ops.zeros_like(inputs["input_ids"][:, :1])
+        return self.pooler(self.encode(inputs, mode, first_position)[:, 0])
+
+    def keras_mode(self, training: bool | None) -> Mode:
+        """The mode for a call from Keras, where each training call draws a new dropout key."""
+        return Mode(dropout_key=make_key(self.dropout_seeds.next()) if training else None)
+
+    def freeze(self, layer_count: int) -> None:
+        """Keeps the lowest `layer_count` layers, and the embeddings under them, fixed."""
+        if not 0 <= layer_count <= self.config.num_hidden_layers:
+            raise UserError(
+                f"{layer_count} layers cannot be frozen: the model has "
+                f"{self.config.num_hidden_layers}. Lower --freeze_layers."
+            )
+        lower_layers = self.transformer_model.stack[:layer_count]
+        embeddings = [self.embedding_lookup, self.embedding_postprocessor] if layer_count else []
+        for layer in (*embeddings, *lower_layers):
+            layer.trainable = False
+
+    def _embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
+        ids, mask, segment_ids = read_inputs(inputs, self.config.max_position_embeddings)
+        layout = mode.layout(mask)
+        words = self.embedding_lookup(layout.from_rows(ids))
+        segments = layout.from_rows(segment_ids)
+        return self.embedding_postprocessor(words, segments, layout.positions(), mode=mode), layout
+
+    def get_pooled_output(self) -> tf.Tensor:
+        return self._given_output("pooled_output")
+
+    def get_sequence_output(self) -> tf.Tensor:
+        return self._given_output("sequence_output")
+
+    def get_all_encoder_layers(self) -> list[tf.Tensor]:
+        return self._given_output("all_encoder_layers")
+
+    def get_embedding_output(self) -> tf.Tensor:
+        return self._given_output("embedding_output")
+
+    def get_embedding_table(self) -> tf.Variable:
+        return self.embedding_lookup.table.value
+
+    def _given_output(self, name: str) -> Any:
+        outputs = self._given_outputs()
+        if outputs is None:
+            raise UserError(f"This model was made without input_ids. Use model(inputs)[{name!r}].")
+        return outputs[name]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"scope": self.scope}
