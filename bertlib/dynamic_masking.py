@@ -1,0 +1,82 @@
+"""Choosing new masked positions for a batch of pre-training records, in TensorFlow ops.
+
+The rules are those of create_pretraining_data.py. B = rows, L = their length, P = the most
+predictions in a row.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from bertlib.frameworks import tf
+
+Tensors = Mapping[str, tf.Tensor]
+
+
+def restored_ids(batch: Tensors) -> tf.Tensor:
+    """[B, L]: the text as it was before any masking."""
+    is_used = batch["masked_lm_weights"] > 0
+    rows = tf.cast(tf.where(is_used)[:, 0], tf.int32)
+    places = tf.stack([rows, tf.boolean_mask(batch["masked_lm_positions"], is_used)], axis=1)
+    originals = tf.boolean_mask(batch["masked_lm_ids"], is_used)
+    return tf.tensor_scatter_nd_update(batch["input_ids"], places, originals)
+
+
+class Masker:
+    def __init__(
+        self, tokens: Sequence[str], vocab_size: int, masked_lm_prob: float, whole_words: bool
+    ) -> None:
+        ids = {token: index for index, token in enumerate(tokens)}
+        self._first, self._separator, self._mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
+        self._replacements = tf.constant(list(ids.values()))
+        continues = [token.startswith("##") for token in tokens]
+        self._continues_word = tf.constant(continues + [False] * (vocab_size - len(tokens)))
+        self._share, self._whole_words = masked_lm_prob, whole_words
+
+    def __call__(self, batch: Tensors, draws: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`draws` [B, L, 3] are uniform: for the choice, the treatment and the random token."""
+        ids = restored_ids(batch)
+        choice, treatment, replacement = tf.unstack(draws, 3, axis=2)
+        most = batch["masked_lm_ids"].shape[1]
+        length = tf.cast(tf.reduce_sum(batch["input_mask"], axis=1), tf.float64)
+        quota = tf.clip_by_value(tf.cast(tf.round(length * self._share), tf.int32), 1, most)  # [B]
+        is_candidate = (batch["input_mask"] > 0) & (ids != self._first) & (ids != self._separator)
+        if self._whole_words:
+            is_chosen = self._choose_words(ids, is_candidate, choice, quota)
+        else:
+            rank = tf.argsort(tf.argsort(tf.where(is_candidate, choice, 2.0)))
+            is_chosen = is_candidate & (rank < quota[:, None])
+
+        count = tf.size(self._replacements)
+        index = tf.minimum(tf.cast(replacement * tf.cast(count, tf.float32), tf.int32), count - 1)
+        other = tf.where(treatment < 0.9, ids, tf.gather(self._replacements, index))
+        shown = tf.where(treatment < 0.8, self._mask, other)
+
+        # A stable sort brings the chosen positions to the front, in ascending order.
+        is_spare = tf.pad(tf.cast(~is_chosen, tf.int32), [[0, 0], [0, most]], constant_values=1)
+        positions = tf.argsort(is_spare, stable=True)[:, :most]  # [B, P]
+        is_used = 1 - tf.gather(is_spare, positions, batch_dims=1)
+        positions *= is_used
+        return dict(batch) | {
+            "input_ids": tf.where(is_chosen, shown, ids),
+            "masked_lm_positions": positions,
+            "masked_lm_ids": tf.gather(ids, positions, batch_dims=1) * is_used,
+            "masked_lm_weights": tf.cast(is_used, tf.float32),
+        }
+
+    def _choose_words(
+        self, ids: tf.Tensor, is_candidate: tf.Tensor, choice: tf.Tensor, quota: tf.Tensor
+    ) -> tf.Tensor:
+        """Takes words in random order, and skips each that would exceed the quota."""
+        candidates = tf.cast(is_candidate, tf.int32)
+        is_first = tf.cumsum(candidates, axis=1) == 1
+        starts_word = is_candidate & (is_first | ~tf.gather(self._continues_word, ids))
+        word = tf.cumsum(tf.cast(starts_word, tf.int32), axis=1) * candidates  # [B, L], 0 for none
+        sizes = tf.math.bincount(word, candidates, minlength=ids.shape[1], axis=-1)  # [B, words]
+        order = tf.argsort(choice)
+
+        def spend(left: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+            return tf.where(size <= left, left - size, left)
+
+        left_after = tf.scan(spend, tf.transpose(tf.gather(sizes, order, batch_dims=1)), quota)
+        is_taken = tf.transpose(left_after < tf.concat([quota[None], left_after[:-1]], axis=0))
+        is_word_taken = tf.gather(is_taken, tf.argsort(order), batch_dims=1)
+        return is_candidate & tf.gather(is_word_taken, word, batch_dims=1)

@@ -1,0 +1,132 @@
+"""Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
+
+import os
+from typing import Any
+
+from bertlib import checkpoints, cli, config_checks, console, model_finder, vocabulary
+from bertlib.errors import UserError
+from bertlib.model_finder import FoundModel
+
+_ARCHITECTURE = (*config_checks.SIZES, "hidden_act")
+_ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
+
+
+class ModelChoice:
+    """Flags come first, then what lies in the output folder, then what lies by the weights."""
+
+    def __init__(self, flags: cli.Flags, config_class: Any) -> None:
+        self._flags, self._config_class = flags, config_class
+        folder = flags.output_dir
+        series = checkpoints.newest_first if flags.do_train else checkpoints.for_inference
+        self.output = model_finder.describe_folder(folder, folder, series(folder))
+        self.is_continued = bool(self.output.weight_paths)
+        self.initial = self._find_initial()
+        self.source = self.output if self.is_continued else self.initial
+        self._models = [self.output] if self.is_continued else []
+        self._models += [self.initial] if self.initial else []
+        self.config = self._choose_config()
+        self.vocab_file = flags.vocab_file or next(
+            (model.vocab_file for model in self._models if model.vocab_file), None
+        )
+        self.tokens = vocabulary.read_tokens(self.vocab_file) if self.vocab_file else None
+        self._check_vocab()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The record of the weights that the run starts from."""
+        return self.source.record if self.source else {}
+
+    def _find_initial(self) -> FoundModel | None:
+        name = self._flags.init_checkpoint
+        if not name:
+            return None
+        if self.is_continued and self._lies_in_output(name):
+            return None  # it may have been pruned since the command was written
+        return model_finder.find_model(name)
+
+    def _lies_in_output(self, name: str) -> bool:
+        folder = os.path.realpath(self._flags.output_dir)
+        is_in_series = os.path.basename(name).startswith("model.ckpt-")
+        return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
+
+    def _read_config(self, path: str) -> Any:
+        config = self._config_class.from_json_file(path)
+        config_checks.check(config.to_dict(), path)
+        return config
+
+    def _choose_config(self) -> Any:
+        flag = self._flags.bert_config_file
+        path = flag or next((m.config_file for m in self._models if m.config_file), None)
+        if path is None:
+            where = f"{self.source.name} has no config beside it" if self.source else "No model"
+            raise UserError(f"{where}. Give --bert_config_file, or an --init_checkpoint with one.")
+        config = self._read_config(path)
+
+        def compare(model: FoundModel, keys: tuple[str, ...]) -> str:
+            if model.config_file is None or model.config_file == path:
+                return ""
+            own = self._read_config(model.config_file).to_dict()
+            return config_checks.differences(own, config.to_dict(), keys)
+
+        if self.is_continued or self._flags.do_train:
+            difference = compare(self.output, _ARCHITECTURE + _ARITHMETIC)
+            if difference:
+                raise self._another_model(f"its {difference} as in {path}")
+        if self.initial is None:
+            return config
+        if difference := compare(self.initial, _ARCHITECTURE):
+            if self.is_continued:
+                raise self._another_model(f"in {self.initial.name}, {difference}")
+            raise UserError(
+                f"{self.initial.name} is a model of another size or architecture: its {difference} "
+                f"as in {path}. Leave out --bert_config_file, or give the checkpoint's own."
+            )
+        if not self.is_continued and (difference := compare(self.initial, _ARITHMETIC)):
+            console.warn(f"In {self.initial.name}, {difference}. The run follows {path}.")
+        return config
+
+    def _another_model(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._flags.output_dir} holds another model: {reason}. Choose a new --output_dir."
+        )
+
+    def _check_vocab(self) -> None:
+        if self.tokens is None:
+            return
+        if len(self.tokens) > self.config.vocab_size and any(self.tokens[self.config.vocab_size :]):
+            raise UserError(
+                f"{self.vocab_file} has {len(self.tokens)} tokens, but the config's vocab_size is "
+                f"{self.config.vocab_size}. Use the vocabulary and config of one model."
+            )
+
+        def differs(model: FoundModel | None) -> bool:
+            if model is None or model.vocab_file in (None, self.vocab_file):
+                return False
+            return vocabulary.read_tokens(model.require_vocab()) != self.tokens
+
+        if (self.is_continued or self._flags.do_train) and differs(self.output):
+            raise self._another_model(f"its vocabulary is not {self.vocab_file}")
+        if self.initial and differs(self.initial):
+            if not self._flags.vocab_file:
+                raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
+            console.warn(f"{self.vocab_file} differs from the vocabulary of {self.initial.name}.")
+
+    def require_tokens(self, *names: str) -> str:
+        """The vocabulary's path, once it is known to hold these special tokens."""
+        if self.vocab_file is None or self.tokens is None:
+            raise UserError("No vocab.txt lies beside the model. Give --vocab_file.")
+        vocabulary.require_tokens(dict.fromkeys(self.tokens, 0), names, self.vocab_file)
+        return self.vocab_file
+
+    def _casing_witness(self) -> FoundModel:
+        """The first model that records its casing; failing that, the vocabulary's folder."""
+        for model in self._models:
+            if model.record.get("do_lower_case") is not None:
+                return model
+        return model_finder.beside_vocab(self.vocab_file) if self.vocab_file else self.output
+
+    def stated_casing(self) -> bool | None:
+        return self._casing_witness().stated_casing(self._flags.do_lower_case)
+
+    def casing(self) -> bool:
+        return self._casing_witness().casing(self._flags.do_lower_case, self.vocab_file)
