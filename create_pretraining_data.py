@@ -330,7 +330,7 @@ def run(flags: cli.Flags) -> None:
     output_paths.require_apart(outputs, [*inputs, flags.vocab_file], "output_file")
     _check_vocabulary(flags.vocab_file)
 
-    recipe = Recipe(*(flags[field.name].value for field in dataclasses.fields(Recipe)))
+    recipe = Recipe(*(getattr(flags, field.name) for field in dataclasses.fields(Recipe)))
     do_lower_case = model_finder.casing_of_vocab(flags.vocab_file, flags.do_lower_case)
     maker = _RecordMaker(recipe, flags.vocab_file, do_lower_case, flags.split_sentences)
     compress = flags.output_file.endswith(".gz") if flags.gzip_output is None else flags.gzip_output
@@ -346,7 +346,7 @@ def run(flags: cli.Flags) -> None:
 
 def _check_flags(flags: cli.Flags, outputs: list[str]) -> None:
     for name in ("masked_lm_prob", "short_seq_prob"):
-        if math.isnan(flags[name].value):
+        if math.isnan(getattr(flags, name)):
             raise UserError(f"--{name}=nan is no probability. Give a number from 0 to 1.")
     if not outputs:
         raise UserError("--output_file names no file. Give a path.")

@@ -3,12 +3,15 @@
 Beside OUTPUT-00000-of-0000N lies a hidden record, .OUTPUT.json, of what the shards were made from.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import filelock
 
 from bertlib import console, files, text_files
 from bertlib.corpus_summary import Summary
@@ -41,6 +44,24 @@ class ShardFolder:
         """The paths of this output's shards, for any number of shards."""
         names = filter(self._is_shard_name, files.list_dir(self._folder))
         return [os.path.join(self._folder, name) for name in names]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps a second run out, on a local disk, and leaves no scratch files behind."""
+        with contextlib.ExitStack() as stack:
+            if not files.is_remote(self.output):
+                files.make_dirs(self._folder)
+                lock_path = os.path.join(self._folder, f".{self._name}.lock")
+                try:
+                    stack.enter_context(filelock.FileLock(lock_path, blocking=False))
+                except filelock.Timeout as error:
+                    raise UserError(
+                        f"Another run is writing the shards of {self.output}. Wait for it, or "
+                        "choose another --output_file."
+                    ) from error
+            self._tidy()
+            stack.callback(self._tidy)
+            yield
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Refuses to go on if there are shards that these settings would not have made."""
@@ -96,15 +117,6 @@ class ShardFolder:
             and files.size_and_time(path)[0] == note["bytes"]
         }
 
-    def tidy(self) -> None:
-        """Removes all scratch files, also those of a killed run."""
-        notes = self._notes()
-        for path in set(self._scratch_files()).difference(notes):
-            files.remove(path)
-        self.finished_shards()  # only now, in case the disk was full
-        for path in notes:
-            files.remove(path)
-
     def warn_of_lookalikes(self) -> None:
         for name in files.list_dir(self._folder):
             if name.startswith(self._name) and not self._is_shard_name(name):
@@ -113,6 +125,15 @@ class ShardFolder:
                     f"{self.output}*. Train on '{self.output}-*-of-{self.num_shards:05d}'."
                 )
                 return
+
+    def _tidy(self) -> None:
+        """Removes all scratch files, also those of a killed run."""
+        notes = self._notes()
+        for path in set(self._scratch_files()).difference(notes):
+            files.remove(path)
+        self.finished_shards()  # only now, in case the disk was full
+        for path in notes:
+            files.remove(path)
 
     def _scratch_files(self) -> list[str]:
         return [

@@ -76,9 +76,8 @@ class Job:
         `settings` holds all that decides the records, other than the corpus.
         """
         folder = self.folder
-        folder.require_same(settings)
-        folder.tidy()
-        try:
+        with folder.in_use():
+            folder.require_same(settings)
             groups = corpus_dealing.group_files(input_files)
             run_tasks(
                 [functools.partial(self._deal, *group) for group in enumerate(groups)],
@@ -103,8 +102,6 @@ class Job:
                 "Writing shards",
             )
             summary = self._check_shards(input_files)
-        finally:
-            folder.tidy()
         folder.warn_of_lookalikes()
         return summary + Summary(documents=sum(group["documents"] for group in dealt))
 

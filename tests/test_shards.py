@@ -16,6 +16,7 @@ from helpers import MICRO, command, read_records, refusal, run, run_process
 
 import create_pretraining_data as script
 from bertlib import corpus, corpus_dealing, disk_shuffle, shards, tfrecords
+from bertlib.shard_folder import ShardFolder
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 MASK = SPECIAL.index("[MASK]")
@@ -218,6 +219,11 @@ def test_shards_of_unknown_origin_are_left_alone(flags, capsys):
     assert "what it was made from" in refusal(capsys, script, **flags)
 
 
+def test_an_output_that_another_run_is_writing_is_refused(flags, capsys):
+    with ShardFolder(str(flags["output_file"]), 5).in_use():
+        assert "Another run" in refusal(capsys, script, **flags)
+
+
 def test_warnings_of_empty_shards_and_of_other_files_that_match(flags, tmp_path, capsys):
     flags |= {"output_file": tmp_path / "corpus", "num_shards": 12, "dupe_factor": 1}
     run(script, **flags)
@@ -260,7 +266,7 @@ def test_a_killed_run_takes_its_workers_along_and_is_finished_by_a_rerun(flags, 
     run(script, **killed | {"num_workers": 1})
     assert contents(killed) == contents(flags)
     names = {path.name for path in killed["output_file"].parent.iterdir()}
-    assert names == {".train.json", *contents(flags)}
+    assert names - {".train.json", ".train.lock"} == set(contents(flags))
 
 
 def test_a_workers_refusal_reaches_the_user(flags, tmp_path, monkeypatch, capsys):
