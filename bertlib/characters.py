@@ -25,7 +25,7 @@ def is_punctuation(char: str) -> bool:
     return char in string.punctuation or unicodedata.category(char)[0] == "P"
 
 
-class LazyTable(dict[int, str]):
+class _LazyTable(dict[int, str]):
     """A table for str.translate that asks its rule about a character when it first meets it."""
 
     def __init__(self, rule: Callable[[str], str]) -> None:
@@ -46,9 +46,9 @@ def _cleaned(char: str) -> str:
     return f" {char} " if _IDEOGRAPH.match(char) else char
 
 
-_CLEANED = LazyTable(_cleaned)
-_WITHOUT_ACCENTS = LazyTable(lambda char: "" if unicodedata.category(char) == "Mn" else char)
-_PUNCTUATION_APART = LazyTable(lambda char: f" {char} " if is_punctuation(char) else char)
+_CLEANED = _LazyTable(_cleaned)
+_WITHOUT_ACCENTS = _LazyTable(lambda char: "" if unicodedata.category(char) == "Mn" else char)
+_PUNCTUATION_APART = _LazyTable(lambda char: f" {char} " if is_punctuation(char) else char)
 
 
 def clean(text: str) -> str:

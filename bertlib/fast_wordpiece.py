@@ -85,7 +85,7 @@ class Kernel:
     ) -> IdsAndLengths:
         from bertlib.frameworks import tf
 
-        prepared = list(map(self._normalizer.prepare, texts))
+        prepared = self._normalizer.prepare(texts)
         with tf.init_scope(), tf.device("CPU"):
             rows = self._wordpiece.tokenize(tf.constant([text or b"" for text in prepared]))
         ids, row_splits = self._ids.take(rows.values.numpy()), rows.row_splits.numpy()
@@ -102,7 +102,7 @@ def _build(rules: Rules) -> Kernel | None:
     try:
         return Kernel(rules)
     except (RuntimeError, TypeError):
-        return None  # a vocabulary beyond the kernel, such as one with a very long token
+        return None  # the kernel refuses some vocabularies, such as one of no usable token
 
 
 class KernelCache:

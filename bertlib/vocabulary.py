@@ -11,9 +11,11 @@ from bertlib.files import Path
 # Whether each family of Google's releases was trained on lower-cased text.
 _RELEASE_IS_LOWER_CASED = {
     "uncased": True,
+    "wwm_uncased": True,
     "multilingual": True,
     "chinese": True,
     "cased": False,
+    "wwm_cased": False,
     "multi_cased": False,
 }
 _RELEASE_CHECKPOINT = re.compile(r"(?:^|[/\\])(\w+)_L-\d+_H-\d+_A-\d+[/\\]+bert_model\.ckpt")
