@@ -1,7 +1,8 @@
 """Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
 
+import dataclasses
 import os
-from typing import Any
+from typing import Any, Self
 
 from bertlib import checkpoints, cli, config_checks, console, model_finder, vocabulary
 from bertlib.errors import UserError
@@ -11,14 +12,31 @@ _ARCHITECTURE = (*config_checks.SIZES, "hidden_act")
 _ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
 
 
+@dataclasses.dataclass(frozen=True)
+class ModelRequest:
+    """The flags that have a say in the choice, for callers that have fewer of them or none."""
+
+    init_checkpoint: str | None
+    bert_config_file: str | None = None
+    vocab_file: str | None = None
+    do_lower_case: bool | None = None
+    output_dir: str | None = None
+    do_train: bool = False
+
+    @classmethod
+    def from_flags(cls, flags: cli.Flags) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: flags[name].value for name in names if name in flags})
+
+
 class ModelChoice:
     """Flags come first, then what lies in the output folder, then what lies by the weights."""
 
-    def __init__(self, flags: cli.Flags, config_class: Any) -> None:
+    def __init__(self, flags: cli.Flags | ModelRequest, config_class: Any) -> None:
+        if not isinstance(flags, ModelRequest):
+            flags = ModelRequest.from_flags(flags)
         self._flags, self._config_class = flags, config_class
-        folder = flags.output_dir
-        series = checkpoints.newest_first if flags.do_train else checkpoints.for_inference
-        self.output = model_finder.describe_folder(folder, folder, series(folder))
+        self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
         self.source = self.output if self.is_continued else self.initial
@@ -36,6 +54,13 @@ class ModelChoice:
         """The record of the weights that the run starts from."""
         return self.source.record if self.source else {}
 
+    def _find_output(self) -> FoundModel:
+        folder = self._flags.output_dir
+        if folder is None:
+            return FoundModel("", "", [], None, None, {})
+        series = checkpoints.newest_first if self._flags.do_train else checkpoints.for_inference
+        return model_finder.describe_folder(folder, folder, series(folder))
+
     def _find_initial(self) -> FoundModel | None:
         name = self._flags.init_checkpoint
         if not name:
@@ -45,7 +70,7 @@ class ModelChoice:
         return model_finder.find_model(name)
 
     def _lies_in_output(self, name: str) -> bool:
-        folder = os.path.realpath(self._flags.output_dir)
+        folder = os.path.realpath(self.output.folder)
         is_in_series = os.path.basename(name).startswith("model.ckpt-")
         return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
 
@@ -117,6 +142,27 @@ class ModelChoice:
             raise UserError("No vocab.txt lies beside the model. Give --vocab_file.")
         vocabulary.require_tokens(dict.fromkeys(self.tokens, 0), names, self.vocab_file)
         return self.vocab_file
+
+    def require_initial(self) -> FoundModel:
+        if self.initial is None:
+            raise UserError("No model is named. Give --init_checkpoint.")
+        return self.initial
+
+    def text_files(self) -> list[str]:
+        """The configs and vocabularies that the choice rests on."""
+        paths = [self._flags.bert_config_file, self._flags.vocab_file]
+        paths += [path for model in self._models for path in (model.config_file, model.vocab_file)]
+        return [path for path in paths if path]
+
+    def length_limit(self, given: int | None, default: int) -> int:
+        """The given limit, which the model must allow, or as much of the default as it allows."""
+        most = self.config.max_position_embeddings
+        if given is not None and not 3 <= given <= most:
+            raise UserError(
+                f"--max_seq_length is {given}, but the model's max_position_embeddings is {most}. "
+                f"Give a length from 3 to {most}."
+            )
+        return given or min(default, most)
 
     def _casing_witness(self) -> FoundModel:
         """The first model that records its casing; failing that, the vocabulary's folder."""

@@ -1,0 +1,46 @@
+"""What the encoder makes of a batch: a vector for each token, or one for each text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bertlib.errors import UserError
+from bertlib.frameworks import tf
+from bertlib.mode import Mode
+from bertlib.task_model import Tensors
+from bertlib.weights import Weights
+
+POOLINGS = ["cls", "mean", "max", "pooler"]
+
+
+def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) -> tf.Tensor:
+    """[B, L, layers * H]: these layers' outputs side by side. They mean nothing at padding."""
+    layout = mode.layout(batch["input_mask"])
+    words = bert.embedding_lookup(layout.from_rows(batch["input_ids"]))
+    segment_ids = layout.from_rows(batch["segment_ids"])
+    embedded = bert.embedding_postprocessor(words, segment_ids, layout.positions(), mode=mode)
+    outputs = bert.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
+    chosen = tf.concat([outputs[index] for index in layers], axis=1)
+    return layout.to_rows(tf.cast(chosen, tf.float32))
+
+
+def text_vectors(
+    bert: Any, pooling: str, layers: Sequence[int], batch: Tensors, mode: Mode
+) -> tf.Tensor:
+    """[B, layers * H]. The mean and the maximum take in [CLS] and [SEP], but no padding."""
+    if pooling == "pooler":
+        return bert.pool(batch, mode)
+    if pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
+        return bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
+    tokens = token_vectors(bert, layers, batch, mode)
+    if pooling == "cls":
+        return tokens[:, 0]
+    is_real = batch["input_mask"][:, :, None] > 0
+    if pooling == "max":
+        return tf.reduce_max(tf.where(is_real, tokens, tf.float32.min), axis=1)
+    counts = tf.reduce_sum(tf.cast(is_real, tf.float32), axis=1)
+    return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
+
+
+def require_pooler(stored: Weights, name: str) -> None:
+    if not {"bert/pooler/dense/kernel", "bert/pooler/dense/bias"} <= stored.shapes.keys():
+        raise UserError(f"{name} has no pooler. Choose --pooling=mean or --pooling=cls.")
