@@ -5,12 +5,17 @@ each worker more memory than all the rest of its work.
 """
 
 import itertools
+import re
 from typing import Protocol
 
 import numpy as np
 
 _MAX_WORDS = 500_000
 _MAX_TOKENS = 4_000_000  # in a script without spaces, a word is a whole line
+# An ideograph is a word of its own, so a space after one changes nothing. Without a few, the
+# tokenizer would get a huge line of Chinese in one piece, and need a gigabyte for it.
+_LONG_LINE = 100_000
+_SOME_IDEOGRAPHS = re.compile(r"[\u4e00-\u9fff](?:[^ ]{0,1000}[\u4e00-\u9fff])?")
 
 
 class Tokenizer(Protocol):
@@ -18,6 +23,10 @@ class Tokenizer(Protocol):
     inv_vocab: dict[int, str]
 
     def encode_flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def _words(text: str) -> list[str]:
+    return (_SOME_IDEOGRAPHS.sub(r"\g<0> ", text) if len(text) > _LONG_LINE else text).split(" ")
 
 
 class WordCache:
@@ -31,7 +40,7 @@ class WordCache:
     def tokenize(self, texts: list[str]) -> list[list[str]]:
         if len(self._pieces) > _MAX_WORDS or self._token_count > _MAX_TOKENS:
             self._pieces, self._token_count = {}, 0
-        rows = [text.split(" ") for text in texts]
+        rows = list(map(_words, texts))
         self._learn(list(set().union(*rows).difference(self._pieces)))
         pieces_of = self._pieces.__getitem__
         return [list(itertools.chain.from_iterable(map(pieces_of, words))) for words in rows]
@@ -39,7 +48,7 @@ class WordCache:
     def _learn(self, words: list[str]) -> None:
         ids, row_splits = self._tokenizer.encode_flat(words)
         # Equal tokens are one shared string, so that a token costs only its pointer.
-        tokens = tuple(map(self._tokenizer.inv_vocab.__getitem__, ids.tolist()))
+        tokens = tuple(map(self._tokenizer.inv_vocab.__getitem__, ids.data))
         for word, (start, end) in zip(words, itertools.pairwise(row_splits.tolist()), strict=True):
             self._pieces[word] = tokens[start:end]
         self._token_count += len(tokens)
