@@ -1,9 +1,31 @@
-"""Fine-tunes BERT to give each word a tag."""
+"""Fine-tunes BERT to give each word a tag, as in named entity recognition; evaluates; predicts.
 
+The files hold a word a line with its tag, and a blank line after each sentence:
+  python run_tagger.py --train_file=train.conll --eval_file=dev.conll --output_dir=entities \\
+      --init_checkpoint=google-bert/bert-base-cased --do_train --do_eval
+"""
+
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import modeling
+import optimization
+import tokenization
+from bertlib import (
+    cli,
+    conll,
+    console,
+    entities,
+    files,
+    fine_tuning,
+    runs,
+    shared_flags,
+    tag_labels,
+    word_windows,
+)
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.layers import OutputLayer
@@ -92,3 +114,143 @@ class BertTagger(TokenModel):
 def _labels_in(record: Mapping[str, Any]) -> tuple[str, ...]:
     """A model's tags. The labels of a classifier are none."""
     return tuple(record.get("labels") or ()) if record.get("problem_type") == TASK else ()
+
+
+class _Split(NamedTuple):
+    file: conll.ConllFile
+    windows: word_windows.WordWindows
+    has_tags: bool
+
+
+class _Outcome(NamedTuple):
+    tags: list[Sequence[str]]  # of each sentence
+    results: dict[str, float]  # empty without tags to score by
+    table: str
+
+
+def _read_files(flags: cli.Flags) -> dict[str, conll.ConllFile]:
+    """Every file that the command needs, so that none can fail after training."""
+    is_needed = {
+        "train": flags.do_train,
+        "eval": fine_tuning.needs_dev_data(flags),
+        "predict": flags.do_predict,
+    }
+    kinds = [kind for kind in is_needed if is_needed[kind]]
+    cli.require(flags, *(f"{kind}_file" for kind in kinds))
+    layout = flags.word_column, flags.tag_column, flags.encoding
+    return {
+        kind: conll.read(flags[f"{kind}_file"].value, kind != "predict", *layout) for kind in kinds
+    }
+
+
+def _choose_labels(run: runs.Run, train: conll.ConllFile | None) -> tuple[str, ...]:
+    stored = _labels_in(run.choice.record)
+    if train:
+        is_case_sensitive = run.flags.case_sensitive_tags
+        return tag_labels.for_training(train, stored, run.choice.is_continued, is_case_sensitive)
+    if not stored:
+        raise UserError(
+            f"{run.flags.init_checkpoint or run.flags.output_dir} holds no tagger with named tags. "
+            "Give a trained tagger as --init_checkpoint, or train one with --do_train."
+        )
+    return stored
+
+
+def _encode(
+    run: runs.Run, source: Mapping[str, conll.ConllFile], labels: Sequence[str]
+) -> dict[str, _Split]:
+    tokenizer = fine_tuning.make_tokenizer(run, tokenization.FullTokenizer)
+    label_ids = {label: index for index, label in enumerate(labels)}
+    splits = {}
+    for kind, file in source.items():
+        has_tags = kind != "predict" or tag_labels.can_be_scored(file, labels)
+        if has_tags:
+            tag_labels.check_for_scoring(file, labels)
+        elif file.sentences[0].tags:
+            console.say(f"{file.path} has no column of this model's tags, and is not scored.")
+        tags = (tag for sentence in file.sentences for tag in sentence.tags)
+        windows = word_windows.WordWindows(
+            [sentence.words for sentence in file.sentences],
+            tokenizer,
+            run.flags.max_seq_length,
+            [label_ids.get(tag, word_windows.NO_LABEL) for tag in tags],
+        )
+        console.say(
+            f"Read {len(file.sentences)} sentences with {windows.word_count} words from "
+            f"{file.path}; {windows.long_sentences} too long for one window, and none truncated."
+        )
+        splits[kind] = _Split(file, windows, has_tags)
+        if kind != "predict":
+            run.record["train_data" if kind == "train" else "dev_data"] = windows.summary()
+    return splits
+
+
+def _tag(run: runs.Run, split: _Split, labels: Sequence[str], batch_size: int) -> _Outcome:
+    tagging = word_windows.tag_words(fine_tuning.forward(run, batch_size), split.windows)
+    tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
+    if not split.has_tags:
+        return _Outcome(tags, {}, "")
+    actual = [sentence.tags for sentence in split.file.sentences]
+    results, table = entities.evaluate(entities.Scheme(labels), actual, tags)
+    return _Outcome(tags, results | {"eval_loss": float(np.nanmean(tagging.losses))}, table)
+
+
+def _report(run: runs.Run, outcome: _Outcome, suffix: str = "") -> None:
+    if outcome.results and run.cluster.is_chief:
+        run.report(outcome.results, suffix)
+        files.write_text(run.path(f"eval_entities{suffix}.txt"), outcome.table + "\n")
+        console.say(outcome.table)
+
+
+def define_flags(flags: cli.Flags) -> None:
+    define = shared_flags.Definer(flags)
+    shared_flags.define_fine_tuning_flags(define)
+    define.text("train_file", None, "Tagged sentences to train on, in CoNLL's layout.")
+    define.text("eval_file", None, "Tagged sentences for --do_eval and --eval_steps.")
+    define.text("predict_file", None, "Sentences to tag. They are scored if they have tags.")
+    define.text("encoding", None, "The files' encoding, if it is neither UTF-8 nor UTF-16.")
+    define.count("word_column", None, "The words' column, from 0. By default the first.", least=0)
+    define.count("tag_column", None, "The tags' column, from 0. By default the last.", least=0)
+    define.switch("case_sensitive_tags", False, "Allow tags that differ only in letter case.")
+
+
+def run(flags: cli.Flags) -> None:
+    fine_tuning.check_flags(flags)
+    source = _read_files(flags)
+
+    with runs.start(flags, modeling.BertConfig) as run:
+        run.claim(TASK)
+        labels = _choose_labels(run, source.get("train"))
+        splits = _encode(run, source, labels)
+        train = splits.get("train")
+        steps = shared_flags.fine_tuning_steps(flags, len(train.windows)) if train else (0, 0)
+        recipe = flags.learning_rate, *steps
+
+        def make_model(**kwargs: Any) -> BertTagger:
+            model = BertTagger(run.config, labels=labels, **kwargs)
+            model.bert.freeze(flags.freeze_layers)
+            return model
+
+        def evaluate() -> _Outcome:
+            return _tag(run, splits["eval"], labels, flags.eval_batch_size)
+
+        run.build(make_model, functools.partial(optimization.create_optimizer, *recipe))
+        if train:
+            schedule = optimization.WarmupLinearDecay(*recipe)
+            fine_tuning.train(run, schedule, train.windows, lambda: evaluate().results, "eval_f1")
+        if flags.do_eval:
+            _report(run, evaluate())
+        if test := splits.get("predict"):
+            outcome = _tag(run, test, labels, flags.predict_batch_size)
+            if run.cluster.is_chief:
+                test.file.write_with(run.path("test_predictions.conll"), outcome.tags)
+                console.say(f"Wrote {run.path('test_predictions.conll')}.")
+            _report(run, outcome, "_predict")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    cli.run(__doc__, define_flags, run, argv)
+
+
+if __name__ == "__main__":
+    main()
