@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from bertlib import characters, fast_wordpiece, vocabulary
+from bertlib import characters, fast_wordpiece, offsets, vocabulary
 from bertlib.errors import UserError
 from bertlib.files import Path
 
@@ -99,6 +99,13 @@ class FullTokenizer:
     def tokenize(self, text: str | bytes) -> list[str]:
         words = self.basic_tokenizer.tokenize(text)
         return [piece for word in words for piece in self.wordpiece_tokenizer.tokenize(word)]
+
+    def tokenize_with_offsets(self, text: str | bytes) -> tuple[list[str], list[int], list[int]]:
+        """The tokens of `tokenize`, with starts and ends: token i is from text[starts[i]:ends[i]].
+
+        Offsets count characters, also where the text is given as bytes.
+        """
+        return offsets.tokenize_with_offsets(self, convert_to_unicode(text))
 
     def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
         return convert_by_vocab(self.vocab, tokens)
