@@ -24,6 +24,10 @@ def name_of(path: str) -> str:
     return "standard input" if path in STANDARD_INPUT else path
 
 
+def is_keyboard() -> bool:
+    return sys.stdin.isatty()
+
+
 def require_input(path: str) -> None:
     """Finds a mistyped path before the model has been loaded. A pipe is left unopened."""
     if path not in STANDARD_INPUT and (files.is_dir(path) or not files.exists(path)):

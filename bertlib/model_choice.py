@@ -26,7 +26,7 @@ class ModelRequest:
     @classmethod
     def from_flags(cls, flags: cli.Flags) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: flags[name].value for name in names if name in flags})
+        return cls(**{name: getattr(flags, name) for name in names if name in flags})
 
 
 class ModelChoice:

@@ -19,7 +19,7 @@ _BROKEN_PIPE_STATUS = 141  # what a shell reports for other programs
 
 @contextlib.contextmanager
 def open_output(path: str) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all, unless it is standard output, a pipe or a device."""
+    """Standard output, or a file that appears whole or not at all."""
     if path in STANDARD_OUTPUT:
         try:
             yield sys.stdout.buffer
@@ -29,8 +29,7 @@ def open_output(path: str) -> Iterator[BinaryIO]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(_BROKEN_PIPE_STATUS)
     else:
-        is_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-        with open(path, "wb") if is_stream else files.atomic_write(path) as file:
+        with files.atomic_write(path) as file:
             yield file
 
 

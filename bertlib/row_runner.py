@@ -1,11 +1,12 @@
 """Runs a function of a finished model over rows of text, traced once for all their lengths."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from bertlib import batching, text_rows
+from bertlib import batching, text_rows, windows
 from bertlib.cluster import Cluster
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
@@ -27,6 +28,28 @@ class _FunctionAsModel(TaskModel):
         return {"values": tf.cast(self._function(batch, mode), tf.float32)}
 
 
+class _CheckedPass(ForwardPass):
+    def __init__(
+        self, model: TaskModel, config: Any, shapes: Shapes, devices: Cluster | None = None
+    ) -> None:
+        super().__init__(model, devices or Cluster(tf.distribute.get_strategy()), shapes)
+        self._allows_pairs = config.type_vocab_size > 1
+
+    def __call__(self, batch: Mapping[str, np.ndarray], batch_size: int) -> dict[str, np.ndarray]:
+        if not self._allows_pairs and batch["segment_ids"].any():
+            raise UserError("The model's type_vocab_size of 1 allows no pairs. Give single texts.")
+        try:
+            outputs = super().__call__(batch, batch_size)
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise UserError("Out of memory. Lower --batch_size or --max_seq_length.") from error
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise UserError(
+                "The model's outputs are not finite. Its weights may come from a run that "
+                "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+            )
+        return outputs
+
+
 class RowRunner:
     def __init__(
         self,
@@ -36,10 +59,8 @@ class RowRunner:
         batch_size: int,
         devices: Cluster | None = None,
     ) -> None:
-        devices = devices or Cluster(tf.distribute.get_strategy())
-        self._forward = ForwardPass(_FunctionAsModel(function), devices, shapes)
-        self._segment_count, self._batch_size = config.type_vocab_size, batch_size
-        self.max_length = shapes.max_length
+        self._forward = _CheckedPass(_FunctionAsModel(function), config, shapes, devices)
+        self._max_length, self._batch_size = shapes.max_length, batch_size
 
     def __call__(self, rows: Sequence[Row], **extras: np.ndarray) -> np.ndarray:
         """The outputs of any number of rows, in order. Their shape must not depend on the batch.
@@ -50,30 +71,22 @@ class RowRunner:
             return np.zeros(0, np.float32)
 
         def batch_of(numbers: np.ndarray) -> dict[str, np.ndarray]:
-            batch = self._as_batch([rows[number] for number in numbers])
+            batch = text_rows.as_batch([rows[number] for number in numbers], self._max_length)
             return batch | {name: values[numbers] for name, values in extras.items()}
 
         lengths = np.array([len(row.ids) for row in rows])
-        return _checked(
-            lambda: batching.outputs_in_order(self._forward, batch_of, lengths, self._batch_size)
-        )
+        outputs = batching.outputs_in_order(self._forward, batch_of, lengths, self._batch_size)
+        return outputs["values"]
 
     def one_batch(self, rows: Sequence[Row]) -> np.ndarray:
         """The outputs of up to a batch of rows, which may be as wide as the batch is."""
-        return _checked(lambda: self._forward(self._as_batch(rows), self._batch_size))
-
-    def _as_batch(self, rows: Sequence[Row]) -> dict[str, np.ndarray]:
-        return text_rows.as_batch(rows, self.max_length, self._segment_count)
+        return self._forward(text_rows.as_batch(rows, self._max_length), self._batch_size)["values"]
 
 
-def _checked(compute: Callable[[], dict[str, np.ndarray]]) -> np.ndarray:
-    try:
-        values = compute()["values"]
-    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-        raise UserError("Out of memory. Lower --batch_size or --max_seq_length.") from error
-    if not np.isfinite(values).all():
-        raise UserError(
-            "The model's outputs are not finite. Its weights may come from a run that diverged, "
-            "or overflow a 16-bit --precision. Use another checkpoint, or float32."
-        )
-    return values
+def window_forward(model: TaskModel, max_length: int, batch_size: int) -> windows.Forward:
+    """A task model's own outputs, for the code that reads long texts in windows."""
+    forward = _CheckedPass(model, model.config, Shapes(max_length))
+    return windows.Forward(
+        functools.partial(forward, batch_size=batch_size),
+        functools.partial(forward.rows_at, batch_size=batch_size),
+    )

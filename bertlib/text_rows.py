@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertlib.errors import UserError
 from bertlib.sequences import fit_pair
 
 Pair = tuple[str, str]  # a single text has an empty second part
@@ -39,13 +38,11 @@ def encode(pairs: Sequence[Pair], tokenizer: Any, max_length: int) -> list[Row]:
     return [frame(*both, tokenizer, max_length) for both in zip(ids[::2], ids[1::2], strict=True)]
 
 
-def as_batch(rows: Sequence[Row], max_length: int, segment_count: int) -> dict[str, np.ndarray]:
+def as_batch(rows: Sequence[Row], max_length: int) -> dict[str, np.ndarray]:
     """The model's inputs, each int32 [rows, max_length]."""
     position = np.arange(max_length)
     mask = position < np.array([[len(row.ids)] for row in rows])
     is_second = mask & (position >= np.array([[row.first_length] for row in rows]))
-    if segment_count < 2 and is_second.any():
-        raise UserError("The model's type_vocab_size of 1 allows no pairs. Give single texts.")
     ids = np.zeros(mask.shape, np.int32)
     ids[mask] = np.concatenate([row.ids for row in rows])
     return {

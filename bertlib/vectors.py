@@ -1,13 +1,12 @@
 """What the encoder makes of a batch: a vector for each token, or one for each text."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.mode import Mode
 from bertlib.task_model import Tensors
-from bertlib.weights import Weights
 
 POOLINGS = ["cls", "mean", "max", "pooler"]
 
@@ -41,6 +40,6 @@ def text_vectors(
     return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
-def require_pooler(stored: Weights, name: str) -> None:
-    if not {"bert/pooler/dense/kernel", "bert/pooler/dense/bias"} <= stored.shapes.keys():
+def require_pooler(stored_names: Container[str], name: str) -> None:
+    if not all(f"bert/pooler/dense/{part}" in stored_names for part in ("kernel", "bias")):
         raise UserError(f"{name} has no pooler. Choose --pooling=mean or --pooling=cls.")
