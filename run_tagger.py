@@ -139,7 +139,8 @@ def _read_files(flags: cli.Flags) -> dict[str, conll.ConllFile]:
     cli.require(flags, *(f"{kind}_file" for kind in kinds))
     layout = flags.word_column, flags.tag_column, flags.encoding
     return {
-        kind: conll.read(flags[f"{kind}_file"].value, kind != "predict", *layout) for kind in kinds
+        kind: conll.read(getattr(flags, f"{kind}_file"), kind != "predict", *layout)
+        for kind in kinds
     }
 
 

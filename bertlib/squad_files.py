@@ -86,7 +86,8 @@ def read_squad_examples(
     encoding: str | None = None,
 ) -> list[SquadExample]:
     """A file's questions, in order. For training, less those whose answer is not at its offset."""
-    examples, places = [], {}
+    examples = []
+    places: dict[str, str] = {}
     for place, example in _questions(input_file, encoding):
         if is_training:
             _check_trainable(example, place, version_2_with_negative)
