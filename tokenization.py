@@ -6,7 +6,7 @@ Importing this module does not import TensorFlow.
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -128,6 +128,24 @@ class FullTokenizer:
             ids.append(chunk_ids)
             lengths.append(chunk_lengths)
         return np.concatenate(ids), np.concatenate(lengths).cumsum()
+
+    def graph_tokenizer(self) -> Any:
+        """This tokenizer as a tf.Module: call it for ragged ids, or `pack` a model's inputs."""
+        from bertlib.graph_tokenizer import GraphTokenizer
+
+        if not self._is_standard():
+            raise UserError(
+                "A step of this tokenizer has been replaced, which a graph cannot follow. "
+                "Use an unchanged FullTokenizer, or call this one through tf.py_function."
+            )
+        pieces = self.wordpiece_tokenizer
+        return GraphTokenizer(
+            self.vocab_file,
+            self.vocab,
+            self.do_lower_case,
+            pieces.unk_token,
+            pieces.max_input_chars_per_word,
+        )
 
     def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
         if self._is_standard():
