@@ -28,6 +28,7 @@ from bertlib.dynamic_masking import Masker
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.layers import Dense, LayerNorm, OutputLayer, ScopedLayer
+from bertlib.losses import cross_entropy
 from bertlib.mode import Mode
 from bertlib.task_model import TaskModel, Tensors
 
@@ -117,7 +118,6 @@ class BertPretrainer(TaskModel):
         )
         word_ids = layout.from_rows(batch["masked_lm_ids"])
         next_labels = tf.reshape(batch["next_sentence_labels"], [-1])
-        cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
 
         def sum_by_row(values: tf.Tensor) -> tf.Tensor:
             return ops.sum(layout.to_rows(values) * weights, axis=1)

@@ -38,7 +38,7 @@ def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator
     passage, size = Passage(0, []), 0
     for path in paths:
         for line in text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True):
-            line = line.strip()
+            line = line.replace("\r", "").strip()  # the original's reader drops every CR
             if passage.lines and (not line or size >= PASSAGE_SIZE):
                 yield passage
                 passage, size = Passage(passage.number + (not line), []), 0

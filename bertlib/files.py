@@ -179,6 +179,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` only once the block has ended well."""
     if is_dir(path):
         raise UserError(f"{path} is a folder. Give the path of a file to write.")
+    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as stream:  # a pipe or a device, such as /dev/stdout, must stay one
+            yield stream
+        return
+    if not is_remote(path) and os.path.islink(path):
+        path = os.path.realpath(path)
     make_dirs(os.path.dirname(path))
     temporary = temporary_name(path)
     try:

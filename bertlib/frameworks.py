@@ -1,13 +1,48 @@
 """TensorFlow and Keras, imported without their start-up noise. Take them from here."""
 
+import contextlib
 import os
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_NOISE = re.compile(rb"(?m)^(WARNING: All log messages before|[IWE]\d{4} ).*\n")
+
+
+@contextlib.contextmanager
+def _without_noise() -> Iterator[None]:
+    """TensorFlow's C++ prints some lines before it reads any setting. Others are passed on."""
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0" or sys.__stderr__ is None:
+        yield
+        return
+    with tempfile.TemporaryFile() as caught, open(os.dup(2), "wb") as real:
+        os.dup2(caught.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            caught.seek(0)
+            real.write(_NOISE.sub(b"", caught.read()))
+
 
 # A value that the user has set always wins.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+    # TensorFlow leaves oneDNN off on older processors, though it is faster there too.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
-import keras  # noqa: E402
-import tensorflow as tf  # noqa: E402
-from keras import ops  # noqa: E402
+with _without_noise():
+    import keras
+    import tensorflow as tf
+    from keras import ops
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"Keras is set to {keras.backend.backend()}, but this package needs TensorFlow. "
+        "Set KERAS_BACKEND=tensorflow."
+    )
 
 __all__ = ["keras", "ops", "tf"]

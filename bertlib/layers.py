@@ -58,7 +58,10 @@ class Dense(ScopedLayer):
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         # TensorFlow fuses bias_add into the product, which it does not do for "+".
         outputs = tf.nn.bias_add(tf.matmul(inputs, self.cast(self.kernel)), self.cast(self.bias))
-        return self.activation(outputs) if self.activation else outputs
+        if self.activation is None:
+            return outputs
+        # In 16 bits, each of an activation's steps and constants would add a rounding error.
+        return self.cast(self.activation(ops.cast(outputs, "float32")))
 
 
 class OutputLayer(ScopedLayer):

@@ -35,7 +35,10 @@ def _batch_signature(batch: Mapping[str, Any], fixed_rows: bool) -> dict[str, tf
 
 def _sum_over_replicas(values: Any) -> Any:
     context = tf.distribute.get_replica_context()
-    return values if context.num_replicas_in_sync == 1 else context.all_reduce("SUM", values)
+    if context.num_replicas_in_sync == 1:
+        return values
+    # The identity puts a value that all replicas share on this replica's device.
+    return context.all_reduce("SUM", tf.nest.map_structure(tf.identity, values))
 
 
 class TrainStep:
@@ -181,4 +184,6 @@ class ForwardPass:
         strategy, parts = self._cluster.strategy, self._cluster.split(self._shapes.trim(batch))
         on_replica = tf.autograph.experimental.do_not_convert(lambda part: self._outputs(part))
         outputs = strategy.run(on_replica, (parts,))
-        return outputs if self._cluster.replicas == 1 else strategy.gather(outputs, axis=0)
+        if self._cluster.replicas == 1:
+            return outputs
+        return {name: strategy.gather(values, axis=0) for name, values in outputs.items()}
