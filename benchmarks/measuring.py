@@ -1,0 +1,60 @@
+"""What every measured process shares: its job, its clock, and how it reports.
+
+It needs only the standard library, since the peers run it in an environment of their own.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+Job = dict[str, Any]
+MARK = "RESULT "
+
+
+def run_job(kinds: dict[str, Callable[[Job], None]]) -> None:
+    job = json.loads(sys.argv[1])
+    kinds[job["kind"]](job)
+
+
+def report(**figures: float) -> NoReturn:
+    """Prints the figures with this process's peak memory, and ends it."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    figures["megabytes"] = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    print(f"\n{MARK}{json.dumps(figures)}", flush=True)
+    os._exit(0)
+
+
+class StepClock:
+    """Times training steps after a warm-up, and then reports."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._times: list[float] = []
+
+    def tick(self) -> None:
+        """Call before the first step, and after each step."""
+        self._times.append(time.time())
+        job, times = self._job, self._times
+        if len(times) > job["warm_up"] + job["steps"]:
+            step_seconds = (times[-1] - times[job["warm_up"]]) / job["steps"]
+            report(
+                rate=job["batch_size"] / step_seconds,
+                start_up=times[0] - job["launched"],
+                compiling=max(times[1] - times[0] - step_seconds, 0),
+            )
+
+
+def time_tokenizer(job: Job, encode: Callable[[list[str]], object]) -> None:
+    """From Python strings to ids, in MB a second, at the best of three passes."""
+    with open(job["text"], encoding="utf-8") as file:
+        lines = file.read().split("\n")
+    passes = []
+    for _ in range(3):
+        start = time.perf_counter()
+        encode(lines)
+        passes.append(time.perf_counter() - start)
+    report(rate=os.path.getsize(job["text"]) / 1e6 / min(passes))
