@@ -11,7 +11,6 @@ In Python, use the class Predictor.
 import functools
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -293,16 +292,13 @@ def _requests(flags: cli.Flags, task: str, context: str | None) -> Iterator[list
     """What the input asks, a group of lines at a time."""
     path = flags.input_file or "-"
     source = "--text" if flags.text else line_groups.name_of(path)
-    is_json = flags.input_format == "jsonl"
-    if not flags.input_format:
-        is_json = bool(re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", path.lower()))
-        if re.search(r"\.[ct]sv(\.gz)?$", path.lower()):
-            console.warn(f"Each whole line of {path} is read as one text, a header too.")
+    input_format = flags.input_format
     numbers = itertools.count(1)
     for lines in [flags.text] if flags.text else line_groups.read(path, flags.encoding):
         group: list[Any] = []
         for line in lines:
-            place = f"{source}, line {next(numbers)}"
+            input_format = input_format or inference_input.guess_format(source, line)
+            is_json, place = input_format == "jsonl", f"{source}, line {next(numbers)}"
             try:
                 group.append(inference_input.read_line(line, place, task, is_json, context))
             except UserError:

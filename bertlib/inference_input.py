@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from bertlib import text_rows
+from bertlib import console, text_rows
 from bertlib.errors import UserError
 from bertlib.text_rows import PAIR_MARK, Pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]
 
-_JSON_KEYS = (("text_a", "text_b"), ("question", "context"), ("text_a",), ("question",), ("text",))
+_PAIR_KEYS = (
+    ("text_a", "text_b"),
+    ("text", "text_b"),
+    ("text", "text_pair"),
+    ("question", "context"),
+)
+_JSON_KEYS = (*_PAIR_KEYS, ("text_a",), ("question",), ("text",))
 
 
 def as_texts(texts: Texts) -> list[str]:
@@ -69,6 +75,23 @@ def _as_list(items: Any) -> list[Any]:
 
 def _are_strings(parts: Iterable[Any]) -> bool:
     return all(isinstance(part, str) for part in parts)
+
+
+def guess_format(source: str, first_line: str) -> str:
+    """Goes by the file's name, and speaks up where that may mislead."""
+    extension = source.lower().removesuffix(".gz").rpartition(".")[2]
+    if extension in ("jsonl", "ndjson"):
+        return "jsonl"
+    if extension == "json":  # one list of two texts would pass for a pair
+        raise UserError(
+            f"{source} may hold one JSON value, but each line must be an input of its own. "
+            "If each is, give --input_format=jsonl."
+        )
+    if extension in ("csv", "tsv"):
+        console.warn(f"Each whole line of {source} is read as one text, a header too.")
+    elif first_line.startswith(('{"', '["')):
+        console.warn(f"{source} is read as plain text. For JSON, give --input_format=jsonl.")
+    return "text"
 
 
 def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:

@@ -129,6 +129,7 @@ def test_the_ways_to_ask_a_question(micro, tmp_path, monkeypatch, capsys, name, 
         ({"task": "embed", "top_k": 2}, "--top_k belongs to fill_mask"),
         ({"input_format": "jsonl"}, "in.txt, line 1: this is not valid JSON"),
         ({"input_file": "in.jsonl"}, "in.jsonl, line 2: no text is found"),
+        ({"input_file": "in.json"}, "give --input_format=jsonl"),
         ({"input_file": "missing.txt"}, "missing.txt does not exist"),
         ({"text": "a"}, "not both"),
         ({"output_file": "in.txt"}, "also an input"),
@@ -137,6 +138,7 @@ def test_the_ways_to_ask_a_question(micro, tmp_path, monkeypatch, capsys, name, 
 def test_a_refusal_leaves_the_earlier_output(micro, tmp_path, monkeypatch, capsys, flags, words):
     monkeypatch.chdir(tmp_path)
     contents = {"in.txt": "a ||| a\na\n", "in.jsonl": '"a"\n{"body": "a"}\n', "out": "earlier"}
+    contents["in.json"] = '["a", "the"]'
     for name, content in contents.items():
         (tmp_path / name).write_text(content)
     usual = MODEL | {"input_file": "in.txt", "output_file": "out"}
