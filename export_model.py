@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from absl import flags as absl_flags
 
 import modeling
 import run_classifier
@@ -170,11 +169,9 @@ def define_flags(flags: cli.Flags) -> None:
     flags["init_checkpoint"].help = "The model: a checkpoint, a model folder or a hub name."
     flags.set_default("max_seq_length", None)
     flags["max_seq_length"].help += " By default as in training, or else the model's limit."
-    absl_flags.DEFINE_enum("format", None, FORMATS, "What to write.", flags)
+    define.choice("format", None, FORMATS, "What to write.")
     define.text("output_dir", None, "The folder to create.")
-    absl_flags.DEFINE_enum(
-        "head", None, list(MODEL_CLASSES), "By default, the model's own task.", flags
-    )
+    define.choice("head", None, list(MODEL_CLASSES), "By default, the model's own task.")
     define.switch("int8", False, "With --format=onnx, store the matrices in 8 bits.")
     define.switch("overwrite", False, "Replace an earlier export in --output_dir.")
 

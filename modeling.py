@@ -108,7 +108,7 @@ def get_shape_list(
     ranks = [expected_rank] if isinstance(expected_rank, int) else expected_rank
     if ranks is not None and len(tensor.shape) not in ranks:
         raise UserError(
-            f"{name or 'The tensor'} has the shape {tensor.shape}, but rank {expected_rank} is needed."
+            f"{name or 'The tensor'} has the shape {tensor.shape}, not the rank {expected_rank}."
         )
     return list(ops.shape(tensor))
 
@@ -236,7 +236,7 @@ class TransformerLayer(ScopedLayer):
             from_tokens, to_tokens, mask, from_layout=from_layout, to_layout=to_layout, mode=mode
         )
         attended = self.attention_output(context, from_tokens, mode=mode)
-        return self.final_output(self.intermediate(attended), attended, mode=mode)
+        return self.final_output(self.intermediate(attended, mode=mode), attended, mode=mode)
 
 
 class TransformerModel(ScopedLayer):
@@ -324,7 +324,7 @@ class BertModel(pretrained.PretrainedModel):
 
     def call(self, inputs: Batch, training: bool = False) -> dict[str, Any]:
         mode = self.keras_mode(training)
-        embedded, layout = self._embed(inputs, mode)
+        embedded, layout = self.embed(inputs, mode)
         layers = self.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
         layers = [layout.to_rows(tokens) for tokens in layers]
         return {
@@ -341,7 +341,7 @@ class BertModel(pretrained.PretrainedModel):
 
         Where `is_needed` [B, P] is false, the result means nothing.
         """
-        embedded, layout = self._embed(inputs, mode)
+        embedded, layout = self.embed(inputs, mode)
         last_layout = PaddedLayout(ops.ones_like(positions))
         if is_needed is not None:
             last_layout = mode.layout(is_needed)
@@ -372,7 +372,8 @@ class BertModel(pretrained.PretrainedModel):
         for layer in (*embeddings, *lower_layers):
             layer.trainable = False
 
-    def _embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
+    def embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
+        """The first layer's input [T, H], and where its tokens lie."""
         ids, mask, segment_ids = read_inputs(inputs, self.config.max_position_embeddings)
         layout = mode.layout(mask)
         words = self.embedding_lookup(layout.from_rows(ids))

@@ -27,6 +27,7 @@ from bertlib import (
     console,
     example_encoding,
     files,
+    fine_tuning,
     glue,
     metrics,
     own_data,
@@ -35,7 +36,6 @@ from bertlib import (
     runs,
     shared_flags,
     tfrecords,
-    training,
 )
 from bertlib.classifier_data import Examples, Source
 from bertlib.errors import UserError
@@ -143,7 +143,9 @@ def convert_examples_to_features(
     """An example without a label gets the first one."""
     examples = list(examples)
     label_ids = {None: 0} | {label: index for index, label in enumerate(label_list)}
-    sequences = Sequences(((e.text_a, e.text_b) for e in examples), tokenizer, max_seq_length)
+    sequences = Sequences.from_texts(
+        ((e.text_a, e.text_b) for e in examples), tokenizer, max_seq_length
+    )
     columns = (values.tolist() for values in sequences.batch(np.arange(len(examples))).values())
     return [
         InputFeatures(ids, mask, segment_ids, label_ids[example.label])
@@ -331,10 +333,8 @@ def _evaluate(run: runs.Run, source: Source, examples: Examples) -> tuple[dict, 
 def _read_splits(run: runs.Run, source: Source) -> dict[str, dict[str, Examples]]:
     """Encodes every split that the command needs, so that none can fail after training."""
     flags = run.flags
-    vocab_file = run.choice.require_tokens("[CLS]", "[SEP]", "[UNK]")
-    run.record["do_lower_case"] = run.choice.casing()
-    tokenizer = tokenization.FullTokenizer(vocab_file, run.record["do_lower_case"])
-    needs_dev = flags.do_eval or (flags.do_train and flags.eval_steps)
+    tokenizer = fine_tuning.make_tokenizer(run, tokenization.FullTokenizer)
+    needs_dev = fine_tuning.needs_dev_data(flags)
     splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
     for kind in itertools.compress(splits, (flags.do_train, needs_dev, flags.do_predict)):
         for suffix, rows in source.splits(kind).items():
@@ -354,28 +354,6 @@ def _read_splits(run: runs.Run, source: Source) -> dict[str, dict[str, Examples]
     return splits
 
 
-def _train(
-    run: runs.Run, source: Source, train: Examples, dev: Examples | None, recipe: tuple
-) -> None:
-    flags, own_rows = run.flags, run.cluster.own_rows(run.flags.train_batch_size)
-
-    def batches_from(step: int) -> Iterator[dict[str, np.ndarray]]:
-        order = batching.shuffled_rows(len(train), flags.train_batch_size, flags.random_seed, step)
-        return (train.batch(rows[own_rows]) for rows in order)
-
-    validation = None
-    if dev is not None:
-        validation = training.Validation(
-            lambda: _evaluate(run, source, dev)[0],
-            flags.eval_steps,
-            source.metrics[0],
-            flags.early_stopping_patience,
-        )
-    schedule = optimization.WarmupLinearDecay(*recipe)
-    training.train(run, schedule, batches_from, schedule.num_train_steps, validation)
-    run.use_best_checkpoint()
-
-
 def define_flags(flags: cli.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_fine_tuning_flags(define)
@@ -387,10 +365,7 @@ def define_flags(flags: cli.Flags) -> None:
 
 
 def run(flags: cli.Flags) -> None:
-    shared_flags.require_an_action(flags)
-    if flags.early_stopping_patience and not flags.eval_steps:
-        raise UserError("--early_stopping_patience counts evaluations. Give --eval_steps too.")
-
+    fine_tuning.check_flags(flags)
     with runs.start(flags, modeling.BertConfig) as run:
         source = classifier_data.choose_source(flags, run.choice.record, run.choice.is_continued)
         run.claim(source.name)
@@ -412,7 +387,13 @@ def run(flags: cli.Flags) -> None:
                 examples.write(run.path(f"{name}{suffix}.tf_record"))
 
         if train:
-            _train(run, source, train, splits["dev"].get(""), recipe)
+            fine_tuning.train(
+                run,
+                optimization.WarmupLinearDecay(*recipe),
+                train,
+                lambda: _evaluate(run, source, splits["dev"][""])[0],
+                source.metrics[0],
+            )
         for suffix, examples in splits["dev"].items() if flags.do_eval else ():
             results, scores = _evaluate(run, source, examples)
             run.report(results, suffix)
@@ -428,9 +409,8 @@ def run(flags: cli.Flags) -> None:
                 reports.write_predictions(
                     folder, suffix, source.problem_type, source.labels, scores
                 )
-                console.say(
-                    f"Wrote {run.path(f'test_predictions{suffix}.tsv')} and test_results{suffix}.tsv."
-                )
+                written = run.path(f"test_results{suffix}.tsv")
+                console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -314,19 +314,15 @@ def define_flags(flags: cli.Flags) -> None:
     flags.set_default("max_seq_length", None)
     flags["max_seq_length"].help += " By default, as the model was trained, or all that it allows."
     bound: Any = {"flag_values": flags}
-    absl_flags.DEFINE_enum("task", None, TASKS, "By default, the model's own.", **bound)
+    define.choice("task", None, TASKS, "By default, the model's own.")
     absl_flags.DEFINE_multi_string("text", None, "A text, or 'A ||| B'.", **bound)
     define.text("input_file", None, "A text or 'A ||| B' on each line. By default standard input.")
-    absl_flags.DEFINE_enum(
-        "input_format", None, ["text", "jsonl"], "By default, as the file's name says.", **bound
-    )
+    define.choice("input_format", None, ["text", "jsonl"], "By default, as the file's name says.")
     define.text("encoding", None, "The input's encoding, if it is not UTF-8 or UTF-16.")
     define.text("output_file", "-", "Where the JSON Lines go; - for standard output.")
     define.count("batch_size", 8, "Full-length texts computed at once.")
     define.count("top_k", 5, "For fill_mask, the candidates for each [MASK].")
-    absl_flags.DEFINE_enum(
-        "pooling", None, vectors.POOLINGS, "For embed. By default the model's, or mean.", **bound
-    )
+    define.choice("pooling", None, vectors.POOLINGS, "For embed. By default the model's, or mean.")
     define.switch("normalize", None, "For embed, scale to length 1. Follows the model.")
     define.text("context", None, "For answer, the passage that every question is about.")
     define.text("context_file", None, "For answer, a file that holds that passage.")

@@ -27,7 +27,7 @@ from bertlib import (
 from bertlib.dynamic_masking import Masker
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import Dense, LayerNorm, OutputLayer, ScopedLayer
+from bertlib.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.losses import cross_entropy
 from bertlib.mode import Mode
 from bertlib.task_model import TaskModel, Tensors
@@ -53,7 +53,7 @@ class MaskedLmHead(ScopedLayer):
 
     def call(self, tokens: tf.Tensor, embedding_table: tf.Tensor) -> tf.Tensor:
         scores = tf.matmul(self.norm(self.dense(tokens)), embedding_table, transpose_b=True)
-        return tf.nn.bias_add(ops.cast(scores, "float32"), self.output_bias.value)  # [T, words]
+        return add_bias(ops.cast(scores, "float32"), self.output_bias.value)  # [T, words]
 
 
 @keras.saving.register_keras_serializable("bert")
@@ -101,7 +101,7 @@ class BertPretrainer(TaskModel):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         # The last layer is needed only at [CLS] and at the masked positions.
         with_first = [[0, 0], [1, 0]]
-        is_needed = tf.pad(ops.cast(is_masked, "bool"), with_first, constant_values=True)
+        is_needed = tf.pad(ops.cast(is_masked, "int32"), with_first, constant_values=1)
         rows = self.bert.encode(inputs, mode, tf.pad(positions, with_first), is_needed)
         masked = mode.layout(is_masked).from_rows(rows[:, 1:])
         return (

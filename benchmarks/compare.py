@@ -219,9 +219,8 @@ def print_table(works: list[tuple[str, list[Contender]]], limit: Contender) -> N
     print(
         f"\nFloat32 matrix products: {gigaflops:.0f} GFLOP/s ({min(rates):.0f}–{max(rates):.0f})\n"
     )
-    print(
-        "| Work | Who | Median | Range | First row ÷ this | Of the limit | Peak MB | Start-up s | Compile s |"
-    )
+    print("| Work | Who | Median | Range | First row ÷ this | Of the limit", end=" ")
+    print("| Peak MB | Start-up s | Compile s |")
     print("|---|---|" + "--:|" * 7)
     for title, contenders in works:
         for contender in contenders:

@@ -65,7 +65,7 @@ def main() -> None:
         tokenizer = tokenization.FullTokenizer(f"{folder}/vocab.txt", about["do_lower_case"])
 
     pairs = [(row.text_a, row.text_b) for row in rows]
-    sequences = Sequences(pairs, tokenizer, about["max_seq_length"])
+    sequences = Sequences.from_texts(pairs, tokenizer, about["max_seq_length"])
     order = np.argsort(sequences.lengths, kind="stable")
     batches = batches_of(sequences, order, arguments.batch_size)
     singles = batches_of(sequences, np.arange(min(SINGLE_ROWS, len(rows))), 1)

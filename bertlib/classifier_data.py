@@ -172,7 +172,7 @@ class Examples:
                 targets.append(self._target(row))
                 yield row.text_a, row.text_b
 
-        self.sequences = Sequences(texts(), tokenizer, max_length)
+        self.sequences = Sequences.from_texts(texts(), tokenizer, max_length)
         if source.problem_type == MULTI_LABEL:
             self.targets = np.zeros((len(targets), len(source.labels)), np.int8)
             for index, ids in enumerate(targets):

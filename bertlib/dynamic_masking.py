@@ -71,6 +71,7 @@ class Masker:
         starts_word = is_candidate & (is_first | ~tf.gather(self._continues_word, ids))
         word = tf.cumsum(tf.cast(starts_word, tf.int32), axis=1) * candidates  # [B, L], 0 for none
         sizes = tf.math.bincount(word, candidates, minlength=ids.shape[1], axis=-1)  # [B, words]
+        sizes = tf.ensure_shape(sizes, [ids.shape[0], None])
         order = tf.argsort(choice)
 
         def spend(left: tf.Tensor, size: tf.Tensor) -> tf.Tensor:

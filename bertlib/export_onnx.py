@@ -77,7 +77,6 @@ def _convert(source: Source) -> Any:
             stored = source.weights[value.name].numpy()
             model.graph.initializer.append(numpy_helper.from_array(stored, value.name))
     del model.graph.input[len(ID_SPECS) :]
-    _mend_boolean_pads(model.graph)
     for value in (*model.graph.input, *model.graph.output):
         dimensions = value.type.tensor_type.shape.dim
         dimensions[0].dim_param = "batch"
@@ -85,23 +84,6 @@ def _convert(source: Source) -> Any:
         if value.name in TOKEN_FEATURES or not is_by_row:
             dimensions[1].dim_param = "length"
     return model
-
-
-def _mend_boolean_pads(graph: Any) -> None:
-    """tf2onnx pads booleans as floats, but leaves the value to fill in a boolean."""
-    from onnx import TensorProto, numpy_helper
-
-    booleans = {item.name: item for item in graph.initializer if item.data_type == TensorProto.BOOL}
-    as_floats = {
-        node.output[0]
-        for node in graph.node
-        if node.op_type == "Cast" and node.attribute[0].i == TensorProto.FLOAT
-    }
-    for node in graph.node:
-        if node.op_type == "Pad" and node.input[0] in as_floats and node.input[-1] in booleans:
-            filler = numpy_helper.to_array(booleans[node.input[-1]]).astype(np.float32)
-            node.input[-1] = f"{node.name}/filler"
-            graph.initializer.append(numpy_helper.from_array(filler, node.input[-1]))
 
 
 def quantize(float_path: str, int8_path: str) -> None:

@@ -87,7 +87,7 @@ def _check(source: Source, folder: str) -> float:
 
 def _expected(source: Source, pairs: list) -> Arrays:
     """The model's outputs behind the plain tokenizer."""
-    sequences = Sequences(pairs, source.tokenizer, source.max_seq_length)
+    sequences = Sequences.from_texts(pairs, source.tokenizer, source.max_seq_length)
     padded = sequences.batch(np.arange(len(pairs)))
     inputs = {name: values[:, : sequences.lengths.max()] for name, values in padded.items()}
     return source.run(inputs) | ({} if source.head == "classifier" else inputs)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bertlib.frameworks import keras, ops, tf
+from bertlib.mode import PLAIN, Mode
 
 
 class ScopedLayer(keras.layers.Layer):
@@ -42,6 +43,11 @@ def by_checkpoint_name(variables: list[keras.Variable]) -> dict[str, keras.Varia
     return {checkpoint_name(variable): variable for variable in variables}
 
 
+def add_bias(product: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    # The shape check keeps TensorFlow from fusing the two into a oneDNN kernel at half the speed.
+    return tf.nn.bias_add(tf.ensure_shape(product, product.shape), bias)
+
+
 class Dense(ScopedLayer):
     def __init__(
         self,
@@ -55,13 +61,12 @@ class Dense(ScopedLayer):
         self.bias = self.new_weight("bias", shape[1:], "zeros")
         self.activation = activation
 
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        # TensorFlow fuses bias_add into the product, which it does not do for "+".
-        outputs = tf.nn.bias_add(tf.matmul(inputs, self.cast(self.kernel)), self.cast(self.bias))
+    def call(self, inputs: tf.Tensor, *, mode: Mode = PLAIN) -> tf.Tensor:
+        outputs = add_bias(tf.matmul(inputs, self.cast(self.kernel)), self.cast(self.bias))
         if self.activation is None:
             return outputs
         # In 16 bits, each of an activation's steps and constants would add a rounding error.
-        return self.cast(self.activation(ops.cast(outputs, "float32")))
+        return self.cast(mode.activate(self.activation, ops.cast(outputs, "float32")))
 
 
 class OutputLayer(ScopedLayer):

@@ -1,7 +1,9 @@
 """The choices for one forward pass, which every layer is handed."""
 
 import dataclasses
+from collections.abc import Callable
 
+from bertlib import compiled_rows
 from bertlib.dropout import dropout
 from bertlib.frameworks import tf
 from bertlib.layout import Layout, PaddedLayout, UnpaddedLayout
@@ -17,3 +19,9 @@ class Mode:
 
     def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
         return dropout(values, rate or 0.0, self.dropout_key, site)
+
+    def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
+        return compiled_rows.apply(activation, tokens) if self.unpadded else activation(tokens)
+
+
+PLAIN = Mode()

@@ -26,18 +26,24 @@ class PretrainedModel(keras.Model):
         """Loads a checkpoint, an output folder, a Hugging Face folder or a hub model."""
         found = model_finder.find_model(name)
 
-        def load(stored: weights.Weights) -> Self:
+        def load(stored: weights.Weights) -> Any:
             model = cls(found.config(), **cls.stored_arguments(found.record, stored, kwargs))
-            fresh = weights.load_into(
-                by_checkpoint_name(model.weights), stored, model.unfit_names(found.record, stored)
-            )
-            if fresh:
+            if fresh := model.load_stored(stored, model.unfit_names(found.record, stored)):
                 console.warn(f"{weights.summarize(fresh)}: newly initialized, and so untrained.")
             return model
 
         model = found.read(load)
         model._origin = found
         return model
+
+    def load_stored(self, stored: weights.Weights, unfit: frozenset[str]) -> list[str]:
+        """Sets the weights. Gives the names of those that stay random, though they are used."""
+        variables = by_checkpoint_name(self.weights)
+        return [
+            name
+            for name in weights.load_into(variables, stored, unfit)
+            if variables[name].trainable
+        ]
 
     def save_pretrained(
         self, folder: files.Path, tokenizer: Any = None, overwrite: bool = False

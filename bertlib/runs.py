@@ -145,7 +145,7 @@ class Run:
                 f"The head of {stored.path} was trained for other labels than this task has. "
                 "Give the task that it was trained for, or --do_train to replace the head."
             )
-        fresh = weights.load_into(by_checkpoint_name(self.model.weights), stored, unfit)
+        fresh = self.model.load_stored(stored, unfit)
         self.record["initial_weights"] = _identity(stored)
         self._untrained = [weights.summarize(fresh)] if fresh else []
         console.say(f"Loaded {self.flags.init_checkpoint}.")

@@ -30,7 +30,7 @@ class Definer:
         absl_flags.DEFINE_float(name, default, help_text, flag_values=self._flags)
         self._check(name, 0, most)
 
-    def choice(self, name: str, default: str, choices: list[str], help_text: str) -> None:
+    def choice(self, name: str, default: str | None, choices: list[str], help_text: str) -> None:
         absl_flags.DEFINE_enum(name, default, choices, help_text, flag_values=self._flags)
 
     def _check(self, name: str, least: float, most: float) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bertlib import example_encoding, offsets, tfrecords, windows
 from bertlib.errors import UserError
+from bertlib.sequences import Sequences
 from bertlib.squad_files import SquadExample
 
 FIRST_UNIQUE_ID = 1_000_000_000
@@ -71,7 +72,7 @@ class QuestionWindows:
             (queries[row.example_index], row.passage.ids[row.window.start : row.window.end])
             for row in self.rows
         )
-        self.sequences = windows.IdSequences(pairs, tokenizer, max_seq_length)
+        self.sequences = Sequences(pairs, tokenizer, max_seq_length)
 
     def __len__(self) -> int:
         return len(self.rows)

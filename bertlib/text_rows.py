@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertlib.sequences import fit_pair
+from bertlib import sequences
 
 Pair = tuple[str, str]  # a single text has an empty second part
 
@@ -27,10 +27,7 @@ def split_pair(line: str) -> Pair:
 def frame(first: Sequence[int], second: Sequence[int], tokenizer: Any, max_length: int) -> Row:
     """Cuts the ids of a text or a pair to fit, and puts the special tokens around them."""
     start, separator = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
-    kept_first, kept_second = fit_pair(len(first), len(second), max_length)
-    ids = [start, *first[:kept_first], separator]
-    ids += [*second[:kept_second], separator] if second else []
-    return Row(ids, kept_first + 2, kept_first + kept_second < len(first) + len(second))
+    return Row(*sequences.frame(first, second, start, separator, max_length))
 
 
 def encode(pairs: Sequence[Pair], tokenizer: Any, max_length: int) -> list[Row]:

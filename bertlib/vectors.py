@@ -13,10 +13,7 @@ POOLINGS = ["cls", "mean", "max", "pooler"]
 
 def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) -> tf.Tensor:
     """[B, L, layers * H]: these layers' outputs side by side. They mean nothing at padding."""
-    layout = mode.layout(batch["input_mask"])
-    words = bert.embedding_lookup(layout.from_rows(batch["input_ids"]))
-    segment_ids = layout.from_rows(batch["segment_ids"])
-    embedded = bert.embedding_postprocessor(words, segment_ids, layout.positions(), mode=mode)
+    embedded, layout = bert.embed(batch, mode)
     outputs = bert.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
     chosen = tf.concat([outputs[index] for index in layers], axis=1)
     return layout.to_rows(tf.cast(chosen, tf.float32))

@@ -1,7 +1,6 @@
 """Overlapping windows on a text that is longer than the model, and running the model on them."""
 
-import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,29 +43,6 @@ def slide(token_count: int, size: int, stride: int) -> list[Window]:
         owners[start:end][scores > best_scores[start:end]] = number
         best_scores[start:end] = np.maximum(scores, best_scores[start:end])
     return [Window(start, end, owners[start:end] == n) for n, (start, end) in enumerate(spans)]
-
-
-class IdSequences(Sequences):
-    """Sequences made from ids that already fit: A alone where B is empty, or else A and B."""
-
-    def __init__(
-        self,
-        pairs: Iterable[tuple[Sequence[int], Sequence[int]]],
-        tokenizer: Any,
-        max_length: int,
-    ) -> None:
-        self.max_length, self.truncated = max_length, 0
-        first, separator = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
-        ids, lengths, first_lengths = array.array("i"), [], []
-        for a, b in pairs:
-            row = [first, *a, separator, *b, separator] if b else [first, *a, separator]
-            ids.extend(row)
-            lengths.append(len(row))
-            first_lengths.append(len(a) + 2)
-        self._ids = np.frombuffer(ids, ids.typecode)
-        self.lengths = np.array(lengths, np.int64)
-        self._first_lengths = np.array(first_lengths, np.int64)
-        self._starts = np.cumsum(self.lengths) - self.lengths
 
 
 def row_outputs(

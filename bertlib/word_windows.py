@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib import windows
+from bertlib.sequences import Sequences
 
 NO_LABEL = -1
 
@@ -54,7 +55,7 @@ class WordWindows:
                         self.rows.append(Row(first_word + low + owned, places[owned] + 1))
                         yield ids[window.start : window.end], []
 
-        self.sequences = windows.IdSequences(id_rows(), tokenizer, max_seq_length)
+        self.sequences = Sequences(id_rows(), tokenizer, max_seq_length)
 
     def __len__(self) -> int:
         return len(self.rows)

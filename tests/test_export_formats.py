@@ -45,7 +45,7 @@ def read_json(path):
 
 
 def encoded(pairs, length):
-    sequences = Sequences(pairs, tokenization.FullTokenizer(MICRO / "vocab.txt"), length)
+    sequences = Sequences.from_texts(pairs, tokenization.FullTokenizer(MICRO / "vocab.txt"), length)
     batch = sequences.batch(np.arange(len(pairs)))
     return {name: values[:, : sequences.lengths.max()] for name, values in batch.items()}
 

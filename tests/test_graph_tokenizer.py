@@ -133,7 +133,7 @@ def test_shapes(plain, graph):
 @pytest.mark.parametrize("length", [3, 4, 9, 10, 30])
 def test_packing_cuts_as_the_classifier_does(plain, graph, length):
     pairs = [("the " * a, "door " * b + "\0") for a in range(11) for b in range(11)]
-    sequences = Sequences(pairs, plain, length)
+    sequences = Sequences.from_texts(pairs, plain, length)
     expected = sequences.batch(np.arange(len(pairs)))
     first, second = zip(*pairs, strict=True)
     padded, trimmed = graph.pack(first, second, length), graph.pack(first, second, length, True)
@@ -152,7 +152,7 @@ def test_in_a_dataset(plain, graph):
     assert [row for ids in dataset.batch(7).map(graph) for row in ids.to_list()] == expected
     packed = dataset.map(lambda text: graph.pack(text, text, 12), num_parallel_calls=2)
     assert packed.element_spec["input_ids"].shape == (12,)
-    sequences = Sequences(zip(texts, texts, strict=True), plain, 12)
+    sequences = Sequences.from_texts(zip(texts, texts, strict=True), plain, 12)
     batch = next(packed.batch(len(texts)).as_numpy_iterator())
     np.testing.assert_equal(batch, sequences.batch(np.arange(len(texts))))
 

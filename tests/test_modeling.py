@@ -208,7 +208,14 @@ def test_mixed_precision_keeps_float32_weights_and_close_values():
     pooled = model(INPUTS)["pooled_output"]
     assert pooled.dtype == tf.bfloat16
     assert {weight.dtype for weight in model.weights} == {"float32"}
-    assert 0 < np.abs(tf.cast(pooled, tf.float32) - PRETRAINING["pooled_output"]).max() < 0.1
+    # The yardstick is the error that comes from rounding the weights alone.
+    rounded = modeling.BertModel(CONFIG)
+    rounded.set_weights([tf.cast(tf.cast(w, "bfloat16"), "float32") for w in model.get_weights()])
+    error, yardstick = (
+        np.abs(tf.cast(values, tf.float32) - PRETRAINING["pooled_output"]).mean()
+        for values in (pooled, rounded(INPUTS)["pooled_output"])
+    )
+    assert 0 < error < 3 * yardstick
 
 
 def test_variables_have_the_originals_names(pretrainer):

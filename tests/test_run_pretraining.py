@@ -107,7 +107,7 @@ def test_an_incomplete_set_of_shards_is_reported(tmp_path, capsys):
         shutil.copy(RECORDS, tmp_path / f"part-0000{number}-of-00003")
     run(
         run_pretraining,
-        **pretraining_flags(tmp_path, input_file=tmp_path / "part*", num_train_steps=0),
+        **pretraining_flags(tmp_path, input_file=tmp_path / "part*", num_train_steps=1),
     )
     assert "1 of 3 are missing (1)" in capsys.readouterr().err
 
