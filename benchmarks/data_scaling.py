@@ -1,6 +1,6 @@
 """Measures the sharded create_pretraining_data.py from a corpus to ten times its size.
 
-    python benchmarks/data_scaling.py CORPUS VOCAB [--times 1 3 10] [script flags ...]
+    python -m benchmarks.data_scaling CORPUS VOCAB [--times 1 3 10] [script flags ...]
 
 The larger corpora are copies of the given one in a single file. The number of shards stays the
 same, so each shard grows too. Needs Linux or macOS, and free disk for about 30 times the largest

@@ -52,7 +52,7 @@ class _GlueSource(Source):
 
 class _TableSource(Source):
     def __init__(self, flags: cli.Flags, record: dict[str, Any], earlier_task: str | None) -> None:
-        stored = {key: record[key] for key in ("labels", "problem_type") if key in record}
+        stored = {key: value for key, value in record.items() if key in ("labels", "problem_type")}
         self._data = own_data.OwnData(flags, record.get("own_data") or stored or None)
         self.name = earlier_task or OWN_TASK
         self.labels, self.problem_type = self._data.labels, self._data.problem_type
@@ -137,7 +137,7 @@ def choose_source(flags: cli.Flags, record: dict[str, Any], is_continued: bool) 
     elif flags.processor:
         source = _ProcessorSource(flags)
     elif flags.task_name or earlier_task in [task.name for task in glue.TASKS]:
-        source = _GlueSource(flags, flags.task_name or earlier_task)
+        source = _GlueSource(flags, flags.task_name or str(earlier_task))
     else:
         raise UserError(
             "No data is given. Give --task_name with --data_dir, or your own tables as "

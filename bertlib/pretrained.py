@@ -27,7 +27,7 @@ class PretrainedModel(keras.Model):
         found = model_finder.find_model(name)
 
         def load(stored: weights.Weights) -> Any:
-            model = cls(found.config(), **cls.stored_arguments(found.record, stored, kwargs))
+            model = cls(config=found.config(), **cls.stored_arguments(found.record, stored, kwargs))
             if fresh := model.load_stored(stored, model.unfit_names(found.record, stored)):
                 console.warn(f"{weights.summarize(fresh)}: newly initialized, and so untrained.")
             return model

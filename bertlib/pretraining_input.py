@@ -50,7 +50,8 @@ class BatchParser:
             record_features.check_range(records, name, batch[name], limit, meaning)
             batch[name] = batch[name].astype(np.int32)
         is_token = np.take_along_axis(batch["input_mask"], batch["masked_lm_positions"], axis=1)
-        for row in np.flatnonzero(((batch["masked_lm_weights"] != 0) > is_token).any(axis=1)):
+        if (is_misplaced := ((batch["masked_lm_weights"] != 0) > is_token).any(axis=1)).any():
+            row = int(is_misplaced.argmax())
             raise UserError(
                 f"{record_features.place_of(records[row])}: a masked position lies in the "
                 "padding. Make the records again."
