@@ -1,6 +1,7 @@
 """Lines into cells: splitting at a delimiter, and telling which delimiter and quoting apply."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
@@ -72,21 +73,37 @@ def split(
             yield number, line.split(delimiter)
         return
     csv.field_size_limit(max(csv.field_size_limit(), text_files.MAX_LINE_LENGTH))
+    number = first_line
+    is_padded = re.compile(rf'" +({re.escape(delimiter)}|$)').search
+    allows_padding = quote == '"' and not delimiter.isspace()
+
+    def prepared() -> Iterator[str]:
+        for current, line in enumerate(lines, first_line):
+            line = line.replace("\r", " ")  # the csv module would end a row there
+            if allows_padding and is_padded(line):
+                line = _without_padding(line, delimiter, starts_in_quotes=current > number)
+            yield line + "\n"
+
     reader = csv.reader(
-        # The csv module would end a row at a lone CR.
-        (line.replace("\r", " ") + "\n" for line in lines),
+        prepared(),
         delimiter=delimiter,
         quotechar=quote,
         skipinitialspace=delimiter != "\t",
         strict=True,
     )
-    number = first_line
     try:
         for cells in reader:
             yield number, cells
             number = first_line + reader.line_num
     except csv.Error as error:
         raise QuoteError(path, number) from error
+
+
+def _without_padding(line: str, delimiter: str, starts_in_quotes: bool) -> str:
+    """Takes out spaces after a closing quote, which the csv module refuses."""
+    mark, opening = re.escape(delimiter), '"' * starts_in_quotes
+    quoted_cell = rf'( *"(?:[^"]++|"")*+"?)(?: +(?={mark}|$))?'
+    return re.sub(rf"{quoted_cell}|([^{mark}]+)", r"\1\2", opening + line)[len(opening) :]
 
 
 def split_leniently(lines: list[str], delimiter: str) -> list[Record]:

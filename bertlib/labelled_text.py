@@ -18,6 +18,7 @@ Label = str | float | tuple[str, ...] | None
 _NUMBER = re.compile(r"[-+\u2212]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0{1,2}|(-?[0-9]+)\.0+|(0),0+")
 _LARGEST_FLOAT32 = 3.4e38
+_INVISIBLE = " \u200b\u200e\u200f\u2060\ufeff"  # left by pasting, and by joining files
 
 
 class Row(NamedTuple):
@@ -30,7 +31,7 @@ class Row(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def tidy_label(cell: str) -> str:
     """One spelling for labels that differ only in spaces, Unicode form, or as 1.0 from 1."""
-    label = unicodedata.normalize("NFC", " ".join(cell.split()))
+    label = unicodedata.normalize("NFC", " ".join(cell.split())).strip(_INVISIBLE)
     whole = _WHOLE_NUMBER.fullmatch(label)
     return whole[whole.lastindex or 0] if whole else label
 

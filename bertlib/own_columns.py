@@ -105,6 +105,11 @@ def open_table(
     def names_at(positions: list[int]) -> list[str]:
         return [table.names[at] or str(at) for at in positions] if table.names else []
 
+    if trained and table.names and not trained.text_names:
+        console.warn(
+            f"{path}: {listed(table.names)} is taken as a header, though the training file had "
+            "none. If it is a row, give --noheader."
+        )
     if not trained and table.names and (by_number or not request.texts or not request.labels):
         label_part = f", and labels from {listed(names_at(label_at))}" if label_at else ""
         console.say(f"{path}: texts come from {listed(names_at(text_at))}{label_part}.")

@@ -77,6 +77,12 @@ class OwnData:
     def __init__(self, flags: Flags, stored: dict[str, Any] | None) -> None:
         self._flags, self._stored = flags, stored or {}
         self.problem_type: str = self._setting("problem_type") or CLASSIFICATION
+        if self._stored.get("problem_type", CLASSIFICATION) not in PROBLEM_TYPES:
+            raise UserError(
+                f"The model was trained for {self._stored['problem_type']}, and is no classifier. "
+                "Use it with run_inference.py, or give it as --init_checkpoint with --do_train "
+                "and a new --output_dir."
+            )
         if self._stored.get("problem_type", self.problem_type) != self.problem_type:
             raise UserError(
                 f"--problem_type is {self.problem_type}, but the model was trained for "
@@ -273,10 +279,12 @@ class OwnData:
             return None
         if self.problem_type == REGRESSION:
             return own_labels.score(cell, self._mark(kind), place)
-        return tidy_label(cell)
+        return tidy_label(cell) or None
 
     def _matched(self, kind: str) -> Iterator[Row]:
-        match = own_labels.Matcher(self.labels, self._label_case)
+        # Labels that are columns' names match in any letter case, as headers do.
+        are_headers = len(self._open(kind)[1].labels) > 1
+        match = own_labels.Matcher(self.labels, "ignore" if are_headers else self._label_case)
         order = {label: index for index, label in enumerate(self.labels)}
         for text_a, text_b, label, place in self._read(kind):
             if isinstance(label, str):

@@ -33,7 +33,13 @@ def several(cell: Cell, separator: str, place: str) -> list[str]:
     names = cell if isinstance(cell, list) else _written_list(cell or "")
     if names is None:
         names = single(cell, place).split(separator)
-    return [name for name in map(tidy_label, names) if name]
+    names = [name for name in map(tidy_label, names) if name]
+    if len(set(names)) < len(names) and set(names) <= {"0", "1"}:
+        raise UserError(
+            f"{place}: the labels {listed(names)} look like a 0 or 1 for each class. List the "
+            "classes that apply, or give each class a column and name those in --label_column."
+        )
+    return names
 
 
 def _written_list(cell: str) -> list[str] | None:

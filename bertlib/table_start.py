@@ -10,6 +10,7 @@ from bertlib.labelled_text import is_number, quoted, tidy_label
 
 _CANDIDATES = "\t;,|"
 _MOST_TITLE_ROWS = 20
+_MOST_SPLIT_TITLE_ROWS = 3  # of a title that holds the delimiter, and so looks like rows
 
 
 class Hints(NamedTuple):
@@ -53,6 +54,8 @@ def find(
         raise UserError(f"{path} has only empty cells. Check that it is the right file.")
     width = delimited.usual_width(cells for _, cells in records)
     if header is not False:
+        if (index := _usual_header_at(records, hints)) is not None:
+            return _with_header(delimiter, records[index:])
         titles = _count_titles(records, width)
         # Names that were not found are best reported beside the names that are there.
         if header or not hints.numbers or _is_header(path, records[titles:], hints):
@@ -115,6 +118,24 @@ def _choose_delimiter(
             f"Give --delimiter={tied[0]!r}, or --delimiter=none if each line is one text."
         )
     return tied[0]
+
+
+def _usual_header_at(records: list[Record], hints: Hints) -> int | None:
+    """Finds a row like "text,label" also under a title like "Reviews, 2024"."""
+    if hints.label_number is None:
+        return None
+    rows, label_at = [cells for _, cells in records], hints.label_number
+
+    def labels(part: list[list[str]]) -> set[str]:
+        return {tidy_label(cells[label_at]) for cells in part if label_at < len(cells)} - {""}
+
+    for index, cells in enumerate(rows[: _MOST_SPLIT_TITLE_ROWS + 1]):
+        if all(
+            at < len(cells) and delimited.is_usual_column_name(cells[at]) for at in hints.numbers
+        ):
+            has_examples_above = labels(rows[:index]) & labels(rows[index + 1 :])
+            return None if has_examples_above else index
+    return None
 
 
 def _count_titles(records: list[Record], width: int) -> int:

@@ -117,6 +117,8 @@ class _Delimited(Table):
         self._delimiter, self._first_line, self.names, self.width = start
         if self._first_line > 1 and any(line.strip() for line in sample[: self._first_line - 1]):
             console.say(f"{path}: skipped the title above line {self._first_line}.")
+            if self.width == 1:
+                console.warn("In a single column a title looks like rows. If so, give --noheader.")
         quoting = options.quoting
         if quoting is None and self._delimiter == "\t":
             quoting = delimited.tabs_use_quotes(self._records, self.width, path, is_csv)
@@ -129,6 +131,7 @@ class _Delimited(Table):
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
         records = self._records(self._quote)
         is_a_text_a_line = self.width == 1 and not self.names
+        empty_row = None  # those at the end are a spreadsheet's padding, and go unmentioned
         try:
             header = [cell.strip() for cell in next(records)[1]] if self.names else None
             for number, raw_cells in records:
@@ -145,7 +148,14 @@ class _Delimited(Table):
                             "blank",
                             f"{self.path}, line {number}: blank lines under a header are not rows.",
                         )
+                    elif len(cells) >= self.width:
+                        empty_row = empty_row or number
                     continue
+                if empty_row:
+                    self.warn_once(
+                        "empty cells",
+                        f"{self.path}, line {empty_row}: rows of only empty cells are skipped.",
+                    )
                 if len(cells) != self.width and not filled_width(cells) <= self.width < len(cells):
                     raise self._uneven(number, cells)
                 if header and self.width > 1 and self._repeats(cells, header):

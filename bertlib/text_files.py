@@ -164,7 +164,7 @@ def _choose_encoding(path: files.Path, start: bytes, requested: str | None) -> s
     """What the file shows itself to be wins, since one --encoding serves several files."""
     if requested:
         try:
-            "a".encode(requested)
+            "a".encode(requested).decode(requested, _MARK_BAD_BYTES)
         except (LookupError, UnicodeError) as error:
             raise UserError(
                 f"--encoding={requested} is not a known text encoding. "

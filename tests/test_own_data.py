@@ -5,6 +5,7 @@ import json
 import os
 import random
 import threading
+import types
 
 import pytest
 from absl import flags as absl_flags
@@ -65,6 +66,12 @@ FORMS = {
     "semicolons": 'text;label\nA warm café;good\n"Dull, ""dull""; dull";bad\nFine;good\n',
     "a spreadsheet's TSV": TSV.replace('Dull, "dull"; dull', '"Dull, ""dull""; dull"'),
     "title": "Reviews, as of May\n\n" + TSV,
+    "title that looks like a row": "Reviews, 2024\n" + CSV,
+    "title wider than the table": "Reviews, May, 2024\n" + CSV,
+    "spaces around quotes": CSV.replace("text,label", '"text" , "label" ').replace(
+        'dull",bad', 'dull" , "bad" '
+    ),
+    "invisible marks by labels": CSV.replace(",good", ",\ufeffgood\u200b", 1),
     "padded title": "Text,\n,\n" + CSV,
     "Excel's sep line": "sep=,\n" + CSV,
     "loose header": CSV.replace("text,label", " Text , LABEL"),
@@ -189,6 +196,9 @@ def test_an_ambiguity_names_the_flag_that_settles_it(
         ("text,label\nx,a\n", {}, "only the label 'a'"),
         ("text,label\n", {}, "no examples"),
         ("\n", {}, "is empty"),
+        (CSV + "x,\u200b\n", {}, "line 5: the label is empty"),
+        (CSV, {"encoding": "idna"}, "not a known text encoding"),
+        ('{"text": "x", "label": [1, 0, 1]}', {"problem_type": "multi_label"}, "line 1: .*0 or 1"),
         ("text,label\nx,inf\n", {"problem_type": "regression"}, "line 2: the score 'inf'"),
         (CSV, {"eval_fraction": 0.01}, "holds out 0 of the 3"),
         (CSV, {"eval_fraction": 10}, "such as 0.1"),
@@ -204,6 +214,7 @@ def test_refusals(load, content, settings, message):
     [
         (CSV + "x,good.\n", "line 5: 'good.' and 'good' are taken as two labels"),
         (CSV + "x,N/A\n", "line 5: 'N/A' is taken as a class"),
+        (CSV + ",\n,\nx,good\n", "line 5: rows of only empty cells are skipped"),
         (CSV + ",good\n", "line 5: this row is kept with an empty text"),
         (CSV + '"x,good\ny",bad\n', "line 5: quotes join 2 lines"),
         ("text,label\nx,0.5\ny,2\n", "--problem_type=regression"),
@@ -302,3 +313,31 @@ def test_a_pipe_is_read_once(load, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[CSV.encode()], daemon=True).start()
     assert rows(load(train_file=pipe)) == ROWS
+
+
+def test_spaces_inside_quotes_are_kept(load):
+    content = 'text,label\n"a ""b"" , c"" \nd"" , e" ,x\n5" , y\n'
+    assert rows(load(content)) == [('a "b" , c" \nd" , e', None, "x"), ('5"', None, "y")]
+
+
+def test_examples_above_a_header_are_no_title(load):
+    assert texts(load("x,a\ntext,label\ny,a\nz,b\n", **BY_NUMBER), "train")[0] == "x"
+
+
+def test_columns_of_labels_match_in_any_letter_case(load):
+    settings = {"problem_type": "multi_label", "label_column": "a,b"}
+    data = load("text,a,b\nx,1,0\n", "TEXT,B,A\nx,1,0\n", **settings)
+    assert labels(data, "dev") == [("b",)]
+
+
+def test_a_doubtful_header_in_a_file_to_predict_is_named(load, capsys):
+    assert texts(load("x,0\ny,1\n", test="Quality\nfine\n", **BY_NUMBER)) == ["fine"]
+    assert "'Quality' is taken as a header" in capsys.readouterr().err
+    assert texts(load(CSV, test="one\ntext\nfine\n")) == ["fine"]
+    assert "give --noheader" in capsys.readouterr().err
+
+
+def test_a_tagger_is_no_classifier(load):
+    tagger = types.SimpleNamespace(record=lambda: {"problem_type": "tagging", "labels": ["O"]})
+    with pytest.raises(UserError, match="trained for tagging, and is no classifier"):
+        load(test=CSV, stored=tagger)
