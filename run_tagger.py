@@ -128,8 +128,9 @@ class _Outcome(NamedTuple):
     table: str
 
 
-def _read_files(flags: cli.Flags) -> dict[str, conll.ConllFile]:
+def _read_files(run: runs.Run) -> dict[str, conll.ConllFile]:
     """Every file that the command needs, so that none can fail after training."""
+    flags = run.flags
     is_needed = {
         "train": flags.do_train,
         "eval": fine_tuning.needs_dev_data(flags),
@@ -137,11 +138,17 @@ def _read_files(flags: cli.Flags) -> dict[str, conll.ConllFile]:
     }
     kinds = [kind for kind in is_needed if is_needed[kind]]
     cli.require(flags, *(f"{kind}_file" for kind in kinds))
-    layout = flags.word_column, flags.tag_column, flags.encoding
-    return {
+    starts_anew = flags.do_train and not run.choice.is_continued
+    stored = None if starts_anew else run.choice.record.get("conll_columns")
+    trained = conll.Columns(**stored) if stored else None
+    layout = flags.word_column, flags.tag_column, flags.encoding, trained
+    source = {
         kind: conll.read(getattr(flags, f"{kind}_file"), kind != "predict", *layout)
         for kind in kinds
     }
+    if flags.do_train:
+        run.record["conll_columns"] = source["train"].columns._asdict()
+    return source
 
 
 def _choose_labels(run: runs.Run, train: conll.ConllFile | None) -> tuple[str, ...]:
@@ -168,7 +175,10 @@ def _encode(
         if has_tags:
             tag_labels.check_for_scoring(file, labels)
         elif file.sentences[0].tags:
-            console.say(f"{file.path} has no column of this model's tags, and is not scored.")
+            console.say(
+                f"{file.path} has no column of this model's tags, and is not scored. "
+                f"Each line is taken as one word, that in column {file.columns.word}."
+            )
         tags = (tag for sentence in file.sentences for tag in sentence.tags)
         windows = word_windows.WordWindows(
             [sentence.words for sentence in file.sentences],
@@ -217,10 +227,9 @@ def define_flags(flags: cli.Flags) -> None:
 
 def run(flags: cli.Flags) -> None:
     fine_tuning.check_flags(flags)
-    source = _read_files(flags)
-
     with runs.start(flags, modeling.BertConfig) as run:
         run.claim(TASK)
+        source = _read_files(run)
         labels = _choose_labels(run, source.get("train"))
         splits = _encode(run, source, labels)
         train = splits.get("train")

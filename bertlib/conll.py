@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from bertlib import console, files, text_files
 from bertlib.errors import UserError
@@ -19,6 +20,12 @@ _CONLLU_NON_WORD = re.compile(r"\d+[-.]\d+")  # the id of a contraction, or of a
 _Line = tuple[int, list[str]]  # its number from 1, and its cells
 
 
+class Columns(NamedTuple):
+    word: int
+    tag: int
+    width: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Sentence:
     words: list[str]
@@ -32,6 +39,7 @@ class ConllFile:
     lines: list[str]
     separator: str
     sentences: list[Sentence]
+    columns: Columns
 
     def tag_places(self) -> dict[str, str]:
         """Each tag in the file, with the place where it first occurs."""
@@ -57,8 +65,9 @@ def read(
     word_column: int | None = None,
     tag_column: int | None = None,
     encoding: str | None = None,
+    trained: Columns | None = None,
 ) -> ConllFile:
-    """Columns count from 0. By default the word is in the first, and the tag in the last."""
+    """Columns count from 0. By default they are as `trained`, or the first and the last."""
     lines = [line.rstrip(" \t") for line in text_files.read_lines(path, encoding=encoding)]
     has_tabs = any("\t" in line for line in lines if _DOCUMENT_START not in line)
     blocks = list(_blocks(lines, has_tabs))
@@ -66,6 +75,15 @@ def read(
     if not any(blocks):
         raise UserError(f"{path} holds no words. Give a file with a word on each line.")
     width = _common_width(blocks, path, has_tabs)
+    if trained and word_column is None:
+        if width == trained.width and tag_column != trained.word:
+            word_column = trained.word or None  # the first column is still checked for words
+            tag_column = trained.tag if tag_column is None else tag_column
+        elif trained.word and width > 1:
+            raise UserError(
+                f"{path} has {width} columns, and the model was trained on words in column "
+                f"{trained.word} of {trained.width}. Give --word_column, counting from 0."
+            )
     if word_column is None:
         _check_first_column(blocks, path, width)
         word_column = 0
@@ -93,14 +111,18 @@ def read(
             raise UserError(f"{path}, line {numbers[tags.index('')]}: the tag is empty. Add it.")
         if block:
             sentences.append(Sentence([cells[word_column] for _, cells in block], tags, numbers))
-    return ConllFile(path, lines, " " if width > 1 and not has_tabs else "\t", sentences)
+    separator = " " if width > 1 and not has_tabs else "\t"
+    return ConllFile(path, lines, separator, sentences, Columns(word_column, tag_column, width))
 
 
 def _blocks(lines: list[str], has_tabs: bool) -> Iterator[list[_Line]]:
     """The lines of each sentence. Where a file has tabs, a word may hold spaces."""
     block: list[_Line] = []
+    has_columns = has_tabs or any(" " in line for line in lines if _DOCUMENT_START not in line)
     for number, line in enumerate([*lines, ""], 1):
-        line = line.removeprefix("\ufeff")  # where files were joined
+        # A byte order mark is left where files were joined, unless it stands as a word.
+        if not line.startswith("\ufeff ") and (has_columns or line != "\ufeff"):
+            line = line.removeprefix("\ufeff")
         if not line or line.lstrip().startswith(_DOCUMENT_START):
             if block:
                 yield block

@@ -93,6 +93,22 @@ def test_other_tags_replace_the_head(trained, tmp_path, capsys):
         np.testing.assert_array_equal(old, new)
 
 
+def test_the_folder_remembers_the_columns(tmp_path):
+    (path := tmp_path / "tags_first.conll").write_text("O the\nB-who baker\n\n" * 2)
+    flags = {"max_seq_length": 16, "train_batch_size": 2, "word_column": 1, "tag_column": 0}
+    run(
+        run_tagger,
+        *("--do_train", "--do_eval"),
+        init_checkpoint=MICRO,
+        train_file=path,
+        eval_file=path,
+        output_dir=tmp_path,
+        **flags,
+    )
+    run(run_tagger, "--do_predict", predict_file=path, output_dir=tmp_path)
+    assert results_of(tmp_path / "eval_results_predict.txt") == results_of(tmp_path)
+
+
 @pytest.mark.parametrize("unpadded", [False, True])
 def test_the_loss_is_the_mean_over_first_pieces(unpadded):
     keras.utils.set_random_seed(0)

@@ -46,6 +46,22 @@ def test_between_tabs_a_word_may_hold_spaces_or_nothing(tmp_path):
     assert contents(file) == [(["New York", ""], ["B-LOC", "O"])]
 
 
+@pytest.mark.parametrize("text", ["a\n\ufeff\nb\n", "a O\n\ufeff O\n\ufeffb O\n\ufeff\n"])
+def test_a_byte_order_mark_may_be_a_word(tmp_path, text):
+    assert [words for words, _ in contents(read(tmp_path, text, False))] == [["a", "\ufeff", "b"]]
+
+
+def test_columns_follow_those_of_training(tmp_path):
+    trained = read(tmp_path, "B a\n", word_column=1, tag_column=0).columns
+    assert contents(read(tmp_path, "O b\n", trained=trained)) == [(["b"], ["O"])]
+    assert contents(read(tmp_path, "b\n", False, trained=trained)) == [(["b"], [])]
+    assert contents(read(tmp_path, "b O\n", word_column=0, trained=trained)) == [(["b"], ["O"])]
+    with pytest.raises(UserError, match="column 1 of 2. Give --word_column"):
+        read(tmp_path, "O b NN\n", trained=trained)
+    with pytest.raises(UserError, match="only numbers"):
+        read(tmp_path, "1 b\n", trained=conll.Columns(0, 1, 2))
+
+
 def test_conllu_needs_its_columns_named(tmp_path):
     rows = ["1-2\tdel\t_\t_", "1\tde\tde\tADP", "2\tel\tel\tDET"]
     text = "# text = del\n" + "".join(row + "\t_" * 6 + "\n" for row in rows)
