@@ -110,7 +110,10 @@ def install(folder: str, flags: cli.Flags) -> None:
         else:
             archive = ARCHIVES.get(folder, f"{folder}.zip")
             downloads.unzip(fetch(GLUE_PATH, archive), staged, archive)
-            if len(inside := files.list_dir(staged)) == 1:
+            inside = files.list_dir(staged)
+            if folder in inside:
+                staged = os.path.join(staged, folder)
+            elif len(inside) == 1:
                 staged = os.path.join(staged, inside[0])
         if missing := missing_files(folder, staged):
             raise UserError(f"the download lacks {', '.join(missing)}. Check --base_url.")

@@ -133,3 +133,12 @@ def test_a_users_folder_is_not_replaced(mirror, capsys):
     (mirror.data / "RTE" / "train.tsv").write_text("mine")
     refusal(capsys, download_glue_data, tasks="rte", **mirror.flags)
     assert (mirror.data / "RTE" / "train.tsv").read_text() == "mine"
+
+
+def test_a_file_beside_the_tasks_folder_is_left_out(mirror):
+    members = {f"RTE/{split}.tsv": split for split in SPLITS}
+    mirror.content["/glue/data/RTE.zip"] = zipped({**members, ".DS_Store": ""})
+    run(download_glue_data, tasks="rte", **mirror.flags)
+    assert {path.name: path.read_text() for path in (mirror.data / "RTE").iterdir()} == {
+        f"{split}.tsv": split for split in SPLITS
+    }
