@@ -189,7 +189,7 @@ def run(flags: cli.Flags) -> None:
     choice = ModelChoice(request, modeling.BertConfig)
     stored = choice.require_initial().weight_paths
     data_files = [prefix + weights.DATA_SUFFIX for prefix in stored]
-    output.require_apart([*stored, *data_files, *choice.text_files()])
+    output.require_apart([*stored, *data_files, *choice.model_files()])
     source = _load(choice, flags.head, flags.max_seq_length)
     writers: dict[str, Callable[[Source, str], str]] = {
         "saved_model": export_saved_model.export,

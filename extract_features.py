@@ -206,7 +206,7 @@ def run(flags: cli.Flags) -> None:
     outputs = [flags.output_file, table, table and _tokens_path(table)]
     output_paths.require_apart(
         [path for path in outputs if path and path not in result_files.STANDARD_OUTPUT],
-        filter(None, [flags.input_file, *choice.text_files()]),
+        filter(None, [flags.input_file, *choice.model_files()]),
         "output_file" if flags.output_file else "embedding_table_file",
     )
     devices = _choose_devices(flags)

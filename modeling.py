@@ -150,8 +150,8 @@ class EmbeddingPostprocessor(ScopedLayer):
     def call(
         self, words: tf.Tensor, segment_ids: tf.Tensor, positions: tf.Tensor, *, mode: Mode
     ) -> tf.Tensor:
-        summed = words + self.cast(tf.gather(self.segment_table.value, segment_ids))
-        summed += self.cast(tf.gather(self.position_table.value, positions))
+        summed = ops.cast(words, "float32") + tf.gather(self.segment_table.value, segment_ids)
+        summed += tf.gather(self.position_table.value, positions)
         return mode.dropout(self.norm(summed), self.dropout_rate, self.scope)
 
 

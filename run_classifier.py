@@ -109,6 +109,8 @@ class _GlueProcessor(DataProcessor):
         # A subclass may bring labels of its own.
         task = dataclasses.replace(glue.find_task(self.task_name), labels=tuple(self.get_labels()))
         split = task.splits(kind, data_dir)[0]
+        if hasattr(self, "_create_examples"):  # which subclasses of the original's often replace
+            return self._create_examples(self._read_tsv(task.path(split, data_dir)), kind)
         rows = enumerate(
             task.read(split, data_dir, language=self.language), split.layout.has_header
         )
@@ -265,12 +267,13 @@ class BertClassifier(TaskModel):
     def stored_arguments(
         cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
-        if given.keys() & {"num_labels", "labels", "problem_type"}:
+        (size,) = stored.shapes.get("output_bias", [None])
+        if given.keys() & {"labels", "problem_type"} or given.get("num_labels", size) != size:
             return given
-        if "output_bias" not in stored.shapes:
+        if size is None:
             raise UserError(f"{stored.path} has no classifier head. Give num_labels or labels.")
         known = {key: record[key] for key in ("labels", "problem_type") if key in record}
-        return {"num_labels": stored.shapes["output_bias"][0]} | known | given
+        return {"num_labels": size} | known | given
 
     def unfit_names(self, record: dict[str, Any], stored: Weights) -> frozenset[str]:
         stored_labels = [label.casefold() for label in record.get("labels") or self.labels]
@@ -367,7 +370,7 @@ def define_flags(flags: cli.Flags) -> None:
 def run(flags: cli.Flags) -> None:
     fine_tuning.check_flags(flags)
     with runs.start(flags, modeling.BertConfig) as run:
-        source = classifier_data.choose_source(flags, run.choice.record, run.choice.is_continued)
+        source = classifier_data.choose_source(flags, run.choice)
         run.claim(source.name)
         run.record |= source.record()
         splits = _read_splits(run, source)

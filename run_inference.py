@@ -94,7 +94,7 @@ class Predictor:
         config_path, vocab_path = (p and os.fspath(p) for p in (bert_config_file, vocab_file))
         request = ModelRequest(self.name, config_path or None, vocab_path or None, do_lower_case)
         self._choice = ModelChoice(request, modeling.BertConfig)
-        self.config, self.text_files = self._choice.config, self._choice.text_files()
+        self.config, self.text_files = self._choice.config, self._choice.model_files()
         self._trained_with = self._choice.record.get("flags", {})
         self.max_seq_length = self._length(self.config.max_position_embeddings)
         vocab_path = self._choice.require_tokens("[CLS]", "[SEP]", "[UNK]")

@@ -255,6 +255,9 @@ def run(flags: cli.Flags) -> None:
             functools.partial(BertPretrainer, run.config, flags.objective),
             functools.partial(optimization.create_optimizer, *recipe),
         )
+        trained_for = run.choice.record.get("flags", {}).get("objective")
+        if (trained_for, flags.objective) == ("mlm", "mlm_nsp") and not flags.do_train:
+            console.warn("The model was trained with --objective=mlm, without next sentences.")
         held_out = functools.partial(evaluate, run, eval_paths, parser)
         if flags.do_train:
             if run.cluster.is_chief:

@@ -25,6 +25,8 @@ MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert
 WORKS = ["tiny", "base", "pretrain", "predict", "long", "english", "other", "records"]
 SEED = 1
 PREDICTED_EXAMPLES = 128
+# The batch sizes that predicted fastest on 2 cores: in file order, and sorted by length.
+PEER_BATCHES = {"transformers": (4, 8), "ONNX Runtime": (1, 8)}
 
 
 @dataclasses.dataclass
@@ -43,7 +45,9 @@ class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.folder = options, options.work_dir.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.peer_python = options.peer_python or self._install_peers()
+        self.peer_python = options.peer_python or (
+            "" if options.no_peers else self._install_peers()
+        )
         self.vocab = huggingface_hub.hf_hub_download(MODELS["base"], "vocab.txt")
         self.shared: Job = {
             "data": str(self.folder / "data.json"),
@@ -175,11 +179,11 @@ class Bench:
         flops = self._mean_flops("base", [[len(row["input_ids"])] for row in self.data["predict"]])
         contenders = [Contender("This port", {"kind": "predict", "flags": flags}, flops=flops)]
         peers = {"transformers": "transformers_predict"}
-        if not self.options.gpu:
+        if not (self.options.gpu or self.options.no_peers):
             self.run({"kind": "onnx_export", "model": MODELS["base"]}, is_peer=True)
             peers["ONNX Runtime"] = "onnx_predict"
         for name, kind in peers.items():
-            for is_sorted, size in enumerate(self.options.peer_batch_sizes):
+            for is_sorted, size in enumerate((32, 32) if self.options.gpu else PEER_BATCHES[name]):
                 job = {
                     "kind": kind,
                     "model": MODELS["base"],
@@ -250,7 +254,6 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add("--base_steps", type=int, default=3, help="timed steps of BERT-Base in each round")
     add("--threads", type=int, default=os.cpu_count())
-    add("--peer_batch_sizes", type=int, nargs=2, default=[8, 8], help="unsorted, then sorted")
     add("--gpu", action="store_true", help="run the port and transformers on the GPU")
     add("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
     add("--work_dir", type=path, default=ROOT / "benchmarks" / ".peers")

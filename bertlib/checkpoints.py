@@ -26,6 +26,7 @@ class LoopState:
     best_step: int | None = None
     best_metric: str | None = None
     best_score: float | None = None
+    dev_data: str | None = None  # what the scores were measured on
     evaluations_since_best: int = 0
     spared_steps: list[int] = dataclasses.field(default_factory=list)  # once best by another score
 
@@ -60,6 +61,12 @@ def newest_first(folder: str) -> list[str]:
     if current and current[0] in steps:
         steps = {step for step in steps if step <= current[0]}
     return [prefix_of(folder, step) for step in sorted(steps, reverse=True)]
+
+
+def missing_latest(folder: str) -> str | None:
+    """The checkpoint that the list file calls current, if it is not there."""
+    listed = [prefix_of(folder, step) for step in _listed(folder, "model_checkpoint_path")]
+    return listed[0] if listed and listed[0] not in newest_first(folder) else None
 
 
 def read_state(prefix: str) -> LoopState:

@@ -11,7 +11,16 @@ import numpy as np
 
 from bertlib import cli, console, example_encoding, glue, metrics, own_data, tfrecords
 from bertlib.errors import UserError
-from bertlib.labelled_text import CLASSIFICATION, MULTI_LABEL, REGRESSION, Row, listed, quoted
+from bertlib.labelled_text import (
+    CLASSIFICATION,
+    MULTI_LABEL,
+    REGRESSION,
+    Row,
+    listed,
+    parse_score,
+    quoted,
+)
+from bertlib.model_choice import ModelChoice
 from bertlib.sequences import Sequences
 
 OWN_TASK = "own data"
@@ -89,14 +98,15 @@ class _ProcessorSource(Source):
 
     def _rows(self, kind: str) -> Iterator[Row]:
         for example in self._call(f"get_{kind}_examples", self._data_dir):
-            label = example.label
+            label, place = example.label, f"{self._class_name}, {kind} example {example.guid}"
             if kind == "test":
                 label = None
             elif self.problem_type == MULTI_LABEL:
                 label = tuple(map(str, label))
+            elif self.problem_type == REGRESSION:
+                label = parse_score(str(label), place)
             else:
-                label = float(label) if self.problem_type == REGRESSION else str(label)
-            place = f"{self._class_name}, {kind} example {example.guid}"
+                label = str(label)
             yield Row(example.text_a, example.text_b, label, place)
 
 
@@ -117,10 +127,22 @@ def _load_processor(name: str) -> Any:
     return getattr(module, class_name)()
 
 
-def choose_source(flags: cli.Flags, record: dict[str, Any], is_continued: bool) -> Source:
-    """The source that the flags name. `record` is that of the model that the run starts from."""
+def _numbered_labels(choice: ModelChoice) -> dict[str, Any]:
+    """A record for a head that has none, such as one that the original trained."""
+    shapes = choice.source.read(lambda stored: stored.shapes) if choice.source else {}
+    (size,) = shapes.get("output_bias", [0])
+    if size == 1:
+        return {"labels": [], "problem_type": REGRESSION}
+    return {"labels": list(map(str, range(size)))} if size else {}
+
+
+def choose_source(flags: cli.Flags, choice: ModelChoice) -> Source:
+    """The source that the flags name, with its labels in the order of the model's head."""
+    record = choice.record
     has_tables = flags.train_file or flags.eval_file or flags.predict_file
-    keeps_head = is_continued or not flags.do_train
+    if has_tables and not (flags.do_train or flags.train_file or record.get("labels")):
+        record = record | _numbered_labels(choice)
+    keeps_head = choice.is_continued or not flags.do_train
     earlier_task = record.get("task") if keeps_head else None
     source: Source
     if has_tables and (flags.task_name or flags.processor):

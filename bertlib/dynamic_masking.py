@@ -24,6 +24,7 @@ class Masker:
     def __init__(
         self, tokens: Sequence[str], vocab_size: int, masked_lm_prob: float, whole_words: bool
     ) -> None:
+        tokens = tokens[:vocab_size]  # beyond it there can be only blank lines
         ids = {token: index for index, token in enumerate(tokens)}
         self._first, self._separator, self._mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
         self._replacements = tf.constant(list(ids.values()))

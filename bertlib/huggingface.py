@@ -92,13 +92,27 @@ def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
 def read_config(path: str) -> dict[str, Any]:
     """A config file of either kind, as the content of a bert_config.json."""
     config = _read_object(path)
-    marks = ("model_type", "architectures", "transformers_version")
-    lies_by_weights = os.path.basename(path) == CONFIG_NAME and any(
-        files.exists(os.path.join(os.path.dirname(path), name)) for name in WEIGHT_FILES
-    )
-    if lies_by_weights or any(key in config for key in marks):
-        return translate_config(config, path)
-    return config
+    return translate_config(config, path) if _is_hugging_face(config, path) else config
+
+
+def _is_hugging_face(config: dict[str, Any], path: str) -> bool:
+    folder, name = os.path.split(path)
+    if name == "bert_config.json" or "exact_gelu" in config:
+        return False
+    if any(key in config for key in ("model_type", "architectures", "transformers_version")):
+        return True
+    return name == CONFIG_NAME and any(files.exists(os.path.join(folder, n)) for n in WEIGHT_FILES)
+
+
+def has_model_config(folder: str) -> bool:
+    """Other tools leave files named config.json too, such as an experiment's settings."""
+    path = os.path.join(folder, CONFIG_NAME)
+    if any(files.exists(os.path.join(folder, name)) for name in WEIGHT_FILES):
+        return files.exists(path)
+    try:
+        return {"vocab_size", "num_attention_heads"} <= _read_object(path).keys()
+    except UserError:
+        return False
 
 
 def _read_object(path: str) -> dict[str, Any]:
@@ -121,6 +135,9 @@ def read_record(folder: str) -> dict[str, Any]:
     """The casing and labels that a folder states. Refuses a tokenizer other than BERT's."""
     config = _read_if_there(folder, CONFIG_NAME)
     record: dict[str, Any] = {"do_lower_case": _read_casing(folder, config)}
+    length = _read_if_there(folder, "tokenizer_config.json").get("model_max_length")
+    if isinstance(length, int) and 3 <= length < config.get("max_position_embeddings", 512):
+        record["flags"] = {"max_seq_length": length}
     names = config.get("id2label") or {}
     labels = [str(names[key]) for key in sorted(names, key=int)]
     if labels and labels != [f"LABEL_{index}" for index in range(len(labels))]:

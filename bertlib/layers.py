@@ -88,6 +88,7 @@ class LayerNorm(ScopedLayer):
         self.gamma = self.new_weight("gamma", (width,), "ones")
         self.beta = self.new_weight("beta", (width,), "zeros")
         self.epsilon = epsilon
+        self.autocast = False  # an input in float32 stays so
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         values = ops.cast(inputs, "float32")  # 16 bits cannot hold an epsilon of 1e-12

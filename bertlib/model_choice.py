@@ -4,11 +4,22 @@ import dataclasses
 import os
 from typing import Any, Self
 
-from bertlib import checkpoints, cli, config_checks, console, model_finder, vocabulary
+from bertlib import (
+    checkpoints,
+    cli,
+    config_checks,
+    console,
+    files,
+    huggingface,
+    model_finder,
+    model_folder,
+    vocabulary,
+)
 from bertlib.errors import UserError
 from bertlib.model_finder import FoundModel
 
 _ARCHITECTURE = (*config_checks.SIZES, "hidden_act")
+_SHAPES = tuple(key for key in config_checks.SIZES if key != "num_attention_heads")
 _ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
 
 
@@ -59,7 +70,17 @@ class ModelChoice:
         if folder is None:
             return FoundModel("", "", [], None, None, {})
         series = checkpoints.newest_first if self._flags.do_train else checkpoints.for_inference
-        return model_finder.describe_folder(folder, folder, series(folder))
+        output = model_finder.describe_folder(folder, folder, series(folder))
+        if missing := checkpoints.missing_latest(folder):
+            instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
+            console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
+        # Training would replace the record, and the folder would come to mean the new model.
+        finished = (f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES)
+        is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
+        has_head = "problem_type" in output.record or "task" in output.record
+        if self._flags.do_train and is_finished and has_head and not output.weight_paths:
+            raise self._another_model("a finished one, with a head of its own")
+        return output
 
     def _find_initial(self) -> FoundModel | None:
         name = self._flags.init_checkpoint
@@ -83,8 +104,12 @@ class ModelChoice:
         flag = self._flags.bert_config_file
         path = flag or next((m.config_file for m in self._models if m.config_file), None)
         if path is None:
-            where = f"{self.source.name} has no config beside it" if self.source else "No model"
-            raise UserError(f"{where}. Give --bert_config_file, or an --init_checkpoint with one.")
+            if self.source:
+                raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+            cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
+            raise UserError(
+                f"{cause}. Give --init_checkpoint, or --bert_config_file for random weights."
+            )
         config = self._read_config(path)
 
         def compare(model: FoundModel, keys: tuple[str, ...]) -> str:
@@ -99,6 +124,8 @@ class ModelChoice:
                 raise self._another_model(f"its {difference} as in {path}")
         if self.initial is None:
             return config
+        if flag and not self.is_continued and compare(self.initial, _SHAPES):
+            return config  # the weights' shapes will show which of the two is theirs
         if difference := compare(self.initial, _ARCHITECTURE):
             if self.is_continued:
                 raise self._another_model(f"in {self.initial.name}, {difference}")
@@ -136,6 +163,13 @@ class ModelChoice:
                 raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
             console.warn(f"{self.vocab_file} differs from the vocabulary of {self.initial.name}.")
 
+    def changed_dropout(self) -> str:
+        """How the output folder's stored config differs from this run's, in words."""
+        if not (self.is_continued and self.output.config_file):
+            return ""
+        stored = self._read_config(self.output.config_file).to_dict()
+        return config_checks.differences(self.config.to_dict(), stored, config_checks.DROPOUT_RATES)
+
     def require_tokens(self, *names: str) -> str:
         """The vocabulary's path, once it is known to hold these special tokens."""
         if self.vocab_file is None or self.tokens is None:
@@ -148,10 +182,14 @@ class ModelChoice:
             raise UserError("No model is named. Give --init_checkpoint.")
         return self.initial
 
-    def text_files(self) -> list[str]:
-        """The configs and vocabularies that the choice rests on."""
+    def model_files(self) -> list[str]:
+        """The files that the choice rests on, which no output may replace."""
         paths = [self._flags.bert_config_file, self._flags.vocab_file]
-        paths += [path for model in self._models for path in (model.config_file, model.vocab_file)]
+        for model in self._models:
+            own = (model_folder.RECORD_NAME, *map(os.path.basename, model.weight_paths))
+            names = [name for name in files.list_dir(model.folder) if name.startswith(own)]
+            paths += [os.path.join(model.folder, name) for name in names]
+            paths += [model.config_file, model.vocab_file]
         return [path for path in paths if path]
 
     def length_limit(self, given: int | None, default: int) -> int:

@@ -110,12 +110,13 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
         paths = (os.path.join(folder, name) for name in names)
         return next(filter(files.exists, paths), None)
 
-    config_names = [model_folder.CONFIG_NAME, huggingface.CONFIG_NAME]
+    has_hub_config = huggingface.has_model_config(folder)
+    config_names = [model_folder.CONFIG_NAME] + [huggingface.CONFIG_NAME] * has_hub_config
     if weight_paths and huggingface.is_weights_file(weight_paths[0]):
         config_names.reverse()
     config_file = first_of(*config_names)
     record = model_folder.read_record(folder)
-    if not record and first_of(huggingface.CONFIG_NAME, "tokenizer_config.json"):
+    if not record and (has_hub_config or first_of("tokenizer_config.json")):
         if config_file:
             huggingface.read_config(config_file)  # another model type is the clearer refusal
         record = huggingface.read_record(folder)

@@ -1,6 +1,9 @@
 """What the encoder and every model with a head share: loading, saving and Keras's config."""
 
+from collections.abc import Mapping
 from typing import Any, Self
+
+import numpy as np
 
 from bertlib import console, files, model_finder, model_folder, vocabulary, weights
 from bertlib.frameworks import keras
@@ -20,6 +23,13 @@ class PretrainedModel(keras.Model):
         self.built = True
         for layer in self._flatten_layers(include_self=False):
             layer.dtype_policy = self.dtype_policy
+            if not self.trainable:
+                layer.trainable = False
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, Mapping):  # Keras would take nested lists for a structure of inputs
+            inputs = {k: np.array(v) if isinstance(v, list) else v for k, v in inputs.items()}
+        return super().__call__(inputs, *args, **kwargs)
 
     @classmethod
     def from_pretrained(cls, name: files.Path, **kwargs: Any) -> Self:
@@ -87,4 +97,14 @@ class PretrainedModel(keras.Model):
             "name": self.name,
             "trainable": self.trainable,
             "dtype": self.dtype_policy.name,
+            "frozen": list(by_checkpoint_name(self.non_trainable_weights)),
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        model = cls(**{key: value for key, value in config.items() if key != "frozen"})
+        frozen = set(config.get("frozen", ()))
+        for layer in model._flatten_layers(include_self=False):
+            if layer.weights and frozen.issuperset(by_checkpoint_name(layer.weights)):
+                layer.trainable = False
+        return model

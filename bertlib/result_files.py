@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from bertlib import files
+from bertlib.errors import UserError
 
 STANDARD_OUTPUT = ("-", "/dev/stdout")
 _BROKEN_PIPE_STATUS = 141  # what a shell reports for other programs
@@ -28,6 +29,8 @@ def open_output(path: str) -> Iterator[BinaryIO]:
             # The reader has had enough. Python would complain when it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(_BROKEN_PIPE_STATUS)
+    elif path.endswith(".gz"):
+        raise UserError(f"{path} would not be compressed. Give another name, or pipe - to gzip.")
     else:
         with files.atomic_write(path) as file:
             yield file

@@ -39,15 +39,9 @@ class _CheckedPass(ForwardPass):
         if not self._allows_pairs and batch["segment_ids"].any():
             raise UserError("The model's type_vocab_size of 1 allows no pairs. Give single texts.")
         try:
-            outputs = super().__call__(batch, batch_size)
+            return super().__call__(batch, batch_size)
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise UserError("Out of memory. Lower --batch_size or --max_seq_length.") from error
-        if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise UserError(
-                "The model's outputs are not finite. Its weights may come from a run that "
-                "diverged, or overflow 16 bits. Use another checkpoint, or float32."
-            )
-        return outputs
 
 
 class RowRunner:

@@ -65,22 +65,28 @@ class Run:
         self._earlier = choice.output.record if choice.is_continued else {}
         self._untrained: list[str] = []
         self._is_described = False
-        self._inherit_lengths()
+        self._inherit_settings()
         self._check_sizes()
         is_tpu = devices.device_type == "TPU"
         compiles = devices.device_type == "GPU" if flags.jit_compile is None else flags.jit_compile
         self.shapes = Shapes(flags.max_seq_length, compiles or is_tpu, is_tpu)
 
-    def _inherit_lengths(self) -> None:
+    def _inherit_settings(self) -> None:
         """A model's path alone is enough to use it. The original's commands keep their defaults."""
-        if self.flags.bert_config_file or (self.flags.do_train and not self.choice.is_continued):
-            return
-        for name in ("max_seq_length", "max_predictions_per_seq"):
-            stored = self.choice.record.get("flags", {}).get(name)
-            if name in self.flags and not self.flags[name].present and stored:
-                if stored != self.flags[name].value:
-                    console.say(f"Using --{name}={stored}, as the model was trained with.")
-                self.flags[name].value = stored
+        flags = self.flags
+        stored = self.choice.record.get("flags", {})
+        if flags.do_train and not self.choice.is_continued:
+            stored = {}
+        names = ["objective"]
+        if not flags.bert_config_file:
+            names += ["max_seq_length", "max_predictions_per_seq"]
+            most = self.config.max_position_embeddings
+            stored = {"max_seq_length": min(flags.max_seq_length, most)} | stored
+        for name in names:
+            if name in flags and not flags[name].present and stored.get(name):
+                if stored[name] != flags[name].value:
+                    console.say(f"Using --{name}={stored[name]}, as the model has it.")
+                flags[name].value = stored[name]
 
     def _check_sizes(self) -> None:
         flags, limit = self.flags, self.config.max_position_embeddings
@@ -119,8 +125,10 @@ class Run:
                 self.optimizer.build(self.model.trainable_variables)
         self.forward = ForwardPass(self.model, self.cluster, self.shapes)
         if self.choice.is_continued:
-            self.choice.output.read(self._load_own)
+            path = self.choice.output.read(self._load_own)
             self._check_initial_model()
+            unused = " in place of --init_checkpoint" if self.flags.init_checkpoint else ""
+            console.say(f"Loaded {path}{unused}.")
         elif self.choice.initial:
             self.choice.initial.read(self._load_initial)
         else:
@@ -154,7 +162,7 @@ class Run:
         if fresh and self.flags.do_train:
             console.say(f"Newly initialized: {weights.summarize(fresh)}.")
 
-    def _load_own(self, stored: weights.Weights) -> None:
+    def _load_own(self, stored: weights.Weights) -> str:
         variables = by_checkpoint_name(self.model.weights)
         heads = [name for name in variables if not weights.is_encoder(name)]
         if missing := [name for name in heads if name not in stored.shapes]:
@@ -169,8 +177,7 @@ class Run:
         self.step, self.state = checkpoints.step_of(stored.path) or 0, state
         if "global_step" in stored.shapes:
             self.step = int(stored.read("global_step"))
-        unused = " in place of --init_checkpoint" if self.flags.init_checkpoint else ""
-        console.say(f"Loaded {stored.path}{unused}.")
+        return stored.path
 
     def _check_initial_model(self) -> None:
         """Refuses to pass off one model's run as that of another of the same size."""
@@ -178,16 +185,22 @@ class Run:
             self.record["initial_weights"] = self._earlier["initial_weights"]
         if not (self.flags.do_train and self.choice.initial and "flags" in self._earlier):
             return
-        given = self.choice.initial.read(_identity)
-        if given == self._earlier.get("initial_weights"):
+        initial, recorded = self.choice.initial, self._earlier.get("initial_weights")
+        given = initial.read(_identity)
+        if given == recorded:
             return
-        if given != self.choice.output.read(_identity):  # a copy of its own checkpoint is fine
-            raise UserError(
-                f"{self.flags.output_dir} holds another model: its run did not start from "
-                f"{self.flags.init_checkpoint}. Choose a new --output_dir, or leave out "
-                "--init_checkpoint to go on with that run."
-            )
-        self.record["initial_weights"] = given
+        if given == self.choice.output.read(_identity):  # a copy of its own checkpoint
+            self.record["initial_weights"] = given
+            return
+        is_same_name = self._earlier["flags"].get("init_checkpoint") == self.flags.init_checkpoint
+        if is_same_name and checkpoints.step_of(initial.weight_paths[0]) is not None:
+            console.warn(f"{initial.name} has changed since this run started from it.")
+            return
+        raise UserError(
+            f"{self.flags.output_dir} holds another model: its run did not start from "
+            f"{initial.name}. Choose a new --output_dir, or leave out --init_checkpoint to go on "
+            "with that run."
+        )
 
     def _moments(self) -> dict[str, keras.Variable]:
         variables = self.model.trainable_variables if self.optimizer else []
@@ -212,11 +225,9 @@ class Run:
         data = self.record.get("train_data")
         if self._earlier.get("train_data", data) != data:
             changes.append(f"the training data from {self._earlier['train_data']} to {data}")
+        changes += filter(None, [self.choice.changed_dropout()])
         if changes:
             console.say(f"Changed since the last run: {'; '.join(changes)}.")
-
-    def has_new_dev_data(self) -> bool:
-        return self._earlier.get("dev_data") != self.record.get("dev_data")
 
     def divergence_message(self, finding: str) -> str:
         return (

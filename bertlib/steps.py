@@ -8,6 +8,7 @@ import numpy as np
 
 from bertlib.cluster import Cluster
 from bertlib.dropout import make_key
+from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.mode import Mode
 from bertlib.shapes import Shapes
@@ -178,7 +179,13 @@ class ForwardPass:
         key = tuple(signature.items())
         if key not in self._functions:
             self._functions[key] = tf.function(self._on_all_replicas, [signature], autograph=False)
-        return {name: values.numpy()[:rows] for name, values in self._functions[key](batch).items()}
+        outputs = {name: v.numpy()[:rows] for name, v in self._functions[key](batch).items()}
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise UserError(
+                "The model's outputs are not finite. Its weights may come from a run that "
+                "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+            )
+        return outputs
 
     def _on_all_replicas(self, batch: Tensors) -> Tensors:
         strategy, parts = self._cluster.strategy, self._cluster.split(self._shapes.trim(batch))

@@ -40,6 +40,8 @@ def train(
     """
     flags, state = run.flags, run.state
     validation = validation if validation and validation.every else None
+    if run.step < last_step:
+        _forget_incomparable_best(run, validation)
     if run.step >= last_step or _is_out_of_patience(state, validation):
         reason = f"the last step is {last_step}" if run.step >= last_step else "it stopped early"
         console.say(
@@ -48,7 +50,6 @@ def train(
         )
         return
     run.announce_training(last_step)
-    _forget_incomparable_best(run, validation)
     train_step = TrainStep(
         run.model,
         run.optimizer,
@@ -61,13 +62,21 @@ def train(
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())
         batches = stack.enter_context(contextlib.closing(batches_from(run.step)))  # type: ignore
-        log = None
+        log, saved_step = None, run.step
         if run.cluster.is_chief:
             log = RunLog(flags.output_dir, run.step, last_step, flags.train_batch_size)
             stack.enter_context(log)
 
         while run.step < last_step and not _is_out_of_patience(state, validation):
-            result = train_step(next(batches), run.step, state.loss_scale, bool(signals))
+            try:
+                batch = next(batches)
+            except (UserError, OSError):
+                if log and run.step > saved_step and run.cluster.workers == 1:
+                    log.flush()
+                    run.save()  # the steps so far were sound
+                    console.say(f"Saved step {run.step}, from which the same command goes on.")
+                raise
+            result = train_step(batch, run.step, state.loss_scale, bool(signals))
             run.step += 1
             _check_finite(result, run, train_step.scales_loss)
             values = {"loss": result.loss, "learning_rate": result.learning_rate}
@@ -91,6 +100,8 @@ def train(
                 if log:
                     log.flush()  # so that the log never lags behind a checkpoint
                 run.save()
+                saved_step = run.step
+                must_stop |= bool(signals) and run.cluster.workers == 1  # one may have come since
             if must_stop:
                 console.say(f"Stopped and saved at step {run.step}. The same command goes on.")
                 raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
@@ -135,7 +146,8 @@ def _is_out_of_patience(state: checkpoints.LoopState, validation: Validation | N
 
 def _forget_incomparable_best(run: Run, validation: Validation | None) -> None:
     state, metric = run.state, validation.metric if validation else None
-    if state.best_step is None or (metric == state.best_metric and not run.has_new_dev_data()):
+    earlier_data, state.dev_data = state.dev_data, run.record.get("dev_data") if metric else None
+    if state.best_step is None or (metric, state.dev_data) == (state.best_metric, earlier_data):
         return
     console.say(
         f"Scores will not be comparable with that of step {state.best_step}. "

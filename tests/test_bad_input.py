@@ -5,7 +5,15 @@ import shutil
 import numpy as np
 import pytest
 from helpers import MICRO, read_records, refusal, run, run_process
-from training_helpers import RECORDS, mrpc_flags, pretraining_flags, write_config, write_records
+from training_helpers import (
+    RECORDS,
+    log_of,
+    mrpc_flags,
+    pretraining_flags,
+    saved_steps,
+    write_config,
+    write_records,
+)
 
 import run_classifier
 import run_pretraining
@@ -187,3 +195,29 @@ def test_a_real_process_shows_no_traceback(tmp_path):
     process = run_process("run_pretraining", **pretraining_flags(tmp_path, max_seq_length=32))
     assert process.returncode == 1
     assert process.stderr.startswith("Error: ") and len(process.stderr.splitlines()) == 1
+
+
+def test_a_saved_classifier_is_no_output_dir(tmp_path, capsys):
+    model = run_classifier.BertClassifier.from_pretrained(MICRO, labels=["sad", "glad"])
+    model.save_pretrained(tmp_path / "out")
+    message = refusal(capsys, run_classifier, **mrpc_flags(tmp_path, do_train=True))
+    assert_says(message, "another model")
+
+
+def test_outputs_that_are_not_finite_are_no_predictions(tmp_path, capsys):
+    model = run_classifier.BertClassifier.from_pretrained(MICRO)
+    model.bert.pooler.bias.assign(np.full(24, np.nan))
+    model.save_pretrained(tmp_path / "m")
+    flags = mrpc_flags(tmp_path, do_predict=True, init_checkpoint=tmp_path / "m")
+    assert_says(refusal(capsys, run_classifier, **flags), "not finite")
+    assert not (tmp_path / "out" / "test_results.tsv").exists()
+
+
+def test_a_bad_record_met_late_costs_no_steps(tmp_path, capsys):
+    rows = (read_records(RECORDS) * 10)[:300]
+    features = {key: np.array([record[key] for record in rows]) for key in rows[0]}
+    features["input_ids"][290, 1] = 999
+    path = write_records(tmp_path / "records", features)
+    flags = pretraining_flags(tmp_path, input_file=path, train_batch_size=2, num_train_steps=150)
+    assert_says(refusal(capsys, run_pretraining, **flags), "record 291")
+    assert saved_steps(tmp_path / "out") == [log_of(tmp_path / "out")[-1]["step"]]

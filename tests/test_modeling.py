@@ -222,3 +222,19 @@ def test_variables_have_the_originals_names(pretrainer):
     stored = {name for name in tensors(MICRO / "bert_model.ckpt") if "/" in name}
     names = {weight.checkpoint_name for weight in pretrainer.weights}
     assert names == {name for name in stored if "squad" not in name}
+
+
+@pytest.mark.parametrize("layers, trainable_count", [(None, 2), (2, 2 + 2 + 16)])
+def test_frozen_layers_stay_frozen_through_keras_saving(tmp_path, layers, trainable_count):
+    bert = modeling.BertModel.from_pretrained(MICRO, trainable=layers is not None)
+    bert.freeze(layers or 0)
+    ids = keras.Input((None,), dtype="int32")
+    model = keras.Model(ids, keras.layers.Dense(2)(bert({"input_ids": ids})["pooled_output"]))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.trainable_weights) == len(model.trainable_weights) == trainable_count
+
+
+def test_inputs_may_be_lists(bert):
+    outputs = bert({name: values.tolist() for name, values in INPUTS.items()})
+    close(outputs["pooled_output"], PRETRAINING["pooled_output"])

@@ -144,6 +144,7 @@ def test_save_pretrained_keeps_labels_and_never_overwrites_unasked(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = run_classifier.BertClassifier.from_pretrained(tmp_path)
     assert loaded.labels == ("a", "b", "c")
+    assert type(loaded).from_pretrained(tmp_path, num_labels=3).labels == loaded.labels
     np.testing.assert_array_equal(loaded(INPUTS), model(INPUTS))
     assert (tmp_path / "vocab.txt").read_bytes() == (MICRO / "vocab.txt").read_bytes()
     with pytest.raises(ValueError, match="already holds"):
@@ -178,3 +179,17 @@ def test_a_hub_name_needs_nothing_else():
     output = modeling.BertModel.from_pretrained(name)({"input_ids": np.array([ids])})
     pinned = [-1.79913, -0.13728, -0.20394, -1.10462]  # from transformers
     assert output["sequence_output"][0, 1, :4].numpy() == pytest.approx(pinned, abs=1e-4)
+
+
+def test_gelu_in_a_bert_config_stays_the_approximation_whatever_else_it_holds(tmp_path):
+    path = shutil.copytree(MICRO, tmp_path / "m") / "bert_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_type": "bert"}))
+    assert error_of(tmp_path / "m") < 1e-4
+
+
+def test_a_hugging_face_folder_gives_its_length(tmp_path, capsys):
+    folder = hugging_face_folder(tmp_path / "hf")
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 20}')
+    task = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "do_eval": True}
+    run(run_classifier, init_checkpoint=folder, output_dir=tmp_path / "out", **task)
+    assert "truncated to 20 tokens" in capsys.readouterr().err

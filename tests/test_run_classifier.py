@@ -232,7 +232,7 @@ LEARNING_FLAGS |= {"init_checkpoint": None, "vocab_file": MICRO / "vocab.txt"}
     [
         ("classification", ["person", "thing", "=place", "thing"], "eval_accuracy"),
         ("regression", ["0,5", "-1", "2", "1,5"], "eval_pearson"),
-        ("multi_label", ["a", "a,b", "b,c", "c"], "eval_f1"),
+        ("multi_label", ["a", "b", "a,b", "b"], "eval_f1"),
     ],
 )
 def test_a_table_is_learned_and_its_labels_stored(tmp_path, problem_type, labels, metric):
@@ -295,3 +295,36 @@ def test_the_best_checkpoint_is_kept_and_used_and_early_stopping_lasts(tmp_path,
     run(run_classifier, **flags | {"early_stopping_patience": 9})
     assert "from step 8" in capsys.readouterr().err
     assert saved_steps(out) == [1, 6, 7, 8, 9, 10]
+    # On other dev data the old best says nothing, but its checkpoint stays.
+    run(run_classifier, **flags | {"max_seq_length": 20})
+    assert results_of(out)["global_step"] == 11
+    assert saved_steps(out) == [1, 11, 14, 15, 16, 17, 18]
+
+
+def test_flags_win_over_stray_configs(tmp_path, capsys):
+    model = shutil.copytree(MICRO, tmp_path / "m")
+    write_config(model, num_hidden_layers=12).replace(model / "bert_config.json")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "config.json").write_text('{"note": "the settings of another tool"}')
+    (tmp_path / "out" / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-9"')
+    flags = mrpc_flags(tmp_path, do_eval=True, **ORIGINAL_FLAGS) | {"init_checkpoint": model}
+    run(run_classifier, **flags)
+    assert_has_results(tmp_path / "out", EXPECTED / "classifier_eval_results.txt")
+    assert "model.ckpt-9 is listed as the latest, but is missing" in capsys.readouterr().err
+
+
+def test_a_head_without_label_names_predicts_a_table(tmp_path):
+    columns = {"predict_file": MICRO / "MRPC" / "test.tsv", "text_columns": "3,4"}
+    flags = {"init_checkpoint": MICRO, "max_seq_length": 48, "do_predict": True}
+    run(run_classifier, output_dir=tmp_path, **columns, **flags)
+    expected = np.loadtxt(EXPECTED / "test_results.tsv")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "test_results.tsv"), expected, atol=1e-4)
+
+
+def test_a_subclass_may_make_its_own_examples():
+    class Mine(run_classifier.MrpcProcessor):
+        def _create_examples(self, lines, set_type):
+            return [run_classifier.InputExample(set_type, line[4]) for line in lines]
+
+    examples = Mine().get_dev_examples(str(MICRO / "MRPC"))
+    assert (len(examples), examples[0].guid, examples[0].text_a) == (22, "dev", "#2 String")

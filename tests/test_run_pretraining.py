@@ -89,6 +89,8 @@ def test_mlm_alone_with_held_out_loss(tmp_path):
     assert [line["step"] for line in evaluations] == [4, 6]
     assert evaluations[-1]["loss"] == pytest.approx(results["loss"])
     assert not tensors(out)["cls/seq_relationship/output_bias"].any()
+    run(run_pretraining, output_dir=out, **held_out)
+    assert results_of(out) == results
 
 
 def test_the_originals_recipe_of_short_and_then_long_sequences(tmp_path, capsys):
@@ -118,9 +120,9 @@ def test_dynamic_masking_follows_the_originals_rules(whole_words):
     special, mask_id = [tokens.index("[CLS]"), tokens.index("[SEP]")], tokens.index("[MASK]")
     batch = next(iter(run_pretraining.pretraining_dataset(RECORDS, 48, 7).repeat().batch(3000)))
     draws = tf.random.stateless_uniform([3000, 48, 3], [1, 2])
-    masked = Masker(tokens, 198, 0.15, whole_words)(batch, draws)
+    masked = Masker([*tokens, ""], 198, 0.15, whole_words)(batch, draws)
     text = restored_ids(batch).numpy()
-    assert mask_id not in text
+    assert mask_id not in text and masked["input_ids"].numpy().max() < 198
     np.testing.assert_array_equal(restored_ids(masked), text)
 
     is_used, positions = (
