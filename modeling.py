@@ -18,6 +18,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from bertlib import config_checks, files, huggingface, pretrained
 from bertlib.dropout import make_key
 from bertlib.errors import UserError
@@ -46,9 +48,16 @@ class BertConfig:
     type_vocab_size: int = 16
     initializer_range: float = 0.02
 
-    # Hugging Face models need these two. They are written out only where they were set.
-    layer_norm_eps = config_checks.EXTRA_DEFAULTS["layer_norm_eps"]
-    exact_gelu = config_checks.EXTRA_DEFAULTS["exact_gelu"]
+    _: dataclasses.KW_ONLY  # The original has none of the keys below.
+    layer_norm_eps: float = 1e-12
+    exact_gelu: bool = False  # what "gelu" means in a Hugging Face model
+    position_embedding_type: str = "absolute"  # learned; or "sinusoidal", or "none"
+    is_decoder: bool = False  # no token sees a later one
+
+    def __post_init__(self) -> None:
+        for key, default in config_checks.EXTRA_DEFAULTS.items():
+            if vars(self)[key] == default == getattr(type(self), key):
+                delattr(self, key)  # so that a plain BERT's config is written as the original's
 
     @classmethod
     def from_dict(cls, json_object: Mapping[str, Any]) -> Self:
@@ -66,6 +75,14 @@ class BertConfig:
 
     def to_json_string(self) -> str:
         return json.dumps(vars(self), indent=2, sort_keys=True) + "\n"
+
+    def check(self, place: str) -> None:
+        config_checks.check(self.to_dict(), place)
+
+    def length_limit(self) -> float:
+        """Only a learned table of positions has an end."""
+        is_learned = self.position_embedding_type == "absolute"
+        return self.max_position_embeddings if is_learned else math.inf
 
     def activation(self) -> Callable | None:
         activation = get_activation(self.hidden_act)
@@ -119,17 +136,35 @@ def create_attention_mask_from_input_mask(from_tensor: tf.Tensor, to_mask: tf.Te
     return ops.tile(ops.cast(to_mask, "float32")[:, None, :], (1, queries, 1))
 
 
+def create_causal_mask(from_positions: tf.Tensor, to_mask: tf.Tensor) -> tf.Tensor:
+    """[B, queries, keys]: true at the real keys up to each query's position, and at no later."""
+    to_positions = ops.arange(ops.shape(to_mask)[1], dtype="int32")
+    return ops.cast(to_mask, "bool")[:, None, :] & (to_positions <= from_positions[:, :, None])
+
+
+def sinusoidal_position_encoding(length: int | tf.Tensor, width: int) -> tf.Tensor:
+    """[length, width]: columns 2i and 2i+1 are the sine and cosine of row / 10000^(2i/width)."""
+    pair, is_cosine = np.divmod(np.arange(width), 2)
+    # In float32, the angles of late positions would lose their last digits.
+    angles = tf.cast(tf.range(length), tf.float64)[:, None] / 10000 ** (2 * pair / width)
+    return tf.cast(tf.sin(angles + is_cosine * math.pi / 2), tf.float32)
+
+
 class EmbeddingLookup(ScopedLayer):
     """Word ids [T] to vectors [T, H]."""
 
     def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
         super().__init__(scope, name="embedding_lookup")
         shape = (config.vocab_size, config.hidden_size)
-        initializer = create_initializer(config.initializer_range)
-        self.table = self.new_weight("word_embeddings", shape, initializer)
+        spread, self.scale = config.initializer_range, 1.0
+        if config.position_embedding_type == "sinusoidal":
+            # Sines and cosines are of size 1, and would drown words that start out smaller.
+            spread, self.scale = config.hidden_size**-0.5, config.hidden_size**0.5
+        self.table = self.new_weight("word_embeddings", shape, create_initializer(spread))
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        return self.cast(tf.gather(self.table.value, ids))  # ops.take would wrap a negative id
+        words = tf.gather(self.table.value, ids)  # ops.take would wrap a negative id
+        return self.cast(words * self.scale)
 
 
 class EmbeddingPostprocessor(ScopedLayer):
@@ -141,17 +176,23 @@ class EmbeddingPostprocessor(ScopedLayer):
         self.segment_table = self.new_weight(
             "token_type_embeddings", (config.type_vocab_size, width), initializer
         )
-        self.position_table = self.new_weight(
-            "position_embeddings", (config.max_position_embeddings, width), initializer
-        )
+        self.position_type = config.position_embedding_type
+        if self.position_type == "absolute":
+            self.position_table = self.new_weight(
+                "position_embeddings", (config.max_position_embeddings, width), initializer
+            )
         self.norm = LayerNorm(scope, width, config.layer_norm_eps)
         self.dropout_rate = config.hidden_dropout_prob
 
     def call(
-        self, words: tf.Tensor, segment_ids: tf.Tensor, positions: tf.Tensor, *, mode: Mode
+        self, words: tf.Tensor, segment_ids: tf.Tensor, *, layout: Layout, mode: Mode
     ) -> tf.Tensor:
         summed = ops.cast(words, "float32") + tf.gather(self.segment_table.value, segment_ids)
-        summed += tf.gather(self.position_table.value, positions)
+        if self.position_type == "absolute":
+            summed += tf.gather(self.position_table.value, layout.positions())
+        elif self.position_type == "sinusoidal":
+            table = sinusoidal_position_encoding(layout.length, words.shape[-1])
+            summed += tf.gather(table, layout.positions())
         return mode.dropout(self.norm(summed), self.dropout_rate, self.scope)
 
 
@@ -172,7 +213,7 @@ class AttentionLayer(ScopedLayer):
     def call(
         self,
         from_tokens: tf.Tensor,  # [T, H], which ask
-        to_tokens: tf.Tensor,  # [T, H], which are looked at
+        to_tokens: tf.Tensor | None,  # [T, H], which are looked at; None if all are in the cache
         attention_mask: tf.Tensor,  # [B, from L or 1, to L], and false at least at padding
         *,
         from_layout: Layout,
@@ -181,12 +222,16 @@ class AttentionLayer(ScopedLayer):
     ) -> tf.Tensor:
         # [B, N, L, D] each
         queries = from_layout.to_heads(self.query(from_tokens) * self.scale, self.heads)
-        keys = to_layout.to_heads(self.key(to_tokens), self.heads)
-        values = to_layout.to_heads(self.value(to_tokens), self.heads)
+        keys = values = None
+        if to_tokens is not None:
+            keys = to_layout.to_heads(self.key(to_tokens), self.heads)
+            values = to_layout.to_heads(self.value(to_tokens), self.heads)
+        keys, values = mode.with_cached(self.scope, keys, values)
 
         scores = tf.matmul(queries, keys, transpose_b=True)  # [B, N, from L, to L]
         penalty = (1 - ops.cast(attention_mask, "float32")[:, None]) * -10000.0
         probabilities = self.cast(tf.nn.softmax(ops.cast(scores, "float32") + penalty))
+        mode.note_attention(self.scope, probabilities)
         probabilities = mode.dropout(probabilities, self.dropout_rate, self.scope)
         return from_layout.from_heads(tf.matmul(probabilities, values))  # [T, H]
 
@@ -226,12 +271,12 @@ class TransformerLayer(ScopedLayer):
         self,
         from_tokens: tf.Tensor,
         to_tokens: tf.Tensor,
+        mask: tf.Tensor,
         *,
         from_layout: Layout,
         to_layout: Layout,
         mode: Mode,
     ) -> tf.Tensor:
-        mask = to_layout.mask[:, None, :]  # every token sees all real tokens of its sequence
         context = self.attention(
             from_tokens, to_tokens, mask, from_layout=from_layout, to_layout=to_layout, mode=mode
         )
@@ -244,6 +289,7 @@ class TransformerModel(ScopedLayer):
 
     def __init__(self, config: BertConfig, scope: str = "bert/encoder") -> None:
         super().__init__(scope, name="transformer_model")
+        self.is_causal = config.is_decoder
         self.stack = [
             TransformerLayer(config, f"{scope}/layer_{index}")
             for index in range(config.num_hidden_layers)
@@ -261,10 +307,16 @@ class TransformerModel(ScopedLayer):
         """With `last_tokens`, the last layer computes only the tokens of those numbers."""
         outputs = []
         for layer in self.stack:
-            asking, asking_layout = tokens, layout
+            asking, positions, from_layout = tokens, layout.positions(), layout
             if layer is self.stack[-1] and last_tokens is not None:
-                asking, asking_layout = tf.gather(tokens, last_tokens), last_layout
-            tokens = layer(asking, tokens, from_layout=asking_layout, to_layout=layout, mode=mode)
+                asking, from_layout = tf.gather(tokens, last_tokens), last_layout
+                positions = tf.gather(positions, last_tokens)
+            mask = layout.mask[:, None, :]  # every token sees all real tokens of its sequence
+            if self.is_causal:
+                mask = create_causal_mask(from_layout.to_rows(positions), layout.mask)
+            tokens = layer(
+                asking, tokens, mask, from_layout=from_layout, to_layout=layout, mode=mode
+            )
             outputs.append(tokens)
         return outputs
 
@@ -293,7 +345,7 @@ class BertModel(pretrained.PretrainedModel):
         config = BertConfig.from_dict(
             config.to_dict() if isinstance(config, BertConfig) else config
         )
-        config_checks.check(config.to_dict(), "The config")
+        config.check("The config")
         self.config, self.scope = config, scope or "bert"
         self.embedding_lookup = EmbeddingLookup(config, f"{self.scope}/embeddings")
         self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{self.scope}/embeddings")
@@ -326,12 +378,13 @@ class BertModel(pretrained.PretrainedModel):
         mode = self.keras_mode(training)
         embedded, layout = self.embed(inputs, mode)
         layers = self.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
+        summary = tf.gather(layers[-1], layout.token_at(self.summary_position(inputs))[:, 0])
         layers = [layout.to_rows(tokens) for tokens in layers]
         return {
             "embedding_output": layout.to_rows(embedded),  # [B, L, H]
             "all_encoder_layers": layers,  # [B, L, H] each
             "sequence_output": layers[-1],
-            "pooled_output": self.pooler(layers[-1][:, 0]),  # [B, H]
+            "pooled_output": self.pooler(summary),  # [B, H]
         }
 
     def encode(
@@ -353,8 +406,22 @@ class BertModel(pretrained.PretrainedModel):
 
     def pool(self, inputs: Batch, mode: Mode) -> tf.Tensor:
         """The pooled output [B, H] alone."""
-        first_position = ops.zeros_like(inputs["input_ids"][:, :1])
-        return self.pooler(self.encode(inputs, mode, first_position)[:, 0])
+        return self.pooler(self.encode(inputs, mode, self.summary_position(inputs))[:, 0])
+
+    def summary_position(self, inputs: Batch) -> tf.Tensor:
+        """[B, 1]: what the pooler reads. In a causal model only the last token has seen all."""
+        _, mask, _ = read_inputs(inputs, self.config.length_limit())
+        if not self.config.is_decoder:
+            return ops.zeros_like(mask[:, :1])
+        positions = ops.arange(ops.shape(mask)[1], dtype="int32")
+        return ops.max(ops.where(mask != 0, positions, 0), axis=1, keepdims=True)
+
+    def attention_probabilities(self, inputs: Batch) -> list[tf.Tensor]:
+        """For each layer, [B, N, from L, to L]: how much each token takes from each other."""
+        mode = Mode(attention={})
+        embedded, layout = self.embed(inputs, mode)
+        self.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
+        return list((mode.attention or {}).values())
 
     def keras_mode(self, training: bool | None) -> Mode:
         """The mode for a call from Keras, where each training call draws a new dropout key."""
@@ -374,11 +441,11 @@ class BertModel(pretrained.PretrainedModel):
 
     def embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
         """The first layer's input [T, H], and where its tokens lie."""
-        ids, mask, segment_ids = read_inputs(inputs, self.config.max_position_embeddings)
+        ids, mask, segment_ids = read_inputs(inputs, self.config.length_limit())
         layout = mode.layout(mask)
         words = self.embedding_lookup(layout.from_rows(ids))
         segments = layout.from_rows(segment_ids)
-        return self.embedding_postprocessor(words, segments, layout.positions(), mode=mode), layout
+        return self.embedding_postprocessor(words, segments, layout=layout, mode=mode), layout
 
     def get_pooled_output(self) -> tf.Tensor:
         return self._given_output("pooled_output")

@@ -20,6 +20,16 @@ def create_optimizer(
     )
 
 
+def create_seq2seq_optimizer(peak_lr: float, num_warmup_steps: int) -> "AdamWeightDecayOptimizer":
+    """The recipe of "Attention Is All You Need": plain Adam, without decay or clipping."""
+    return AdamWeightDecayOptimizer(
+        WarmupInverseSqrtDecay(peak_lr, num_warmup_steps),
+        beta_2=0.98,
+        epsilon=1e-9,
+        bias_correction=True,
+    )
+
+
 @keras.saving.register_keras_serializable("bert")
 class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
     """Rises from 0 during warm-up, then joins the line from the peak at step 0 to 0 at the end."""
@@ -40,12 +50,29 @@ class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
 
 
 @keras.saving.register_keras_serializable("bert")
+class WarmupInverseSqrtDecay(keras.optimizers.schedules.LearningRateSchedule):
+    """Rises to the peak during warm-up, then falls as one over the root of the step."""
+
+    def __init__(self, peak: float, num_warmup_steps: int) -> None:
+        self.peak = peak
+        self.num_warmup_steps = num_warmup_steps
+
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
+        progress = (ops.cast(step, "float32") + 1) / max(self.num_warmup_steps, 1)
+        return self.peak * ops.minimum(progress, ops.rsqrt(progress))
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+@keras.saving.register_keras_serializable("bert")
 class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
     """Adam as BERT uses it. The decay is added to the update, and so bypasses the moments.
 
     `exclude_from_weight_decay` holds regular expressions, which are searched for in a variable's
     checkpoint name, or in its Keras path if it has none. `max_gradient_norm` clips the norm of
-    all gradients together, once they are summed over the replicas.
+    all gradients together, once they are summed over the replicas. `bias_correction` makes up for
+    the moments' start at zero, as plain Adam does and BERT does not.
     """
 
     def __init__(
@@ -58,6 +85,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         exclude_from_weight_decay: Sequence[str] | None = None,
         name: str = "AdamWeightDecayOptimizer",
         max_gradient_norm: float | None = None,
+        bias_correction: bool = False,
         **kwargs: Any,
     ) -> None:
         if isinstance(learning_rate, int):
@@ -66,7 +94,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         self.weight_decay_rate = weight_decay_rate
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.decay_exclusions = list(exclude_from_weight_decay or [])
-        self.max_gradient_norm = max_gradient_norm
+        self.max_gradient_norm, self.bias_correction = max_gradient_norm, bias_correction
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
@@ -85,12 +113,21 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         index = self._get_variable_index(variable)
         return self._means[index], self._squares[index]
 
-    def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: tf.Tensor) -> None:
+    def update_step(
+        self,
+        gradient: tf.Tensor,
+        variable: Any,
+        learning_rate: tf.Tensor,
+        step: tf.Tensor | None = None,  # updates done so far; by default as Keras has counted them
+    ) -> None:
         mean, square = self.moments(variable)
         gradient = ops.cast(gradient, variable.dtype)
         new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient
         new_square = self.beta_2 * square + (1 - self.beta_2) * ops.square(gradient)
         update = new_mean / (ops.sqrt(new_square) + self.epsilon)
+        if self.bias_correction:
+            count = ops.cast(self.iterations if step is None else step, variable.dtype) + 1
+            update *= ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
         if self.weight_decay_rate and self._decays[self._get_variable_index(variable)]:
             update += self.weight_decay_rate * variable
         self.assign(mean, new_mean)
@@ -121,4 +158,5 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
             "epsilon": self.epsilon,
             "exclude_from_weight_decay": list(self.decay_exclusions),
             "max_gradient_norm": self.max_gradient_norm,
+            "bias_correction": self.bias_correction,
         }

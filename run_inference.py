@@ -50,11 +50,12 @@ from bertlib.model_choice import ModelChoice, ModelRequest
 from bertlib.row_runner import RowFunction, RowRunner
 from bertlib.shapes import Shapes
 from bertlib.text_answering import TextAnswerer
+from bertlib.text_generating import TextGenerator
 from bertlib.text_tagging import TextTagger
 
 Result = dict[str, Any]
 
-TASKS = ["classify", "fill_mask", "embed", "tag", "answer"]
+TASKS = ["classify", "fill_mask", "embed", "tag", "answer", "generate"]
 
 # For each head: the task that it serves, its model, and the scopes that the task does not read.
 _HEADS: dict[str, tuple[str, Any, tuple[str, ...]]] = {
@@ -169,6 +170,21 @@ class Predictor:
         self._warn_of_truncation(results)
         return results
 
+    def generate(
+        self, texts: Texts, max_new_tokens: int = 30, temperature: float = 0.0, random_seed: int = 0
+    ) -> list[Result]:
+        """For each text, its `continuation`, that one's `tokens`, and both together as `text`.
+
+        At `temperature` 0, each token is the likeliest. Otherwise it is drawn, at 1 by the model's
+        own probabilities. The draws follow from `random_seed` and the text.
+        """
+        _require_positive(max_new_tokens=max_new_tokens)
+        results = self._generator(
+            inference_input.as_texts(texts), max_new_tokens, temperature, random_seed
+        )
+        self._warn_of_truncation(results)
+        return results
+
     def require(self, task: str) -> None:
         """Raises a UserError unless the model can serve this task."""
         if task in self._lacks:
@@ -189,6 +205,8 @@ class Predictor:
         for head in heads.heads_of(record, stored):
             task, model_class, unread = _HEADS[head]
             model = model_class(self.config, **model_class.stored_arguments(record, stored, {}))
+            if getattr(model, "objective", None) == "causal_lm":
+                task = "generate"
             variables = by_checkpoint_name(model.weights)
             fresh = weights.load_into(variables, stored, model.unfit_names(record, stored))
             if needed := [name for name in fresh if not name.startswith(unread)]:
@@ -224,6 +242,11 @@ class Predictor:
         model = self._model_for("fill_mask")
         self._choice.require_tokens(MASK)
         return MaskFiller(model, self.tokenizer, self.max_seq_length, self._batch_size)
+
+    @functools.cached_property
+    def _generator(self) -> TextGenerator:
+        model = self._model_for("generate")
+        return TextGenerator(model, self.tokenizer, self.max_seq_length, self._batch_size)
 
     @functools.cached_property
     def _tagger(self) -> TextTagger:
@@ -269,6 +292,7 @@ _TASK_FLAGS = {
     "fill_mask": ("top_k",),
     "embed": ("pooling", "normalize"),
     "answer": ("max_answer_length", "null_score_diff_threshold", "context", "context_file"),
+    "generate": ("max_new_tokens", "temperature", "random_seed"),
 }
 
 
@@ -327,6 +351,9 @@ def define_flags(flags: cli.Flags) -> None:
     define.text("context", None, "For answer, the passage that every question is about.")
     define.text("context_file", None, "For answer, a file that holds that passage.")
     define.count("max_answer_length", 30, "For answer, the most tokens in an answer.")
+    define.count("max_new_tokens", 30, "For generate, the most tokens to add.")
+    define.number("temperature", 0.0, "For generate, 0 takes the likeliest token, and 1 draws.")
+    define.count("random_seed", 0, "For generate, seeds the draws.", least=0)
     absl_flags.DEFINE_float(
         "null_score_diff_threshold",
         None,

@@ -24,15 +24,16 @@ from bertlib import (
     shared_flags,
     training,
 )
-from bertlib.dynamic_masking import Masker
+from bertlib.dynamic_masking import Masker, restored_ids
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.losses import cross_entropy
 from bertlib.mode import Mode
 from bertlib.task_model import TaskModel, Tensors
+from bertlib.weights import Weights
 
-OBJECTIVES = ["mlm_nsp", "mlm"]
+OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm"]
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
 
 
@@ -62,6 +63,8 @@ class BertPretrainer(TaskModel):
 
     Called on a batch of records, it gives `masked_lm_logits` [B, P, words] for the P
     `masked_lm_positions` (for every position without them), and `next_sentence_logits` [B, 2].
+    With the objective "causal_lm", the first head guesses the token after each position instead,
+    and the model gives `next_token_logits` [B, L, words] alone.
     """
 
     def __init__(
@@ -71,26 +74,28 @@ class BertPretrainer(TaskModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if objective not in OBJECTIVES:
-            raise UserError(f"The objective {objective!r} is not one of {', '.join(OBJECTIVES)}.")
         self.bert = modeling.BertModel(config)
         self.config, self.objective = self.bert.config, objective
+        _check_objective(objective, self.config)
         self.masked_lm = MaskedLmHead(self.config)
+        self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
         self.next_sentence = OutputLayer(
             "cls/seq_relationship",
             (2, self.config.hidden_size),
             modeling.create_initializer(self.config.initializer_range),
         )
-        if objective == "mlm":  # they are still saved, so that the checkpoint is complete
+        if objective != "mlm_nsp":  # they are still saved, so that the checkpoint is complete
             self.bert.pooler.trainable = self.next_sentence.trainable = False
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> dict[str, tf.Tensor]:
         positions = inputs.get("masked_lm_positions")
-        if positions is None:
-            positions = ops.cumsum(ops.ones_like(inputs["input_ids"]), axis=1) - 1
+        if positions is None or self.objective == "causal_lm":
+            positions = _all_positions(inputs["input_ids"])
         mode = self.bert.keras_mode(training)
         word_logits, next_logits = self._logits(inputs, mode, positions, ops.ones_like(positions))
+        if self.objective == "causal_lm":
+            return {"next_token_logits": mode.layout(positions).to_rows(word_logits)}
         return {
             "masked_lm_logits": mode.layout(positions).to_rows(word_logits),
             "next_sentence_logits": next_logits,
@@ -100,9 +105,9 @@ class BertPretrainer(TaskModel):
         self, inputs: Tensors, mode: Mode, positions: tf.Tensor, is_masked: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         # The last layer is needed only at [CLS] and at the masked positions.
-        with_first = [[0, 0], [1, 0]]
-        is_needed = tf.pad(ops.cast(is_masked, "int32"), with_first, constant_values=1)
-        rows = self.bert.encode(inputs, mode, tf.pad(positions, with_first), is_needed)
+        positions = tf.concat([self.bert.summary_position(inputs), ops.cast(positions, "int32")], 1)
+        is_needed = tf.pad(ops.cast(is_masked, "int32"), [[0, 0], [1, 0]], constant_values=1)
+        rows = self.bert.encode(inputs, mode, positions, is_needed)
         masked = mode.layout(is_masked).from_rows(rows[:, 1:])
         return (
             self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table())),
@@ -111,6 +116,8 @@ class BertPretrainer(TaskModel):
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
         """For each row, the sums of its losses and of its right answers."""
+        if self.objective == "causal_lm":
+            batch = _as_next_token_task(batch)
         weights = batch["masked_lm_weights"]  # [B, P], 0 where a row has fewer predictions
         layout = mode.layout(weights != 0)
         word_logits, next_logits = self._logits(
@@ -123,14 +130,16 @@ class BertPretrainer(TaskModel):
             return ops.sum(layout.to_rows(values) * weights, axis=1)
 
         return {
-            "masked_lm_loss": sum_by_row(cross_entropy(word_ids, word_logits)),
-            "masked_lm_accuracy": sum_by_row(_is_right(word_ids, word_logits)),
+            f"{self._word_term}_loss": sum_by_row(cross_entropy(word_ids, word_logits)),
+            f"{self._word_term}_accuracy": sum_by_row(_is_right(word_ids, word_logits)),
             "next_sentence_loss": cross_entropy(next_labels, next_logits),
             "next_sentence_accuracy": _is_right(next_labels, next_logits),
         }
 
     def loss_weights(self, batch: Tensors) -> Tensors:
-        weights = {"masked_lm": ops.sum(batch["masked_lm_weights"])}
+        if self.objective == "causal_lm":
+            batch = _as_next_token_task(batch)
+        weights = {self._word_term: ops.sum(batch["masked_lm_weights"])}
         if self.objective == "mlm_nsp":
             weights["next_sentence"] = ops.cast(ops.shape(batch["input_ids"])[0], "float32")
         return weights
@@ -140,11 +149,46 @@ class BertPretrainer(TaskModel):
         return {term: ops.sum(rows[f"{term}_loss"]) for term in self.loss_weights(batch)}
 
     def total_loss(self, sums: Tensors, weights: Tensors) -> tf.Tensor:
-        masked_lm_weight = weights["masked_lm"] + _WEIGHT_EPSILON
-        return super().total_loss(sums, {**weights, "masked_lm": masked_lm_weight})
+        word_weight = weights[self._word_term] + _WEIGHT_EPSILON
+        return super().total_loss(sums, {**weights, self._word_term: word_weight})
+
+    def head_record(self) -> dict[str, Any]:
+        return {"objective": self.objective}
+
+    @classmethod
+    def stored_arguments(
+        cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
+    ) -> dict[str, Any]:
+        is_causal_lm = record.get("objective") == "causal_lm"
+        return {"objective": "causal_lm"} | given if is_causal_lm else given
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"objective": self.objective}
+
+
+def _check_objective(objective: str, config: modeling.BertConfig) -> None:
+    if objective not in OBJECTIVES:
+        raise UserError(f"The objective {objective!r} is not one of {', '.join(OBJECTIVES)}.")
+    if objective == "causal_lm" and not config.is_decoder:
+        raise UserError(
+            "The objective causal_lm needs causal attention: without it, the model would see the "
+            'tokens that it is to guess. Give a --bert_config_file with "is_decoder": true.'
+        )
+
+
+def _all_positions(ids: tf.Tensor) -> tf.Tensor:
+    return ops.cumsum(ops.ones_like(ids), axis=1) - 1
+
+
+def _as_next_token_task(batch: Tensors) -> Tensors:
+    """The records' text without masks, where each token is to give the one after it."""
+    ids, shift = restored_ids(batch), [[0, 0], [0, 1]]
+    return dict(batch) | {
+        "input_ids": ids,
+        "masked_lm_positions": _all_positions(ids),
+        "masked_lm_ids": tf.pad(ids[:, 1:], shift),
+        "masked_lm_weights": ops.cast(tf.pad(batch["input_mask"][:, 1:], shift), "float32"),
+    }
 
 
 def _is_right(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -174,6 +218,8 @@ def evaluate(
         weight = sum(float(batch[term]) for batch in weights) or 1.0
         for name in (f"{term}_loss", f"{term}_accuracy"):
             results[name] = sum(float(batch[name]) for batch in sums) / weight
+    if "causal_lm_loss" in results:
+        results["perplexity"] = float(np.exp(results["causal_lm_loss"]))
     return results
 
 
@@ -191,7 +237,9 @@ def _training_input(
         raise record_order.no_records(paths)
     run.record["train_data"] = f"{total} records in {len(paths)} file(s)"
     masker = None
-    if flags.dynamic_masking:
+    if flags.dynamic_masking and flags.objective == "causal_lm":
+        console.warn("--dynamic_masking has no effect with causal_lm, which masks nothing.")
+    elif flags.dynamic_masking:
         run.choice.require_tokens("[CLS]", "[SEP]", "[MASK]")
         tokens, size = run.choice.tokens or [], run.config.vocab_size
         masker = Masker(tokens, size, flags.masked_lm_prob, flags.do_whole_word_mask)
@@ -213,7 +261,12 @@ def define_flags(flags: cli.Flags) -> None:
     define.count("num_train_steps", 100000, "The step at which training ends.")
     define.count("num_warmup_steps", 10000, "Steps in which the learning rate rises.", least=0)
     define.count("max_eval_steps", 100, "Batches in one evaluation.")
-    define.choice("objective", "mlm_nsp", OBJECTIVES, "mlm leaves out the next sentence loss.")
+    define.choice(
+        "objective",
+        "mlm_nsp",
+        OBJECTIVES,
+        "mlm leaves out the next sentence loss; causal_lm predicts each next token.",
+    )
     define.switch("dynamic_masking", False, "Mask afresh on each pass over the records.")
     define.switch("do_whole_word_mask", False, "With --dynamic_masking, mask whole words.")
     define.number("masked_lm_prob", 0.15, "With --dynamic_masking, the share to mask.", most=1)
@@ -230,6 +283,18 @@ def _check_flags(flags: cli.Flags) -> None:
             console.warn(f"--{name} has no effect without --dynamic_masking.")
 
 
+def _warn_of_mismatch(run: runs.Run) -> None:
+    objective, trained_for = run.flags.objective, run.stored_settings().get("objective")
+    if run.flags.do_train:
+        if run.config.is_decoder and objective != "causal_lm":
+            console.warn(
+                'With "is_decoder", a masked token is guessed from the text before it alone. '
+                "For a model that writes text, give --objective=causal_lm."
+            )
+    elif trained_for not in (None, objective) and (trained_for, objective) != ("mlm_nsp", "mlm"):
+        console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
+
+
 def run(flags: cli.Flags) -> None:
     _check_flags(flags)
     paths = files.expand_globs(flags.input_file, "input_file") if flags.input_file else []
@@ -237,6 +302,8 @@ def run(flags: cli.Flags) -> None:
 
     with runs.start(flags, modeling.BertConfig) as run:
         run.claim("pretraining")
+        _check_objective(flags.objective, run.config)
+        _warn_of_mismatch(run)
         run.record["do_lower_case"] = run.choice.stated_casing()
         parser = pretraining_input.BatchParser(
             run.config, flags.max_seq_length, flags.max_predictions_per_seq
@@ -255,9 +322,6 @@ def run(flags: cli.Flags) -> None:
             functools.partial(BertPretrainer, run.config, flags.objective),
             functools.partial(optimization.create_optimizer, *recipe),
         )
-        trained_for = run.choice.record.get("flags", {}).get("objective")
-        if (trained_for, flags.objective) == ("mlm", "mlm_nsp") and not flags.do_train:
-            console.warn("The model was trained with --objective=mlm, without next sentences.")
         held_out = functools.partial(evaluate, run, eval_paths, parser)
         if flags.do_train:
             if run.cluster.is_chief:

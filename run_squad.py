@@ -103,6 +103,11 @@ class BertQuestionAnswerer(TokenModel):
         **kwargs: Any,
     ) -> None:
         super().__init__(modeling.BertModel(config), **kwargs)
+        if self.config.is_decoder:
+            raise UserError(
+                'This model is causal ("is_decoder"), but the answer head reads [CLS] for "no '
+                'answer here", which would see none of the text. Choose a two-way model.'
+            )
         self.version_2_with_negative = version_2_with_negative
         initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
         self.head = OutputLayer("cls/squad", (2, self.config.hidden_size), initializer)

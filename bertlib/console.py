@@ -22,6 +22,11 @@ def warn(message: str) -> None:
     _write(f"Warning: {message}")
 
 
+def progress(total: int, unit: str) -> tqdm:
+    """A bar for work that proves slow, on a terminal only."""
+    return tqdm(total=total, unit=f" {unit}", delay=3, leave=False, disable=_is_muted or None)
+
+
 def _write(message: str) -> None:
     tqdm.write(message, file=sys.stderr)  # keeps a progress bar whole
     sys.stderr.flush()

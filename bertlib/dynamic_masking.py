@@ -13,11 +13,15 @@ Tensors = Mapping[str, tf.Tensor]
 
 def restored_ids(batch: Tensors) -> tf.Tensor:
     """[B, L]: the text as it was before any masking."""
-    is_used = batch["masked_lm_weights"] > 0
-    rows = tf.cast(tf.where(is_used)[:, 0], tf.int32)
-    places = tf.stack([rows, tf.boolean_mask(batch["masked_lm_positions"], is_used)], axis=1)
-    originals = tf.boolean_mask(batch["masked_lm_ids"], is_used)
-    return tf.tensor_scatter_nd_update(batch["input_ids"], places, originals)
+    ids, positions, originals = (
+        tf.cast(batch[name], tf.int32)
+        for name in ("input_ids", "masked_lm_positions", "masked_lm_ids")
+    )
+    # Unused predictions go to a spare column, which keeps all shapes fixed for XLA.
+    columns = tf.where(batch["masked_lm_weights"] > 0, positions, tf.shape(ids)[1])
+    rows = tf.zeros_like(columns) + tf.range(tf.shape(ids)[0])[:, None]
+    places = tf.stack([rows, columns], axis=2)
+    return tf.tensor_scatter_nd_update(tf.pad(ids, [[0, 0], [0, 1]]), places, originals)[:, :-1]
 
 
 class Masker:

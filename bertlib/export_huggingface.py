@@ -60,6 +60,13 @@ def _require_representable(source: Source) -> None:
     if source.tokenizer is None:
         raise UserError(f"{source.name} has no vocabulary for the tokenizer. Give --vocab_file.")
     tokenizer, model = source.tokenizer, source.model
+    if difference := config_checks.differences(
+        model.config.to_dict(), {}, ("position_embedding_type", "is_decoder")
+    ):
+        raise UserError(
+            f"transformers would not run {source.name} as it is run here: its {difference}. "
+            "Choose another --format."
+        )
     # transformers would give a missing one an id that has no embedding.
     vocabulary.require_tokens(tokenizer.vocab, _SPECIAL_TOKENS.values(), tokenizer.vocab_file)
     if source.head == "classifier" and (model.problem_type, model.num_labels) == (

@@ -50,7 +50,7 @@ class Source:
             names = ["sequence_output", *["pooled_output"] * self.has(POOLER)]
             return {name: result[name] for name in names}
         if self.head == "pretraining" and not self.has(NEXT_SENTENCE):
-            return {"masked_lm_logits": result["masked_lm_logits"]}
+            return {name: v for name, v in result.items() if name != "next_sentence_logits"}
         if self.head == "tagging":
             return {"logits": result, "probabilities": tf.nn.softmax(result)}
         if self.head == "classifier":

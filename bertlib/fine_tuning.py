@@ -39,6 +39,7 @@ def train(
     examples: TrainingRows,
     evaluate: Callable[[], Mapping[str, float]],
     metric: str,
+    last_step: int | None = None,  # by default, where the schedule ends
 ) -> None:
     """Trains on shuffled rows. With --eval_steps, ends with the weights where `metric` peaked."""
     flags, own_rows = run.flags, run.cluster.own_rows(run.flags.train_batch_size)
@@ -50,7 +51,7 @@ def train(
 
     patience = flags.early_stopping_patience
     validation = training.Validation(evaluate, flags.eval_steps, metric, patience)
-    training.train(run, schedule, batches_from, schedule.num_train_steps, validation)
+    training.train(run, schedule, batches_from, last_step or schedule.num_train_steps, validation)
     run.use_best_checkpoint()
 
 

@@ -27,7 +27,6 @@ _KEPT_KEYS = (
     "hidden_act",
     "initializer_range",
     "layer_norm_eps",
-    "position_embedding_type",
 )
 _HEAD_NAMES = {
     "cls.predictions.bias": "cls/predictions/output_bias",
@@ -73,12 +72,13 @@ def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
     for key, value in (
         ("model_type", "bert"),
         ("is_decoder", False),
+        ("position_embedding_type", "absolute"),
         ("tie_word_embeddings", True),
     ):
-        if config.get(key, value) != value:
+        if config.get(key) not in (None, value):
             raise UserError(
-                f"{place}: {key} is {config[key]!r}, and only {value!r} can be run faithfully. "
-                "Choose a plain BERT model."
+                f"{place}: {key} is {config[key]!r}, and in a Hugging Face config only {value!r} "
+                "can be run faithfully. Choose a plain BERT model."
             )
     translated = {"vocab_size": 30522, "type_vocab_size": 2, "hidden_act": "gelu"}
     translated |= {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}

@@ -97,7 +97,7 @@ def guess_format(source: str, first_line: str) -> str:
 def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
     """What one line of input asks of a task."""
     parts = _json_parts(line, place) if is_json and line.strip() else None
-    if task in ("fill_mask", "tag"):  # their offsets count from the start of the line
+    if task in ("fill_mask", "tag", "generate"):  # these take the line just as it is
         if parts and len(parts) > 1:
             raise UserError(f"{place}: {task} takes one text, and not a pair.")
         return parts[0] if parts else line

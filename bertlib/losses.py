@@ -5,9 +5,10 @@ from collections.abc import Callable
 from bertlib.frameworks import tf
 
 
-def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
     """The loss [T] of `labels` [T] under float32 `logits` [T, words].
 
+    `smoothing` is the share of the target that is spread evenly over all words.
     On a CPU this takes a third of the time of TensorFlow's own op.
     """
     labels = tf.cast(labels, tf.int32)
@@ -17,12 +18,17 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     def losses(logits: tf.Tensor) -> tuple[tf.Tensor, Callable]:
         shifted = logits - tf.reduce_max(logits, axis=1, keepdims=True)
         label_scores = tf.gather_nd(shifted, places)
+        if smoothing:
+            label_scores += smoothing * (tf.reduce_mean(shifted, axis=1) - label_scores)
         with tf.control_dependencies([label_scores]):  # then exp can overwrite its input
             odds = tf.exp(shifted)
         totals = tf.reduce_sum(odds, axis=1)
 
         def backward(gradient: tf.Tensor) -> tf.Tensor:
-            return tf.tensor_scatter_nd_sub(odds * (gradient / totals)[:, None], places, gradient)
+            for_all = odds * (gradient / totals)[:, None]
+            if smoothing:
+                for_all -= gradient[:, None] * (smoothing / logits.shape[1])
+            return tf.tensor_scatter_nd_sub(for_all, places, gradient * (1 - smoothing))
 
         return tf.math.log(totals) - label_scores, backward
 

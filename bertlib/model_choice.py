@@ -18,7 +18,12 @@ from bertlib import (
 from bertlib.errors import UserError
 from bertlib.model_finder import FoundModel
 
-_ARCHITECTURE = (*config_checks.SIZES, "hidden_act")
+_ARCHITECTURE = (
+    *config_checks.SIZES,
+    "num_decoder_layers",
+    "hidden_act",
+    "position_embedding_type",
+)
 _SHAPES = tuple(key for key in config_checks.SIZES if key != "num_attention_heads")
 _ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
 
@@ -41,23 +46,32 @@ class ModelRequest:
 
 
 class ModelChoice:
-    """Flags come first, then what lies in the output folder, then what lies by the weights."""
+    """Flags come first, then what lies in the output folder, then what lies by the weights.
 
-    def __init__(self, flags: cli.Flags | ModelRequest, config_class: Any) -> None:
+    A script whose flags set keys of the config gives those as `config_flags`. It then needs no
+    config file: the vocabulary and the defaults of `config_class` do.
+    """
+
+    def __init__(
+        self,
+        flags: cli.Flags | ModelRequest,
+        config_class: Any,
+        config_flags: dict[str, Any] | None = None,
+    ) -> None:
         if not isinstance(flags, ModelRequest):
             flags = ModelRequest.from_flags(flags)
-        self._flags, self._config_class = flags, config_class
+        self._flags, self._config_class, self._config_flags = flags, config_class, config_flags
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
         self.source = self.output if self.is_continued else self.initial
         self._models = [self.output] if self.is_continued else []
         self._models += [self.initial] if self.initial else []
-        self.config = self._choose_config()
         self.vocab_file = flags.vocab_file or next(
             (model.vocab_file for model in self._models if model.vocab_file), None
         )
         self.tokens = vocabulary.read_tokens(self.vocab_file) if self.vocab_file else None
+        self.config = self._choose_config()
         self._check_vocab()
 
     @property
@@ -97,20 +111,31 @@ class ModelChoice:
 
     def _read_config(self, path: str) -> Any:
         config = self._config_class.from_json_file(path)
-        config_checks.check(config.to_dict(), path)
+        config.check(path)
         return config
+
+    def _asked_config(self) -> tuple[Any, str]:
+        """The config, and where it comes from."""
+        stored = (model.config_file for model in self._models if model.config_file)
+        path = self._flags.bert_config_file or next(stored, None)
+        if path is None and self.source:
+            raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+        if path is None and (self._config_flags is None or self.tokens is None):
+            cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
+            needed = "--bert_config_file" if self._config_flags is None else "--vocab_file"
+            raise UserError(f"{cause}. Give --init_checkpoint, or {needed} for random weights.")
+        if path and self._config_flags is None:
+            return self._read_config(path), path
+        config = self._config_class.from_json_file(path) if path else self._config_class(None)
+        vars(config).update(self._config_flags or {})
+        config.vocab_size = config.vocab_size or len(self.tokens or ())
+        place = f"{path} with the flags" if path and self._config_flags else path or "the flags"
+        config.check(place)
+        return config, place
 
     def _choose_config(self) -> Any:
         flag = self._flags.bert_config_file
-        path = flag or next((m.config_file for m in self._models if m.config_file), None)
-        if path is None:
-            if self.source:
-                raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
-            cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
-            raise UserError(
-                f"{cause}. Give --init_checkpoint, or --bert_config_file for random weights."
-            )
-        config = self._read_config(path)
+        config, path = self._asked_config()
 
         def compare(model: FoundModel, keys: tuple[str, ...]) -> str:
             if model.config_file is None or model.config_file == path:
@@ -129,9 +154,10 @@ class ModelChoice:
         if difference := compare(self.initial, _ARCHITECTURE):
             if self.is_continued:
                 raise self._another_model(f"in {self.initial.name}, {difference}")
+            cause = "--bert_config_file" if flag else "the flags for sizes"
             raise UserError(
                 f"{self.initial.name} is a model of another size or architecture: its {difference} "
-                f"as in {path}. Leave out --bert_config_file, or give the checkpoint's own."
+                f"as in {path}. Leave out {cause}, or give the checkpoint's own."
             )
         if not self.is_continued and (difference := compare(self.initial, _ARITHMETIC)):
             console.warn(f"In {self.initial.name}, {difference}. The run follows {path}.")
@@ -194,7 +220,7 @@ class ModelChoice:
 
     def length_limit(self, given: int | None, default: int) -> int:
         """The given limit, which the model must allow, or as much of the default as it allows."""
-        most = self.config.max_position_embeddings
+        most = self.config.length_limit()
         if given is not None and not 3 <= given <= most:
             raise UserError(
                 f"--max_seq_length is {given}, but the model's max_position_embeddings is {most}. "

@@ -12,7 +12,7 @@ _SEGMENT_NAMES = ("segment_ids", "token_type_ids", "input_type_ids")
 
 
 def read_inputs(
-    inputs: Mapping[str, tf.Tensor], max_length: int
+    inputs: Mapping[str, tf.Tensor], max_length: float
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Word ids, mask and segment ids, each int32 [B, L]."""
     if not isinstance(inputs, Mapping) or "input_ids" not in inputs:

@@ -24,7 +24,9 @@ _FLAGS_THAT_LEAVE_TRAINING_ALONE = {
 
 
 @contextlib.contextmanager
-def start(flags: cli.Flags, config_class: Any) -> Iterator["Run"]:
+def start(
+    flags: cli.Flags, config_class: Any, config_flags: dict[str, Any] | None = None
+) -> Iterator["Run"]:
     """The run that the flags describe. Inside, TensorFlow's failures become short messages."""
     cli.require(flags, "output_dir")
     tf.get_logger().setLevel("ERROR")
@@ -36,7 +38,7 @@ def start(flags: cli.Flags, config_class: Any) -> Iterator["Run"]:
             stack.enter_context(lock.training_lock(flags.output_dir))
             checkpoints.remove_unfinished(flags.output_dir)
         try:
-            yield Run(flags, devices, ModelChoice(flags, config_class))
+            yield Run(flags, devices, ModelChoice(flags, config_class, config_flags))
             devices.from_each_worker(0)  # a worker that left early would look dead to the chief
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise UserError(
@@ -71,16 +73,21 @@ class Run:
         compiles = devices.device_type == "GPU" if flags.jit_compile is None else flags.jit_compile
         self.shapes = Shapes(flags.max_seq_length, compiles or is_tpu, is_tpu)
 
+    def stored_settings(self) -> dict[str, Any]:
+        """The flags that the model was trained with, as far as they are known."""
+        record = self.choice.record
+        return record.get("flags", {}) | {key: record[key] for key in {"objective"} & record.keys()}
+
     def _inherit_settings(self) -> None:
         """A model's path alone is enough to use it. The original's commands keep their defaults."""
         flags = self.flags
-        stored = self.choice.record.get("flags", {})
+        stored = self.stored_settings()
         if flags.do_train and not self.choice.is_continued:
             stored = {}
         names = ["objective"]
         if not flags.bert_config_file:
             names += ["max_seq_length", "max_predictions_per_seq"]
-            most = self.config.max_position_embeddings
+            most = self.config.length_limit()
             stored = {"max_seq_length": min(flags.max_seq_length, most)} | stored
         for name in names:
             if name in flags and not flags[name].present and stored.get(name):
@@ -89,7 +96,7 @@ class Run:
                 flags[name].value = stored[name]
 
     def _check_sizes(self) -> None:
-        flags, limit = self.flags, self.config.max_position_embeddings
+        flags, limit = self.flags, self.config.length_limit()
         if flags.max_seq_length > limit:
             raise UserError(
                 f"--max_seq_length is {flags.max_seq_length}, beyond the model's "

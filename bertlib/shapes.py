@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from bertlib.frameworks import tf
 
 TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
+_TRIMMED = (*TOKEN_FEATURES, "target_ids", "target_mask", "next_ids")
 _STATIC_WIDTHS = 4
 
 
@@ -24,9 +25,11 @@ class Shapes:
     def trim(self, batch: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Cuts off the columns that hold only padding."""
         mask = tf.cast(batch["input_mask"], tf.int32)
+        if "target_mask" in batch:  # one width for both keeps the number of shapes small
+            mask = tf.maximum(mask, tf.cast(batch["target_mask"], tf.int32))
         longest = tf.reduce_max(mask * tf.range(1, tf.shape(mask)[1] + 1))
         width = self.width_for(tf.maximum(longest, 1))
         return {
-            name: values[:, :width] if name in TOKEN_FEATURES else values
+            name: values[:, :width] if name in _TRIMMED else values
             for name, values in batch.items()
         }

@@ -26,7 +26,9 @@ class Definer:
         absl_flags.DEFINE_integer(name, default, help_text, flag_values=self._flags)
         self._check(name, least, math.inf)
 
-    def number(self, name: str, default: float, help_text: str, most: float = math.inf) -> None:
+    def number(
+        self, name: str, default: float | None, help_text: str, most: float = math.inf
+    ) -> None:
         absl_flags.DEFINE_float(name, default, help_text, flag_values=self._flags)
         self._check(name, 0, most)
 
@@ -87,18 +89,22 @@ def define_training_flags(define: Definer) -> None:
     define.count("eval_steps", 0, "Evaluate every so many training steps; 0 for never.", least=0)
 
 
-def define_fine_tuning_flags(define: Definer) -> None:
-    define_training_flags(define)
+def define_prediction_flags(define: Definer) -> None:
     define.switch("do_predict", False, "Write predictions for the test data.")
     define.count("predict_batch_size", 8, "Full-length examples predicted at once.")
-    define.number("num_train_epochs", 3.0, "Passes over the training data.")
-    define.number("warmup_proportion", 0.1, "Share of the steps spent warming up.", most=1)
     define.count(
         "early_stopping_patience",
         0,
         "With --eval_steps, stop after so many evaluations without a new best; 0 for never.",
         least=0,
     )
+
+
+def define_fine_tuning_flags(define: Definer) -> None:
+    define_training_flags(define)
+    define_prediction_flags(define)
+    define.number("num_train_epochs", 3.0, "Passes over the training data.")
+    define.number("warmup_proportion", 0.1, "Share of the steps spent warming up.", most=1)
     define.count("freeze_layers", 0, "Keep the embeddings and so many lower layers fixed.", least=0)
 
 

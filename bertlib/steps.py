@@ -1,7 +1,7 @@
 """The traced functions that do a run's arithmetic: a training step, and a forward pass."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,14 @@ def _sum_over_replicas(values: Any) -> Any:
         return values
     # The identity puts a value that all replicas share on this replica's device.
     return context.all_reduce("SUM", tf.nest.map_structure(tf.identity, values))
+
+
+def require_finite(outputs: Iterable[np.ndarray]) -> None:
+    if not all(np.isfinite(values).all() for values in outputs):
+        raise UserError(
+            "The model's outputs are not finite. Its weights may come from a run that "
+            "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+        )
 
 
 class TrainStep:
@@ -91,7 +99,7 @@ class TrainStep:
         loss, gradients = self._accumulate(batch, weights, step, loss_scale)
         loss, must_stop, *gradients = _sum_over_replicas([loss, must_stop, *gradients])
         rate = self._schedule(step)
-        norm = self._compiled_update(gradients, rate, loss_scale)
+        norm = self._compiled_update(gradients, rate, step, loss_scale)
         return tf.stack([loss, norm, rate, must_stop])
 
     def _accumulate(
@@ -133,7 +141,7 @@ class TrainStep:
         ]
 
     def _update(
-        self, gradients: list[tf.Tensor], rate: tf.Tensor, loss_scale: tf.Tensor
+        self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor, loss_scale: tf.Tensor
     ) -> tf.Tensor:
         if self.scales_loss:
             gradients = [gradient / loss_scale for gradient in gradients]
@@ -142,7 +150,7 @@ class TrainStep:
         def apply() -> None:
             clipped = self._optimizer.clip(gradients, norm)
             for gradient, variable in zip(clipped, self._variables, strict=True):
-                self._optimizer.update_step(gradient, variable, rate)
+                self._optimizer.update_step(gradient, variable, rate, step)
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
@@ -180,11 +188,7 @@ class ForwardPass:
         if key not in self._functions:
             self._functions[key] = tf.function(self._on_all_replicas, [signature], autograph=False)
         outputs = {name: v.numpy()[:rows] for name, v in self._functions[key](batch).items()}
-        if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise UserError(
-                "The model's outputs are not finite. Its weights may come from a run that "
-                "diverged, or overflow 16 bits. Use another checkpoint, or float32."
-            )
+        require_finite(outputs.values())
         return outputs
 
     def _on_all_replicas(self, batch: Tensors) -> Tensors:

@@ -21,6 +21,6 @@ class TokenModel(TaskModel):
 
         An unpadded mode computes it only where `is_needed` [B, L], by default at all real tokens.
         """
-        ids, mask, _ = read_inputs(inputs, self.config.max_position_embeddings)
+        ids, mask, _ = read_inputs(inputs, self.config.length_limit())
         positions = ops.zeros_like(ids) + ops.arange(ops.shape(ids)[1], dtype="int32")
         return self.bert.encode(inputs, mode, positions, mask if is_needed is None else is_needed)

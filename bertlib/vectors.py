@@ -25,6 +25,10 @@ def text_vectors(
     """[B, layers * H]. The mean and the maximum take in [CLS] and [SEP], but no padding."""
     if pooling == "pooler":
         return bert.pool(batch, mode)
+    if pooling == "cls" and bert.config.is_decoder:
+        raise UserError(
+            "In a causal model [CLS] sees none of the text. Choose --pooling=mean or =pooler."
+        )
     if pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
         return bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
     tokens = token_vectors(bert, layers, batch, mode)

@@ -15,6 +15,10 @@ from bertlib.errors import UserError
 
 DATA_SUFFIX = ".data-00000-of-00001"
 MOMENT_SUFFIXES = ("/adam_m", "/adam_v")
+# Not any name in a layer will do, since other optimizers' moments may lie beside the weights.
+_SIGN_OF_SIZE = re.compile(
+    r"(bert|transformer)/((en|de)coder/layer_.*/kernel|embeddings/position_embeddings)"
+)
 
 
 class DamagedCheckpoint(UserError):
@@ -104,7 +108,7 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 
 def is_encoder(name: str) -> bool:
-    return bool(re.search(r"/(embeddings|encoder)/", name))
+    return bool(re.search(r"/(embeddings|encoder|decoder/layer_\d+)/", name))
 
 
 def load_into(
@@ -127,15 +131,14 @@ def load_into(
     surplus = [
         name
         for name in weights.model_names()
-        if name.startswith("bert/encoder/layer_") and name not in variables
-        if name.endswith("/kernel")  # other optimizers' moments may lie beside the weights
+        if _SIGN_OF_SIZE.fullmatch(name) and name not in variables
     ]
     for names, verb in ((missing, "lacks"), (surplus, "has, beyond the config,")):
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise UserError(
                 f"{weights.path} is a model of another size or architecture: it {verb} "
-                f"{', '.join(names[:3])}{more}. Use a BERT checkpoint with its own config."
+                f"{', '.join(names[:3])}{more}. Use a fitting checkpoint with its own config."
             )
     for name in wanted:
         variables[name].assign(np.asarray(weights.read(name), np.float32))

@@ -1,0 +1,241 @@
+"""The encoder-decoder of "Attention Is All You Need", from the layers of modeling.py.
+
+Shapes are as in modeling.py. S is the padded length of the sources, and L that of the targets.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import modeling
+from bertlib import config_checks, decoder_steps, search
+from bertlib.dropout import make_key
+from bertlib.errors import UserError
+from bertlib.frameworks import keras, ops, tf
+from bertlib.layers import ScopedLayer
+from bertlib.layout import Layout
+from bertlib.losses import cross_entropy
+from bertlib.mode import Mode
+from bertlib.model_inputs import read_inputs
+from bertlib.task_model import TaskModel, Tensors
+
+
+@dataclasses.dataclass(eq=False)
+class Seq2SeqConfig(modeling.BertConfig):
+    """By default the paper's base size. `num_hidden_layers` counts the encoder's layers."""
+
+    hidden_size: int = 512
+    num_hidden_layers: int = 6
+    num_attention_heads: int = 8
+    intermediate_size: int = 2048
+    hidden_act: str = "relu"
+    attention_probs_dropout_prob: float = 0.0
+
+    _: dataclasses.KW_ONLY
+    num_decoder_layers: int = 6
+    layer_norm_eps: float = 1e-6
+    position_embedding_type: str = "sinusoidal"
+    is_encoder_decoder: bool = True
+
+    def check(self, place: str) -> None:
+        config_checks.check(self.to_dict(), place, is_encoder_decoder=True)
+
+
+class DecoderLayer(modeling.TransformerLayer):
+    """An encoder's layer, with one more block in the middle, which looks at the source."""
+
+    def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
+        super().__init__(config, scope)
+        self.cross_attention = modeling.AttentionLayer(config, f"{scope}/cross_attention/source")
+        self.cross_output = modeling.ResidualOutput(
+            config, f"{scope}/cross_attention/output", config.hidden_size
+        )
+
+    def call(  # type: ignore[override]
+        self,
+        tokens: tf.Tensor,  # [T, H]
+        source: tf.Tensor | None,  # the encoder's output; None once its keys and values are cached
+        causal_mask: tf.Tensor,  # [B, L, L]
+        *,
+        layout: Layout,
+        source_layout: Layout,
+        mode: Mode,
+    ) -> tf.Tensor:
+        context = self.attention(
+            tokens, tokens, causal_mask, from_layout=layout, to_layout=layout, mode=mode
+        )
+        tokens = self.attention_output(context, tokens, mode=mode)
+
+        source_mask = source_layout.mask[:, None, :]  # [B, 1, S]
+        context = self.cross_attention(
+            tokens, source, source_mask, from_layout=layout, to_layout=source_layout, mode=mode
+        )
+        tokens = self.cross_output(context, tokens, mode=mode)
+        return self.final_output(self.intermediate(tokens, mode=mode), tokens, mode=mode)
+
+
+class SharedEmbedding(ScopedLayer):
+    """One table of words for the source, the target and the output."""
+
+    def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
+        super().__init__(scope)
+        self.lookup = modeling.EmbeddingLookup(config, scope)  # scales by the root of the width
+        self.dropout_rate = config.hidden_dropout_prob
+
+    def call(
+        self, ids: tf.Tensor, *, layout: Layout, side: str, mode: Mode, first: tf.Tensor | int = 0
+    ) -> tf.Tensor:
+        """`ids` [B, L], which begin at the position `first`, to [T, H]."""
+        words = self.lookup(layout.from_rows(ids))
+        table = modeling.sinusoidal_position_encoding(first + layout.length, words.shape[-1])
+        summed = words + self.cast(tf.gather(table, first + layout.positions()))
+        return mode.dropout(summed, self.dropout_rate, f"{self.scope}/{side}")
+
+    def logits(self, tokens: tf.Tensor) -> tf.Tensor:
+        """[T, H] to [T, words]."""
+        scores = tf.matmul(tokens, self.cast(self.lookup.table), transpose_b=True)
+        return ops.cast(scores, "float32")
+
+
+@keras.saving.register_keras_serializable("bert")
+class Seq2SeqModel(TaskModel):
+    """Call it on a dict of `input_ids` [B, S] and `target_ids` [B, L], with an optional
+    `input_mask` and `target_mask`. It gives logits [B, L, words] for the token that follows each
+    of `target_ids`, which therefore begin with a start token.
+
+    The training loop also gives it `next_ids` [B, L], the tokens that do follow.
+    """
+
+    def __init__(
+        self,
+        config: Seq2SeqConfig | Mapping[str, Any],
+        label_smoothing: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        keys = config.to_dict() if isinstance(config, modeling.BertConfig) else config
+        self.config = config = Seq2SeqConfig.from_dict(keys)
+        config.check("The config")
+        self.label_smoothing = label_smoothing
+        self.embedding = SharedEmbedding(config, "transformer/embeddings")
+        self.encoder = modeling.TransformerModel(config, "transformer/encoder")
+        self.decoder = [
+            DecoderLayer(config, f"transformer/decoder/layer_{index}")
+            for index in range(config.num_decoder_layers)
+        ]
+        self.dropout_seeds = keras.random.SeedGenerator()
+        self.finish_building()
+
+    def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
+        mode = Mode(dropout_key=make_key(self.dropout_seeds.next()) if training else None)
+        logits, layout = self.logits(inputs, mode)
+        return layout.to_rows(logits)
+
+    def encode(self, inputs: Tensors, mode: Mode) -> tuple[tf.Tensor, Layout]:
+        """The source's tokens [T, H], and where they lie."""
+        ids, mask, _ = read_inputs(inputs, self.config.length_limit())
+        layout = mode.layout(mask)
+        tokens = self.embedding(ids, layout=layout, side="source", mode=mode)
+        return self.encoder(tokens, layout=layout, last_layout=layout, mode=mode)[-1], layout
+
+    def decode(
+        self,
+        ids: tf.Tensor,  # [B, L]
+        mask: tf.Tensor,  # [B, cached + L]: the tokens in the mode's cache come before `ids`
+        source: tf.Tensor | None,
+        source_layout: Layout,
+        mode: Mode,
+    ) -> tuple[tf.Tensor, Layout]:
+        """The target's tokens [T, H], and where they lie."""
+        cached = ops.shape(mask)[1] - ops.shape(ids)[1]
+        layout = mode.layout(mask[:, cached:])
+        tokens = self.embedding(ids, layout=layout, side="target", mode=mode, first=cached)
+        causal_mask = modeling.create_causal_mask(layout.to_rows(layout.positions() + cached), mask)
+        for layer in self.decoder:
+            tokens = layer(
+                tokens, source, causal_mask, layout=layout, source_layout=source_layout, mode=mode
+            )
+        return tokens, layout
+
+    def logits(self, inputs: Tensors, mode: Mode) -> tuple[tf.Tensor, Layout]:
+        """[T, words] for the target's tokens, and where those lie."""
+        source, source_layout = self.encode(inputs, mode)
+        if "target_ids" not in inputs:
+            raise UserError("The inputs lack target_ids. To make up a target, use a Generator.")
+        ids = ops.cast(inputs["target_ids"], "int32")
+        mask = inputs.get("target_mask", ops.ones_like(ids))
+        tokens, layout = self.decode(ids, mask, source, source_layout, mode)
+        return self.embedding.logits(tokens), layout
+
+    def attention_probabilities(self, inputs: Tensors) -> dict[str, list[tf.Tensor]]:
+        """For "encoder", "decoder" and "cross", each layer's [B, N, queries, keys]."""
+        found: dict[str, tf.Tensor] = {}
+        self.logits(inputs, Mode(attention=found))
+        return {
+            "encoder": [found[layer.attention.scope] for layer in self.encoder.stack],
+            "decoder": [found[layer.attention.scope] for layer in self.decoder],
+            "cross": [found[layer.cross_attention.scope] for layer in self.decoder],
+        }
+
+    def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
+        logits, layout = self.logits(batch, mode)
+        losses = cross_entropy(layout.from_rows(batch["next_ids"]), logits, self.label_smoothing)
+        return {"tokens": ops.sum(_sum_by_row(losses, layout))}
+
+    def loss_weights(self, batch: Tensors) -> Tensors:
+        return {"tokens": ops.sum(ops.cast(batch["target_mask"], "float32"))}
+
+    def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
+        """For each row, the sums of its losses, unsmoothed, and of its right guesses."""
+        logits, layout = self.logits(batch, mode)
+        next_ids = layout.from_rows(batch["next_ids"])
+        is_right = ops.cast(ops.argmax(logits, axis=1) == next_ids, "float32")
+        return {
+            "loss": _sum_by_row(cross_entropy(next_ids, logits), layout),
+            "accuracy": _sum_by_row(is_right, layout),
+        }
+
+    def head_record(self) -> dict[str, Any]:
+        return {"task": "translation"}
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"label_smoothing": self.label_smoothing}
+
+
+def _sum_by_row(values: tf.Tensor, layout: Layout) -> tf.Tensor:
+    return ops.sum(ops.where(layout.mask, layout.to_rows(values), 0.0), axis=1)
+
+
+class Generator:
+    """Writes a target for each source, a token at a time. `banned_ids` are never written."""
+
+    def __init__(
+        self, model: Seq2SeqModel, start_id: int, end_id: int, banned_ids: Collection[int] = ()
+    ) -> None:
+        self._steps = decoder_steps.DecoderSteps(model, start_id, banned_ids)
+        self._end_id = end_id
+
+    def __call__(
+        self,
+        sources: Sequence[Sequence[int]],
+        beam_size: int = 4,
+        length_penalty: float = 0.6,
+        extra_length: int = 50,
+        use_cache: bool = True,
+    ) -> list[list[int]]:
+        """The ids between the start and the end, at most `extra_length` more than the source's.
+
+        The sources run as one batch. A `beam_size` of 1 takes the likeliest token at each step.
+        Without the cache, each step computes the whole target again, to the same result.
+        """
+        if beam_size < 1:
+            raise UserError(f"beam_size is {beam_size}, but must be at least 1.")
+        if not len(sources):
+            return []
+        step = (self._steps.cached if use_cache else self._steps.uncached)(sources)
+        limits = np.array([len(source) + extra_length for source in sources])
+        if beam_size == 1:
+            return search.one_by_one(step, limits, self._end_id)
+        return search.beam(step, limits, self._end_id, beam_size, length_penalty)
