@@ -84,14 +84,13 @@ class Translator:
     def translate_encoded(self, lines: EncodedLines) -> list[str]:
         lines.require_translatable()
         texts = [""] * len(lines)
-        with console.progress(np.count_nonzero(lines.lengths), "lines") as bar:
+        with console.progress(int(np.count_nonzero(lines.lengths)), "lines") as bar:
             for numbers in parallel_text.like_lengths(lines, self.batch_size * _TOKENS_A_ROW):
                 sources = [[*lines[number], self._end_id] for number in numbers]
                 targets = self.generator(sources, self.beam_size, self.length_penalty)
                 for number, ids in zip(numbers, targets, strict=True):
-                    texts[number] = detokenizing.detokenize(
-                        self.tokenizer.convert_ids_to_tokens(ids)
-                    )
+                    pieces = self.tokenizer.convert_ids_to_tokens(ids)
+                    texts[number] = detokenizing.detokenize(pieces)
                 bar.update(len(numbers))
         return texts
 
@@ -104,7 +103,9 @@ class _ToTranslate(NamedTuple):
 def _read_pairs(run: runs.Run, kind: str, tokenizer: Any) -> tuple[EncodedLines, Pairs]:
     flags, names = run.flags, (f"{kind}_source_file", f"{kind}_target_file")
     cli.require(flags, *names)
-    source, target = (parallel_text.read(flags[n].value, tokenizer, flags.encoding) for n in names)
+    source, target = (
+        parallel_text.read(getattr(flags, n), tokenizer, flags.encoding) for n in names
+    )
     pairs = Pairs(source, target, tokenizer, flags.max_seq_length)
     run.record["train_data" if kind == "train" else "dev_data"] = pairs.summary()
     return source, pairs

@@ -20,7 +20,9 @@ from benchmarks.arithmetic import TRAINING_PASSES, forward_flops
 from benchmarks.measuring import MARK, Job
 
 ROOT = Path(__file__).resolve().parent.parent
-PEER_PACKAGES = ["torch==2.13.0", "transformers", "tokenizers", "onnxruntime", "onnx", "onnxscript"]
+PEER_PACKAGES = ["torch==2.13.0", "transformers", "onnxruntime", "onnx", "onnxscript"]
+# transformers holds this package back to an older and much slower release, so it goes apart.
+TOKENIZERS = "tokenizers>=1.0"
 MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert-base-uncased"}
 WORKS = ["tiny", "base", "pretrain", "predict", "long", "english", "other", "records"]
 SEED = 1
@@ -67,6 +69,13 @@ class Bench:
             subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
             (environment / "installed").touch()
         return python
+
+    def _install_tokenizers(self) -> str:
+        folder = self.folder / "tokenizers"
+        if not (self.options.no_peers or folder.exists()):
+            install = [self.peer_python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+            subprocess.run([*install, "--target", folder, TOKENIZERS], check=True)
+        return str(folder)
 
     def run(self, job: Job, is_peer: bool = False) -> dict[str, float]:
         shutil.rmtree(self.folder / "output", ignore_errors=True)
@@ -198,11 +207,12 @@ class Bench:
     def _tokenizing(self, text: Path) -> list[Contender]:
         pipeline = huggingface_hub.hf_hub_download(MODELS["base"], "tokenizer.json")
         job = {"kind": "tokenize", "text": str(text), "tokenizer_json": pipeline}
+        peer = {"kind": "tokenizers_encode", "packages": self._install_tokenizers()}
         return [
             Contender("This port, `encode_flat`", job | {"method": "encode_flat"}),
             Contender("This port, `encode_batch`", job | {"method": "encode_batch"}),
             Contender("FastBertTokenizer (inexact)", job | {"kind": "fast_bert_tokenizer"}),
-            Contender("tokenizers", job | {"kind": "tokenizers_encode"}, True),
+            Contender("tokenizers", job | peer, True),
         ]
 
     def english(self) -> tuple[str, list[Contender]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -115,11 +116,11 @@ def onnx_predict(job: Job) -> None:
 
 
 def tokenizers_encode(job: Job) -> None:
+    sys.path.insert(0, job["packages"])
     import tokenizers
 
-    peer = tokenizers.Tokenizer.from_file(job["tokenizer_json"])
-    encode = getattr(peer, "encode_batch_fast", peer.encode_batch)  # the one without offsets
-    time_tokenizer(job, lambda lines: encode(lines, add_special_tokens=False))
+    peer = tokenizers.Tokenizer.from_file(job["tokenizer_json"]).compile()
+    time_tokenizer(job, lambda lines: peer.encode_batch(lines, add_special_tokens=False))
 
 
 if __name__ == "__main__":

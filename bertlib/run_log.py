@@ -11,9 +11,8 @@ from tqdm import tqdm
 
 from bertlib import console, files
 from bertlib.frameworks import tf
+from bertlib.log_reading import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
-TRAIN_LOG_NAME = "train_log.jsonl"
-EVAL_LOG_NAME = "eval_log.jsonl"
 _SUMMARY_STEPS = 10
 _FLUSH_SECONDS = 5
 _REMOTE_FLUSH_SECONDS = 300  # appending to an object uploads it again
