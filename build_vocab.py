@@ -19,6 +19,7 @@ from bertlib import (
     huggingface,
     model_finder,
     model_folder,
+    shared_flags,
     vocab_extension,
     vocab_learning,
     vocabulary,
@@ -36,11 +37,11 @@ MODEL_SIZES = {
     "large": (24, 1024),
 }
 _HEAD_SIZE = 64
-_LEARNING_FLAGS = ("vocab_size", "model_size")
+_LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
 _EXTENDING_FLAGS = ("num_new_words", "new_words_file", "vocab_file", "bert_config_file")
 
 
-def named_config(model_size: str, vocab_size: int) -> dict[str, Any]:
+def named_config(model_size: str, vocab_size: int, initializer_range: float = 0.02) -> dict[str, Any]:
     """The content of a bert_config.json for one of MODEL_SIZES."""
     import modeling  # here, since it starts TensorFlow
 
@@ -52,6 +53,7 @@ def named_config(model_size: str, vocab_size: int) -> dict[str, Any]:
         num_attention_heads=hidden_size // _HEAD_SIZE,
         intermediate_size=4 * hidden_size,
         type_vocab_size=2,
+        initializer_range=initializer_range,
     ).to_dict()
 
 
@@ -69,7 +71,9 @@ def _learn_vocabulary(flags: cli.Flags) -> None:
     if do_lower_case and (damage := counts.lower_casing_damage()):
         console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
     tokens = vocab_learning.learn(counts.words, flags.vocab_size, flags.min_count)
-    config = named_config(flags.model_size, len(tokens)) if flags.model_size else None
+    config = None
+    if flags.model_size:
+        config = named_config(flags.model_size, len(tokens), flags.initializer_range)
     _write_vocabulary(flags.output_dir, tokens, config, do_lower_case)
 
     console.say(
@@ -187,6 +191,9 @@ def define_flags(flags: cli.Flags) -> None:
         flag_values=flags,
         case_sensitive=False,
     )
+    shared_flags.Definer(flags).number(
+        "initializer_range", 0.02, "In that config, the spread of fresh weights.", most=1
+    )
 
     string("init_checkpoint", help="A model to extend: a checkpoint, a folder or a hub name.")
     integer("num_new_words", 1000, "How many of the corpus's words to add to the model.")
@@ -203,6 +210,8 @@ def run(flags: cli.Flags) -> None:
         if flags[name].present:
             need = "cannot go with" if flags.init_checkpoint else "needs"
             raise UserError(f"--{name} {need} --init_checkpoint, the model to extend. See --help.")
+    if flags["initializer_range"].present and not flags.model_size:
+        raise UserError("--initializer_range goes into the config. Give --model_size too.")
     if flags.init_checkpoint:
         _extend_model(flags)
     else:

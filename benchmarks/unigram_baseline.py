@@ -15,8 +15,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("training_records", "held_out_records", "vocab_file"):
         parser.add_argument(name)
-    parser.add_argument("--max_seq_length", type=int, default=64)
-    parser.add_argument("--max_predictions_per_seq", type=int, default=10)
+    parser.add_argument("--max_seq_length", type=int, default=32)
+    parser.add_argument("--max_predictions_per_seq", type=int, default=5)
     parser.add_argument("--held_out_count", type=int, default=800, help="as 100 batches of 8")
     options = parser.parse_args()
 

@@ -16,17 +16,21 @@ shift 2
 : "${MODEL_SIZE:=tiny}"
 : "${VOCAB_SIZE:=8000}"
 : "${LOWER_CASE:=true}"
-: "${LENGTH:=64}"
+: "${LENGTH:=32}"
 : "${SHARDS:=8}"
-: "${STEPS:=3000}"
-: "${LEARNING_RATE:=2e-3}"
+: "${STEPS:=4000}"
+if [ "$MODEL_SIZE" = tiny ]; then
+  # From BERT's 0.02, so narrow a model stays long at guessing the commonest words.
+  : "${INITIALIZER_RANGE:=0.08}" "${LEARNING_RATE:=2e-3}"
+fi
+: "${INITIALIZER_RANGE:=0.02}" "${LEARNING_RATE:=1e-4}"
 
 vocab=$out/vocabulary/vocab.txt
 lengths=("--max_seq_length=$LENGTH" "--max_predictions_per_seq=$(((LENGTH * 15 + 99) / 100))")
 
 # The vocabulary takes a while to learn, so a stamp tells whether it is the one asked for.
 learning=("--input_file=$corpus" "--vocab_size=$VOCAB_SIZE" "--model_size=$MODEL_SIZE"
-  "--do_lower_case=$LOWER_CASE")
+  "--initializer_range=$INITIALIZER_RANGE" "--do_lower_case=$LOWER_CASE")
 stamp=$out/vocabulary/.learned
 if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "${learning[*]}" ]; then
   show_and_run build_vocab.py "${learning[@]}" "--output_dir=$out/vocabulary"
@@ -49,5 +53,5 @@ fi
 show_and_run run_pretraining.py "--input_file=$out/records/train-*" "--vocab_file=$vocab" \
   "--bert_config_file=$out/vocabulary/bert_config.json" "--output_dir=$out/model" \
   --do_train --do_eval --dynamic_masking "${lengths[@]}" "--num_train_steps=$STEPS" \
-  "--num_warmup_steps=$((STEPS / 10))" "--learning_rate=$LEARNING_RATE" \
+  "--num_warmup_steps=$((STEPS / 5))" "--learning_rate=$LEARNING_RATE" \
   ${evaluation[@]+"${evaluation[@]}"} "$@"

@@ -117,10 +117,10 @@ def test_later_commands_keep_a_casing_that_the_tokens_do_not_show(flags, tmp_pat
     ],
 )
 def test_a_named_size_gets_a_matching_config(flags, name, sizes):
-    run(script, **flags, model_size=name)
+    run(script, **flags, model_size=name, initializer_range=0.05)
     config = modeling.BertConfig.from_json_file(flags["output_dir"] / "bert_config.json")
     keys = ["num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size"]
-    assert [getattr(config, key) for key in keys] == sizes
+    assert [getattr(config, key) for key in keys] == sizes and config.initializer_range == 0.05
     assert (config.vocab_size, config.type_vocab_size) == (len(tokens_in(flags["output_dir"])), 2)
 
 
