@@ -41,7 +41,9 @@ _LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
 _EXTENDING_FLAGS = ("num_new_words", "new_words_file", "vocab_file", "bert_config_file")
 
 
-def named_config(model_size: str, vocab_size: int, initializer_range: float = 0.02) -> dict[str, Any]:
+def named_config(
+    model_size: str, vocab_size: int, initializer_range: float = 0.02
+) -> dict[str, Any]:
     """The content of a bert_config.json for one of MODEL_SIZES."""
     import modeling  # here, since it starts TensorFlow
 

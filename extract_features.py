@@ -152,7 +152,7 @@ def _load_encoder(flags: cli.Flags, choice: ModelChoice) -> modeling.BertModel:
 
     def load(stored: weights.Weights) -> None:
         if flags.pooling == "pooler":
-            vectors.require_pooler(stored.shapes, flags.init_checkpoint)
+            vectors.require_pooler(stored.shapes, choice.record, flags.init_checkpoint)
         weights.load_into(by_checkpoint_name(bert.weights), stored)
 
     choice.require_initial().read(load)

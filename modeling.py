@@ -150,16 +150,21 @@ def sinusoidal_position_encoding(length: int | tf.Tensor, width: int) -> tf.Tens
     return tf.cast(tf.sin(angles + is_cosine * math.pi / 2), tf.float32)
 
 
+def _spread_and_scale(config: BertConfig) -> tuple[float, float]:
+    """How widely a fresh table of embeddings spreads, and what its rows are multiplied by."""
+    if config.position_embedding_type == "sinusoidal":
+        # Sines and cosines are of size 1, and would drown vectors that start out smaller.
+        return config.hidden_size**-0.5, config.hidden_size**0.5
+    return config.initializer_range, 1.0
+
+
 class EmbeddingLookup(ScopedLayer):
     """Word ids [T] to vectors [T, H]."""
 
     def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
         super().__init__(scope, name="embedding_lookup")
         shape = (config.vocab_size, config.hidden_size)
-        spread, self.scale = config.initializer_range, 1.0
-        if config.position_embedding_type == "sinusoidal":
-            # Sines and cosines are of size 1, and would drown words that start out smaller.
-            spread, self.scale = config.hidden_size**-0.5, config.hidden_size**0.5
+        spread, self.scale = _spread_and_scale(config)
         self.table = self.new_weight("word_embeddings", shape, create_initializer(spread))
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
@@ -172,7 +177,8 @@ class EmbeddingPostprocessor(ScopedLayer):
 
     def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
         super().__init__(scope, name="embedding_postprocessor")
-        width, initializer = config.hidden_size, create_initializer(config.initializer_range)
+        spread, self.scale = _spread_and_scale(config)
+        width, initializer = config.hidden_size, create_initializer(spread)
         self.segment_table = self.new_weight(
             "token_type_embeddings", (config.type_vocab_size, width), initializer
         )
@@ -187,7 +193,8 @@ class EmbeddingPostprocessor(ScopedLayer):
     def call(
         self, words: tf.Tensor, segment_ids: tf.Tensor, *, layout: Layout, mode: Mode
     ) -> tf.Tensor:
-        summed = ops.cast(words, "float32") + tf.gather(self.segment_table.value, segment_ids)
+        segments = tf.gather(self.segment_table.value, segment_ids) * self.scale
+        summed = ops.cast(words, "float32") + segments
         if self.position_type == "absolute":
             summed += tf.gather(self.position_table.value, layout.positions())
         elif self.position_type == "sinusoidal":

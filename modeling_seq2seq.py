@@ -5,7 +5,7 @@ Shapes are as in modeling.py. S is the padded length of the sources, and L that 
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,6 +38,12 @@ class Seq2SeqConfig(modeling.BertConfig):
     layer_norm_eps: float = 1e-6
     position_embedding_type: str = "sinusoidal"
     is_encoder_decoder: bool = True
+
+    @classmethod
+    def from_dict(cls, json_object: Mapping[str, Any]) -> Self:
+        """Where only the encoder's layers are given, the decoder gets as many."""
+        layers = json_object.get("num_hidden_layers", cls.num_decoder_layers)
+        return super().from_dict({"num_decoder_layers": layers, **json_object})
 
     def check(self, place: str) -> None:
         config_checks.check(self.to_dict(), place, is_encoder_decoder=True)

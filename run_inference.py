@@ -133,7 +133,7 @@ class Predictor:
         if pooling not in (None, *vectors.POOLINGS):
             raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(vectors.POOLINGS)}.")
         if pooling == "pooler":
-            vectors.require_pooler(self._stored_names, self.name)
+            vectors.require_pooler(self._stored_names, self._choice.record, self.name)
         settings = sentence_settings.SentenceSettings(pooling) if pooling else self._own_settings
         pairs = [settings.prepare(pair) for pair in inference_input.as_pairs(texts)]
         length = self.max_seq_length

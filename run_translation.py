@@ -27,6 +27,7 @@ from bertlib import (
     detokenizing,
     files,
     fine_tuning,
+    huggingface,
     inference_input,
     output_paths,
     parallel_text,
@@ -162,7 +163,7 @@ def define_flags(flags: cli.Flags) -> None:
     base = modeling_seq2seq.Seq2SeqConfig
     for name, meaning in _CONFIG_FLAGS.items():
         define.count(name, None, f"{meaning} By default the model's, or {getattr(base, name)}.")
-    define.number("hidden_dropout_prob", None, "Dropout. By default the model's, or 0.1.", most=1)
+    define.number("hidden_dropout_prob", None, "Dropout. By default the config's, or 0.1.", most=1)
 
     flags.set_default("train_batch_size", 128)
     flags.set_default("learning_rate", None)
@@ -186,12 +187,28 @@ def _check_flags(flags: cli.Flags) -> None:
             console.warn(f"Only the loss will be reported. {bleu.MISSING}")
 
 
+def _settle_model(run: runs.Run) -> None:
+    """Gives the flags that follow the model their values, so that the run's record has them."""
+    flags, config, own_config = run.flags, run.config, run.choice.output.config_file
+    if own_config and not huggingface.read_config(own_config).get("is_encoder_decoder"):
+        raise run.another_task(f"{own_config} describes a BERT")
+    for name in (*_CONFIG_FLAGS, "hidden_dropout_prob"):
+        flags[name].value = getattr(config, name)
+    if flags.learning_rate is None:
+        flags.learning_rate = 1 / math.sqrt(config.hidden_size * flags.num_warmup_steps)
+    console.say(
+        f"The model has {config.num_hidden_layers} + {config.num_decoder_layers} layers of width "
+        f"{config.hidden_size}, with {config.hidden_act}."
+    )
+
+
 def run(flags: cli.Flags) -> None:
     _check_flags(flags)
     given = {name: flags[name].value for name in (*_CONFIG_FLAGS, "hidden_dropout_prob")}
     config_flags = {name: value for name, value in given.items() if value is not None}
     with runs.start(flags, modeling_seq2seq.Seq2SeqConfig, config_flags) as run:
         run.claim(TASK)
+        _settle_model(run)
         inputs = [flags[name].value for name in flags if name.endswith("_file")]
         outputs = ["eval_translations.txt"] * flags.do_eval + [
             "translations.txt"
@@ -210,8 +227,6 @@ def run(flags: cli.Flags) -> None:
             test_job = _prepare(run, test_source, flags.reference_file)
 
         peak, warmup = flags.learning_rate, flags.num_warmup_steps
-        if peak is None:
-            peak = 1 / math.sqrt(run.config.hidden_size * warmup)
         run.build(
             functools.partial(modeling_seq2seq.Seq2SeqModel, run.config, flags.label_smoothing),
             functools.partial(optimization.create_seq2seq_optimizer, peak, warmup),

@@ -1,6 +1,7 @@
 """BLEU, as the optional sacreBLEU package computes it."""
 
 import importlib.util
+import unicodedata
 from collections.abc import Sequence
 
 from bertlib import console
@@ -18,6 +19,7 @@ def scores(texts: Sequence[str], references: Sequence[str], tokenizer: str) -> d
     """The score as written and lower-cased, from 0 to 100. Shows the signature to cite."""
     from sacrebleu.metrics import BLEU
 
+    references = [unicodedata.normalize("NFC", line) for line in references]  # as the texts are
     results = {}
     for name, lowercase in (("eval_bleu", False), ("eval_bleu_lowercase", True)):
         metric = BLEU(lowercase=lowercase, tokenize=tokenizer, force=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from bertlib import characters
 
 _SPECIAL_TOKEN = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK|unused\d+)\]")
+_YEAR = re.compile(r"(1[5-9]|20)\d\d")
 _CLOSING = set(".,;:!?%…")
 _OPENING = set("¿¡$#„‚")
 _JOINING = set("-/_@‐")
@@ -72,7 +73,9 @@ def _clinging(before: str, word: str, after: str, open_quotes: set[str]) -> tupl
         (open_quotes.discard if is_closing else open_quotes.add)(kind)
         return is_closing, not is_closing
     if word in _IN_NUMBERS and before[-1:].isdigit() and after[:1].isdigit():
-        return True, word != "," or len(after) == 3 or len(before) == 1
+        if word == ",":  # 1,000, but 1, 2 and 3
+            return True, len(after) == 3 and len(before) <= 3
+        return True, not _YEAR.fullmatch(before)
     if word == "." and len(before) == len(after) == 1 and (before + after).isalpha():  # U.S.
         return True, True
     if word in _JOINING or _is_wide(word):

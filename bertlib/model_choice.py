@@ -24,7 +24,9 @@ _ARCHITECTURE = (
     "hidden_act",
     "position_embedding_type",
 )
-_SHAPES = tuple(key for key in config_checks.SIZES if key != "num_attention_heads")
+# The sizes that show in the shapes of any model's weights, and those that show in a plain BERT's.
+_SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
+_BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
 _ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
 
 
@@ -149,7 +151,8 @@ class ModelChoice:
                 raise self._another_model(f"its {difference} as in {path}")
         if self.initial is None:
             return config
-        if flag and not self.is_continued and compare(self.initial, _SHAPES):
+        shapes = _BERT_SHAPES if config.position_embedding_type == "absolute" else _SHAPES
+        if flag and not self.is_continued and compare(self.initial, shapes):
             return config  # the weights' shapes will show which of the two is theirs
         if difference := compare(self.initial, _ARCHITECTURE):
             if self.is_continued:

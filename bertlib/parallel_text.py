@@ -2,8 +2,9 @@
 
 import array
 import itertools
+import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,11 @@ class EncodedLines:
     def __init__(self, lines: Iterable[str], tokenizer: Any, name: str) -> None:
         self.name = name
         ids, lengths, lines = array.array("i"), array.array("q"), iter(lines)
+        form = _accent_form(tokenizer.vocab)
         while chunk := list(itertools.islice(lines, _CHUNK_LINES)):
-            chunk_ids, splits = tokenizer.encode_flat(chunk)
+            chunk_ids, splits = tokenizer.encode_flat(
+                unicodedata.normalize(form, line) for line in chunk
+            )
             ids.frombytes(chunk_ids.astype(np.int32).tobytes())
             lengths.extend(np.diff(splits).tolist())
         self.ids, self.lengths = np.array(ids, np.int32), np.array(lengths, np.int64)
@@ -56,6 +60,14 @@ class EncodedLines:
         ids = self.ids.take(self._starts[lines, None] + position, mode="clip")
         mask = (position <= lengths).astype(np.int32)
         return np.where(position < lengths, ids, end_id).astype(np.int32) * mask, mask
+
+
+def _accent_form(tokens: Collection[str]) -> str:
+    """Whether the vocabulary has "ä" as one character or two. The other would be [UNK]."""
+    return max(
+        ("NFC", "NFD"),
+        key=lambda form: sum(unicodedata.is_normalized(form, token) for token in tokens),
+    )
 
 
 def read(path: str, tokenizer: Any, encoding: str | None) -> EncodedLines:

@@ -3,9 +3,11 @@
 from collections.abc import Container, Sequence
 from typing import Any
 
+from bertlib import console
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.mode import Mode
+from bertlib.model_folder import Record
 from bertlib.task_model import Tensors
 
 POOLINGS = ["cls", "mean", "max", "pooler"]
@@ -26,9 +28,7 @@ def text_vectors(
     if pooling == "pooler":
         return bert.pool(batch, mode)
     if pooling == "cls" and bert.config.is_decoder:
-        raise UserError(
-            "In a causal model [CLS] sees none of the text. Choose --pooling=mean or =pooler."
-        )
+        raise UserError("In a causal model [CLS] sees none of the text. Choose --pooling=mean.")
     if pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
         return bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
     tokens = token_vectors(bert, layers, batch, mode)
@@ -41,6 +41,8 @@ def text_vectors(
     return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
-def require_pooler(stored_names: Container[str], name: str) -> None:
+def require_pooler(stored_names: Container[str], record: Record, name: str) -> None:
     if not all(f"bert/pooler/dense/{part}" in stored_names for part in ("kernel", "bias")):
         raise UserError(f"{name} has no pooler. Choose --pooling=mean or --pooling=cls.")
+    if record.get("objective") in ("mlm", "causal_lm"):
+        console.warn(f"The objective of {name}, {record['objective']}, does not train the pooler.")

@@ -98,6 +98,8 @@ def test_the_sinusoids_do_not_drown_the_words(width):
     word_effect = np.linalg.norm(same_word - other_words, axis=1).mean()
     position_effect = np.linalg.norm(same_word[0] - same_word[7])
     assert 1 < word_effect / position_effect < 4
+    second = model({"input_ids": [[4] * 8], "segment_ids": [[1] * 8]})["embedding_output"][0]
+    assert 0.5 < np.linalg.norm(second - same_word, axis=1).mean() / word_effect < 2
 
 
 def test_only_learned_positions_have_an_end():

@@ -1,6 +1,8 @@
 import gzip
+import json
 import random
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import run_inference
 import run_translation
 import tokenization
 from bertlib import bleu, detokenizing
+from modeling_seq2seq import Seq2SeqModel
 from run_translation import Translator
 
 LETTERS = "abcdefgh"
@@ -209,6 +212,29 @@ def test_a_folder_keeps_its_model_and_its_inputs(data, trained, tmp_path, capsys
     assert "run_translation.py" in refusal(capsys, run_inference, init_checkpoint=folder, text="a")
 
 
+def test_a_config_of_other_arithmetic_or_of_a_bert_is_refused(data, trained, tmp_path, capsys):
+    config = json.loads((trained / "bert_config.json").read_text())
+    config |= {"num_attention_heads": 2, "max_position_embeddings": 1024}
+    flags = {"bert_config_file": write_lines(tmp_path / "other.json", [json.dumps(config)])}
+    flags |= {"init_checkpoint": trained, "predict_file": data / "dev.source"}
+    message = refusal(capsys, run_translation, "--do_predict", output_dir=tmp_path, **flags)
+    assert "num_attention_heads is 4, not 2" in message
+
+    del config["is_encoder_decoder"]
+    path = write_lines(tmp_path / "bert_config.json", [json.dumps(config)])
+    flags = training_flags(data, tmp_path, bert_config_file=path, num_attention_heads=None)
+    assert "describes a BERT" in refusal(capsys, run_translation, **flags)
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_accents_are_read_alike_in_both_forms(data, trained, tmp_path, form):
+    tokens = (data / "vocab.txt").read_text().replace("\nb\n", "\n\u00e4\n")
+    (tmp_path / "vocab.txt").write_text(unicodedata.normalize(form, tokens))
+    tokenizer = tokenization.FullTokenizer(tmp_path / "vocab.txt", do_lower_case=False)
+    translate = Translator(Seq2SeqModel.from_pretrained(trained), tokenizer, beam_size=1)
+    assert translate(["a \u00e4 c d", "a a\u0308 c d"]) == ["d c \u00e4 a"] * 2
+
+
 def test_without_sacrebleu_the_install_command_is_given(data, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(bleu, "is_available", lambda: False)
     files = {"predict_file": data / "dev.source", "reference_file": data / "dev.target"}
@@ -223,7 +249,7 @@ def test_without_sacrebleu_the_install_command_is_given(data, tmp_path, capsys, 
         'A sign says "Stop here" and the dogs\' owner says: "No."',
         "Sie sagt „Hallo“ um 12:30 Uhr.",
         "¿Qué es l'eau? It is 50% of the U.S. and/or 'more' than that...",
-        "In 1990, 20 men & women left.",
+        "In 1990, 20 men & women left rooms 1, 2 and 3 in 2019. 20 stayed.",
         "我喜欢猫，也喜欢狗。",
         "한국어 문장 입니다.",
     ],
