@@ -195,7 +195,7 @@ def _settle_model(run: runs.Run) -> None:
     for name in (*_CONFIG_FLAGS, "hidden_dropout_prob"):
         flags[name].value = getattr(config, name)
     if flags.learning_rate is None:
-        flags.learning_rate = 1 / math.sqrt(config.hidden_size * flags.num_warmup_steps)
+        flags["learning_rate"].value = 1 / math.sqrt(config.hidden_size * flags.num_warmup_steps)
     console.say(
         f"The model has {config.num_hidden_layers} + {config.num_decoder_layers} layers of width "
         f"{config.hidden_size}, with {config.hidden_act}."

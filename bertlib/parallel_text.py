@@ -5,7 +5,7 @@ import itertools
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -62,12 +62,11 @@ class EncodedLines:
         return np.where(position < lengths, ids, end_id).astype(np.int32) * mask, mask
 
 
-def _accent_form(tokens: Collection[str]) -> str:
+def _accent_form(tokens: Collection[str]) -> Literal["NFC", "NFD"]:
     """Whether the vocabulary has "ä" as one character or two. The other would be [UNK]."""
-    return max(
-        ("NFC", "NFD"),
-        key=lambda form: sum(unicodedata.is_normalized(form, token) for token in tokens),
-    )
+    composed = sum(unicodedata.is_normalized("NFC", token) for token in tokens)
+    decomposed = sum(unicodedata.is_normalized("NFD", token) for token in tokens)
+    return "NFC" if composed >= decomposed else "NFD"
 
 
 def read(path: str, tokenizer: Any, encoding: str | None) -> EncodedLines:
