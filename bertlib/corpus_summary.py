@@ -69,7 +69,7 @@ class Summary:
         if (overlong := self.overlong_tokens / self.text_tokens) > _HIGH_OVERLONG_SHARE:
             console.warn(
                 f"{overlong:.0%} of the text is in sentences longer than --max_seq_length, which "
-                f"are cut to fit. {remedy}"
+                f"are cut to fit. {remedy} If the sentences are this long, raise the length."
             )
         elif (lone := self.lone_tokens / self.text_tokens) > 0.5:
             console.warn(
