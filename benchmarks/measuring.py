@@ -20,10 +20,17 @@ def run_job(kinds: dict[str, Callable[[Job], None]]) -> None:
     kinds[job["kind"]](job)
 
 
+def _peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts at the peak of the process that launched this one.
+    with open("/proc/self/status") as status:
+        return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
+
+
 def report(**figures: float) -> NoReturn:
     """Prints the figures with this process's peak memory, and ends it."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    figures["megabytes"] = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    figures["megabytes"] = _peak_bytes() / 1e6
     print(f"\n{MARK}{json.dumps(figures)}", flush=True)
     os._exit(0)
 
