@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bertlib import console
 
-MISSING = "BLEU needs sacreBLEU, which is not installed. Run: pip install 'bert-tf2[bleu]'"
+MISSING = 'BLEU needs sacreBLEU, which is not installed. In a checkout, run: pip install ".[bleu]"'
 # Its others download a model, or need a further package.
 TOKENIZERS = ["13a", "intl", "zh", "char", "none"]
 

@@ -32,7 +32,8 @@ def check_request(path: str) -> None:
         raise UserError(f"--output_file is {path}. Give a name that ends in .png, .svg or .pdf.")
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError(
-            "Plots need matplotlib, which is not installed. Run: pip install 'bert-tf2[plots]'"
+            "Plots need matplotlib, which is not installed. "
+            'In a checkout, run: pip install ".[plots]"'
         )
 
 

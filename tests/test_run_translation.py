@@ -239,7 +239,7 @@ def test_without_sacrebleu_the_install_command_is_given(data, tmp_path, capsys, 
     monkeypatch.setattr(bleu, "is_available", lambda: False)
     files = {"predict_file": data / "dev.source", "reference_file": data / "dev.target"}
     message = refusal(capsys, run_translation, "--do_predict", output_dir=tmp_path, **files)
-    assert "pip install 'bert-tf2[bleu]'" in message
+    assert 'pip install ".[bleu]"' in message
 
 
 @pytest.mark.parametrize(

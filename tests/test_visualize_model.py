@@ -357,7 +357,7 @@ def test_a_log_is_plotted_without_tensorflow(tmp_path):
 def test_without_matplotlib_only_the_page_works(page, tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     flags = {"train_log": write_log(tmp_path), "output_file": tmp_path / "a.png"}
-    assert "pip install 'bert-tf2[plots]'" in refusal(capsys, visualize_model, **flags)
+    assert 'pip install ".[plots]"' in refusal(capsys, visualize_model, **flags)
     assert page(MICRO, "door").views
 
 
