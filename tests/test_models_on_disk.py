@@ -160,7 +160,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_an_output_folder_of_format_1_evaluates_and_goes_on(tmp_path):
-    fixture = ROOT / "tests" / "fixtures" / "output_dir_v1"
+    fixture = ROOT / "tests" / "releases" / "v1" / "mrpc"
     folder = shutil.copytree(fixture, tmp_path / "out")
     run(run_classifier, output_dir=folder, data_dir=MICRO / "MRPC", do_eval=True)
     assert results_of(folder) == pytest.approx(results_of(fixture), abs=1e-4)
