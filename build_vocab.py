@@ -12,20 +12,13 @@ from typing import Any
 from absl import flags as absl_flags
 
 import tokenization
-from bertlib import (
-    cli,
-    console,
-    files,
-    huggingface,
-    model_finder,
-    model_folder,
-    shared_flags,
-    vocab_extension,
-    vocab_learning,
-    vocabulary,
-    word_counts,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
+from bertlib.corpus import vocab_extension, vocab_learning, word_counts
 from bertlib.errors import UserError
+from bertlib.io import files
+from bertlib.storage import huggingface, model_finder, model_folder
+from bertlib.tokenizer import vocabulary
 
 # The layers and hidden size of Google's releases.
 MODEL_SIZES = {
@@ -59,8 +52,8 @@ def named_config(
     ).to_dict()
 
 
-def _learn_vocabulary(flags: cli.Flags) -> None:
-    cli.require(flags, "input_file")
+def _learn_vocabulary(flags: command.Flags) -> None:
+    command.require(flags, "input_file")
     inputs = files.expand_globs(flags.input_file, "input_file")
     vocab_path = os.path.join(flags.output_dir, model_folder.VOCAB_NAME)
     if not files.exists(vocab_path):
@@ -114,7 +107,7 @@ def _write_vocabulary(
         files.write_text(vocab_path, "".join(f"{token}\n" for token in tokens))
 
 
-def _extend_model(flags: cli.Flags) -> None:
+def _extend_model(flags: command.Flags) -> None:
     if bool(flags.input_file) == bool(flags.new_words_file):
         raise UserError(
             "Give one of --input_file, a corpus to find the new words in, and --new_words_file, "
@@ -148,7 +141,7 @@ def _extend_model(flags: cli.Flags) -> None:
     )
 
 
-def _new_words(flags: cli.Flags, tokenizer: tokenization.FullTokenizer) -> list[str]:
+def _new_words(flags: command.Flags, tokenizer: tokenization.FullTokenizer) -> list[str]:
     split_words, spell = tokenizer.basic_tokenizer.tokenize, tokenizer.wordpiece_tokenizer.tokenize
     if flags.new_words_file:
         listed = vocab_extension.listed_words(flags.new_words_file, flags.encoding, split_words)
@@ -170,7 +163,7 @@ def _require_no_weights(folder: str) -> None:
         raise UserError(f"{folder} already holds a model. Choose a new --output_dir.")
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     string = functools.partial(absl_flags.DEFINE_string, default=None, flag_values=flags)
     integer = functools.partial(absl_flags.DEFINE_integer, lower_bound=1, flag_values=flags)
     string("input_file", help="The corpus, plain or gzip: files or globs, with commas between.")
@@ -204,8 +197,8 @@ def define_flags(flags: cli.Flags) -> None:
     string("bert_config_file", help="The model's config, if it does not lie beside the weights.")
 
 
-def run(flags: cli.Flags) -> None:
-    cli.require(flags, "output_dir")
+def run(flags: command.Flags) -> None:
+    command.require(flags, "output_dir")
     if files.exists(flags.output_dir) and not files.is_dir(flags.output_dir):
         raise UserError(f"--output_dir={flags.output_dir} is a file. Give a folder.")
     for name in _LEARNING_FLAGS if flags.init_checkpoint else _EXTENDING_FLAGS:
@@ -221,7 +214,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -16,25 +16,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from absl import flags as absl_flags
 
 import tokenization
-from bertlib import (
-    beam_workers,
-    cli,
-    console,
-    corpus,
-    corpus_size,
-    files,
-    model_finder,
-    output_paths,
-    pretraining_records,
-    shards,
-    vocabulary,
-    workers,
-)
-from bertlib.corpus import Document
-from bertlib.corpus_summary import Summary
+from bertlib import console
+from bertlib.cli import command
+from bertlib.corpus import beam_workers, instance_records, reading, shards, workers
+from bertlib.corpus import memory as corpus_size
+from bertlib.corpus.reading import Document
+from bertlib.corpus.shard_folder import ShardFolder
+from bertlib.corpus.summary import Summary
+from bertlib.corpus.word_cache import WordCache
 from bertlib.errors import UserError
-from bertlib.shard_folder import ShardFolder
-from bertlib.word_cache import WordCache
+from bertlib.io import files, output_paths
+from bertlib.storage import model_finder
+from bertlib.tokenizer import vocabulary
 
 
 @dataclasses.dataclass
@@ -199,7 +192,7 @@ def create_training_instances(
         dupe_factor=dupe_factor,
         do_whole_word_mask=do_whole_word_mask,
     )
-    documents = corpus.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
+    documents = reading.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
     rng.shuffle(documents)
     instances = list(recipe.instances(documents, list(tokenizer.vocab), rng))
     rng.shuffle(instances)
@@ -214,10 +207,10 @@ def write_instance_to_example_files(
     output_files: Sequence[files.Path],
 ) -> None:
     """Deals the instances to the files in turn."""
-    records = pretraining_records.serialize(
+    records = instance_records.serialize(
         instances, tokenizer.vocab, max_seq_length, max_predictions_per_seq
     )
-    pretraining_records.write_in_turn(records, output_files, compress=False)
+    instance_records.write_in_turn(records, output_files, compress=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,23 +236,23 @@ class _RecordMaker:
         length, predictions = self.recipe.max_seq_length, self.recipe.max_predictions_per_seq
         summary.count_text(documents, length)
         instances = self.recipe.instances(documents, list(vocab), rng, share)
-        return pretraining_records.serialize(
+        return instance_records.serialize(
             summary.count_instances(instances, length), vocab, length, predictions
         )
 
 
 def _exact_records(
-    flags: cli.Flags, maker: _RecordMaker, inputs: list[str], summary: Summary
+    flags: command.Flags, maker: _RecordMaker, inputs: list[str], summary: Summary
 ) -> Iterator[bytes]:
     """The original's records: one generator makes every draw, and all is shuffled in memory."""
     sizes = flags.max_seq_length, flags.dupe_factor
     corpus_size.require_room(corpus_size.estimate_tokens(inputs), 0, *sizes)
     tokenizer = maker.load_tokenizer()
-    documents = corpus.read_documents(
+    documents = reading.read_documents(
         inputs, WordCache(tokenizer).tokenize, flags.encoding, flags.split_sentences
     )
     if not documents:
-        raise corpus.no_text_error(inputs)
+        raise reading.no_text_error(inputs)
     summary.documents = len(documents)
     rng = random.Random(flags.random_seed)
     rng.shuffle(documents)
@@ -271,7 +264,7 @@ def _exact_records(
 
 
 def _write_shards(
-    flags: cli.Flags, maker: _RecordMaker, inputs: list[str], compress: bool
+    flags: command.Flags, maker: _RecordMaker, inputs: list[str], compress: bool
 ) -> Summary:
     folder = ShardFolder(flags.output_file, flags.num_shards)
     output_paths.require_apart(folder.existing_shards(), inputs, "output_file")
@@ -290,7 +283,7 @@ def _write_shards(
     return job.run(inputs, settings, run_tasks)
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     string, boolean, integer, number = (
         functools.partial(define, flag_values=flags)
         for define in (
@@ -322,8 +315,8 @@ def define_flags(flags: cli.Flags) -> None:
     string("beam_options", "", "Beam's pipeline options, in quotes: '--runner=... --project=...'.")
 
 
-def run(flags: cli.Flags) -> None:
-    cli.require(flags, "input_file", "output_file", "vocab_file")
+def run(flags: command.Flags) -> None:
+    command.require(flags, "input_file", "output_file", "vocab_file")
     outputs = list(filter(None, flags.output_file.split(",")))
     _check_flags(flags, outputs)
     inputs = files.expand_globs(flags.input_file, "input_file")
@@ -340,11 +333,11 @@ def run(flags: cli.Flags) -> None:
     else:
         summary, destination = Summary(), flags.output_file
         records = _exact_records(flags, maker, inputs, summary)
-        pretraining_records.write_in_turn(records, outputs, compress)
+        instance_records.write_in_turn(records, outputs, compress)
     summary.report(destination, flags.split_sentences)
 
 
-def _check_flags(flags: cli.Flags, outputs: list[str]) -> None:
+def _check_flags(flags: command.Flags, outputs: list[str]) -> None:
     for name in ("masked_lm_prob", "short_seq_prob"):
         if math.isnan(getattr(flags, name)):
             raise UserError(f"--{name}=nan is no probability. Give a number from 0 to 1.")
@@ -370,7 +363,7 @@ def _check_vocabulary(path: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 
 from absl import flags as absl_flags
 
-from bertlib import cli, console, downloads, files, glue
+from bertlib import console
+from bertlib.cli import command
 from bertlib.errors import UserError
+from bertlib.io import downloads, files
+from bertlib.tasks.classification import glue
 
 GLUE_PATH = "glue/data"
 MRPC_PATH = "senteval/senteval_data"
@@ -18,7 +21,7 @@ ARCHIVES = {"QQP": "QQP-clean.zip", "QNLI": "QNLIv2.zip"}  # the others are name
 DIAGNOSTIC = "diagnostic"
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     absl_flags.DEFINE_string(
         "data_dir", "glue_data", "The folder that gets a folder for each task.", flag_values=flags
     )
@@ -39,8 +42,8 @@ def define_flags(flags: cli.Flags) -> None:
     )
 
 
-def run(flags: cli.Flags) -> None:
-    cli.require(flags, "data_dir")
+def run(flags: command.Flags) -> None:
+    command.require(flags, "data_dir")
     if files.is_remote(flags.data_dir):
         raise UserError(
             "--data_dir must be a local folder. Copy it to the object store afterwards."
@@ -76,7 +79,7 @@ def choose_folders(names: list[str]) -> list[str]:
     return list(dict.fromkeys(folders + [DIAGNOSTIC] * ("MNLI" in folders)))
 
 
-def install(folder: str, flags: cli.Flags) -> None:
+def install(folder: str, flags: command.Flags) -> None:
     target = os.path.join(flags.data_dir, folder)
     missing = missing_files(folder, target)
     if not missing:
@@ -162,7 +165,7 @@ def assemble_mrpc(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

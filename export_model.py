@@ -17,22 +17,15 @@ import run_pretraining
 import run_squad
 import run_tagger
 import tokenization
-from bertlib import (
-    cli,
-    console,
-    export_folder,
-    export_huggingface,
-    export_onnx,
-    export_saved_model,
-    heads,
-    model_folder,
-    shared_flags,
-    weights,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
-from bertlib.export_source import NEXT_SENTENCE, POOLER, Source, failed_check
-from bertlib.layers import by_checkpoint_name
-from bertlib.model_choice import ModelChoice, ModelRequest
+from bertlib.export import destination, huggingface, saved_model
+from bertlib.export import onnx as export_onnx
+from bertlib.export.source import NEXT_SENTENCE, POOLER, Source, failed_check
+from bertlib.nn.layers import by_checkpoint_name
+from bertlib.storage import heads, model_folder, weights
+from bertlib.storage.model_choice import ModelChoice, ModelRequest
 
 FORMATS = ["saved_model", "huggingface", "onnx", "checkpoint"]
 MODEL_CLASSES: dict[str, Any] = {
@@ -135,9 +128,9 @@ def _write_checkpoint(source: Source, folder: str) -> str:
 
 
 def _write_huggingface(source: Source, folder: str) -> str:
-    export_huggingface.export(source, folder)
+    huggingface.export(source, folder)
     verdict = _read_back(source, folder)
-    difference = export_huggingface.check_in_transformers(source, folder)
+    difference = huggingface.check_in_transformers(source, folder)
     if difference is None:
         return f"{verdict} It was not run in transformers, which needs that package and PyTorch."
     return f"In transformers it is within {difference:.1g} of the model."
@@ -152,7 +145,7 @@ def _read_back(source: Source, folder: str) -> str:
     return f"Loaded again, it is within {source.check(copy.run):.1g} of the model."
 
 
-def _description(source: Source, flags: cli.Flags) -> dict[str, Any]:
+def _description(source: Source, flags: command.Flags) -> dict[str, Any]:
     """What a program needs to prepare the export's inputs and to name its outputs."""
     return source.model.head_record() | {
         "format": flags.format,
@@ -163,7 +156,7 @@ def _description(source: Source, flags: cli.Flags) -> dict[str, Any]:
     }
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_model_flags(define)
     flags["init_checkpoint"].help = "The model: a checkpoint, a model folder or a hub name."
@@ -176,13 +169,13 @@ def define_flags(flags: cli.Flags) -> None:
     define.switch("overwrite", False, "Replace an earlier export in --output_dir.")
 
 
-def run(flags: cli.Flags) -> None:
-    cli.require(flags, "init_checkpoint", "format", "output_dir")
+def run(flags: command.Flags) -> None:
+    command.require(flags, "init_checkpoint", "format", "output_dir")
     if flags.int8 and flags.format != "onnx":
         raise UserError(f"--format={flags.format} has no int8. Give --format=onnx, or drop --int8.")
     if flags.format == "onnx":
         export_onnx.require_packages()
-    output = export_folder.ExportFolder(flags.output_dir, flags.overwrite)
+    output = destination.ExportFolder(flags.output_dir, flags.overwrite)
     request = ModelRequest(
         flags.init_checkpoint, flags.bert_config_file, flags.vocab_file, flags.do_lower_case
     )
@@ -192,21 +185,21 @@ def run(flags: cli.Flags) -> None:
     output.require_apart([*stored, *data_files, *choice.model_files()])
     source = _load(choice, flags.head, flags.max_seq_length)
     writers: dict[str, Callable[[Source, str], str]] = {
-        "saved_model": export_saved_model.export,
+        "saved_model": saved_model.export,
         "huggingface": _write_huggingface,
         "onnx": functools.partial(export_onnx.export, int8=flags.int8),
         "checkpoint": _write_checkpoint,
     }
     with output.draft() as folder:
         verdict = writers[flags.format](source, folder)
-        export_folder.write_manifest(folder, _description(source, flags))
-        megabytes = export_folder.size_of(folder) / 1e6
+        destination.write_manifest(folder, _description(source, flags))
+        megabytes = destination.size_of(folder) / 1e6
     console.say(f"Wrote the {source.head} model to {flags.output_dir} ({megabytes:.1f} MB).")
     console.say(verdict)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -21,27 +21,21 @@ from tqdm import tqdm
 
 import modeling
 import tokenization
-from bertlib import (
-    cli,
-    cluster,
-    console,
-    files,
-    line_groups,
-    output_paths,
-    result_files,
-    shared_flags,
-    text_rows,
-    vectors,
-    weights,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
+from bertlib.features import text_rows
+from bertlib.features.text_rows import Row
 from bertlib.frameworks import tf
-from bertlib.layers import by_checkpoint_name
-from bertlib.line_tally import LineTally
-from bertlib.model_choice import ModelChoice
-from bertlib.row_runner import RowRunner
-from bertlib.shapes import Shapes
-from bertlib.text_rows import Row
+from bertlib.inference.forward import RowRunner
+from bertlib.io import files, line_groups, output_paths, result_files
+from bertlib.io.line_tally import LineTally
+from bertlib.nn.layers import by_checkpoint_name
+from bertlib.nn.shapes import Shapes
+from bertlib.storage import weights
+from bertlib.storage.model_choice import ModelChoice
+from bertlib.tasks.embedding import vectors
+from bertlib.training import devices as cluster
 
 _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)
@@ -74,7 +68,7 @@ def _token_feature(layers: list[int], token: str, by_layer: list[list[float]]) -
 
 
 def _write_features(
-    flags: cli.Flags, choice: ModelChoice, bert: modeling.BertModel, devices: cluster.Cluster
+    flags: command.Flags, choice: ModelChoice, bert: modeling.BertModel, devices: cluster.Cluster
 ) -> None:
     vocab_file = choice.require_tokens("[CLS]", "[SEP]", "[UNK]")
     tokenizer = tokenization.FullTokenizer(vocab_file, choice.casing())
@@ -109,7 +103,7 @@ def _write_features(
     console.say(f"Wrote the features of {truncated.lines:,} lines to {flags.output_file}.")
 
 
-def _choose_layers(flags: cli.Flags, count: int) -> list[int]:
+def _choose_layers(flags: command.Flags, count: int) -> list[int]:
     if flags.layers is None:
         return [-1] if flags.pooling else list(_DEFAULT_LAYERS[:count])
     try:
@@ -139,7 +133,7 @@ def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertMo
     console.say(f"Wrote {len(tokens):,} word embeddings to {path} and {_tokens_path(path)}.")
 
 
-def _choose_devices(flags: cli.Flags) -> cluster.Cluster:
+def _choose_devices(flags: command.Flags) -> cluster.Cluster:
     """A TPU, or one local device. One process writes the output, so TF_CONFIG plays no part."""
     if flags.use_tpu:
         return cluster.connect(flags)
@@ -147,7 +141,7 @@ def _choose_devices(flags: cli.Flags) -> cluster.Cluster:
     return cluster.Cluster(tf.distribute.get_strategy(), device_type)
 
 
-def _load_encoder(flags: cli.Flags, choice: ModelChoice) -> modeling.BertModel:
+def _load_encoder(flags: command.Flags, choice: ModelChoice) -> modeling.BertModel:
     bert = modeling.BertModel(choice.config, dtype=flags.precision)
 
     def load(stored: weights.Weights) -> None:
@@ -159,7 +153,7 @@ def _load_encoder(flags: cli.Flags, choice: ModelChoice) -> modeling.BertModel:
     return bert
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_model_flags(define)
     shared_flags.define_device_flags(define)
@@ -179,14 +173,14 @@ def define_flags(flags: cli.Flags) -> None:
     define.switch("use_one_hot_embeddings", False, "Accepted for old scripts, and without effect.")
 
 
-def _check_flags(flags: cli.Flags) -> None:
-    cli.require(flags, "init_checkpoint")
+def _check_flags(flags: command.Flags) -> None:
+    command.require(flags, "init_checkpoint")
     table = flags.embedding_table_file
     if table and not table.endswith(".npy"):
         raise UserError(f"--embedding_table_file is {table}. Give a name that ends in .npy.")
     if table and not (flags.input_file or flags.output_file or flags.pooling):
         return
-    cli.require(flags, "input_file", "output_file")
+    command.require(flags, "input_file", "output_file")
     line_groups.require_input(flags.input_file)
     poolings = ", ".join(vectors.POOLINGS)
     if flags.pooling not in (None, *vectors.POOLINGS):
@@ -199,7 +193,7 @@ def _check_flags(flags: cli.Flags) -> None:
         raise UserError("The pooler reads the last layer alone. Leave out --layers.")
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     _check_flags(flags)
     choice = ModelChoice(flags, modeling.BertConfig)
     table = flags.embedding_table_file
@@ -219,7 +213,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -20,14 +20,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertlib import config_checks, files, huggingface, pretrained
-from bertlib.dropout import make_key
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
-from bertlib.layout import Layout, PaddedLayout
-from bertlib.mode import Mode
-from bertlib.model_inputs import read_inputs
+from bertlib.io import files
+from bertlib.nn import pretrained
+from bertlib.nn.dropout import make_key
+from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
+from bertlib.nn.layout import Layout, PaddedLayout
+from bertlib.nn.mode import Mode
+from bertlib.nn.model_inputs import read_inputs
+from bertlib.storage import config_checks, huggingface
 
 Batch = Mapping[str, tf.Tensor]
 

@@ -10,16 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 import modeling
-from bertlib import config_checks, decoder_steps, search
-from bertlib.dropout import make_key
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import ScopedLayer
-from bertlib.layout import Layout
-from bertlib.losses import cross_entropy
-from bertlib.mode import Mode
-from bertlib.model_inputs import read_inputs
-from bertlib.task_model import TaskModel, Tensors
+from bertlib.inference import search
+from bertlib.nn.dropout import make_key
+from bertlib.nn.layers import ScopedLayer
+from bertlib.nn.layout import Layout
+from bertlib.nn.losses import cross_entropy
+from bertlib.nn.mode import Mode
+from bertlib.nn.model_inputs import read_inputs
+from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage import config_checks
+from bertlib.tasks.generation import decoder_steps
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import checkpoint_name
+from bertlib.nn.layers import checkpoint_name
 
 
 def create_optimizer(

@@ -20,32 +20,23 @@ import numpy as np
 import modeling
 import optimization
 import tokenization
-from bertlib import (
-    batching,
-    classifier_data,
-    cli,
-    console,
-    example_encoding,
-    files,
-    fine_tuning,
-    glue,
-    metrics,
-    own_data,
-    record_features,
-    reports,
-    runs,
-    shared_flags,
-    tfrecords,
-)
-from bertlib.classifier_data import Examples, Source
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
+from bertlib.evaluation import metrics
+from bertlib.features import record_features
+from bertlib.features.sequences import Sequences
 from bertlib.frameworks import keras, ops, tf
-from bertlib.labelled_text import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.layers import OutputLayer
-from bertlib.mode import Mode
-from bertlib.sequences import Sequences
-from bertlib.task_model import TaskModel, Tensors
-from bertlib.weights import Weights
+from bertlib.inference import batching
+from bertlib.io import example_encoding, files, tfrecords
+from bertlib.nn.layers import OutputLayer
+from bertlib.nn.mode import Mode
+from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage.weights import Weights
+from bertlib.tables.labelled_text import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
+from bertlib.tasks.classification import glue, own_data, reports, sources
+from bertlib.tasks.classification.sources import Examples, Source
+from bertlib.training import fine_tuning, runs
 
 # The head's own settings, whatever the config says.
 _HEAD_DROPOUT = 0.1
@@ -357,7 +348,7 @@ def _read_splits(run: runs.Run, source: Source) -> dict[str, dict[str, Examples]
     return splits
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_fine_tuning_flags(define)
     define.text("task_name", None, f"One of {', '.join(task.name for task in glue.TASKS)}.")
@@ -367,10 +358,10 @@ def define_flags(flags: cli.Flags) -> None:
     own_data.define_flags(flags)
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     fine_tuning.check_flags(flags)
     with runs.start(flags, modeling.BertConfig) as run:
-        source = classifier_data.choose_source(flags, run.choice)
+        source = sources.choose_source(flags, run.choice)
         run.claim(source.name)
         run.record |= source.record()
         splits = _read_splits(run, source)
@@ -417,7 +408,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

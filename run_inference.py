@@ -23,35 +23,26 @@ import run_pretraining
 import run_squad
 import run_tagger
 import tokenization
-from bertlib import (
-    cli,
-    console,
-    files,
-    heads,
-    inference_input,
-    line_groups,
-    metrics,
-    output_paths,
-    result_files,
-    sentence_settings,
-    shared_flags,
-    text_files,
-    text_rows,
-    vectors,
-    weights,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
-from bertlib.inference_input import Texts, TextsOrPairs
-from bertlib.labelled_text import MULTI_LABEL, REGRESSION
-from bertlib.layers import by_checkpoint_name
-from bertlib.line_tally import LineTally
-from bertlib.mask_filling import MASK, MaskFiller
-from bertlib.model_choice import ModelChoice, ModelRequest
-from bertlib.row_runner import RowFunction, RowRunner
-from bertlib.shapes import Shapes
-from bertlib.text_answering import TextAnswerer
-from bertlib.text_generating import TextGenerator
-from bertlib.text_tagging import TextTagger
+from bertlib.evaluation import metrics
+from bertlib.features import text_rows
+from bertlib.inference import text_input
+from bertlib.inference.forward import RowFunction, RowRunner
+from bertlib.inference.text_input import Texts, TextsOrPairs
+from bertlib.io import files, line_groups, output_paths, result_files, text_files
+from bertlib.io.line_tally import LineTally
+from bertlib.nn.layers import by_checkpoint_name
+from bertlib.nn.shapes import Shapes
+from bertlib.storage import heads, weights
+from bertlib.storage.model_choice import ModelChoice, ModelRequest
+from bertlib.tables.labelled_text import MULTI_LABEL, REGRESSION
+from bertlib.tasks.embedding import sentence_settings, vectors
+from bertlib.tasks.generation.predicting import TextGenerator
+from bertlib.tasks.pretraining.predicting import MASK, MaskFiller
+from bertlib.tasks.squad.predicting import TextAnswerer
+from bertlib.tasks.tagging.predicting import TextTagger
 
 Result = dict[str, Any]
 
@@ -107,9 +98,7 @@ class Predictor:
     def classify(self, texts: TextsOrPairs) -> list[Result]:
         """For each text or pair: `label` or `labels` with `probabilities`, or else a `score`."""
         model = self._model_for("classify")
-        rows = text_rows.encode(
-            inference_input.as_pairs(texts), self.tokenizer, self.max_seq_length
-        )
+        rows = text_rows.encode(text_input.as_pairs(texts), self.tokenizer, self.max_seq_length)
         runner = self._runner(
             "classify", lambda *inputs: model.scores(model.logits(*inputs)), self.max_seq_length
         )
@@ -118,7 +107,7 @@ class Predictor:
     def fill_mask(self, texts: Texts, top_k: int = 5) -> list[Result]:
         """For each text, its `masks`, each with its offsets and its `top_k` best `candidates`."""
         _require_positive(top_k=top_k)
-        results = self._mask_filler(inference_input.as_texts(texts), top_k)
+        results = self._mask_filler(text_input.as_texts(texts), top_k)
         self._warn_of_truncation(results)
         return results
 
@@ -135,7 +124,7 @@ class Predictor:
         if pooling == "pooler":
             vectors.require_pooler(self._stored_names, self._choice.record, self.name)
         settings = sentence_settings.SentenceSettings(pooling) if pooling else self._own_settings
-        pairs = [settings.prepare(pair) for pair in inference_input.as_pairs(texts)]
+        pairs = [settings.prepare(pair) for pair in text_input.as_pairs(texts)]
         length = self.max_seq_length
         if settings.max_length:
             length = self._choice.length_limit(self._given_length, settings.max_length)
@@ -148,7 +137,7 @@ class Predictor:
 
     def tag(self, texts: Texts) -> list[Result]:
         """The `entities` in each text, with their character offsets. Texts may have any length."""
-        return self._tagger(inference_input.as_texts(texts))
+        return self._tagger(text_input.as_texts(texts))
 
     def answer(
         self,
@@ -163,7 +152,7 @@ class Predictor:
         A model trained on unanswerable questions may answer "", as may any once given a threshold.
         """
         _require_positive(max_answer_length=max_answer_length)
-        pairs = inference_input.as_questions(questions, contexts)
+        pairs = text_input.as_questions(questions, contexts)
         if null_score_diff_threshold is None and self._model_for("answer").version_2_with_negative:
             null_score_diff_threshold = self._trained_with.get("null_score_diff_threshold", 0.0)
         results = self._answerer(pairs, max_answer_length, null_score_diff_threshold)
@@ -180,7 +169,7 @@ class Predictor:
         """
         _require_positive(max_new_tokens=max_new_tokens)
         results = self._generator(
-            inference_input.as_texts(texts), max_new_tokens, temperature, random_seed
+            text_input.as_texts(texts), max_new_tokens, temperature, random_seed
         )
         self._warn_of_truncation(results)
         return results
@@ -296,7 +285,7 @@ _TASK_FLAGS = {
 }
 
 
-def _choose_task(flags: cli.Flags, predictor: Predictor) -> tuple[str, Callable]:
+def _choose_task(flags: command.Flags, predictor: Predictor) -> tuple[str, Callable]:
     """The task that is named, or that the flags imply, or else the model's own; and its method."""
     given = {
         name: task for task, names in _TASK_FLAGS.items() for name in names if flags[name].present
@@ -312,7 +301,7 @@ def _choose_task(flags: cli.Flags, predictor: Predictor) -> tuple[str, Callable]
     return task, functools.partial(getattr(predictor, task), **options)
 
 
-def _requests(flags: cli.Flags, task: str, context: str | None) -> Iterator[list[Any]]:
+def _requests(flags: command.Flags, task: str, context: str | None) -> Iterator[list[Any]]:
     """What the input asks, a group of lines at a time."""
     path = flags.input_file or "-"
     source = "--text" if flags.text else line_groups.name_of(path)
@@ -321,17 +310,17 @@ def _requests(flags: cli.Flags, task: str, context: str | None) -> Iterator[list
     for lines in [flags.text] if flags.text else line_groups.read(path, flags.encoding):
         group: list[Any] = []
         for line in lines:
-            input_format = input_format or inference_input.guess_format(source, line)
+            input_format = input_format or text_input.guess_format(source, line)
             is_json, place = input_format == "jsonl", f"{source}, line {next(numbers)}"
             try:
-                group.append(inference_input.read_line(line, place, task, is_json, context))
+                group.append(text_input.read_line(line, place, task, is_json, context))
             except UserError:
                 yield group  # so that the output ends just before the line that is named
                 raise
         yield group
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_model_flags(define)
     flags["init_checkpoint"].help = "The model: a checkpoint, a model's folder, or a hub name."
@@ -362,13 +351,13 @@ def define_flags(flags: cli.Flags) -> None:
     )
 
 
-def run(flags: cli.Flags) -> None:
-    cli.require(flags, "init_checkpoint", "output_file")
+def run(flags: command.Flags) -> None:
+    command.require(flags, "init_checkpoint", "output_file")
     for first, second in (("text", "input_file"), ("context", "context_file")):
         if flags[first].present and flags[second].present:
             raise UserError(f"Give --{first} or --{second}, but not both.")
     if flags.input_file is not None:
-        cli.require(flags, "input_file")
+        command.require(flags, "input_file")
         line_groups.require_input(flags.input_file)
     context = flags.context
     if flags.context_file:
@@ -396,7 +385,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -13,25 +13,20 @@ import numpy as np
 
 import modeling
 import optimization
-from bertlib import (
-    cli,
-    console,
-    files,
-    pretraining_input,
-    record_features,
-    record_order,
-    runs,
-    shared_flags,
-    training,
-)
-from bertlib.dynamic_masking import Masker, restored_ids
+from bertlib import console
+from bertlib.cli import command, shared_flags
+from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.errors import UserError
+from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
-from bertlib.losses import cross_entropy
-from bertlib.mode import Mode
-from bertlib.task_model import TaskModel, Tensors
-from bertlib.weights import Weights
+from bertlib.io import files
+from bertlib.nn.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
+from bertlib.nn.losses import cross_entropy
+from bertlib.nn.mode import Mode
+from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage.weights import Weights
+from bertlib.tasks.pretraining import record_batches
+from bertlib.training import record_order, runs, trainer
 
 OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm"]
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
@@ -199,16 +194,16 @@ def pretraining_dataset(
     input_files: record_features.Paths, max_seq_length: int = 128, max_predictions_per_seq: int = 20
 ) -> tf.data.Dataset:
     """The records in plain or gzip files (a list, or globs), in order and not yet batched."""
-    features = pretraining_input.features(max_seq_length, max_predictions_per_seq)
+    features = record_batches.features(max_seq_length, max_predictions_per_seq)
     return record_features.dataset(input_files, features)
 
 
 def evaluate(
-    run: runs.Run, paths: Sequence[str], parser: pretraining_input.BatchParser
+    run: runs.Run, paths: Sequence[str], parser: record_batches.BatchParser
 ) -> dict[str, float]:
     size, count = run.flags.eval_batch_size, run.flags.max_eval_steps
     sums, weights, losses = [], [], []
-    for batch in pretraining_input.evaluation_batches(paths, parser, size, count):
+    for batch in record_batches.evaluation_batches(paths, parser, size, count):
         sums.append({name: rows.sum() for name, rows in run.forward(batch, size).items()})
         weights.append(run.model.loss_weights(batch))
         loss_sums = {term: sums[-1][f"{term}_loss"] for term in weights[-1]}
@@ -226,7 +221,7 @@ def evaluate(
 def _training_input(
     run: runs.Run,
     paths: Sequence[str],
-    parser: pretraining_input.BatchParser,
+    parser: record_batches.BatchParser,
     counts: record_order.RecordCounts,
 ) -> Callable[[int], Iterator[Tensors]]:
     flags = run.flags
@@ -245,12 +240,12 @@ def _training_input(
         masker = Masker(tokens, size, flags.masked_lm_prob, flags.do_whole_word_mask)
     own_rows = run.cluster.own_rows(flags.train_batch_size)
     return functools.partial(
-        pretraining_input.training_batches,
+        record_batches.training_batches,
         *(sources, parser, flags.train_batch_size, own_rows, flags.random_seed, masker),
     )
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_training_flags(define)
     define.text("input_file", None, "TFRecord files, plain or gzip: globs with commas between.")
@@ -272,10 +267,10 @@ def define_flags(flags: cli.Flags) -> None:
     define.number("masked_lm_prob", 0.15, "With --dynamic_masking, the share to mask.", most=1)
 
 
-def _check_flags(flags: cli.Flags) -> None:
+def _check_flags(flags: command.Flags) -> None:
     shared_flags.require_an_action(flags)
     if flags.do_train or not flags.eval_file:
-        cli.require(flags, "input_file")
+        command.require(flags, "input_file")
     if flags.do_train and flags.eval_steps and not flags.eval_file:
         raise UserError("--eval_steps follows the loss on held-out records. Give --eval_file.")
     for name in ("do_whole_word_mask", "masked_lm_prob"):
@@ -295,7 +290,7 @@ def _warn_of_mismatch(run: runs.Run) -> None:
         console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     _check_flags(flags)
     paths = files.expand_globs(flags.input_file, "input_file") if flags.input_file else []
     eval_paths = files.expand_globs(flags.eval_file, "eval_file") if flags.eval_file else paths
@@ -305,7 +300,7 @@ def run(flags: cli.Flags) -> None:
         _check_objective(flags.objective, run.config)
         _warn_of_mismatch(run)
         run.record["do_lower_case"] = run.choice.stated_casing()
-        parser = pretraining_input.BatchParser(
+        parser = record_batches.BatchParser(
             run.config, flags.max_seq_length, flags.max_predictions_per_seq
         )
         if flags.do_train:
@@ -314,7 +309,7 @@ def run(flags: cli.Flags) -> None:
         if flags.do_train and (flags.do_eval or flags.eval_steps):
             # A fault in the held-out records should not wait until training is over.
             size, count = flags.eval_batch_size, flags.max_eval_steps
-            for _ in pretraining_input.evaluation_batches(eval_paths, parser, size, count):
+            for _ in record_batches.evaluation_batches(eval_paths, parser, size, count):
                 pass
 
         recipe = flags.learning_rate, flags.num_train_steps, flags.num_warmup_steps
@@ -326,15 +321,15 @@ def run(flags: cli.Flags) -> None:
         if flags.do_train:
             if run.cluster.is_chief:
                 counts.save()
-            validation = training.Validation(held_out, flags.eval_steps)
+            validation = trainer.Validation(held_out, flags.eval_steps)
             schedule = optimization.WarmupLinearDecay(*recipe)
-            training.train(run, schedule, batches_from, flags.num_train_steps, validation)
+            trainer.train(run, schedule, batches_from, flags.num_train_steps, validation)
         if flags.do_eval:
             run.report(held_out())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -16,27 +16,21 @@ from absl import flags as absl_flags
 import modeling
 import optimization
 import tokenization
-from bertlib import (
-    cli,
-    console,
-    fine_tuning,
-    record_features,
-    runs,
-    shared_flags,
-    squad_answers,
-    squad_metrics,
-    squad_windows,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
+from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import OutputLayer
-from bertlib.mode import Mode
-from bertlib.squad_answers import Answer
-from bertlib.squad_files import SquadExample, read_squad_examples
-from bertlib.squad_windows import QuestionWindows
-from bertlib.task_model import Tensors
-from bertlib.token_model import TokenModel
-from bertlib.weights import Weights
+from bertlib.nn.layers import OutputLayer
+from bertlib.nn.mode import Mode
+from bertlib.nn.task_model import Tensors
+from bertlib.nn.token_model import TokenModel
+from bertlib.storage.weights import Weights
+from bertlib.tasks.squad import decoding, metrics, question_windows
+from bertlib.tasks.squad.decoding import Answer
+from bertlib.tasks.squad.question_windows import QuestionWindows
+from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
+from bertlib.training import fine_tuning, runs
 
 TASK = "squad"
 
@@ -82,7 +76,7 @@ def squad_dataset(
     input_files: record_features.Paths, max_seq_length: int = 384, is_training: bool = False
 ) -> tf.data.Dataset:
     """The records of eval.tf_record or, with their targets, of train.tf_record, in order."""
-    scalars = ("unique_ids", *squad_windows.TARGETS) if is_training else ("unique_ids",)
+    scalars = ("unique_ids", *question_windows.TARGETS) if is_training else ("unique_ids",)
     features = record_features.token_features(max_seq_length)
     return record_features.dataset(
         input_files, features | dict.fromkeys(scalars, record_features.ints())
@@ -161,7 +155,10 @@ def _follow_the_model(run: runs.Run) -> None:
 
 
 def _read(
-    flags: cli.Flags, tokenizer: tokenization.FullTokenizer, path: str, is_training: bool = False
+    flags: command.Flags,
+    tokenizer: tokenization.FullTokenizer,
+    path: str,
+    is_training: bool = False,
 ) -> QuestionWindows:
     examples = read_squad_examples(path, is_training, flags.version_2_with_negative, flags.encoding)
     if is_training:
@@ -180,7 +177,7 @@ def _read(
 
 
 def _warn_about_scoring(path: str, examples: Sequence[SquadExample], may_abstain: bool) -> None:
-    unscored = [example for example in examples if not squad_metrics.is_scorable(example)]
+    unscored = [example for example in examples if not metrics.is_scorable(example)]
     if 0 < len(unscored) < len(examples):
         console.warn(
             f"{path}: {len(unscored)} questions, first {unscored[0].qas_id!r}, have no answers and "
@@ -194,12 +191,12 @@ def _warn_about_scoring(path: str, examples: Sequence[SquadExample], may_abstain
 
 
 def _has_answers(questions: QuestionWindows) -> bool:
-    return any(map(squad_metrics.is_scorable, questions.examples))
+    return any(map(metrics.is_scorable, questions.examples))
 
 
 def _answer(run: runs.Run, questions: QuestionWindows, batch_size: int) -> list[Answer]:
     flags = run.flags
-    return squad_answers.find_answers(
+    return decoding.find_answers(
         fine_tuning.forward(run, batch_size),
         questions,
         flags.n_best_size,
@@ -210,7 +207,7 @@ def _answer(run: runs.Run, questions: QuestionWindows, batch_size: int) -> list[
 
 def _evaluate(run: runs.Run, questions: QuestionWindows) -> dict[str, float]:
     answers = _answer(run, questions, run.flags.eval_batch_size)
-    return squad_metrics.evaluate(questions.examples, answers, run.flags.version_2_with_negative)
+    return metrics.evaluate(questions.examples, answers, run.flags.version_2_with_negative)
 
 
 def _predict(run: runs.Run, questions: QuestionWindows) -> None:
@@ -219,16 +216,16 @@ def _predict(run: runs.Run, questions: QuestionWindows) -> None:
     may_abstain = flags.version_2_with_negative
     if run.cluster.is_chief:
         questions.write(run.path("eval.tf_record"))
-        names = squad_answers.write_answers(flags.output_dir, examples, answers, may_abstain)
+        names = decoding.write_answers(flags.output_dir, examples, answers, may_abstain)
         console.say(f"Wrote {', '.join(names)} to {flags.output_dir}.")
     for example, answer in zip(examples, answers, strict=True) if flags.verbose_logging else ():
         console.say(f"{example.qas_id}: {example.question_text} -> {answer.chosen.text!r}")
     if _has_answers(questions):
         suffix = "" if flags.eval_file in (None, flags.predict_file) else "_predict"
-        run.report(squad_metrics.evaluate(examples, answers, may_abstain), suffix)
+        run.report(metrics.evaluate(examples, answers, may_abstain), suffix)
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_fine_tuning_flags(define)
     flags.set_default("max_seq_length", 384)
@@ -250,9 +247,9 @@ def define_flags(flags: cli.Flags) -> None:
     )
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     fine_tuning.check_flags(flags)
-    cli.require(flags, *["train_file"] * flags.do_train, *["predict_file"] * flags.do_predict)
+    command.require(flags, *["train_file"] * flags.do_train, *["predict_file"] * flags.do_predict)
     dev_file = flags.eval_file or flags.predict_file
     if fine_tuning.needs_dev_data(flags) and not dev_file:
         raise UserError("Evaluation needs questions with answers. Give --eval_file.")
@@ -260,7 +257,7 @@ def run(flags: cli.Flags) -> None:
     with runs.start(flags, modeling.BertConfig) as run:
         run.claim(TASK)
         _follow_the_model(run)
-        squad_windows.check_lengths(flags.max_seq_length, flags.max_query_length)
+        question_windows.check_lengths(flags.max_seq_length, flags.max_query_length)
         if run.config.type_vocab_size < 2:
             raise UserError("A type_vocab_size of 1 allows no pairs of texts. Use another model.")
 
@@ -299,7 +296,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

@@ -14,25 +14,19 @@ import numpy as np
 import modeling
 import optimization
 import tokenization
-from bertlib import (
-    cli,
-    conll,
-    console,
-    entities,
-    files,
-    fine_tuning,
-    runs,
-    shared_flags,
-    tag_labels,
-    word_windows,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
+from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
-from bertlib.layers import OutputLayer
-from bertlib.mode import Mode
-from bertlib.task_model import Tensors
-from bertlib.token_model import TokenModel
-from bertlib.weights import Weights
+from bertlib.io import files
+from bertlib.nn.layers import OutputLayer
+from bertlib.nn.mode import Mode
+from bertlib.nn.task_model import Tensors
+from bertlib.nn.token_model import TokenModel
+from bertlib.storage.weights import Weights
+from bertlib.tasks.tagging import conll, tag_labels, word_windows
+from bertlib.training import fine_tuning, runs
 
 TASK = "tagging"
 
@@ -137,7 +131,7 @@ def _read_files(run: runs.Run) -> dict[str, conll.ConllFile]:
         "predict": flags.do_predict,
     }
     kinds = [kind for kind in is_needed if is_needed[kind]]
-    cli.require(flags, *(f"{kind}_file" for kind in kinds))
+    command.require(flags, *(f"{kind}_file" for kind in kinds))
     starts_anew = flags.do_train and not run.choice.is_continued
     stored = None if starts_anew else run.choice.record.get("conll_columns")
     trained = conll.Columns(**stored) if stored else None
@@ -213,7 +207,7 @@ def _report(run: runs.Run, outcome: _Outcome, suffix: str = "") -> None:
         console.say(outcome.table)
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_fine_tuning_flags(define)
     define.text("train_file", None, "Tagged sentences to train on, in CoNLL's layout.")
@@ -225,7 +219,7 @@ def define_flags(flags: cli.Flags) -> None:
     define.switch("case_sensitive_tags", False, "Allow tags that differ only in letter case.")
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     fine_tuning.check_flags(flags)
     with runs.start(flags, modeling.BertConfig) as run:
         run.claim(TASK)
@@ -259,7 +253,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

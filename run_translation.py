@@ -19,25 +19,17 @@ import numpy as np
 import modeling_seq2seq
 import optimization
 import tokenization
-from bertlib import (
-    batching,
-    bleu,
-    cli,
-    console,
-    detokenizing,
-    files,
-    fine_tuning,
-    huggingface,
-    inference_input,
-    output_paths,
-    parallel_text,
-    runs,
-    shared_flags,
-    text_files,
-    vocabulary,
-)
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
-from bertlib.parallel_text import EncodedLines, Pairs
+from bertlib.evaluation import bleu
+from bertlib.inference import batching, text_input
+from bertlib.io import files, output_paths, text_files
+from bertlib.storage import huggingface
+from bertlib.tasks.generation import parallel_text
+from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
+from bertlib.tokenizer import detokenizing, vocabulary
+from bertlib.training import fine_tuning, runs
 
 TASK = "translation"
 
@@ -78,8 +70,8 @@ class Translator:
         model = modeling_seq2seq.Seq2SeqModel.from_pretrained(name)
         return cls(model, tokenization.FullTokenizer.from_pretrained(name), **kwargs)
 
-    def __call__(self, texts: inference_input.Texts) -> list[str]:
-        lines = EncodedLines(inference_input.as_texts(texts), self.tokenizer, "the texts")
+    def __call__(self, texts: text_input.Texts) -> list[str]:
+        lines = EncodedLines(text_input.as_texts(texts), self.tokenizer, "the texts")
         return self.translate_encoded(lines)
 
     def translate_encoded(self, lines: EncodedLines) -> list[str]:
@@ -103,7 +95,7 @@ class _ToTranslate(NamedTuple):
 
 def _read_pairs(run: runs.Run, kind: str, tokenizer: Any) -> tuple[EncodedLines, Pairs]:
     flags, names = run.flags, (f"{kind}_source_file", f"{kind}_target_file")
-    cli.require(flags, *names)
+    command.require(flags, *names)
     source, target = (
         parallel_text.read(getattr(flags, n), tokenizer, flags.encoding) for n in names
     )
@@ -148,7 +140,7 @@ def _translate(
     return bleu.scores(texts, job.references, run.flags.bleu_tokenizer)
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_training_flags(define)
     shared_flags.define_prediction_flags(define)
@@ -176,10 +168,10 @@ def define_flags(flags: cli.Flags) -> None:
     define.choice("bleu_tokenizer", "13a", bleu.TOKENIZERS, "How sacreBLEU splits the text.")
 
 
-def _check_flags(flags: cli.Flags) -> None:
+def _check_flags(flags: command.Flags) -> None:
     fine_tuning.check_flags(flags)
     if flags.do_predict:
-        cli.require(flags, "predict_file")
+        command.require(flags, "predict_file")
     if not bleu.is_available():
         if flags.do_predict and flags.reference_file:
             raise UserError(bleu.MISSING)
@@ -202,7 +194,7 @@ def _settle_model(run: runs.Run) -> None:
     )
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     _check_flags(flags)
     given = {name: flags[name].value for name in (*_CONFIG_FLAGS, "hidden_dropout_prob")}
     config_flags = {name: value for name, value in given.items() if value is not None}
@@ -252,7 +244,7 @@ def run(flags: cli.Flags) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

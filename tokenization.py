@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from bertlib import characters, fast_wordpiece, offsets, vocabulary
 from bertlib.errors import UserError
-from bertlib.files import Path
+from bertlib.io.files import Path
+from bertlib.tokenizer import characters, fast_wordpiece, offsets, vocabulary
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -83,7 +83,7 @@ class FullTokenizer:
     @classmethod
     def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Self:
         """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing."""
-        from bertlib.model_finder import find_model
+        from bertlib.storage.model_finder import find_model
 
         model = find_model(os.fspath(name), weights=False)
         return cls(model.require_vocab(), model.casing(do_lower_case))
@@ -131,7 +131,7 @@ class FullTokenizer:
 
     def graph_tokenizer(self) -> Any:
         """This tokenizer as a tf.Module: call it for ragged ids, or `pack` a model's inputs."""
-        from bertlib.graph_tokenizer import GraphTokenizer
+        from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
 
         if not self._is_standard():
             raise UserError(

@@ -17,21 +17,15 @@ from typing import Any
 import numpy as np
 
 import tokenization
-from bertlib import (
-    attention_page,
-    cli,
-    console,
-    huggingface,
-    log_reading,
-    output_paths,
-    plots,
-    shared_flags,
-    text_rows,
-    weights,
-)
-from bertlib.attention_page import View
+from bertlib import console
+from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
-from bertlib.model_choice import ModelChoice
+from bertlib.features import text_rows
+from bertlib.io import output_paths
+from bertlib.storage import huggingface, weights
+from bertlib.storage.model_choice import ModelChoice
+from bertlib.visualize import attention_page, log_reading, plots
+from bertlib.visualize.attention_page import View
 
 MAX_POSITIONS = 2048  # the similarities grow with the square, and a picture has no more pixels
 
@@ -57,7 +51,7 @@ class _EitherConfig:
         return modeling.BertConfig.from_dict(keys)
 
 
-def _choose_model(flags: cli.Flags) -> ModelChoice:
+def _choose_model(flags: command.Flags) -> ModelChoice:
     choice = ModelChoice(flags, _EitherConfig)
     output_paths.require_apart([flags.output_file], choice.model_files(), "output_file")
     return choice
@@ -69,8 +63,8 @@ def _load(model_class: Any, choice: ModelChoice) -> Any:
     return model
 
 
-def draw_attention(flags: cli.Flags) -> None:
-    cli.require(flags, "init_checkpoint", "text")
+def draw_attention(flags: command.Flags) -> None:
+    command.require(flags, "init_checkpoint", "text")
     attention_page.check_request(flags.output_file, flags.text)
     choice = _choose_model(flags)
     vocab_file = choice.require_tokens("[CLS]", "[SEP]", "[UNK]")
@@ -153,14 +147,14 @@ def _require_room_for_both(config: Any, source: int, target: int, what: str) -> 
 
 def _stack(layers: Sequence[Any]) -> np.ndarray:
     """Each layer's batch of one, as [layers, heads, queries, keys]."""
-    from bertlib.steps import require_finite
+    from bertlib.training.steps import require_finite
 
     probabilities = np.concatenate(layers)
     require_finite([probabilities])
     return probabilities
 
 
-def draw_positions(flags: cli.Flags) -> None:
+def draw_positions(flags: command.Flags) -> None:
     name = flags.init_checkpoint or flags.bert_config_file
     if not name:
         raise UserError("Give --init_checkpoint, or for sinusoidal positions --bert_config_file.")
@@ -194,7 +188,7 @@ def draw_positions(flags: cli.Flags) -> None:
 
 
 def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
-    from bertlib.steps import require_finite
+    from bertlib.training.steps import require_finite
 
     if choice.initial is None:
         raise UserError(
@@ -215,8 +209,8 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
     return table
 
 
-def draw_training(flags: cli.Flags) -> None:
-    cli.require(flags, "train_log")
+def draw_training(flags: command.Flags) -> None:
+    command.require(flags, "train_log")
     plots.check_request(flags.output_file)
     history = log_reading.read_history(os.path.expanduser(flags.train_log))
     output_paths.require_apart([flags.output_file], history.paths, "output_file")
@@ -224,7 +218,7 @@ def draw_training(flags: cli.Flags) -> None:
     plots.write_training(flags.output_file, f"Training of {flags.train_log}", history, window)
 
 
-def define_flags(flags: cli.Flags) -> None:
+def define_flags(flags: command.Flags) -> None:
     define = shared_flags.Definer(flags)
     shared_flags.define_model_flags(define)
     flags["init_checkpoint"].help = "The model: a checkpoint, a model's folder, or a hub name."
@@ -247,7 +241,7 @@ def define_flags(flags: cli.Flags) -> None:
     )
 
 
-def _choose_kind(flags: cli.Flags) -> str:
+def _choose_kind(flags: command.Flags) -> str:
     """The kind that is named, or whose first flag is given. Other kinds' flags are refused."""
     implied = (kind for kind, names in _KIND_FLAGS.items() if flags[names[0]].present)
     kind = flags.kind or next(implied, None)
@@ -262,16 +256,16 @@ def _choose_kind(flags: cli.Flags) -> str:
     return kind
 
 
-def run(flags: cli.Flags) -> None:
+def run(flags: command.Flags) -> None:
     kind = _choose_kind(flags)
-    cli.require(flags, "output_file")
+    command.require(flags, "output_file")
     draw = {"attention": draw_attention, "positions": draw_positions, "training": draw_training}
     draw[kind](flags)
     console.say(f"Wrote {flags.output_file}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    cli.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, define_flags, run, argv)
 
 
 if __name__ == "__main__":

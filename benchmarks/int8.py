@@ -16,9 +16,12 @@ import numpy as np
 
 import export_model
 import tokenization
-from bertlib import export_folder, export_onnx, glue, metrics, text_files
-from bertlib.export_source import Arrays
-from bertlib.sequences import Sequences
+from bertlib.evaluation import metrics
+from bertlib.export import destination, onnx
+from bertlib.export.source import Arrays
+from bertlib.features.sequences import Sequences
+from bertlib.io import text_files
+from bertlib.tasks.classification import glue
 
 SINGLE_ROWS = 100  # timed one at a time
 
@@ -57,11 +60,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model_flags = [f"--init_checkpoint={arguments.model}", "--head=classifier"]
         export_model.main([*model_flags, "--format=onnx", f"--output_dir={folder}"])
-        about = text_files.read_json(f"{folder}/{export_folder.MANIFEST_NAME}")
-        paths = {"float32": f"{folder}/{export_onnx.MODEL_NAME}", "int8": f"{folder}/int8.onnx"}
-        export_onnx.quantize(paths["float32"], paths["int8"])
+        about = text_files.read_json(f"{folder}/{destination.MANIFEST_NAME}")
+        paths = {"float32": f"{folder}/{onnx.MODEL_NAME}", "int8": f"{folder}/int8.onnx"}
+        onnx.quantize(paths["float32"], paths["int8"])
         megabytes = {name: os.path.getsize(path) / 1e6 for name, path in paths.items()}
-        runners = {name: export_onnx.runner(p, arguments.threads) for name, p in paths.items()}
+        runners = {name: onnx.runner(p, arguments.threads) for name, p in paths.items()}
         tokenizer = tokenization.FullTokenizer(f"{folder}/vocab.txt", about["do_lower_case"])
 
     pairs = [(row.text_a, row.text_b) for row in rows]

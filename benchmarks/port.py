@@ -11,7 +11,7 @@ from benchmarks.measuring import Job, StepClock, report, run_job, time_tokenizer
 
 def train(job: Job) -> None:
     script = importlib.import_module(job["script"])
-    from bertlib import run_log
+    from bertlib.training import run_log
 
     clock, log = StepClock(job), run_log.RunLog
     open_log, add_step = log.__init__, log.add_step
@@ -30,7 +30,7 @@ def train(job: Job) -> None:
 
 def predict(job: Job) -> None:
     import run_classifier
-    from bertlib import batching
+    from bertlib.inference import batching
 
     outputs_in_order = batching.outputs_in_order
 
@@ -62,8 +62,8 @@ def tokenize(job: Job) -> None:
 
 
 def fast_bert_tokenizer(job: Job) -> None:
-    from bertlib import vocabulary
     from bertlib.frameworks import tf
+    from bertlib.tokenizer import vocabulary
 
     peer = importlib.import_module("tensorflow_text").FastBertTokenizer(
         vocabulary.read_tokens(job["vocab"]),
@@ -96,7 +96,8 @@ def prepare(job: Job) -> None:
     import run_classifier
     import run_pretraining
     import tokenization
-    from bertlib import batching, model_finder
+    from bertlib.inference import batching
+    from bertlib.storage import model_finder
 
     tokenizer = tokenization.FullTokenizer.from_pretrained(job["tiny"])
     processor = run_classifier.MrpcProcessor()

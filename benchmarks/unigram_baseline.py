@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 import run_pretraining
-from bertlib import vocabulary
+from bertlib.tokenizer import vocabulary
 
 
 def main() -> None:

@@ -12,4 +12,4 @@ fi
 
 source "$(dirname "$0")/environment.sh"
 export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
-exec "$PYTHON" -P -m bertlib.glue_sweep "--classifier=$ROOT/run_classifier.py" "$@"
+exec "$PYTHON" -P -m bertlib.tasks.classification.glue_sweep "--classifier=$ROOT/run_classifier.py" "$@"

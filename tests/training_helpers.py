@@ -5,8 +5,8 @@ import json
 import numpy as np
 from helpers import EXPECTED, MICRO
 
-from bertlib import example_encoding, tfrecords
 from bertlib.frameworks import tf
+from bertlib.io import example_encoding, tfrecords
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 RECORDS = EXPECTED / "pretraining.tfrecord"

@@ -1,0 +1,1 @@
+"""Settings, and how a command line becomes them."""

@@ -1,0 +1,1 @@
+"""Text for pre-training: sentences, shards, masking and vocabularies."""

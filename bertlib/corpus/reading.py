@@ -1,0 +1,99 @@
+"""A pre-training corpus, from its files to tokens. A blank line ends a document."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from bertlib.corpus import sentences
+from bertlib.errors import UserError
+from bertlib.io import text_files
+
+# Sizes count characters, plus this for each line, so that they also bound the memory of short ones.
+LINE_OVERHEAD = 16
+PASSAGE_SIZE = 1 << 16
+_BATCH_SIZE = 1 << 20
+
+TokenizeTexts = Callable[[list[str]], Iterable[list[str]]]
+
+
+class Passage(NamedTuple):
+    """A document's text, or part of a long one. The parts share their document's number."""
+
+    number: int
+    lines: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.lines)) + LINE_OVERHEAD * len(self.lines)
+
+
+class Document(NamedTuple):
+    """A passage or a whole document, as tokens. Neither it nor any sentence is empty."""
+
+    number: int
+    sentences: list[list[str]]
+
+
+def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator[Passage]:
+    """Streams the files as one text: as in the original, a file's end does not end a document."""
+    passage, size = Passage(0, []), 0
+    for path in paths:
+        for line in text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True):
+            line = line.replace("\r", "").strip()  # the original's reader drops every CR
+            if passage.lines and (not line or size >= PASSAGE_SIZE):
+                yield passage
+                passage, size = Passage(passage.number + (not line), []), 0
+            if line:
+                passage.lines.append(line)
+                size += len(line) + LINE_OVERHEAD
+    if passage.lines:
+        yield passage
+
+
+def in_batches(passages: Iterable[Passage], batch_size: int) -> Iterator[list[Passage]]:
+    batch, size = [], 0
+    for passage in passages:
+        batch.append(passage)
+        size += passage.size
+        if size >= batch_size:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def tokenize(
+    passages: Iterable[Passage], tokenize_texts: TokenizeTexts, split_sentences: bool = False
+) -> Iterator[Document]:
+    for batch in in_batches(passages, _BATCH_SIZE):
+        texts = [passage.lines for passage in batch]
+        if split_sentences:
+            texts = [[part for line in lines for part in sentences.split(line)] for lines in texts]
+        rows = iter(tokenize_texts(list(itertools.chain.from_iterable(texts))))
+        for passage, lines in zip(batch, texts, strict=True):
+            if kept := list(filter(None, itertools.islice(rows, len(lines)))):
+                yield Document(passage.number, kept)
+
+
+def read_documents(
+    paths: Sequence[str],
+    tokenize_texts: TokenizeTexts,
+    encoding: str | None = None,
+    split_sentences: bool = False,
+) -> list[Document]:
+    """The whole corpus, with each document in one piece."""
+    documents: list[Document] = []
+    for part in tokenize(read_passages(paths, encoding), tokenize_texts, split_sentences):
+        if documents and documents[-1].number == part.number:
+            documents[-1].sentences.extend(part.sentences)
+        else:
+            documents.append(part)
+    return documents
+
+
+def no_text_error(paths: Sequence[str]) -> UserError:
+    others = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    return UserError(
+        f"The corpus ({paths[0]}{others}) is empty: it holds no words. Give plain text with a "
+        "sentence a line, and a blank line between documents."
+    )

@@ -1,0 +1,88 @@
+"""Entities in a sentence's tags, and how well two taggings agree on them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bertlib.evaluation.metrics import ClassCounts
+from bertlib.tasks.classification import reports
+
+OUTSIDE = "O"
+# Begin, Inside, End and Single; Middle, Last and Unit are other schemes' words for the last three.
+_PREFIXED = re.compile(r"([BIESMLU])(?:[-_](.+))?")
+_OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
+
+
+class Entity(NamedTuple):
+    kind: str
+    start: int  # it covers words[start:end]
+    end: int
+
+
+class Scheme:
+    """How a set of labels marks entities.
+
+    BIO, IOB1 and BIOES need not be told apart: an entity begins wherever the word before cannot
+    be part of it. Plain tags beside O form runs, and plain tags without O stand each for itself.
+    """
+
+    def __init__(self, labels: Iterable[str]) -> None:
+        labels = set(labels)
+        self._has_prefixes = {"B", "I"} <= labels or any(
+            _PREFIXED.fullmatch(label) and label[0] in "BIS" and len(label) > 1 for label in labels
+        )
+        self._plain_prefix = "I" if OUTSIDE in labels else "S"
+
+    def lacks_prefix(self, tag: str) -> bool:
+        return self._has_prefixes and tag != OUTSIDE and not _PREFIXED.fullmatch(tag)
+
+    def split(self, tag: str) -> tuple[str, str]:
+        """A tag's prefix, and its kind of entity."""
+        if self._has_prefixes and (match := _PREFIXED.fullmatch(tag)):
+            return match[1], match[2] or "entity"
+        return self._plain_prefix, tag
+
+    def entities(self, tags: Sequence[str]) -> list[Entity]:
+        found: list[Entity] = []
+        open_kind = None
+        for index, tag in enumerate(tags):
+            if tag == OUTSIDE:
+                open_kind = None
+                continue
+            prefix, kind = self.split(tag)
+            goes_on = kind == open_kind and prefix not in _OPENING
+            start = found.pop().start if goes_on else index
+            found.append(Entity(kind, start, index + 1))
+            open_kind = None if prefix in _CLOSING else kind
+        return found
+
+
+def evaluate(
+    scheme: Scheme, actual: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]
+) -> tuple[dict[str, float], str]:
+    """The figures for eval_results.txt, and a table of them by kind.
+
+    An entity is correct only if its kind, its first word and its last word all are.
+    """
+    counters: list[Counter[str]] = [Counter(), Counter(), Counter()]
+    agreements: list[bool] = []
+    for actual_tags, predicted_tags in zip(actual, predicted, strict=True):
+        wanted, given = set(scheme.entities(actual_tags)), set(scheme.entities(predicted_tags))
+        for counter, group in zip(counters, (wanted, given, wanted & given), strict=True):
+            counter.update(entity.kind for entity in group)
+        agreements += (a == b for a, b in zip(actual_tags, predicted_tags, strict=True))
+
+    kinds = sorted(counters[0] | counters[1])
+    counts = ClassCounts(
+        *(np.array([*(counter[kind] for kind in kinds), counter.total()]) for counter in counters)
+    )
+    ratios = {"precision": counts.precision, "recall": counts.recall, "f1": counts.f1}
+    table = [["kind", *ratios, "entities"]] + [
+        [kind, *(f"{values[row]:.4f}" for values in ratios.values()), str(counts.actual[row])]
+        for row, kind in enumerate([*kinds, "(all)"])
+    ]
+    results = {f"eval_{name}": float(values[-1]) for name, values in ratios.items()}
+    return results | {"eval_accuracy": float(np.mean(agreements))}, reports.aligned(table)

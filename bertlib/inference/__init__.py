@@ -1,0 +1,1 @@
+"""Running a model on many rows, and searching for sequences."""

@@ -1,0 +1,135 @@
+"""What a predictor is asked: checks of Python arguments, and the reading of input lines."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.features import text_rows
+from bertlib.features.text_rows import PAIR_MARK, Pair
+
+Texts = str | Iterable[str]
+TextsOrPairs = str | Iterable[str | Sequence[str]]
+
+_PAIR_KEYS = (
+    ("text_a", "text_b"),
+    ("text", "text_b"),
+    ("text", "text_pair"),
+    ("question", "context"),
+)
+_JSON_KEYS = (*_PAIR_KEYS, ("text_a",), ("question",), ("text",))
+
+
+def as_texts(texts: Texts) -> list[str]:
+    """One string counts as a list of one."""
+    items = _as_list(texts)
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            raise UserError(f"Item {number} is {item!r:.60}, but must be a string.")
+    return items
+
+
+def as_pairs(texts: TextsOrPairs) -> list[Pair]:
+    if isinstance(texts, tuple) and len(texts) == 2 and _are_strings(texts):
+        raise UserError(
+            "A tuple of two strings could be one pair or two texts. Write [(a, b)] or [a, b]."
+        )
+    pairs = []
+    for number, item in enumerate(_as_list(texts)):
+        parts = list(item) if isinstance(item, list | tuple | np.ndarray) else [item, ""]
+        if len(parts) != 2 or not _are_strings(parts):
+            raise UserError(f"Item {number} is {item!r:.60}, but must be a string or two strings.")
+        pairs.append((parts[0], parts[1]))
+    return pairs
+
+
+def as_questions(questions: TextsOrPairs, contexts: Texts | None) -> list[Pair]:
+    """Pairs of a question and its context. One context may serve all the questions."""
+    if contexts is None:
+        items = _as_list(questions)
+        if any(isinstance(item, str) for item in items):
+            raise UserError(
+                "A question needs its context. Give contexts, or [(question, context)]."
+            )
+        return as_pairs(items)
+    asked = as_texts(_as_list(questions))
+    passages = [contexts] * len(asked) if isinstance(contexts, str) else as_texts(contexts)
+    if len(asked) != len(passages):
+        raise UserError(
+            f"There are {len(asked)} questions and {len(passages)} contexts. "
+            "Give a context for each question, or one string for all."
+        )
+    return list(zip(asked, passages, strict=True))
+
+
+def _as_list(items: Any) -> list[Any]:
+    if isinstance(items, str):
+        return [items]
+    # A dict or a data frame would yield its keys.
+    if not isinstance(items, Iterable) or isinstance(items, dict) or hasattr(items, "columns"):
+        raise UserError(f"Got a {type(items).__name__}. Give a string, or a list of them.")
+    return list(items)
+
+
+def _are_strings(parts: Iterable[Any]) -> bool:
+    return all(isinstance(part, str) for part in parts)
+
+
+def guess_format(source: str, first_line: str) -> str:
+    """Goes by the file's name, and speaks up where that may mislead."""
+    extension = source.lower().removesuffix(".gz").rpartition(".")[2]
+    if extension in ("jsonl", "ndjson"):
+        return "jsonl"
+    if extension == "json":  # one list of two texts would pass for a pair
+        raise UserError(
+            f"{source} may hold one JSON value, but each line must be an input of its own. "
+            "If each is, give --input_format=jsonl."
+        )
+    if extension in ("csv", "tsv"):
+        console.warn(f"Each whole line of {source} is read as one text, a header too.")
+    elif first_line.startswith(('{"', '["')):
+        console.warn(f"{source} is read as plain text. For JSON, give --input_format=jsonl.")
+    return "text"
+
+
+def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
+    """What one line of input asks of a task."""
+    parts = _json_parts(line, place) if is_json and line.strip() else None
+    if task in ("fill_mask", "tag", "generate"):  # these take the line just as it is
+        if parts and len(parts) > 1:
+            raise UserError(f"{place}: {task} takes one text, and not a pair.")
+        return parts[0] if parts else line
+    if task != "answer":
+        return (parts[0], "".join(parts[1:])) if parts else text_rows.split_pair(line)
+    if parts is None:
+        parts = line.split(PAIR_MARK, 1) if context is None else [line]
+    if len(parts) == 2:
+        return parts[0], parts[1]
+    if context is None and line.strip():
+        form = '{"question": ..., "context": ...}' if is_json else "QUESTION ||| CONTEXT"
+        raise UserError(f"{place}: the question has no context. Write {form}, or give --context.")
+    return parts[0], context or ""
+
+
+def _json_parts(line: str, place: str) -> list[str]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
+            "Mend the line, or give --input_format=text."
+        ) from error
+    if isinstance(value, dict):
+        present = {key for key in value if value[key] is not None}
+        keys = next((keys for keys in _JSON_KEYS if present.issuperset(keys)), ())
+        value = [value[key] for key in keys]
+    parts = value if isinstance(value, list) else [value]
+    if len(parts) not in (1, 2) or not _are_strings(parts):
+        raise UserError(
+            f"{place}: no text is found in {line:.60}. Write a string, a list of two, or an "
+            "object with text, with text_a and text_b, or with question and context."
+        )
+    return parts

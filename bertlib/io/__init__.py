@@ -1,0 +1,1 @@
+"""Files, text, TFRecords, downloads and locks."""

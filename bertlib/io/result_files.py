@@ -1,0 +1,66 @@
+"""Results that are written piece by piece: JSON Lines, and NumPy files of unknown length."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from bertlib.errors import UserError
+from bertlib.io import files
+
+STANDARD_OUTPUT = ("-", "/dev/stdout")
+_BROKEN_PIPE_STATUS = 141  # what a shell reports for other programs
+
+
+@contextlib.contextmanager
+def open_output(path: str) -> Iterator[BinaryIO]:
+    """Standard output, or a file that appears whole or not at all."""
+    if path in STANDARD_OUTPUT:
+        try:
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            # The reader has had enough. Python would complain when it flushes on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_BROKEN_PIPE_STATUS)
+    elif path.endswith(".gz"):
+        raise UserError(f"{path} would not be compressed. Give another name, or pipe - to gzip.")
+    else:
+        with files.atomic_write(path) as file:
+            yield file
+
+
+def write_json_lines(file: BinaryIO, values: Iterable[Any], ascii_only: bool = True) -> None:
+    for value in values:
+        # A lone surrogate, which JSON input may hold, goes back out as its escape.
+        line = json.dumps(value, ensure_ascii=ascii_only).encode(errors="backslashreplace")
+        file.write(line + b"\n")
+    file.flush()
+
+
+def write_npy(file: BinaryIO, blocks: Iterable[np.ndarray], width: int) -> None:
+    """Writes blocks of rows as one float32 matrix, holding only one block at a time."""
+    if not file.seekable():
+        with tempfile.TemporaryFile() as copy:
+            write_npy(copy, blocks, width)
+            copy.seek(0)
+            shutil.copyfileobj(copy, file)
+        return
+
+    def write_header(rows: int) -> None:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    write_header(0)  # NumPy leaves room in it for any number of rows
+    rows = 0
+    for block in blocks:
+        file.write(block.astype("<f4", copy=False).tobytes())
+        rows += len(block)
+    file.seek(0)
+    write_header(rows)

@@ -1,0 +1,1 @@
+"""The layout, the mode, small layers, and the contract of a head."""

@@ -1,0 +1,97 @@
+"""The smallest layers, whose weights carry the names that they have in a checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bertlib.frameworks import keras, ops, tf
+from bertlib.nn.mode import PLAIN, Mode
+
+
+class ScopedLayer(keras.layers.Layer):
+    """A layer under a scope such as "bert/pooler/dense". It makes its weights at once."""
+
+    def __init__(self, scope: str, name: str | None = None) -> None:
+        super().__init__(name=name or scope.replace("/", "_") or "output")  # Keras forbids "/"
+        self.scope = scope
+        self.built = True
+
+    def new_weight(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
+        weight = self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
+        # Keras's own variable paths change between releases.
+        weight.checkpoint_name = f"{self.scope}/{name}".lstrip("/")
+        return weight
+
+    def cast(self, values: tf.Tensor) -> tf.Tensor:
+        """Weights are stored in float32, and computed with in the layer's precision."""
+        return ops.cast(ops.convert_to_tensor(values), self.compute_dtype)
+
+
+@keras.saving.register_keras_serializable("bert")
+class FreshTruncatedNormal(keras.initializers.TruncatedNormal):
+    """One Keras initializer repeats its values, which would make query and key equal."""
+
+    def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
+        return keras.initializers.TruncatedNormal(self.mean, self.stddev)(shape, dtype)
+
+
+def checkpoint_name(variable: keras.Variable) -> str:
+    """Keras variables of other layers go by their path, and plain TensorFlow ones by name."""
+    return getattr(variable, "checkpoint_name", None) or getattr(variable, "path", variable.name)
+
+
+def by_checkpoint_name(variables: list[keras.Variable]) -> dict[str, keras.Variable]:
+    return {checkpoint_name(variable): variable for variable in variables}
+
+
+def add_bias(product: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    # The shape check keeps TensorFlow from fusing the two into a oneDNN kernel at half the speed.
+    return tf.nn.bias_add(tf.ensure_shape(product, product.shape), bias)
+
+
+class Dense(ScopedLayer):
+    def __init__(
+        self,
+        scope: str,
+        shape: tuple[int, int],
+        initializer: keras.Initializer,
+        activation: Callable | None = None,
+    ) -> None:
+        super().__init__(scope)
+        self.kernel = self.new_weight("kernel", shape, initializer)
+        self.bias = self.new_weight("bias", shape[1:], "zeros")
+        self.activation = activation
+
+    def call(self, inputs: tf.Tensor, *, mode: Mode = PLAIN) -> tf.Tensor:
+        outputs = add_bias(tf.matmul(inputs, self.cast(self.kernel)), self.cast(self.bias))
+        if self.activation is None:
+            return outputs
+        # In 16 bits, each of an activation's steps and constants would add a rounding error.
+        return self.cast(mode.activate(self.activation, ops.cast(outputs, "float32")))
+
+
+class OutputLayer(ScopedLayer):
+    """A head's last layer. Its weights are stored as [outputs, hidden]; it gives float32."""
+
+    def __init__(self, scope: str, shape: tuple[int, int], initializer: keras.Initializer) -> None:
+        super().__init__(scope)
+        self.output_weights = self.new_weight("output_weights", shape, initializer)
+        self.output_bias = self.new_weight("output_bias", shape[:1], "zeros")
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        product = tf.matmul(inputs, self.cast(self.output_weights), transpose_b=True)
+        return ops.cast(product, "float32") + self.output_bias
+
+
+class LayerNorm(ScopedLayer):
+    def __init__(self, scope: str, width: int, epsilon: float) -> None:
+        super().__init__(f"{scope}/LayerNorm")
+        self.gamma = self.new_weight("gamma", (width,), "ones")
+        self.beta = self.new_weight("beta", (width,), "zeros")
+        self.epsilon = epsilon
+        self.autocast = False  # an input in float32 stays so
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        values = ops.cast(inputs, "float32")  # 16 bits cannot hold an epsilon of 1e-12
+        centered = values - ops.mean(values, axis=-1, keepdims=True)
+        variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
+        return self.cast(centered * ops.rsqrt(variance + self.epsilon) * self.gamma + self.beta)

@@ -1,0 +1,47 @@
+"""The choices for one forward pass, which every layer is handed."""
+
+import dataclasses
+from collections.abc import Callable
+
+from bertlib.frameworks import tf
+from bertlib.nn import compiled_rows
+from bertlib.nn.dropout import dropout
+from bertlib.nn.layout import Layout, PaddedLayout, UnpaddedLayout
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    unpadded: bool = False  # faster on a CPU, but XLA needs the padded form's fixed shapes
+    dropout_key: tf.Tensor | None = None  # None switches dropout off
+    # Given one of these, each attention layer fills in its own entry.
+    cache: dict[str, tuple[tf.Tensor, tf.Tensor]] | None = None  # keys and values, [B, N, L, D]
+    attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
+
+    def layout(self, mask: tf.Tensor) -> Layout:
+        return UnpaddedLayout(mask) if self.unpadded else PaddedLayout(mask)
+
+    def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
+        return dropout(values, rate or 0.0, self.dropout_key, site)
+
+    def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
+        return compiled_rows.apply(activation, tokens) if self.unpadded else activation(tokens)
+
+    def with_cached(
+        self, site: str, keys: tf.Tensor | None, values: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys and values of earlier passes, followed by these, which are kept in turn."""
+        if self.cache is None:
+            return keys, values
+        if site not in self.cache:
+            self.cache[site] = keys, values
+        elif keys is not None:
+            old_keys, old_values = self.cache[site]
+            self.cache[site] = tf.concat([old_keys, keys], 2), tf.concat([old_values, values], 2)
+        return self.cache[site]
+
+    def note_attention(self, site: str, probabilities: tf.Tensor) -> None:
+        if self.attention is not None:
+            self.attention[site] = probabilities
+
+
+PLAIN = Mode()

@@ -1,0 +1,239 @@
+"""Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
+
+import dataclasses
+import os
+from typing import Any, Self
+
+from bertlib import console
+from bertlib.cli import command
+from bertlib.errors import UserError
+from bertlib.io import files
+from bertlib.storage import checkpoints, config_checks, huggingface, model_finder, model_folder
+from bertlib.storage.model_finder import FoundModel
+from bertlib.tokenizer import vocabulary
+
+_ARCHITECTURE = (
+    *config_checks.SIZES,
+    "num_decoder_layers",
+    "hidden_act",
+    "position_embedding_type",
+)
+# The sizes that show in the shapes of any model's weights, and those that show in a plain BERT's.
+_SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
+_BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
+_ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRequest:
+    """The flags that have a say in the choice, for callers that have fewer of them or none."""
+
+    init_checkpoint: str | None
+    bert_config_file: str | None = None
+    vocab_file: str | None = None
+    do_lower_case: bool | None = None
+    output_dir: str | None = None
+    do_train: bool = False
+
+    @classmethod
+    def from_flags(cls, flags: command.Flags) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: getattr(flags, name) for name in names if name in flags})
+
+
+class ModelChoice:
+    """Flags come first, then what lies in the output folder, then what lies by the weights.
+
+    A script whose flags set keys of the config gives those as `config_flags`. It then needs no
+    config file: the vocabulary and the defaults of `config_class` do.
+    """
+
+    def __init__(
+        self,
+        flags: command.Flags | ModelRequest,
+        config_class: Any,
+        config_flags: dict[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(flags, ModelRequest):
+            flags = ModelRequest.from_flags(flags)
+        self._flags, self._config_class, self._config_flags = flags, config_class, config_flags
+        self.output = self._find_output()
+        self.is_continued = bool(self.output.weight_paths)
+        self.initial = self._find_initial()
+        self.source = self.output if self.is_continued else self.initial
+        self._models = [self.output] if self.is_continued else []
+        self._models += [self.initial] if self.initial else []
+        self.vocab_file = flags.vocab_file or next(
+            (model.vocab_file for model in self._models if model.vocab_file), None
+        )
+        self.tokens = vocabulary.read_tokens(self.vocab_file) if self.vocab_file else None
+        self.config = self._choose_config()
+        self._check_vocab()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The record of the weights that the run starts from."""
+        return self.source.record if self.source else {}
+
+    def _find_output(self) -> FoundModel:
+        folder = self._flags.output_dir
+        if folder is None:
+            return FoundModel("", "", [], None, None, {})
+        series = checkpoints.newest_first if self._flags.do_train else checkpoints.for_inference
+        output = model_finder.describe_folder(folder, folder, series(folder))
+        if missing := checkpoints.missing_latest(folder):
+            instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
+            console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
+        # Training would replace the record, and the folder would come to mean the new model.
+        finished = (f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES)
+        is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
+        has_head = "problem_type" in output.record or "task" in output.record
+        if self._flags.do_train and is_finished and has_head and not output.weight_paths:
+            raise self._another_model("a finished one, with a head of its own")
+        return output
+
+    def _find_initial(self) -> FoundModel | None:
+        name = self._flags.init_checkpoint
+        if not name:
+            return None
+        if self.is_continued and self._lies_in_output(name):
+            return None  # it may have been pruned since the command was written
+        return model_finder.find_model(name)
+
+    def _lies_in_output(self, name: str) -> bool:
+        folder = os.path.realpath(self.output.folder)
+        is_in_series = os.path.basename(name).startswith("model.ckpt-")
+        return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
+
+    def _read_config(self, path: str) -> Any:
+        config = self._config_class.from_json_file(path)
+        config.check(path)
+        return config
+
+    def _asked_config(self) -> tuple[Any, str]:
+        """The config, and where it comes from."""
+        stored = (model.config_file for model in self._models if model.config_file)
+        path = self._flags.bert_config_file or next(stored, None)
+        if path is None and self.source:
+            raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+        if path is None and (self._config_flags is None or self.tokens is None):
+            cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
+            needed = "--bert_config_file" if self._config_flags is None else "--vocab_file"
+            raise UserError(f"{cause}. Give --init_checkpoint, or {needed} for random weights.")
+        if path and self._config_flags is None:
+            return self._read_config(path), path
+        config = self._config_class.from_json_file(path) if path else self._config_class(None)
+        vars(config).update(self._config_flags or {})
+        config.vocab_size = config.vocab_size or len(self.tokens or ())
+        place = f"{path} with the flags" if path and self._config_flags else path or "the flags"
+        config.check(place)
+        return config, place
+
+    def _choose_config(self) -> Any:
+        flag = self._flags.bert_config_file
+        config, path = self._asked_config()
+
+        def compare(model: FoundModel, keys: tuple[str, ...]) -> str:
+            if model.config_file is None or model.config_file == path:
+                return ""
+            own = self._read_config(model.config_file).to_dict()
+            return config_checks.differences(own, config.to_dict(), keys)
+
+        if self.is_continued or self._flags.do_train:
+            difference = compare(self.output, _ARCHITECTURE + _ARITHMETIC)
+            if difference:
+                raise self._another_model(f"its {difference} as in {path}")
+        if self.initial is None:
+            return config
+        shapes = _BERT_SHAPES if config.position_embedding_type == "absolute" else _SHAPES
+        if flag and not self.is_continued and compare(self.initial, shapes):
+            return config  # the weights' shapes will show which of the two is theirs
+        if difference := compare(self.initial, _ARCHITECTURE):
+            if self.is_continued:
+                raise self._another_model(f"in {self.initial.name}, {difference}")
+            cause = "--bert_config_file" if flag else "the flags for sizes"
+            raise UserError(
+                f"{self.initial.name} is a model of another size or architecture: its {difference} "
+                f"as in {path}. Leave out {cause}, or give the checkpoint's own."
+            )
+        if not self.is_continued and (difference := compare(self.initial, _ARITHMETIC)):
+            console.warn(f"In {self.initial.name}, {difference}. The run follows {path}.")
+        return config
+
+    def _another_model(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._flags.output_dir} holds another model: {reason}. Choose a new --output_dir."
+        )
+
+    def _check_vocab(self) -> None:
+        if self.tokens is None:
+            return
+        if len(self.tokens) > self.config.vocab_size and any(self.tokens[self.config.vocab_size :]):
+            raise UserError(
+                f"{self.vocab_file} has {len(self.tokens)} tokens, but the config's vocab_size is "
+                f"{self.config.vocab_size}. Use the vocabulary and config of one model."
+            )
+
+        def differs(model: FoundModel | None) -> bool:
+            if model is None or model.vocab_file in (None, self.vocab_file):
+                return False
+            return vocabulary.read_tokens(model.require_vocab()) != self.tokens
+
+        if (self.is_continued or self._flags.do_train) and differs(self.output):
+            raise self._another_model(f"its vocabulary is not {self.vocab_file}")
+        if self.initial and differs(self.initial):
+            if not self._flags.vocab_file:
+                raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
+            console.warn(f"{self.vocab_file} differs from the vocabulary of {self.initial.name}.")
+
+    def changed_dropout(self) -> str:
+        """How the output folder's stored config differs from this run's, in words."""
+        if not (self.is_continued and self.output.config_file):
+            return ""
+        stored = self._read_config(self.output.config_file).to_dict()
+        return config_checks.differences(self.config.to_dict(), stored, config_checks.DROPOUT_RATES)
+
+    def require_tokens(self, *names: str) -> str:
+        """The vocabulary's path, once it is known to hold these special tokens."""
+        if self.vocab_file is None or self.tokens is None:
+            raise UserError("No vocab.txt lies beside the model. Give --vocab_file.")
+        vocabulary.require_tokens(dict.fromkeys(self.tokens, 0), names, self.vocab_file)
+        return self.vocab_file
+
+    def require_initial(self) -> FoundModel:
+        if self.initial is None:
+            raise UserError("No model is named. Give --init_checkpoint.")
+        return self.initial
+
+    def model_files(self) -> list[str]:
+        """The files that the choice rests on, which no output may replace."""
+        paths = [self._flags.bert_config_file, self._flags.vocab_file]
+        for model in self._models:
+            own = (model_folder.RECORD_NAME, *map(os.path.basename, model.weight_paths))
+            names = [name for name in files.list_dir(model.folder) if name.startswith(own)]
+            paths += [os.path.join(model.folder, name) for name in names]
+            paths += [model.config_file, model.vocab_file]
+        return [path for path in paths if path]
+
+    def length_limit(self, given: int | None, default: int) -> int:
+        """The given limit, which the model must allow, or as much of the default as it allows."""
+        most = self.config.length_limit()
+        if given is not None and not 3 <= given <= most:
+            raise UserError(
+                f"--max_seq_length is {given}, but the model's max_position_embeddings is {most}. "
+                f"Give a length from 3 to {most}."
+            )
+        return given or min(default, most)
+
+    def _casing_witness(self) -> FoundModel:
+        """The first model that records its casing; failing that, the vocabulary's folder."""
+        for model in self._models:
+            if model.record.get("do_lower_case") is not None:
+                return model
+        return model_finder.beside_vocab(self.vocab_file) if self.vocab_file else self.output
+
+    def stated_casing(self) -> bool | None:
+        return self._casing_witness().stated_casing(self._flags.do_lower_case)
+
+    def casing(self) -> bool:
+        return self._casing_witness().casing(self._flags.do_lower_case, self.vocab_file)

@@ -1,0 +1,185 @@
+"""The one way from a name (a checkpoint, a folder or a hub model) to a model's files."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.io import files
+from bertlib.storage import checkpoints, huggingface, model_folder
+from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights
+from bertlib.tokenizer import vocabulary
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass
+class FoundModel:
+    name: str
+    folder: str
+    weight_paths: list[str]  # the one to use, then those to fall back on
+    config_file: str | None
+    vocab_file: str | None
+    record: model_folder.Record
+
+    def config(self) -> dict[str, Any]:
+        if self.config_file is None:
+            raise UserError(
+                f"{self.name} has no {model_folder.CONFIG_NAME} beside it. "
+                "Put it there, or give --bert_config_file."
+            )
+        return huggingface.read_config(self.config_file)
+
+    def require_vocab(self) -> str:
+        if self.vocab_file is None:
+            raise UserError(
+                f"{self.name} has no {model_folder.VOCAB_NAME} beside it. "
+                "Put it there, or give --vocab_file."
+            )
+        return self.vocab_file
+
+    def stated_casing(self, flag: bool | None) -> bool | None:
+        """Whether text is lower-cased, where the record or the flag says. They must agree."""
+        recorded = self.record.get("do_lower_case")
+        if recorded is not None and flag is not None and flag != recorded:
+            raise UserError(
+                f"--do_lower_case={flag} contradicts {self.name}, which is "
+                f"{'lower-cased' if recorded else 'cased'}. Leave the flag out, "
+                f"or give --do_lower_case={recorded}."
+            )
+        return flag if recorded is None else recorded
+
+    def casing(self, flag: bool | None = None, vocab_file: str | None = None) -> bool:
+        """Whether to lower-case text: as stated, or else as the vocabulary suggests."""
+        stated = self.stated_casing(flag)
+        if stated is not None and self.record.get("do_lower_case") is not None:
+            return stated
+        vocab_file = vocab_file or self.require_vocab()
+        inferred = vocabulary.looks_lower_cased(vocabulary.read_tokens(vocab_file))
+        looks = f"the vocabulary looks {'lower-cased' if inferred else 'cased'}"
+        if stated is None:
+            console.say(f"No casing is recorded and {looks}: using --do_lower_case={inferred}.")
+            return inferred
+        if stated != inferred:
+            console.warn(f"--do_lower_case={stated} is given, but {looks}.")
+        return stated
+
+    def read(self, use: Callable[[Weights], Result]) -> Result:
+        """Calls `use` on the weights. If they prove damaged, tries the checkpoint before."""
+        for path, fallback in zip(self.weight_paths, self.weight_paths[1:], strict=False):
+            try:
+                return use(open_weights(path))
+            except DamagedCheckpoint:
+                console.warn(f"{path} is damaged. Falling back to {fallback}.")
+        return use(open_weights(self.weight_paths[-1]))
+
+
+def find_model(name: files.Path, weights: bool = True) -> FoundModel:
+    """Finds a model. Without `weights`, its config and vocabulary are enough."""
+    name = os.fspath(name)
+    path = os.path.expanduser(name)
+    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
+    if files.exists(prefix + ".index"):
+        return describe_folder(name, os.path.dirname(prefix), [prefix])
+    if huggingface.is_weights_file(path) and files.exists(path):
+        return describe_folder(name, os.path.dirname(path), [path])
+    if files.is_dir(path):
+        folder = path
+    elif _could_be_hub_name(name):
+        folder = huggingface.download(name, weights)
+    else:
+        raise UserError(_not_found_message(name, prefix))
+    return describe_folder(name, folder, _weights_in(folder, name) if weights else [])
+
+
+def beside_vocab(vocab_file: str) -> FoundModel:
+    """The model that a vocabulary lies beside, without its weights."""
+    beside = describe_folder(vocab_file, os.path.dirname(vocab_file), [])
+    if os.path.basename(vocab_file) != model_folder.VOCAB_NAME:
+        beside.record = {}  # which speaks of vocab.txt alone
+    return beside
+
+
+def casing_of_vocab(vocab_file: files.Path, flag: bool | None) -> bool:
+    """Whether to lower-case text for a vocabulary."""
+    return beside_vocab(os.fspath(vocab_file)).casing(flag, os.fspath(vocab_file))
+
+
+def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundModel:
+    def first_of(*names: str) -> str | None:
+        paths = (os.path.join(folder, name) for name in names)
+        return next(filter(files.exists, paths), None)
+
+    has_hub_config = huggingface.has_model_config(folder)
+    config_names = [model_folder.CONFIG_NAME] + [huggingface.CONFIG_NAME] * has_hub_config
+    if weight_paths and huggingface.is_weights_file(weight_paths[0]):
+        config_names.reverse()
+    config_file = first_of(*config_names)
+    record = model_folder.read_record(folder)
+    if not record and (has_hub_config or first_of("tokenizer_config.json")):
+        if config_file:
+            huggingface.read_config(config_file)  # another model type is the clearer refusal
+        record = huggingface.read_record(folder)
+    if record.get("do_lower_case") is None:
+        record["do_lower_case"] = _casing_by_name(folder)
+    vocab_file = first_of(model_folder.VOCAB_NAME) or huggingface.extract_vocab(folder)
+    return FoundModel(name, folder, weight_paths, config_file, vocab_file, record)
+
+
+def _casing_by_name(folder: str) -> bool | None:
+    """Google's releases state their casing in the folder's name, also in the hub's cache."""
+    folder = folder if files.is_remote(folder) else os.path.abspath(folder)
+    cached = re.search(r"models--google--bert_([^/]+)/snapshots/", folder)
+    release = cached[1] if cached else os.path.basename(folder.rstrip("/"))
+    return vocabulary.release_casing(f"/{release}/{model_folder.RELEASE_PREFIX}")
+
+
+def _weights_in(folder: str, name: str) -> list[str]:
+    if series := checkpoints.for_inference(folder):
+        return series
+    names = files.list_dir(folder)
+    prefixes = [entry.removesuffix(".index") for entry in names if entry.endswith(".index")]
+    prefixes = [prefix for prefix in prefixes if not prefix.startswith(files.TEMPORARY_PREFIX)]
+    if model_folder.RELEASE_PREFIX in prefixes:
+        prefixes = [model_folder.RELEASE_PREFIX]
+    if len(prefixes) > 1:
+        raise UserError(f"{name} holds several checkpoints: {', '.join(prefixes)}. Name one.")
+    for entry in (*prefixes, *huggingface.WEIGHT_FILES):
+        if entry in prefixes or entry in names:
+            return [os.path.join(folder, entry)]
+    if any(entry.endswith((".bin", ".pt", ".pth", ".h5")) for entry in names):
+        raise UserError(
+            f"{name} has its weights only in a pickled or HDF5 file, which is never opened. "
+            "Convert them to model.safetensors."
+        )
+    raise UserError(
+        f"{name} holds no weights: neither a TensorFlow checkpoint (NAME.index and NAME.data-*) "
+        "nor model.safetensors. Give the folder that has them."
+    )
+
+
+def _could_be_hub_name(name: str) -> bool:
+    """A mistyped path should be named as such, and not be sent to the hub."""
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+        and not re.search(r"\.(ckpt|safetensors|index|bin)\b", name)
+        and not files.exists(name)
+        # "google" or "bert" may well be a folder here too, but not one that holds a model.
+        and not files.exists(os.path.join(os.path.dirname(name) or name, model_folder.CONFIG_NAME))
+    )
+
+
+def _not_found_message(name: str, prefix: str) -> str:
+    folder = os.path.dirname(prefix)
+    others = [
+        entry[: -len(".index")] for entry in files.list_dir(folder) if entry.endswith(".index")
+    ]
+    hint = f" Its folder has {', '.join(others)}." if others else ""
+    cause = "is not a model" if files.exists(name) else "does not exist"
+    return (
+        f"The checkpoint {name} {cause}: there is no {os.path.basename(prefix)}.index.{hint} Give "
+        "a TensorFlow checkpoint's prefix or folder, a folder with safetensors, or a hub name."
+    )

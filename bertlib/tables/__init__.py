@@ -1,0 +1,1 @@
+"""Users' tables: their form, their columns and their labels."""

@@ -1,0 +1,1 @@
+"""A label or a score for a text or a pair."""

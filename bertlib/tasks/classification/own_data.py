@@ -1,0 +1,333 @@
+"""Examples from a user's own tables, and what a model must remember of them."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from absl import flags as absl_flags
+
+from bertlib import console
+from bertlib.cli.command import Flags
+from bertlib.errors import UserError
+from bertlib.evaluation import metrics
+from bertlib.tables import column_choice, delimited, label_cells, table_files
+from bertlib.tables.column_choice import Columns
+from bertlib.tables.labelled_text import (
+    CLASSIFICATION,
+    MULTI_LABEL,
+    PROBLEM_TYPES,
+    REGRESSION,
+    Label,
+    Row,
+    listed,
+    tidy_label,
+)
+
+_FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
+_DECIMAL_MARKS = {"point": ".", "comma": ","}
+
+
+def define_flags(flags: Flags) -> None:
+    def string(name: str, text: str) -> None:
+        absl_flags.DEFINE_string(name, None, text, flag_values=flags)
+
+    def choice(name: str, values: list[str], text: str) -> None:
+        absl_flags.DEFINE_enum(name, None, values, text, flag_values=flags, case_sensitive=False)
+
+    string("train_file", "Your own table to train on: TSV, CSV or JSON Lines.")
+    string("eval_file", "Your own table to evaluate on.")
+    string("predict_file", "Your own table to predict. It needs no labels.")
+    absl_flags.DEFINE_list(
+        "text_columns",
+        None,
+        "One or two columns, by name or by number from 0. Without it: those that the model was "
+        "trained with, or usual names such as 'text'.",
+        flag_values=flags,
+    )
+    string(
+        "label_column",
+        "The column of labels, by name or by number from 0. For multi_label, it may be several "
+        "columns of 0 and 1, with commas between them.",
+    )
+    choice("problem_type", list(PROBLEM_TYPES), "Without it: the model's, or classification.")
+    absl_flags.DEFINE_float(
+        "eval_fraction",
+        None,
+        "Without --eval_file, the share of --train_file to hold out, drawn with --random_seed.",
+        flag_values=flags,
+    )
+    if "encoding" not in flags:
+        string("encoding", "The encoding of files that are neither UTF-8 nor UTF-16, e.g. cp1252.")
+    string("delimiter", "tab, comma, semicolon, pipe, one character, or none for a text a line.")
+    absl_flags.DEFINE_boolean(
+        "header",
+        None,
+        "Whether tables have a header, where they do not show it.",
+        flag_values=flags,
+    )
+    choice("quoting", ["csv", "none"], "Whether quotes enclose cells, or are ordinary characters.")
+    choice("label_case", ["ignore", "keep"], "Whether 'Yes' and 'yes' are one label, or two.")
+    choice("empty_labels", ["refuse", "skip"], "What to do with a row that has no label.")
+    string("label_separator", "What stands between a row's labels. Without it: ',', ';' or '|'.")
+    choice("decimal_mark", list(_DECIMAL_MARKS), "Settles whether a score of 1,234 is under 2.")
+
+
+class OwnData:
+    """The tables that the flags name. `stored` is the `record()` of an earlier training."""
+
+    def __init__(self, flags: Flags, stored: dict[str, Any] | None) -> None:
+        self._flags, self._stored = flags, stored or {}
+        self.problem_type: str = self._setting("problem_type") or CLASSIFICATION
+        if self._stored.get("problem_type", CLASSIFICATION) not in PROBLEM_TYPES:
+            raise UserError(
+                f"The model was trained for {self._stored['problem_type']}, and is no classifier. "
+                "Use it with run_inference.py, or give it as --init_checkpoint with --do_train "
+                "and a new --output_dir."
+            )
+        if self._stored.get("problem_type", self.problem_type) != self.problem_type:
+            raise UserError(
+                f"--problem_type is {self.problem_type}, but the model was trained for "
+                f"{self._stored['problem_type']}. Leave out the flag, or use a new --output_dir."
+            )
+        self.metrics = metrics.KEYS[self.problem_type]
+        self.metric = self.metrics[0]
+        if len(flags.text_columns or ()) > 2:
+            raise UserError(
+                f"--text_columns names {listed(flags.text_columns)}. Give one column or two."
+            )
+        self._options = table_files.Options(
+            flags.encoding,
+            _delimiter(flags.delimiter),
+            flags.header,
+            flags.quoting and flags.quoting == "csv",
+        )
+        self._label_case = self._setting("label_case")
+        self._eval_fraction = self._choose_eval_fraction()
+        # A later command must hold out the same rows, whatever its own seed.
+        self._split_seed = self._stored.get("split_seed", flags.random_seed)
+        self._opened: dict[str, tuple[table_files.Table, Columns]] = {}
+        self._marks: dict[str, str] = {}
+        self._row_counts: dict[str, int] = {}  # of the files that have been read to their end
+
+    def has(self, kind: str) -> bool:
+        if kind == "dev" and self._eval_fraction and self.has("train"):
+            return True
+        return bool(self._flags[_FILE_FLAGS[kind]].value)
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        if self.problem_type == REGRESSION:
+            return ()
+        if self._stored.get("labels"):
+            return tuple(self._stored["labels"])
+        if not self.has("train"):
+            raise UserError(
+                "The model has no record of its labels. Give --train_file, to find them there."
+            )
+        table, columns = self._open("train")
+        if len(columns.labels) > 1:
+            return tuple(self._tick_names(columns))
+        rows = ((_names(row.label), row.place) for row in self._read("train"))
+        labels = label_cells.collect(rows, self._label_case, table.path)
+        if len(labels) < (2 if self.problem_type == CLASSIFICATION else 1):
+            found = f"only the label {listed(labels)}" if labels else "no labels"
+            raise UserError(
+                f"{table.path} has {found}, so there is nothing to tell apart. "
+                "Check --label_column."
+            )
+        return labels
+
+    def record(self) -> dict[str, Any]:
+        record = {**self._stored, "problem_type": self.problem_type, "labels": list(self.labels)}
+        if self.has("train"):
+            record["columns"] = self._open("train")[1]._asdict()
+            for name in ("label_case", "empty_labels", "label_separator"):
+                if self._setting(name):
+                    record[name] = self._setting(name)
+            if self._eval_fraction:
+                record["eval_fraction"] = self._eval_fraction
+                record["split_seed"] = self._split_seed
+                record["split_rows"] = len(self._is_held_out)
+        return record
+
+    def rows(self, kind: str) -> Iterator[Row]:
+        """Streams the rows of "train", "dev" or "test", with labels spelt as in `labels`."""
+        if not self.has(kind):
+            other = ", or --train_file with --eval_fraction" if kind == "dev" else ""
+            raise UserError(f"Give --{_FILE_FLAGS[kind]}{other}.")
+        if kind == "test":
+            return self._read(kind)
+        if not self._eval_fraction or (kind == "dev" and self._flags.eval_file):
+            return self._matched(kind)
+        rows = zip(self._matched("train"), self._is_held_out, strict=True)
+        return (row for row, is_held_out in rows if is_held_out == (kind == "dev"))
+
+    def _setting(self, name: str) -> Any:
+        return self._flags[name].value or self._stored.get(name)
+
+    def _choose_eval_fraction(self) -> float | None:
+        fraction, earlier = self._flags.eval_fraction, self._stored.get("eval_fraction")
+        if fraction is not None and not 0 <= fraction < 1:
+            raise UserError(f"--eval_fraction is {fraction}. Give a share below 1, such as 0.1.")
+        if fraction and self._flags.eval_file:
+            console.warn("--eval_fraction is ignored, since there is an --eval_file.")
+            return earlier
+        if fraction and "columns" in self._stored and fraction > (earlier or 0):
+            console.warn(
+                f"The model was trained with --eval_fraction={earlier or 0}, so it has seen some "
+                "of the rows that are held out now, and will score too well on them."
+            )
+        return earlier if fraction is None else fraction
+
+    @functools.cached_property
+    def _is_held_out(self) -> np.ndarray:
+        path = self._flags.train_file
+        total = self._row_counts.get("train") or sum(1 for _ in self._read("train"))
+        count = round(total * (self._eval_fraction or 0))
+        if not 0 < count < total:
+            raise UserError(
+                f"--eval_fraction={self._eval_fraction} holds out {count} of the {total} rows of "
+                f"{path}. Choose a share that leaves rows on both sides, or give --eval_file."
+            )
+        if self._stored.get("split_rows", total) != total:
+            console.warn(
+                f"{path} has {total:,} rows, but had {self._stored['split_rows']:,} in training. "
+                "Other rows are held out now, and the model may have seen them."
+            )
+        # RandomState, unlike numpy's newer generators, draws the same in every release.
+        return np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total) < count
+
+    def _open(self, kind: str) -> tuple[table_files.Table, Columns]:
+        if kind not in self._opened:
+            trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
+            if kind != "train" and self.has("train"):
+                trained = self._open("train")[1]
+            label = self._flags.label_column or ""
+            labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
+            request = column_choice.Request(
+                [name.strip() for name in self._flags.text_columns or ()],
+                [name.strip() for name in labels if name.strip()],
+                trained,
+                with_labels=kind != "test",
+            )
+            known = self.labels if kind == "dev" else self._stored.get("labels", ())
+            path = getattr(self._flags, _FILE_FLAGS[kind])
+            self._opened[kind] = column_choice.open_table(path, self._options, request, known)
+        return self._opened[kind]
+
+    def _mark(self, kind: str) -> str:
+        """A file's decimal mark or label separator, for which all its labels are looked at."""
+        if kind not in self._marks:
+            table, columns = self._open(kind)
+            cells = (
+                (row[0], f"{table.path}, line {number}")
+                for number, row in table.rows(columns.labels)
+            )
+            if self.problem_type == REGRESSION:
+                given = _DECIMAL_MARKS.get(self._flags.decimal_mark)
+                self._marks[kind] = given or label_cells.find_decimal_mark(cells)
+            else:
+                self._marks[kind] = (
+                    self._setting("label_separator") or label_cells.find_separator(cells) or ","
+                )
+        return self._marks[kind]
+
+    @staticmethod
+    def _tick_names(columns: Columns) -> list[str]:
+        return list(map(tidy_label, columns.label_names or map(str, columns.labels)))
+
+    def _read(self, kind: str) -> Iterator[Row]:
+        """A file's rows, with labels as the file spells them."""
+        table, columns = self._open(kind)
+        text_count, may_skip = len(columns.texts), self._setting("empty_labels") == "skip"
+        count, skipped, empty = 0, _Tally(), _Tally()
+        for number, cells in table.rows(columns.texts + columns.labels):
+            place = f"{table.path}, line {number}"
+            texts = [_text(cell, place) for cell in cells[:text_count]]
+            label = None
+            if columns.labels:
+                label = self._label(kind, cells[text_count:], columns, place)
+                if may_skip and (label is None or cells[text_count:] == [""]):
+                    skipped.add(place)
+                    continue
+                if label is None:
+                    raise UserError(
+                        f"{place}: the label is empty. Fill it in, or give --empty_labels=skip "
+                        "to leave out such rows."
+                    )
+            if not texts[0]:
+                empty.add(place)
+            count += 1
+            yield Row(texts[0], texts[1] if text_count > 1 else None, label, place)
+        if not count:
+            raise UserError(f"{table.path} has no examples. Check that it is the right file.")
+        self._row_counts[kind] = count
+        if skipped.count:
+            table.warn_once("skipped", f"{skipped} left out for an empty label.")
+        if empty.count:
+            table.warn_once("empty", f"{empty} kept with an empty text.")
+
+    def _label(
+        self, kind: str, cells: list[table_files.Cell], columns: Columns, place: str
+    ) -> Label:
+        if len(cells) > 1:
+            if not any(cells):
+                return None
+            return tuple(label_cells.ticked(cells, self._tick_names(columns), place))
+        if cells[0] is None:
+            return None
+        if self.problem_type == MULTI_LABEL:
+            return tuple(label_cells.several(cells[0], self._mark(kind), place))
+        if not (cell := label_cells.single(cells[0], place)):
+            return None
+        if self.problem_type == REGRESSION:
+            return label_cells.score(cell, self._mark(kind), place)
+        return tidy_label(cell) or None
+
+    def _matched(self, kind: str) -> Iterator[Row]:
+        # Labels that are columns' names match in any letter case, as headers do.
+        are_headers = len(self._open(kind)[1].labels) > 1
+        match = label_cells.Matcher(self.labels, "ignore" if are_headers else self._label_case)
+        order = {label: index for index, label in enumerate(self.labels)}
+        for text_a, text_b, label, place in self._read(kind):
+            if isinstance(label, str):
+                label = match(label, place)
+            elif isinstance(label, tuple):
+                label = tuple(sorted({match(name, place) for name in label}, key=order.__getitem__))
+            yield Row(text_a, text_b, label, place)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.count, self._first_place = 0, ""
+
+    def add(self, place: str) -> None:
+        self.count += 1
+        self._first_place = self._first_place or place
+
+    def __str__(self) -> str:
+        rows = f"this row and {self.count - 1:,} more are" if self.count > 1 else "this row is"
+        return f"{self._first_place}: {rows}"
+
+
+def _names(label: Label) -> tuple[str, ...]:
+    return label if isinstance(label, tuple) else (str(label),)
+
+
+def _text(cell: table_files.Cell, place: str) -> str:
+    if not isinstance(cell, str):
+        fault = "missing or null" if cell is None else "a list"
+        raise UserError(f"{place}: the text is {fault}. Give a string, or check --text_columns.")
+    return cell
+
+
+def _delimiter(flag: str | None) -> str | None:
+    if flag is None:
+        return None
+    delimiter = "\t" if flag == "\\t" else delimited.DELIMITERS.get(flag.lower(), flag)
+    if len(delimiter) != 1 or delimiter in '"\r':
+        raise UserError(
+            f"--delimiter is {flag!r}. Give one character, or {', '.join(delimited.DELIMITERS)}."
+        )
+    return delimiter

@@ -1,0 +1,128 @@
+"""The files in which evaluation and prediction leave their results."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bertlib.evaluation import metrics
+from bertlib.io import files
+from bertlib.tables.labelled_text import MULTI_LABEL, REGRESSION, is_number
+
+_MOST_CLASSES_ON_CONSOLE = 20
+_MOST_CLASSES_IN_CONSOLE_MATRIX = 8
+
+
+def format_eval_results(results: Mapping[str, Any]) -> str:
+    lines = []
+    for key, value in sorted(results.items()):
+        is_float = np.asarray(value).dtype.kind == "f"
+        lines.append(f"{key} = {np.float32(value) if is_float else value!s}\n")
+    return "".join(lines)
+
+
+def write_eval_results(path: files.Path, results: Mapping[str, Any]) -> None:
+    files.write_text(path, format_eval_results(results))
+
+
+def write_class_report(
+    output_dir: files.Path,
+    suffix: str,
+    problem_type: str,
+    labels: Sequence[str],
+    targets: ArrayLike,
+    scores: ArrayLike,
+) -> str:
+    """Writes eval_classes.tsv and eval_confusion.tsv, and returns a summary to show.
+
+    Regression has neither, and its summary is empty.
+    """
+    if problem_type == REGRESSION:
+        return ""
+    targets, scores = np.asarray(targets), np.asarray(scores)
+    counts = metrics.class_counts(problem_type, targets, scores)
+    ratios = np.stack([counts.precision, counts.recall, counts.f1], axis=1)
+    classes = [["label", "precision", "recall", "f1", "examples"]]
+    for label, row, examples in zip(labels, ratios, counts.actual, strict=True):
+        classes.append([str(label), *(f"{ratio:.4f}" for ratio in row), str(examples)])
+
+    if problem_type == MULTI_LABEL:
+        extra, missed = counts.predicted - counts.correct, counts.actual - counts.correct
+        matrix = np.stack([counts.correct, extra, missed, len(targets) - counts.actual - extra], 1)
+        confusion = [
+            ["label", "true_positive", "false_positive", "false_negative", "true_negative"]
+        ]
+    else:
+        matrix = metrics.confusion_matrix(targets, scores)
+        confusion = [["actual \\ predicted", *map(str, labels)]]
+    confusion += [[str(label), *map(str, row)] for label, row in zip(labels, matrix, strict=True)]
+
+    classes_path = os.path.join(output_dir, f"eval_classes{suffix}.tsv")
+    confusion_path = os.path.join(output_dir, f"eval_confusion{suffix}.tsv")
+    _write_table(classes_path, (map(_as_text, row) for row in classes))
+    _write_table(confusion_path, (map(_as_text, row) for row in confusion))
+    if len(labels) > _MOST_CLASSES_ON_CONSOLE:
+        return f"Scores by class are in {classes_path}, and confusions in {confusion_path}."
+    if len(labels) > _MOST_CLASSES_IN_CONSOLE_MATRIX:
+        return f"{aligned(classes)}\nThe confusion matrix is in {confusion_path}."
+    return f"{aligned(classes)}\n\n{aligned(confusion)}"
+
+
+def write_predictions(
+    output_dir: files.Path, suffix: str, problem_type: str, labels: Sequence[str], scores: ArrayLike
+) -> None:
+    """Writes the original's test_results.tsv, and test_predictions.tsv with names and a header."""
+    values = np.asarray(scores, np.float32)
+    _write_table(
+        os.path.join(output_dir, f"test_results{suffix}.tsv"), (map(str, row) for row in values)
+    )
+    _write_table(
+        os.path.join(output_dir, f"test_predictions{suffix}.tsv"),
+        _named_predictions(problem_type, labels, values),
+    )
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """A table for the console: text to the left, and then numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[index]) if index < text_columns else cell.rjust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _named_predictions(
+    problem_type: str, labels: Sequence[str], scores: np.ndarray
+) -> Iterator[list[str]]:
+    names = [] if problem_type == REGRESSION else [_as_text(str(label)) for label in labels]
+    yield ["row", "prediction", *names]
+    separator = next((mark for mark in ",;|" if not any(mark in name for name in names)), " | ")
+    for number, row in enumerate(scores):
+        if problem_type == REGRESSION:
+            yield [str(number), str(row.ravel()[0])]
+        elif problem_type == MULTI_LABEL:
+            chosen = separator.join(itertools.compress(labels, row > metrics.THRESHOLD))
+            yield [str(number), _as_text(chosen), *map(str, row)]
+        else:
+            yield [str(number), names[row.argmax()], *map(str, row)]
+
+
+def _as_text(cell: str) -> str:
+    """A cell that a spreadsheet will neither run as a formula nor split."""
+    if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell):
+        cell = f"'{cell}"
+    if any(mark in cell for mark in '"\t\r\n'):
+        cell = '"' + cell.replace('"', '""') + '"'
+    return cell
+
+
+def _write_table(path: str, rows: Iterable[Iterable[str]]) -> None:
+    with files.atomic_write(path) as file:
+        for row in rows:
+            file.write(("\t".join(row) + "\n").encode())

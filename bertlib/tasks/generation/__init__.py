@@ -1,0 +1,1 @@
+"""Writing text: translations and continuations."""

@@ -1,0 +1,145 @@
+"""Two files whose lines translate each other, as batches for an encoder-decoder."""
+
+import array
+import itertools
+import unicodedata
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.io import text_files
+
+MAX_PIECES = 1024  # in a line to translate; attention's cost grows with the square
+
+_CHUNK_LINES = 4096
+_HIGH_UNKNOWN_SHARE = 0.01
+
+
+class EncodedLines:
+    """The ids of each line, stored end to end."""
+
+    def __init__(self, lines: Iterable[str], tokenizer: Any, name: str) -> None:
+        self.name = name
+        ids, lengths, lines = array.array("i"), array.array("q"), iter(lines)
+        form = _accent_form(tokenizer.vocab)
+        while chunk := list(itertools.islice(lines, _CHUNK_LINES)):
+            chunk_ids, splits = tokenizer.encode_flat(
+                unicodedata.normalize(form, line) for line in chunk
+            )
+            ids.frombytes(chunk_ids.astype(np.int32).tobytes())
+            lengths.extend(np.diff(splits).tolist())
+        self.ids, self.lengths = np.array(ids, np.int32), np.array(lengths, np.int64)
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        unknown = np.count_nonzero(self.ids == tokenizer.vocab["[UNK]"]) / max(len(self.ids), 1)
+        if unknown > _HIGH_UNKNOWN_SHARE:
+            console.warn(
+                f"{unknown:.1%} of the pieces in {name} are [UNK]. "
+                "The vocabulary should be built from the text of both languages."
+            )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, line: int) -> np.ndarray:
+        return self.ids[self._starts[line] : self._starts[line] + self.lengths[line]]
+
+    def require_translatable(self) -> None:
+        if (is_long := self.lengths > MAX_PIECES).any():
+            line = int(is_long.argmax())
+            raise UserError(
+                f"{self.name}, line {line + 1} has {self.lengths[line]} word pieces, and at most "
+                f"{MAX_PIECES} can be translated. Put each sentence on a line of its own."
+            )
+
+    def padded(self, lines: np.ndarray, width: int, end_id: int) -> tuple[np.ndarray, np.ndarray]:
+        """These lines, each followed by `end_id`, and their mask: int32 [lines, width]."""
+        position, lengths = np.arange(width), self.lengths[lines, None]
+        ids = self.ids.take(self._starts[lines, None] + position, mode="clip")
+        mask = (position <= lengths).astype(np.int32)
+        return np.where(position < lengths, ids, end_id).astype(np.int32) * mask, mask
+
+
+def _accent_form(tokens: Collection[str]) -> Literal["NFC", "NFD"]:
+    """Whether the vocabulary has "ä" as one character or two. The other would be [UNK]."""
+    composed = sum(unicodedata.is_normalized("NFC", token) for token in tokens)
+    decomposed = sum(unicodedata.is_normalized("NFD", token) for token in tokens)
+    return "NFC" if composed >= decomposed else "NFD"
+
+
+def read(path: str, tokenizer: Any, encoding: str | None) -> EncodedLines:
+    lines = EncodedLines(text_files.read_lines(path, encoding=encoding), tokenizer, path)
+    if not len(lines.ids):
+        raise UserError(f"{path} holds no text. Give a file with a sentence on each line.")
+    return lines
+
+
+def require_parallel(source: str, source_lines: int, target: str, target_lines: int) -> None:
+    if source_lines != target_lines:
+        raise UserError(
+            f"{source} has {source_lines} lines, but {target} has {target_lines}. Each "
+            "line of one must translate the same line of the other. Blank lines count too."
+        )
+
+
+class Pairs:
+    """The pairs to learn from. One that is too long is left out, since a cut one would mislead."""
+
+    def __init__(
+        self, source: EncodedLines, target: EncodedLines, tokenizer: Any, max_length: int
+    ) -> None:
+        require_parallel(source.name, len(source), target.name, len(target))
+        self._source, self._target, self._width = source, target, max_length
+        self._start_id, self._end_id = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
+        lengths = np.maximum(source.lengths, target.lengths) + 1
+        is_blank = (source.lengths == 0) | (target.lengths == 0)
+        self._lines = np.flatnonzero(~is_blank & (lengths <= max_length))
+        self.lengths = lengths[self._lines]
+        self.target_tokens = int(target.lengths[self._lines].sum()) + len(self)
+
+        names = f"{source.name} and {target.name}"
+        left_out = {
+            "blank on one side only": is_blank & (lengths > 1),
+            f"longer than --max_seq_length={max_length}": ~is_blank & (lengths > max_length),
+        }
+        for reason, is_out in left_out.items():
+            if is_out.any():
+                console.warn(
+                    f"{names}: {is_out.sum()} pair(s) are {reason}, the first in line "
+                    f"{is_out.argmax() + 1}. They are left out of the loss."
+                )
+        if not len(self):
+            raise UserError(f"{names} have no usable pair. Check them, and --max_seq_length.")
+        console.say(f"Read {len(self)} pairs from {names}.")
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def summary(self) -> str:
+        checksum = zlib.crc32(self._target.ids.data, zlib.crc32(self._source.ids.data))
+        return f"{len(self)} pairs with the checksum {checksum:08x}"
+
+    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """The source and its end; the start and the target; and the target and its end."""
+        input_ids, input_mask = self._source.padded(self._lines[rows], self._width, self._end_id)
+        next_ids, target_mask = self._target.padded(self._lines[rows], self._width, self._end_id)
+        shifted = np.pad(next_ids[:, :-1], [(0, 0), (1, 0)], constant_values=self._start_id)
+        return {
+            "input_ids": input_ids,
+            "input_mask": input_mask,
+            "target_ids": shifted * target_mask,
+            "target_mask": target_mask,
+            "next_ids": next_ids,
+        }
+
+
+def like_lengths(lines: EncodedLines, most_tokens: int) -> Iterator[np.ndarray]:
+    """The numbers of the lines that have text, in batches of like length."""
+    order = np.argsort(-lines.lengths, kind="stable")[: np.count_nonzero(lines.lengths)]
+    while len(order):
+        size = max(most_tokens // int(lines.lengths[order[0]] + 1), 1)
+        yield order[:size]
+        order = order[size:]

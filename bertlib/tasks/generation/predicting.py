@@ -1,0 +1,92 @@
+"""Continuing raw text with a causal language model."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bertlib.errors import UserError
+from bertlib.features import text_rows
+from bertlib.frameworks import tf
+from bertlib.inference import search
+from bertlib.inference.forward import RowRunner
+from bertlib.nn.mode import Mode
+from bertlib.nn.shapes import Shapes
+from bertlib.nn.task_model import Tensors
+from bertlib.tokenizer import detokenizing
+
+MAX_NEW_TOKENS = 10_000
+
+_TEXTS_AT_ONCE = 64  # each takes a score for the whole vocabulary
+
+
+class TextGenerator:
+    def __init__(self, model: Any, tokenizer: Any, max_length: int, batch_size: int) -> None:
+        self._model, self._tokenizer, self._room = model, tokenizer, max_length - 1
+        self._runner = RowRunner(self._next_token, model.config, Shapes(max_length), batch_size)
+        self._start_id, self._end_id = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
+        self._banned = detokenizing.unwritten_ids(tokenizer.inv_vocab, model.config.vocab_size)
+
+    def __call__(
+        self, texts: Sequence[str], max_new_tokens: int, temperature: float, seed: int
+    ) -> list[dict[str, Any]]:
+        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
+            raise UserError(f"temperature is {temperature!r}, but must be a number from 0.")
+        if max_new_tokens > MAX_NEW_TOKENS:
+            raise UserError(f"max_new_tokens is {max_new_tokens}, but at most {MAX_NEW_TOKENS}.")
+        prompts, written = self._tokenizer.encode_batch(texts), []
+        for start in range(0, len(prompts), _TEXTS_AT_ONCE):
+            group = prompts[start : start + _TEXTS_AT_ONCE]
+            written += self._continue(group, max_new_tokens, temperature, seed)
+        return [self._result(*parts) for parts in zip(texts, prompts, written, strict=True)]
+
+    def _continue(
+        self, prompts: list[list[int]], limit: int, temperature: float, seed: int
+    ) -> list[list[int]]:
+        unfinished = prompts
+        # A text's draws do not depend on which others are in its batch.
+        draws = [np.random.RandomState([seed % 2**32, *prompt]) for prompt in prompts]
+
+        def step(parents: np.ndarray, written: np.ndarray) -> np.ndarray:
+            nonlocal unfinished
+            unfinished = [unfinished[parent] for parent in parents]
+            rows = [
+                self._row(old + new) for old, new in zip(unfinished, written.tolist(), strict=True)
+            ]
+            log_probabilities = self._runner(rows)
+            log_probabilities[:, self._banned] = -np.inf
+            if not written.size:  # records often end with a sentence, but more text was asked for
+                log_probabilities[:, self._end_id] = -np.inf
+            return log_probabilities
+
+        def draw(log_probabilities: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+            # The highest of the scores plus Gumbel noise is a draw from their softmax.
+            noise = [draws[number].gumbel(size=log_probabilities.shape[1]) for number in inputs]
+            return (log_probabilities + temperature * np.array(noise)).argmax(axis=1)
+
+        limits = np.full(len(prompts), limit)
+        return search.one_by_one(
+            step, limits, self._end_id, draw if temperature else search.likeliest
+        )
+
+    def _row(self, ids: list[int]) -> text_rows.Row:
+        """Of a text that is too long, the model sees the end."""
+        ids = [self._start_id, *ids[-self._room :]]
+        return text_rows.Row(ids, len(ids))
+
+    def _next_token(self, batch: Tensors, mode: Mode) -> tf.Tensor:
+        bert = self._model.bert
+        last = bert.encode(batch, mode, bert.summary_position(batch))[:, 0]
+        table = tf.convert_to_tensor(bert.get_embedding_table())
+        return tf.nn.log_softmax(self._model.masked_lm(last, table))
+
+    def _result(self, text: str, prompt: list[int], written: list[int]) -> dict[str, Any]:
+        before, tokens = map(self._tokenizer.convert_ids_to_tokens, (prompt, written))
+        continuation = detokenizing.continuation(before, tokens)
+        return {
+            "text": text.rstrip() + continuation,
+            "continuation": continuation,
+            "tokens": tokens,
+            "truncated": len(prompt) > self._room,
+        }

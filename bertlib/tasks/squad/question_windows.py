@@ -1,0 +1,127 @@
+"""Questions as BERT's input: [CLS] question [SEP] a window on the passage [SEP]."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertlib.errors import UserError
+from bertlib.features import windows
+from bertlib.features.sequences import Sequences
+from bertlib.io import example_encoding, tfrecords
+from bertlib.tasks.squad.reading import SquadExample
+from bertlib.tokenizer import offsets
+
+FIRST_UNIQUE_ID = 1_000_000_000
+TARGETS = ("start_positions", "end_positions", "is_impossible")
+
+
+class Passage(NamedTuple):
+    ids: list[int]
+    starts: np.ndarray  # of each piece, in the context's characters
+    ends: np.ndarray
+
+
+class Row(NamedTuple):
+    example_index: int
+    passage: Passage
+    window: windows.Window
+    first_position: int  # where the window begins in the sequence
+
+
+def check_lengths(max_seq_length: int, max_query_length: int) -> None:
+    if max_seq_length <= max_query_length + 3:
+        raise UserError(
+            f"--max_seq_length={max_seq_length} leaves no room for the passage beside "
+            f"--max_query_length={max_query_length} and 3 special tokens. "
+            "Raise the first, or lower the second."
+        )
+
+
+class QuestionWindows:
+    """A row for each window of each question. A passage without tokens has none."""
+
+    def __init__(
+        self,
+        examples: Sequence[SquadExample],
+        tokenizer: Any,
+        max_seq_length: int = 384,
+        doc_stride: int = 128,
+        max_query_length: int = 64,
+        is_training: bool = False,
+    ) -> None:
+        check_lengths(max_seq_length, max_query_length)
+        self.examples, self.is_training = examples, is_training
+        self.rows: list[Row] = []
+        contexts = dict.fromkeys(example.context for example in examples)
+        passages = {context: _encode(context, tokenizer) for context in contexts}
+        whole_queries = tokenizer.encode_batch([example.question_text for example in examples])
+        self.truncated_questions = sum(len(query) > max_query_length for query in whole_queries)
+        queries = [query[:max_query_length] for query in whole_queries]
+
+        targets = []
+        for index, (example, query) in enumerate(zip(examples, queries, strict=True)):
+            passage = passages[example.context]
+            answer = _answer_pieces(example, passage, tokenizer) if is_training else None
+            for window in windows.slide(
+                len(passage.ids), max_seq_length - len(query) - 3, doc_stride
+            ):
+                self.rows.append(Row(index, passage, window, len(query) + 2))
+                targets.append((*_positions(answer, self.rows[-1]), example.is_impossible))
+        self._targets = np.array(targets, np.int32).reshape(-1, len(TARGETS))
+        pairs = (
+            (queries[row.example_index], row.passage.ids[row.window.start : row.window.end])
+            for row in self.rows
+        )
+        self.sequences = Sequences(pairs, tokenizer, max_seq_length)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """These rows' features, under the names that they have in the records."""
+        features = {"unique_ids": (FIRST_UNIQUE_ID + rows).astype(np.int32)}
+        targets = zip(TARGETS, self._targets[rows].T, strict=True) if self.is_training else ()
+        return features | self.sequences.batch(rows) | dict(targets)
+
+    def summary(self) -> str:
+        """Tells one set of questions from another, in the record of a run."""
+        answers = ascii([example.answers for example in self.examples]).encode()
+        checksum = zlib.crc32(answers, self.sequences.checksum())
+        return f"{len(self.examples)} questions in {len(self)} windows (checksum {checksum:08x})"
+
+    def write(self, path: str) -> None:
+        def records() -> Iterator[bytes]:
+            for rows in self.sequences.chunks():
+                yield from example_encoding.encode_examples(self.batch(rows))
+
+        tfrecords.write(path, records())
+
+
+def _encode(context: str, tokenizer: Any) -> Passage:
+    tokens, starts, ends = offsets.tokenize_with_offsets(tokenizer, context)
+    ids = tokenizer.convert_tokens_to_ids(tokens)
+    return Passage(ids, np.array(starts, np.int32), np.array(ends, np.int32))
+
+
+def _answer_pieces(example: SquadExample, passage: Passage, tokenizer: Any) -> range | None:
+    """The answer's own pieces; or, where it tokenizes otherwise alone, those of its words."""
+    region = example.answer_region()
+    if region is None:
+        return None
+    first = int(np.searchsorted(passage.ends, region[0], "right"))
+    after = int(np.searchsorted(passage.starts, region[1]))
+    wanted = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(example.orig_answer_text))
+    for start in range(first, after - len(wanted) + 1) if wanted else ():
+        if passage.ids[start : start + len(wanted)] == wanted:
+            return range(start, start + len(wanted))
+    return range(first, after)
+
+
+def _positions(answer: range | None, row: Row) -> tuple[int, int]:
+    """Both point at [CLS] unless the window holds the whole answer."""
+    if not answer or answer.start < row.window.start or answer.stop > row.window.end:
+        return 0, 0
+    shift = row.first_position - row.window.start
+    return answer[0] + shift, answer[-1] + shift

@@ -1,0 +1,66 @@
+"""Which tags a tagger has, and whether a file's tags are those."""
+
+from collections.abc import Sequence
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.evaluation.entities import OUTSIDE, Scheme
+from bertlib.tables.labelled_text import listed, quoted
+from bertlib.tasks.tagging.conll import ConllFile
+
+MOST_TAGS = 5000
+
+
+def for_training(
+    train: ConllFile, stored: Sequence[str], is_continued: bool, is_case_sensitive: bool
+) -> tuple[str, ...]:
+    """The file's tags, in the order of the stored head if that head can go on with them."""
+    places = train.tag_places()
+    if len(places) > MOST_TAGS:
+        raise UserError(
+            f"{train.path} has {len(places):,} different tags, beyond the limit of {MOST_TAGS:,}. "
+            "Check that --tag_column is the column of tags."
+        )
+    spellings: dict[str, str] = {}
+    scheme = Scheme(places)
+    for tag, place in places.items():
+        first = spellings.setdefault(tag.casefold(), tag)
+        if first != tag and not is_case_sensitive:
+            raise UserError(
+                f"{place}: the tag {quoted(tag)} differs only in case from {quoted(first)} "
+                f"({places[first]}). Spell them alike, or give --case_sensitive_tags."
+            )
+    if odd := [tag for tag in places if scheme.lacks_prefix(tag)]:
+        console.warn(
+            f"{places[odd[0]]}: unlike the other tags, {listed(odd)} begin(s) with no B- or I-, "
+            f"and will count as entities. A word outside any entity has the letter {OUTSIDE}."
+        )
+    if set(places) == set(stored) or (is_continued and set(places) < set(stored)):
+        return tuple(stored)
+    if len(places) < 2:
+        raise UserError(
+            f"{train.path} has only the tag {listed(list(places))}, so there is nothing to learn. "
+            "Check the file, and that --tag_column is the column of tags."
+        )
+    return tuple(sorted(places, key=lambda tag: (tag != OUTSIDE, tag)))
+
+
+def can_be_scored(file: ConllFile, labels: Sequence[str]) -> bool:
+    """Whether the file's tag column holds this model's tags, and not, say, parts of speech."""
+    tags = set(file.tag_places())
+    informative = tags - {OUTSIDE} or tags
+    return "" not in tags and not informative.isdisjoint(labels)
+
+
+def check_for_scoring(file: ConllFile, labels: Sequence[str]) -> None:
+    """A rare tag may well be missing from the training file, so only some are refused."""
+    places = file.tag_places()
+    unknown = [tag for tag in places if tag not in labels]
+    if not unknown:
+        return
+    finding = f"{places[unknown[0]]}: the model has the tags {listed(list(labels))}, but not"
+    if not can_be_scored(file, labels):
+        raise UserError(
+            f"{finding} {listed(unknown)}. Check --tag_column, and that the files belong together."
+        )
+    console.warn(f"{finding} {listed(unknown)}. It cannot predict these, which lowers its scores.")

@@ -1,0 +1,104 @@
+"""Sentences as BERT's input, such that each word is read at exactly one position."""
+
+import bisect
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertlib.features import windows
+from bertlib.features.sequences import Sequences
+
+NO_LABEL = -1
+
+
+class Row(NamedTuple):
+    words: np.ndarray  # those that this window answers for, numbered through all sentences
+    positions: np.ndarray  # of their first pieces in the sequence
+
+
+class WordWindows:
+    """A row for each sentence, or several half-overlapping rows for one that is too long.
+
+    A word without pieces is read as [UNK]. `label_ids` has an entry for each word, end to end.
+    """
+
+    def __init__(
+        self,
+        sentences: Sequence[Sequence[str]],
+        tokenizer: Any,
+        max_seq_length: int = 128,
+        label_ids: Sequence[int] = (),
+    ) -> None:
+        distinct = list(dict.fromkeys(itertools.chain.from_iterable(sentences)))
+        unknown = tokenizer.convert_tokens_to_ids(["[UNK]"])
+        encoded = zip(distinct, tokenizer.encode_batch(distinct), strict=True)
+        pieces_of = {word: ids or unknown for word, ids in encoded}
+        self.label_ids = np.array(label_ids, np.int32)
+        self.sentence_starts = [0, *itertools.accumulate(map(len, sentences))]
+        self.rows: list[Row] = []
+        self.long_sentences = 0
+        size = max_seq_length - 2
+
+        def id_rows() -> Iterator[tuple[list[int], list[int]]]:
+            for first_word, words in zip(self.sentence_starts, sentences, strict=False):
+                ids = [piece for word in words for piece in pieces_of[word]]
+                firsts = [0, *itertools.accumulate(len(pieces_of[word]) for word in words)]
+                self.long_sentences += len(ids) > size
+                for window in windows.slide(len(ids), size, max(size // 2, 1)):
+                    low, high = (bisect.bisect_left(firsts, edge) for edge in window[:2])
+                    places = np.array(firsts[low:high], int) - window.start
+                    owned = np.flatnonzero(window.owns[places])
+                    if len(owned):  # not so in the middle of a very long word
+                        self.rows.append(Row(first_word + low + owned, places[owned] + 1))
+                        yield ids[window.start : window.end], []
+
+        self.sequences = Sequences(id_rows(), tokenizer, max_seq_length)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def word_count(self) -> int:
+        return self.sentence_starts[-1]
+
+    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        label_ids = np.full((len(rows), self.sequences.max_length), NO_LABEL, np.int32)
+        for index, row in enumerate(self.rows[number] for number in rows):
+            label_ids[index, row.positions] = self.label_ids[row.words]
+        return self.sequences.batch(rows) | {"label_ids": label_ids}
+
+    def summary(self) -> str:
+        """Tells one file from another, in the record of a run."""
+        checksum = zlib.crc32(self.label_ids.tobytes(), self.sequences.checksum())
+        return f"{self.word_count} words in {len(self)} windows (checksum {checksum:08x})"
+
+    def by_sentence(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+        """Cuts a value for each word into those of each sentence."""
+        return [values[start:end] for start, end in itertools.pairwise(self.sentence_starts)]
+
+
+class Tagging(NamedTuple):
+    """Each [words], through all sentences."""
+
+    label_ids: np.ndarray
+    probabilities: np.ndarray  # of those labels
+    losses: np.ndarray  # against the given labels; NaN where there is none
+
+
+def tag_words(forward: windows.Forward, sentences: WordWindows) -> Tagging:
+    """The likeliest label of each word. `forward` gives `logits`."""
+    count = sentences.word_count
+    result = Tagging(np.zeros(count, int), np.zeros(count), np.full(count, np.nan))
+    for number, outputs in windows.row_outputs(forward, sentences.sequences):
+        words, positions = sentences.rows[number]
+        log_probabilities = windows.log_softmax(outputs["logits"][positions])
+        result.label_ids[words] = log_probabilities.argmax(axis=1)
+        result.probabilities[words] = np.exp(log_probabilities.max(axis=1))
+        if len(sentences.label_ids):
+            wanted = sentences.label_ids[words]
+            losses = -log_probabilities[np.arange(len(words)), wanted]
+            result.losses[words] = np.where(wanted == NO_LABEL, np.nan, losses)
+    return result

@@ -1,0 +1,1 @@
+"""What every tokenizer offers, and the machinery behind WordPiece."""

@@ -1,0 +1,1 @@
+"""The loop, one step, devices, the order of the data, and the output folder."""

@@ -1,0 +1,133 @@
+"""A training run's reports: progress for the user, JSON Lines logs and TensorBoard summaries."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from bertlib import console
+from bertlib.frameworks import tf
+from bertlib.io import files
+from bertlib.visualize.log_reading import EVAL_LOG_NAME, TRAIN_LOG_NAME
+
+_SUMMARY_STEPS = 10
+_FLUSH_SECONDS = 5
+_REMOTE_FLUSH_SECONDS = 300  # appending to an object uploads it again
+_PLAIN_LINE_SECONDS = 30
+
+
+class _JsonLines:
+    """A log with a line for each step. Opening it drops the lines of steps that will be redone."""
+
+    def __init__(self, path: str, last_step: int) -> None:
+        self._path = path
+        self._pending: list[str] = []
+        if not files.exists(path):
+            return
+        with files.atomic_write(path) as kept, files.open_to_read(path) as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+                    if line.endswith(b"\n") and json.loads(line)["step"] <= last_step:
+                        kept.write(line)
+
+    def add(self, step: int, values: Mapping[str, float | None]) -> None:
+        self._pending.append(json.dumps({"step": step, **values}) + "\n")
+
+    def flush(self) -> None:
+        lines, self._pending = self._pending, []
+        if lines:
+            with files.open_to_append(self._path) as file:
+                file.write("".join(lines).encode())
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, a plain line now and then."""
+
+    def __init__(self, first_step: int, last_step: int, batch_size: int) -> None:
+        self._first_step, self._last_step, self._batch_size = first_step, last_step, batch_size
+        self._bar = tqdm(
+            total=last_step,
+            initial=first_step,
+            bar_format="{bar:10} {desc}",
+            disable=not sys.stderr.isatty(),
+        )
+        self._start = self._last_line = time.monotonic()
+
+    def update(self, step: int, loss: float, learning_rate: float) -> None:
+        now = time.monotonic()
+        text = f"Step {step}/{self._last_step}, loss {loss:.4f}, lr {learning_rate:.2e}"
+        timed_steps = step - self._first_step - 1
+        if timed_steps == 0:
+            self._start = now  # the first step includes tracing and compiling
+        else:
+            seconds = max(now - self._start, 1e-9) / timed_steps
+            left = tqdm.format_interval(seconds * (self._last_step - step))
+            text += f", {self._batch_size / seconds:.1f} examples/s, {left} left"
+        if not self._bar.disable:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update()
+        elif (
+            step == self._last_step
+            or not timed_steps
+            or now - self._last_line > _PLAIN_LINE_SECONDS
+        ):
+            console.say(text)
+            self._last_line = now
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class RunLog(contextlib.AbstractContextManager):
+    def __init__(self, folder: str, first_step: int, last_step: int, batch_size: int) -> None:
+        self._folder, self._last_step = folder, last_step
+        self._train_log = _JsonLines(os.path.join(folder, TRAIN_LOG_NAME), first_step)
+        self._eval_log = _JsonLines(os.path.join(folder, EVAL_LOG_NAME), first_step)
+        self._writers: dict[str, tf.summary.SummaryWriter] = {}
+        self._progress = Progress(first_step, last_step, batch_size)
+        self._flush_seconds = _REMOTE_FLUSH_SECONDS if files.is_remote(folder) else _FLUSH_SECONDS
+        self._flushed_at = 0.0
+
+    def add_step(self, step: int, values: Mapping[str, float]) -> None:
+        self._train_log.add(step, values)
+        if step == 1 or step % _SUMMARY_STEPS == 0 or step == self._last_step:
+            self._summarize(self._folder, step, values)
+        self._progress.update(step, values["loss"], values["learning_rate"])
+        if time.monotonic() - self._flushed_at > self._flush_seconds:
+            self.flush()
+
+    def add_evaluation(self, step: int, results: Mapping[str, float]) -> None:
+        results = {key: float(value) for key, value in results.items() if key != "global_step"}
+        # JSON has no NaN, which is what the correlation of constant predictions is.
+        self._eval_log.add(step, {k: v if v == v else None for k, v in results.items()})
+        self._summarize(os.path.join(self._folder, "eval"), step, results)
+        figures = ", ".join(f"{key} {value:.4f}" for key, value in sorted(results.items()))
+        console.say(f"Evaluation at step {step}: {figures}")
+
+    def _summarize(self, folder: str, step: int, values: Mapping[str, float]) -> None:
+        # A full disk is reported by the log or the checkpoint, in better words.
+        with contextlib.suppress(tf.errors.OpError):
+            if folder not in self._writers:
+                self._writers[folder] = tf.summary.create_file_writer(folder)
+            with self._writers[folder].as_default(step):
+                for name, value in values.items():
+                    tf.summary.scalar(name, value)
+
+    def flush(self) -> None:
+        self._train_log.flush()
+        self._eval_log.flush()
+        for writer in self._writers.values():
+            with contextlib.suppress(tf.errors.OpError):
+                writer.flush()
+        self._flushed_at = time.monotonic()
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.close()
+        self.flush()
+        for writer in self._writers.values():
+            with contextlib.suppress(tf.errors.OpError):
+                writer.close()

@@ -1,0 +1,146 @@
+import gzip
+import io
+import json
+import sys
+import types
+
+import pytest
+from helpers import MICRO, refusal, run
+
+import run_inference
+from bertlib.errors import UserError
+from bertlib.io import line_groups
+
+MODEL = {"init_checkpoint": MICRO / "bert_model.ckpt"}
+CONTEXT = "Zoë repaired the boat near the river."
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    return run_inference.Predictor(MODEL["init_checkpoint"])
+
+
+@pytest.fixture
+def micro(loaded, monkeypatch):
+    """Spares each command the loading and tracing."""
+    monkeypatch.setattr(run_inference, "Predictor", lambda *_, **__: loaded)
+    return loaded
+
+
+def parsed(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def send(monkeypatch, blocks):
+    """Standard input, where each read gives one of these blocks."""
+    blocks = iter(blocks)
+
+    def read(_):
+        return next(blocks, b"")
+
+    stream = types.SimpleNamespace(read1=read, read=read)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(buffer=stream, isatty=lambda: False))
+
+
+def test_texts_on_the_command_line(micro, capsys):
+    run(run_inference, "--text=a ||| the", "--text=", **MODEL)
+    assert parsed(capsys.readouterr().out) == micro.classify([("a", "the"), ""])
+
+
+def test_an_output_folder_of_the_original_with_its_config_and_vocabulary(capsys):
+    flags = {"init_checkpoint": MICRO / "finetuned", "task": "tag", "text": "a"}
+    assert "Give --bert_config_file" in refusal(capsys, run_inference, **flags)
+    flags |= {"vocab_file": MICRO / "vocab.txt", "bert_config_file": MICRO / "bert_config.json"}
+    assert "It can serve: classify, embed" in refusal(capsys, run_inference, **flags)
+
+
+def test_a_file_gives_a_line_for_each_line(micro, tmp_path, capsys):
+    lines = [" a [MASK]", "", "the <mask>", "a " * 70 + "[MASK]", ""]
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("\n".join(lines) + "\n", encoding="utf-16")
+    run(run_inference, input_file=source, output_file=output, top_k=2, **MODEL)
+    assert parsed(output.read_bytes()) == micro.fill_mask(lines, top_k=2)
+    warnings = capsys.readouterr().err
+    assert "Truncated: 1 of 5 lines, first line 4" in warnings
+    assert "No [MASK] to fill: 1 of 5 lines, first line 3" in warnings
+
+
+def test_each_line_is_answered_before_the_next_is_read(micro, monkeypatch):
+    sent = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", types.SimpleNamespace(buffer=io.BufferedWriter(sent)))
+    answered = []
+
+    def blocks():
+        for block in (b"a\n", b"\nZo\xc3", b"\xab\r\n", b"the"):
+            yield block
+            answered.append(sent.getvalue().count(b"\n"))
+
+    send(monkeypatch, blocks())
+    run(run_inference, task="embed", **MODEL)
+    assert answered == [1, 2, 3, 3]
+    assert parsed(sent.getvalue()) == [micro.embed(text)[0] for text in ("a", "", "Zoë", "the")]
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding"),
+    [
+        ("Zoë\r\n\r\nb".encode("utf-8-sig"), "cp1252"),
+        ("Zoë\r\n\r\nb\r\n".encode("utf-16"), None),
+        ("Zoë\r\rb\r".encode(), None),
+        ("Zoë\n\nb\n".encode("cp1252"), "cp1252"),
+        (gzip.compress("Zoë\n\nb\n".encode(), mtime=0), None),
+    ],
+)
+def test_standard_input_in_the_forms_that_files_have(monkeypatch, data, encoding):
+    send(monkeypatch, [data])
+    assert sum(line_groups.read("-", encoding), []) == ["Zoë", "", "b"]
+
+
+def test_undecodable_standard_input_is_named(monkeypatch):
+    for data in (b"a\nZo\xeb\n", gzip.compress(b"a\nZo\xeb\n")):
+        send(monkeypatch, [data])
+        with pytest.raises(UserError, match="^standard input, line 2.*--encoding"):
+            list(line_groups.read("-", None))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.txt", f"who? ||| {CONTEXT}\n\n", {}),
+        ("in.txt", "who?\n\n", {"context": CONTEXT}),
+        ("in.txt", "who?\n\n", {"context_file": "context.txt"}),
+        ("in.jsonl", json.dumps({"id": 1, "question": "who?", "context": CONTEXT}) + "\n\n", {}),
+        ("in.txt", json.dumps(["who?", CONTEXT]) + "\n\n", {"input_format": "jsonl"}),
+    ],
+)
+def test_the_ways_to_ask_a_question(micro, tmp_path, monkeypatch, capsys, name, content, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    (tmp_path / "context.txt").write_text(CONTEXT, encoding="utf-8")
+    run(run_inference, task="answer", input_file=name, **MODEL, **flags)
+    assert parsed(capsys.readouterr().out) == micro.answer(["who?", ""], CONTEXT)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"task": "tag"}, "no head for tag"),
+        ({"task": "answer"}, "in.txt, line 2: the question has no context"),
+        ({"task": "embed", "top_k": 2}, "--top_k belongs to fill_mask"),
+        ({"input_format": "jsonl"}, "in.txt, line 1: this is not valid JSON"),
+        ({"input_file": "in.jsonl"}, "in.jsonl, line 2: no text is found"),
+        ({"input_file": "in.json"}, "give --input_format=jsonl"),
+        ({"input_file": "missing.txt"}, "missing.txt does not exist"),
+        ({"text": "a"}, "not both"),
+        ({"output_file": "in.txt"}, "also an input"),
+    ],
+)
+def test_a_refusal_leaves_the_earlier_output(micro, tmp_path, monkeypatch, capsys, flags, words):
+    monkeypatch.chdir(tmp_path)
+    contents = {"in.txt": "a ||| a\na\n", "in.jsonl": '"a"\n{"body": "a"}\n', "out": "earlier"}
+    contents["in.json"] = '["a", "the"]'
+    for name, content in contents.items():
+        (tmp_path / name).write_text(content)
+    usual = MODEL | {"input_file": "in.txt", "output_file": "out"}
+    assert words in refusal(capsys, run_inference, **usual | flags)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents

@@ -1,0 +1,179 @@
+"""Reading SQuAD files, windows, span decoding and scores, all without a model."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+from helpers import MICRO
+
+import tokenization
+from bertlib.errors import UserError
+from bertlib.features import windows
+from bertlib.tasks.squad import decoding, metrics
+from bertlib.tasks.squad.question_windows import QuestionWindows
+from bertlib.tasks.squad.reading import GivenAnswer, SquadExample, read_squad_examples
+
+TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
+CONTEXT = "the baker carried  the (CAFE\u0301\n door) at sunrise"
+
+
+def question(qas_id="q", text="baker", start=4, **changes):
+    answers = [{"text": text, "answer_start": start}]
+    return {"id": qas_id, "question": "who?", "answers": answers} | changes
+
+
+def write(tmp_path, *questions, encoding="utf-8"):
+    path = tmp_path / "questions.json"
+    content = {"data": [{"paragraphs": [{"context": CONTEXT, "qas": questions}]}]}
+    path.write_text(json.dumps(content), encoding)
+    return path
+
+
+def test_wrong_offsets_are_counted(tmp_path, capsys):
+    starts = {"right": 4, "typed": "4", 7: 4.0, "near": 5, "far": 20, "beyond": 999, "minus": -1}
+    path = write(tmp_path, *(question(i, start=s) for i, s in starts.items()), encoding="utf-16")
+    assert [e.qas_id for e in read_squad_examples(path, True)] == ["right", "typed", "7", "near"]
+    skipped, inexact = capsys.readouterr().err.splitlines()
+    assert "3 of 7 questions are skipped" in skipped and "'far', 'beyond', 'minus'" in skipped
+    assert "1 of 7" in inexact and "'near'" in inexact
+    assert len(read_squad_examples(path, False)) == 7
+
+
+@pytest.mark.parametrize(
+    ("questions", "is_training", "message"),
+    [
+        ([], False, "holds no questions"),
+        ([question(), question()], False, "qas[1]: the id 'q' is also that of data[0]"),
+        ([question(question=None)], False, 'paragraphs[0].qas[0]: "question" must be a string'),
+        (["who?"], False, 'qas[0]: an object with "question" is needed'),
+        ([question(answers={"text": ["baker"]})], False, '"answers" must be a list'),
+        ([question(start=4.5)], True, 'answers[0]: "answer_start" must be a whole number'),
+        ([question(start=None)], True, '"answer_start" is missing'),
+        ([question(is_impossible="no")], True, "must be true or false"),
+        ([question(answers=[])], True, "no answers to train on"),
+        ([question(start=30)], True, "no answer is at its answer_start"),
+    ],
+)
+def test_a_malformed_file_gets_its_place_named(tmp_path, questions, is_training, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        read_squad_examples(write(tmp_path, *questions), is_training)
+
+
+@pytest.mark.parametrize(("text", "source"), [("CAFE\u0301 door", "café door"), ("ake", "baker")])
+def test_targets_are_the_first_answers_pieces_or_else_its_words(text, source):
+    answers = GivenAnswer(text, CONTEXT.index(text[:3])), GivenAnswer("sunrise", 41)
+    example = SquadExample("q", "who?", CONTEXT, answers)
+    batch = QuestionWindows([example], TOKENIZER, 64, 24, 16, True).batch(np.arange(1))
+    ids = batch["input_ids"][0, batch["start_positions"][0] : batch["end_positions"][0] + 1]
+    assert TOKENIZER.convert_ids_to_tokens(ids) == TOKENIZER.tokenize(source)
+
+
+def test_each_token_belongs_to_exactly_one_window():
+    rng = random.Random(0)
+    for _ in range(300):
+        count, size, stride = rng.randint(1, 60), rng.randint(1, 20), rng.randint(1, 25)
+        found = windows.slide(count, size, stride)
+        owned = [w.start + place for w in found for place in np.flatnonzero(w.owns)]
+        assert sorted(owned) == list(range(count))
+        assert [window.end == count for window in found] == [False] * (len(found) - 1) + [True]
+
+
+def answer(context, first, last, null_logit=0.0, **settings):
+    """Decodes a model that points at the first piece of one word and the last of another."""
+    ids = TOKENIZER.encode_batch([first, last])
+
+    def call(batch):
+        null = null_logit * (np.arange(20) == 0)
+        return {
+            "start_logits": 5.0 * (batch["input_ids"] == ids[0][0]) + null,
+            "end_logits": 4.0 * (batch["input_ids"] == ids[1][-1]) + null,
+        }
+
+    questions = QuestionWindows([SquadExample("q", "?", context)], TOKENIZER, 20, 3, 2)
+    return decoding.find_answers(windows.Forward(call), questions, **settings)[0]
+
+
+def test_an_answer_is_cut_from_a_long_context_by_offsets():
+    context = "the baker " * 20 + CONTEXT
+    chosen = answer(context, "café", "door").chosen
+    assert (chosen.text, chosen.score) == ("CAFE\u0301 door", 9)
+    assert context[chosen.start : chosen.end] == "CAFE\u0301\n door"
+    assert answer(context, "café", "door", max_answer_length=1).chosen.score == 5
+
+
+@pytest.mark.parametrize(("threshold", "text"), [(0.9, ""), (1.0, "baker"), (None, "baker")])
+def test_no_answer_must_win_by_more_than_the_threshold(threshold, text):
+    found = answer("the baker", "baker", "baker", 5, null_threshold=threshold)
+    assert (found.chosen.text, found.null_odds) == (text, 1)
+
+
+def test_no_answer_is_listed_even_where_it_misses_the_cut():
+    found = answer("the baker", "baker", "baker", n_best_size=1, null_threshold=0)
+    assert [span.text for span in found.n_best] == ["baker", ""]
+
+
+@pytest.mark.parametrize("threshold", [None, 0.0])
+@pytest.mark.parametrize("context", ["", "the baker"])
+def test_without_a_candidate_the_answer_is_empty(context, threshold):
+    found = answer(context, "baker", "baker", 9, n_best_size=1, null_threshold=threshold)
+    assert (found.chosen.text, found.probabilities) == ("", [1])
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "is_version_2", "expected"),
+    [
+        ("The  U.S. Army!", ["navy", "us army"], False, (1, 1)),
+        ("red red boat", ["a red door", "boat"], False, (0, 0.5)),
+        ("theatre", ["atre"], False, (0, 0)),
+        ("boat’s", ["boats"], False, (0, 0)),
+        ("", ["the"], False, (1, 0)),
+        ("", ["the"], True, (1, 1)),
+        ("", ["the", "boat"], True, (0, 0)),
+        ("", [], True, (1, 1)),
+        ("boat", [], True, (0, 0)),
+    ],
+)
+def test_scores_follow_the_definition(prediction, references, is_version_2, expected):
+    assert metrics.score(prediction, references, is_version_2) == expected
+
+
+def test_scores_are_split_by_answerability_and_leave_out_questions_without_answers():
+    given = (GivenAnswer("baker", None), GivenAnswer("wooden boat", None))
+    examples = [
+        SquadExample("a", "?", "", given[:1]),
+        SquadExample("b", "?", "", given[1:]),
+        SquadExample("c", "?", "", is_impossible=True),
+        SquadExample("unscored", "?", ""),
+    ]
+    answers = [
+        answer("the baker", "baker", "baker", 5, null_threshold=0),
+        answer("boat", "boat", "boat", 0, null_threshold=0),
+        *[answer("the baker", "baker", "baker", 5.5, null_threshold=0)] * 2,
+    ]
+    assert metrics.evaluate(examples, answers, True) == pytest.approx(
+        {
+            "eval_exact_match": 100 / 3,
+            "eval_f1": 500 / 9,
+            "eval_answerable_exact_match": 0,
+            "eval_answerable_f1": 100 / 3,
+            "eval_unanswerable_exact_match": 100,
+            "eval_unanswerable_f1": 100,
+            "best_exact_match": 200 / 3,
+            "best_exact_match_threshold": 1.5,
+            "best_f1": 800 / 9,
+            "best_f1_threshold": 1.5,
+        }
+    )
+
+
+def test_no_threshold_beats_the_best_one():
+    rng = np.random.RandomState(0)
+    for _ in range(100):
+        odds, answering, abstaining = rng.randint(-3, 3, 9), rng.rand(9), rng.randint(0, 2, 9)
+        best, threshold = metrics.best_threshold(odds.astype(float), answering, abstaining)
+        means = [
+            np.where(odds > t, abstaining, answering).mean() for t in (threshold, *range(-4, 4))
+        ]
+        assert best == pytest.approx(means[0]) == pytest.approx(max(means))

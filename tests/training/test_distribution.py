@@ -1,0 +1,171 @@
+"""Several devices, several worker processes on loopback, and a mock TPU."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+from helpers import EXPECTED, ROOT, as_flags, command, refusal, run
+from training_helpers import (
+    NO_DROPOUT,
+    assert_same_tensors,
+    log_of,
+    mrpc_flags,
+    pretraining_flags,
+    results_of,
+    saved_steps,
+)
+
+import run_pretraining
+from bertlib.frameworks import tf
+
+OPTIONS = {"dynamic_masking": True, "do_eval": True, "eval_batch_size": 5, "max_eval_steps": 3}
+TWO_DEVICES = """
+import json, sys
+import numpy as np
+from bertlib.frameworks import keras, tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+import optimization, run_classifier, run_pretraining
+from bertlib.nn.dropout import make_key
+
+pretraining, classifier = json.loads(sys.argv[1])
+run_pretraining.main(pretraining)
+run_classifier.main(classifier)
+
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+with strategy.scope():
+    variable = keras.Variable([0.0, 0.0])
+    optimizer = optimization.create_optimizer(0.1, 10, 0)
+    optimizer.build([variable])
+
+def on_replica():
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    optimizer.apply([tf.gather([[3.0, 0.0], [0.0, 4.0]], replica)], [variable])
+    return make_key([1, 2], 3)
+
+keys = strategy.experimental_local_results(tf.function(lambda: strategy.run(on_replica))())
+print(json.dumps([np.array(keys).tolist(), optimizer.moments(variable)[0].numpy().tolist()]))
+"""
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    run(run_pretraining, **pretraining_flags(folder, NO_DROPOUT, **OPTIONS))
+    return folder / "out"
+
+
+def assert_same_run(out, alone):
+    assert_same_tensors(out, alone, 1e-5)
+    assert log_of(out) == [pytest.approx(line, abs=1e-5) for line in log_of(alone)]
+    assert results_of(out) == pytest.approx(results_of(alone), abs=1e-5)
+
+
+def test_two_logical_devices(alone, tmp_path):
+    pretraining = pretraining_flags(tmp_path, NO_DROPOUT, gradient_accumulation_steps=2, **OPTIONS)
+    classifier = mrpc_flags(tmp_path / "c", do_predict=True)
+    commands = json.dumps([as_flags(**pretraining), as_flags(**classifier)])
+    process = subprocess.run(
+        [sys.executable, "-c", TWO_DEVICES, commands], cwd=ROOT, capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    assert "on 2 CPU device(s)" in process.stderr
+    assert_same_run(tmp_path / "out", alone)
+    scores = np.loadtxt(tmp_path / "c" / "out" / "test_results.tsv")
+    np.testing.assert_allclose(scores, np.loadtxt(EXPECTED / "test_results.tsv"), atol=1e-4)
+    dropout_keys, mean_gradient = json.loads(process.stdout)
+    assert dropout_keys[0] != dropout_keys[1]
+    assert mean_gradient == pytest.approx([0.06, 0.08])  # clipped after the sum, not before
+
+
+@pytest.fixture
+def start_workers():
+    started = []
+
+    def start(*flags_of_each):
+        with socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", 0))
+            second.bind(("127.0.0.1", 0))
+            cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
+        for index, flags in enumerate(flags_of_each):
+            setting = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            environment = os.environ | {"TF_CONFIG": setting, "no_grpc_proxy": "127.0.0.1"}
+            arguments = command("run_pretraining", **flags)
+            started.append(
+                subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, text=True)
+            )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def finish(workers):
+    messages = [worker.communicate(timeout=240)[1] for worker in workers]
+    assert not any("Traceback" in message for message in messages), messages
+    return [worker.returncode for worker in workers], messages
+
+
+def wait_for_checkpoint(out, workers, after=0):
+    while not (out / "checkpoint").exists() or max(saved_steps(out)) <= after:
+        assert all(worker.poll() is None for worker in workers), finish(workers)
+        time.sleep(0.02)
+
+
+def test_two_workers_give_the_weights_of_one_and_only_the_chief_writes(
+    alone, tmp_path, start_workers
+):
+    flags = pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS)
+    codes, messages = finish(start_workers(flags, flags | {"output_dir": tmp_path / "second"}))
+    assert codes == [0, 0], messages
+    assert_same_run(tmp_path / "out", alone)
+    assert not (tmp_path / "second").exists()
+
+
+def test_a_dead_worker_ends_the_other_and_a_restart_resumes(tmp_path, start_workers):
+    flags = pretraining_flags(tmp_path, num_train_steps=10**6, save_checkpoints_steps=5)
+    out = tmp_path / "out"
+    workers = start_workers(flags, flags)
+    wait_for_checkpoint(out, workers)
+    workers[1].kill()
+    codes, messages = finish(workers)
+    assert codes[0] != 0 and "another worker" in messages[0]
+
+    resumed_at = max(saved_steps(out))
+    workers = start_workers(flags, flags)
+    wait_for_checkpoint(out, workers, after=resumed_at)
+    workers[1].terminate()  # one worker's signal stops both, at one step
+    codes, messages = finish(workers)
+    assert codes == [128 + signal.SIGTERM] * 2, messages
+    assert f"from step {resumed_at} " in messages[0]
+    assert [line["step"] for line in log_of(out)] == list(range(1, max(saved_steps(out)) + 1))
+
+
+def test_a_broken_tf_config_is_explained(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}')
+    assert "TF_CONFIG" in refusal(capsys, run_pretraining, **pretraining_flags(tmp_path))
+
+
+def test_the_tpu_flags_reach_the_resolver(alone, tmp_path):
+    tpu = {"use_tpu": True, "tpu_name": "name", "tpu_zone": "zone", "gcp_project": "project"}
+    with (
+        mock.patch.object(tf.distribute.cluster_resolver, "TPUClusterResolver") as resolver,
+        mock.patch.object(tf.config, "experimental_connect_to_cluster") as connect,
+        mock.patch.object(tf.tpu.experimental, "initialize_tpu_system") as initialize,
+        mock.patch.object(tf.distribute, "TPUStrategy") as strategy,
+    ):
+        strategy.return_value = tf.distribute.OneDeviceStrategy("CPU:0")
+        run(run_pretraining, **pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS, **tpu))
+    resolver.assert_called_once_with("name", zone="zone", project="project")
+    for step in (connect, initialize, strategy):
+        step.assert_called_once_with(resolver.return_value)
+    assert_same_run(tmp_path / "out", alone)
