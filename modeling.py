@@ -479,3 +479,8 @@ class BertModel(pretrained.PretrainedModel):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"scope": self.scope}
+
+
+def as_encoder(config: BertConfig | Mapping[str, Any] | BertModel) -> BertModel:
+    """What a head is built on: a fresh encoder, or a given one, which heads then share."""
+    return config if isinstance(config, BertModel) else BertModel(config)

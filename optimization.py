@@ -1,7 +1,7 @@
 """The original's optimizer: Adam without bias correction, weight decay, clipping and schedule."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bertlib.frameworks import keras, ops, tf
@@ -95,6 +95,12 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.decay_exclusions = list(exclude_from_weight_decay or [])
         self.max_gradient_norm, self.bias_correction = max_gradient_norm, bias_correction
+
+    @property
+    def schedule(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """The learning rate as a function of the step."""
+        rate = self._learning_rate
+        return rate if callable(rate) else lambda _step: ops.convert_to_tensor(rate)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:

@@ -24,6 +24,7 @@ from bertlib import console
 from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.features import record_features
 from bertlib.features.sequences import Sequences
 from bertlib.frameworks import keras, ops, tf
@@ -33,7 +34,6 @@ from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage.weights import Weights
-from bertlib.tables.labelled_text import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.tasks.classification import glue, own_data, reports, sources
 from bertlib.tasks.classification.sources import Examples, Source
 from bertlib.training import fine_tuning, runs
@@ -355,7 +355,7 @@ def define_flags(flags: command.Flags) -> None:
     define.text("data_dir", None, "The folder with the task's files.")
     define.text("xnli_language", "zh", "The language of XNLI to use.")
     define.text("processor", None, "Your own DataProcessor, as module:Class.")
-    own_data.define_flags(flags)
+    command.define(own_data.TableSettings, flags)
 
 
 def run(flags: command.Flags) -> None:

@@ -27,6 +27,7 @@ from bertlib import console
 from bertlib.cli import command, shared_flags
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.features import text_rows
 from bertlib.inference import text_input
 from bertlib.inference.forward import RowFunction, RowRunner
@@ -37,7 +38,6 @@ from bertlib.nn.layers import by_checkpoint_name
 from bertlib.nn.shapes import Shapes
 from bertlib.storage import heads, weights
 from bertlib.storage.model_choice import ModelChoice, ModelRequest
-from bertlib.tables.labelled_text import MULTI_LABEL, REGRESSION
 from bertlib.tasks.embedding import sentence_settings, vectors
 from bertlib.tasks.generation.predicting import TextGenerator
 from bertlib.tasks.pretraining.predicting import MASK, MaskFiller

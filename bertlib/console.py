@@ -1,6 +1,7 @@
 """Messages for the user. They go to standard error, which leaves standard output for results."""
 
 import sys
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
@@ -25,6 +26,18 @@ def warn(message: str) -> None:
 def progress(total: int, unit: str) -> tqdm:
     """A bar for work that proves slow, on a terminal only."""
     return tqdm(total=total, unit=f" {unit}", delay=3, leave=False, disable=_is_muted or None)
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """A table for the console: text to the left, and then numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[index]) if index < text_columns else cell.rjust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
 
 
 def _write(message: str) -> None:

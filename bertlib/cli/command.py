@@ -5,20 +5,48 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from absl import flags as absl_flags
 from absl import logging as absl_logging
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.cli.settings import BaseSettings
+from bertlib.errors import Stopped, UserError
 
 Flags = absl_flags.FlagValues
+Settings = TypeVar("Settings", bound=BaseSettings)
 
+_DEFINERS: dict[type, Any] = {
+    bool: absl_flags.DEFINE_bool,
+    int: absl_flags.DEFINE_integer,
+    float: absl_flags.DEFINE_float,
+    str: absl_flags.DEFINE_string,
+    list: absl_flags.DEFINE_list,
+}
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 # Scripts of the original accept these, since absl.logging defines them.
 _LOGGING_FLAGS = {
     flag.name for flag in absl_flags.FLAGS.get_flags_for_module(absl_logging.__name__)
 } | {"v"}
+
+
+def define(settings_class: type[BaseSettings], flags: Flags) -> None:
+    for name, kind, default, rules in settings_class.declared():
+        if rules.choices:
+            options = {"flag_values": flags, "case_sensitive": not rules.ignores_case}
+            absl_flags.DEFINE_enum(name, default, rules.choices, rules.help, **options)  # type: ignore
+        else:
+            definer = absl_flags.DEFINE_multi_string if rules.repeats else _DEFINERS[kind]
+            definer(name, default, rules.help, flag_values=flags)
+
+
+def read(settings_class: type[Settings], flags: Flags) -> Settings:
+    """The settings that parsed flags hold. A program may have changed a value or a default."""
+    own = {field.name: flags[field.name] for field in settings_class.declared()}
+    given = (name for name, flag in own.items() if flag.present or not flag.using_default_value)
+    values = {name: flag.value for name, flag in own.items() if flag.value is not None}
+    return settings_class(**values, given=frozenset(given).intersection(values))
 
 
 def run(
@@ -41,6 +69,8 @@ def run(
         _fail(str(error))
     except OSError as error:
         _fail(_describe(error))
+    except Stopped as stop:
+        sys.exit(128 + stop.signal_number)
     except KeyboardInterrupt:
         console.say("Interrupted.")
         sys.exit(130)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertlib import console
 from bertlib.evaluation.metrics import ClassCounts
-from bertlib.tasks.classification import reports
 
 OUTSIDE = "O"
 # Begin, Inside, End and Single; Middle, Last and Unit are other schemes' words for the last three.
@@ -85,4 +85,4 @@ def evaluate(
         for row, kind in enumerate([*kinds, "(all)"])
     ]
     results = {f"eval_{name}": float(values[-1]) for name, values in ratios.items()}
-    return results | {"eval_accuracy": float(np.mean(agreements))}, reports.aligned(table)
+    return results | {"eval_accuracy": float(np.mean(agreements))}, console.aligned(table)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bertlib.tables.labelled_text import CLASSIFICATION, MULTI_LABEL, REGRESSION
+PROBLEM_TYPES = ("classification", "regression", "multi_label")
+CLASSIFICATION, REGRESSION, MULTI_LABEL = PROBLEM_TYPES
 
 # What `evaluate` gives. The first key chooses the best checkpoint for a user's own table.
 KEYS = {

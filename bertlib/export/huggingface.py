@@ -12,11 +12,11 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.export import transformers_outputs
 from bertlib.export.source import NEXT_SENTENCE, POOLER, Source, compare, failed_check
 from bertlib.io import files
 from bertlib.storage import config_checks, huggingface
-from bertlib.tables.labelled_text import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.tokenizer import vocabulary
 
 _ARCHITECTURES = {

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
 from bertlib.frameworks import tf
 from bertlib.io import files
 from bertlib.nn.shapes import TOKEN_FEATURES
 from bertlib.storage import model_folder
-from bertlib.tables.labelled_text import CLASSIFICATION, MULTI_LABEL
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from bertlib.errors import UserError
 
@@ -20,6 +20,18 @@ Path = str | os.PathLike[str]
 
 # Hidden, so that neither OUTPUT* nor FOLDER/* matches an unfinished file.
 TEMPORARY_PREFIX = ".unfinished-"
+
+
+class MemoryFile(str):
+    """Content that stands where a path would, so that data from Python takes a file's route."""
+
+    content: bytes
+
+    @classmethod
+    def holding(cls, content: bytes, name: str) -> Self:
+        file = cls(name)
+        file.content = content
+        return file
 
 
 def is_remote(path: Path) -> bool:
@@ -85,6 +97,8 @@ class _RemoteFile(io.RawIOBase):
 
 
 def open_to_read(path: Path) -> io.BufferedReader:
+    if isinstance(path, MemoryFile):
+        return io.BufferedReader(io.BytesIO(path.content))
     if is_dir(path):
         raise UserError(f"{path} is a folder. Give the path of a file.")
     if not exists(path):
@@ -106,7 +120,7 @@ def read_bytes(path: Path) -> bytes:
 
 def exists(path: Path) -> bool:
     if not is_remote(path):
-        return os.path.exists(path)
+        return isinstance(path, MemoryFile) or os.path.exists(path)
     with _gfile() as gfile:
         return gfile.exists(path)
 

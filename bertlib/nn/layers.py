@@ -16,7 +16,7 @@ class ScopedLayer(keras.layers.Layer):
         self.built = True
 
     def new_weight(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
-        weight = self.add_weight(name=name, shape=shape, initializer=initializer, autocast=False)
+        weight = self.add_weight(shape, initializer, "float32", autocast=False, name=name)
         # Keras's own variable paths change between releases.
         weight.checkpoint_name = f"{self.scope}/{name}".lstrip("/")
         return weight

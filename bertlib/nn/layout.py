@@ -37,7 +37,11 @@ class PaddedLayout:
 
     def positions(self) -> tf.Tensor:
         """[T]: each token's place in its sequence."""
-        return self.from_rows(ops.tile(ops.arange(self.length)[None], (self.batch_size, 1)))
+        return self.from_rows(self.row_positions())
+
+    def row_positions(self) -> tf.Tensor:
+        """[B, L]: each slot's place in its sequence."""
+        return ops.tile(ops.arange(self.length)[None], (self.batch_size, 1))
 
     def token_at(self, positions: tf.Tensor) -> tf.Tensor:
         """For [B, P] places in the sequences, the [B, P] numbers of the tokens there."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed
 from bertlib.tables import table_files
-from bertlib.tables.labelled_text import listed
 from bertlib.tables.sniffing import Hints, is_column_number
 
 # Used where no flag names the columns.

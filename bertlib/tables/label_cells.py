@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bertlib import console
-from bertlib.errors import UserError
-from bertlib.tables.labelled_text import is_number, listed, parse_score, quoted, tidy_label
+from bertlib.errors import UserError, listed, quoted
+from bertlib.tables.labelled_text import is_number, parse_score, tidy_label
 from bertlib.tables.table_files import Cell
 
 _SEPARATORS = ",;|"

@@ -5,13 +5,7 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-from bertlib.errors import UserError
-
-CLASSIFICATION, REGRESSION, MULTI_LABEL = PROBLEM_TYPES = (
-    "classification",
-    "regression",
-    "multi_label",
-)
+from bertlib.errors import UserError, quoted
 
 Label = str | float | tuple[str, ...] | None
 
@@ -49,13 +43,3 @@ def parse_score(cell: str, place: str) -> float:
     raise UserError(
         f"{place}: the score {quoted(cell)} is not a finite number. Write it like 3.5 or 3,5."
     )
-
-
-def quoted(cell: str) -> str:
-    """A cell, short enough for a message."""
-    return repr(cell if len(cell) <= 40 else f"{cell[:37]}...")
-
-
-def listed(names: list[str] | tuple[str, ...]) -> str:
-    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
-    return ", ".join(map(quoted, names[:20])) + more

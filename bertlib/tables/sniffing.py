@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bertlib.errors import UserError
+from bertlib.errors import UserError, quoted
 from bertlib.tables import delimited
 from bertlib.tables.delimited import Record, filled_width, name_key
-from bertlib.tables.labelled_text import is_number, quoted, tidy_label
+from bertlib.tables.labelled_text import is_number, tidy_label
 
 _CANDIDATES = "\t;,|"
 _MOST_TITLE_ROWS = 20

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.io import files, text_files
 from bertlib.tables import delimited, sniffing
 from bertlib.tables.delimited import Record, filled_width, name_key
-from bertlib.tables.labelled_text import listed, quoted
 from bertlib.tables.sniffing import Hints
 
 Cell = str | list[str] | None  # only JSON has lists and nulls

@@ -11,6 +11,7 @@ import pytest
 from absl import flags as absl_flags
 from helpers import as_flags
 
+from bertlib.cli import command
 from bertlib.errors import UserError
 from bertlib.tasks.classification import own_data
 
@@ -29,10 +30,12 @@ def load(tmp_path):
                 settings[name] = path = tmp_path / f"{name}.{extension}"
                 path.write_bytes(content if isinstance(content, bytes) else content.encode())
         flags = absl_flags.FlagValues()
-        own_data.define_flags(flags)
+        command.define(own_data.TableSettings, flags)
         absl_flags.DEFINE_integer("random_seed", 1, "Seed.", flag_values=flags)
         flags(["test", *as_flags(**settings)])
-        return own_data.OwnData(flags, stored and json.loads(json.dumps(stored.record())))
+        record = stored and json.loads(json.dumps(stored.record()))
+        settings = command.read(own_data.TableSettings, flags)
+        return own_data.OwnData(settings, record, flags.random_seed)
 
     return load_data
 

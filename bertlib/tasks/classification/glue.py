@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 
 from bertlib.errors import UserError
+from bertlib.evaluation.metrics import CLASSIFICATION, REGRESSION
 from bertlib.io import files, text_files
 from bertlib.tables import delimited
-from bertlib.tables.labelled_text import CLASSIFICATION, REGRESSION, Row
+from bertlib.tables.labelled_text import Row
 from bertlib.tasks.classification import glue_layout
 from bertlib.tasks.classification.glue_layout import Layout
 

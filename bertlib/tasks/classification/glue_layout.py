@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.io import text_files
 from bertlib.tables import delimited
 from bertlib.tables.delimited import Record, filled_width
-from bertlib.tables.labelled_text import Row, is_number, listed, parse_score, quoted, tidy_label
+from bertlib.tables.labelled_text import Row, is_number, parse_score, tidy_label
 
 _SAMPLE_SIZE = 100
 _TEXT_NAME = re.compile(r"(sentence|question)[12]?|#[12] string")

@@ -21,7 +21,7 @@ from bertlib import console
 from bertlib.cli import command as cli
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
-from bertlib.tasks.classification import glue, leaderboard, reports
+from bertlib.tasks.classification import glue, leaderboard
 
 _SET_BY_THE_SWEEP = {
     "task_name": "--tasks",
@@ -243,7 +243,7 @@ def _report(out_dir: str) -> None:
                 f"{each.seconds:.0f}",
             ]
         )
-    print(reports.aligned(rows, text_columns=3), flush=True)
+    print(console.aligned(rows, text_columns=3), flush=True)
     table = "".join("\t".join(row) + "\n" for row in rows)
     files.write_text(os.path.join(out_dir, "scores.tsv"), table)
 

@@ -1,83 +1,69 @@
 """Examples from a user's own tables, and what a model must remember of them."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from absl import flags as absl_flags
 
 from bertlib import console
-from bertlib.cli.command import Flags
-from bertlib.errors import UserError
+from bertlib.cli.settings import EncodingSettings, setting
+from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.tables import column_choice, delimited, label_cells, table_files
 from bertlib.tables.column_choice import Columns
-from bertlib.tables.labelled_text import (
-    CLASSIFICATION,
-    MULTI_LABEL,
-    PROBLEM_TYPES,
-    REGRESSION,
-    Label,
-    Row,
-    listed,
-    tidy_label,
-)
+from bertlib.tables.labelled_text import Label, Row, tidy_label
 
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
 
 
-def define_flags(flags: Flags) -> None:
-    def string(name: str, text: str) -> None:
-        absl_flags.DEFINE_string(name, None, text, flag_values=flags)
+def _choice(help_text: str, *choices: str) -> Any:
+    return setting(None, help_text, choices=choices, ignores_case=True)
 
-    def choice(name: str, values: list[str], text: str) -> None:
-        absl_flags.DEFINE_enum(name, None, values, text, flag_values=flags, case_sensitive=False)
 
-    string("train_file", "Your own table to train on: TSV, CSV or JSON Lines.")
-    string("eval_file", "Your own table to evaluate on.")
-    string("predict_file", "Your own table to predict. It needs no labels.")
-    absl_flags.DEFINE_list(
-        "text_columns",
+class TableSettings(EncodingSettings):
+    train_file: str | None = setting(None, "Your own table to train on: TSV, CSV or JSON Lines.")
+    eval_file: str | None = setting(None, "Your own table to evaluate on.")
+    predict_file: str | None = setting(None, "Your own table to predict. It needs no labels.")
+    text_columns: list[str] | None = setting(
         None,
-        "One or two columns, by name or by number from 0. Without it: those that the model was "
-        "trained with, or usual names such as 'text'.",
-        flag_values=flags,
+        "One or two columns, by name or by number from 0. By default the model's, or usual "
+        "names such as 'text'.",
     )
-    string(
-        "label_column",
-        "The column of labels, by name or by number from 0. For multi_label, it may be several "
+    label_column: str | None = setting(
+        None,
+        "The labels' column, by name or by number from 0. For multi_label, it may be several "
         "columns of 0 and 1, with commas between them.",
     )
-    choice("problem_type", list(PROBLEM_TYPES), "Without it: the model's, or classification.")
-    absl_flags.DEFINE_float(
-        "eval_fraction",
+    problem_type: str | None = setting(
+        None, "By default the model's, or classification.", choices=PROBLEM_TYPES, ignores_case=True
+    )
+    eval_fraction: float | None = setting(
         None,
         "Without --eval_file, the share of --train_file to hold out, drawn with --random_seed.",
-        flag_values=flags,
+        least=-math.inf,
     )
-    if "encoding" not in flags:
-        string("encoding", "The encoding of files that are neither UTF-8 nor UTF-16, e.g. cp1252.")
-    string("delimiter", "tab, comma, semicolon, pipe, one character, or none for a text a line.")
-    absl_flags.DEFINE_boolean(
-        "header",
-        None,
-        "Whether tables have a header, where they do not show it.",
-        flag_values=flags,
+    delimiter: str | None = setting(
+        None, "tab, comma, semicolon, pipe, one character, or none for a text a line."
     )
-    choice("quoting", ["csv", "none"], "Whether quotes enclose cells, or are ordinary characters.")
-    choice("label_case", ["ignore", "keep"], "Whether 'Yes' and 'yes' are one label, or two.")
-    choice("empty_labels", ["refuse", "skip"], "What to do with a row that has no label.")
-    string("label_separator", "What stands between a row's labels. Without it: ',', ';' or '|'.")
-    choice("decimal_mark", list(_DECIMAL_MARKS), "Settles whether a score of 1,234 is under 2.")
+    header: bool | None = setting(None, "Whether tables have a header, where they do not show it.")
+    quoting: str | None = _choice("Whether quotes enclose cells, or are plain text.", "csv", "none")
+    label_case: str | None = _choice("Whether 'Yes' and 'yes' are one label.", "ignore", "keep")
+    empty_labels: str | None = _choice("What to do with a row without a label.", "refuse", "skip")
+    label_separator: str | None = setting(
+        None, "What stands between a row's labels. By default ',', ';' or '|'."
+    )
+    decimal_mark: str | None = _choice("Settles whether 1,234 is under 2.", *_DECIMAL_MARKS)
 
 
 class OwnData:
-    """The tables that the flags name. `stored` is the `record()` of an earlier training."""
+    """The tables that the settings name. `stored` is the `record()` of an earlier training."""
 
-    def __init__(self, flags: Flags, stored: dict[str, Any] | None) -> None:
-        self._flags, self._stored = flags, stored or {}
+    def __init__(self, settings: TableSettings, stored: dict[str, Any] | None, seed: int) -> None:
+        self._settings, self._stored = settings, stored or {}
         self.problem_type: str = self._setting("problem_type") or CLASSIFICATION
         if self._stored.get("problem_type", CLASSIFICATION) not in PROBLEM_TYPES:
             raise UserError(
@@ -92,20 +78,20 @@ class OwnData:
             )
         self.metrics = metrics.KEYS[self.problem_type]
         self.metric = self.metrics[0]
-        if len(flags.text_columns or ()) > 2:
+        if settings.text_columns and len(settings.text_columns) > 2:
             raise UserError(
-                f"--text_columns names {listed(flags.text_columns)}. Give one column or two."
+                f"--text_columns names {listed(settings.text_columns)}. Give one column or two."
             )
         self._options = table_files.Options(
-            flags.encoding,
-            _delimiter(flags.delimiter),
-            flags.header,
-            flags.quoting and flags.quoting == "csv",
+            settings.encoding,
+            _delimiter(settings.delimiter),
+            settings.header,
+            settings.quoting == "csv" if settings.quoting else None,
         )
         self._label_case = self._setting("label_case")
         self._eval_fraction = self._choose_eval_fraction()
         # A later command must hold out the same rows, whatever its own seed.
-        self._split_seed = self._stored.get("split_seed", flags.random_seed)
+        self._split_seed = self._stored.get("split_seed", seed)
         self._opened: dict[str, tuple[table_files.Table, Columns]] = {}
         self._marks: dict[str, str] = {}
         self._row_counts: dict[str, int] = {}  # of the files that have been read to their end
@@ -113,7 +99,7 @@ class OwnData:
     def has(self, kind: str) -> bool:
         if kind == "dev" and self._eval_fraction and self.has("train"):
             return True
-        return bool(self._flags[_FILE_FLAGS[kind]].value)
+        return bool(getattr(self._settings, _FILE_FLAGS[kind]))
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...]:
@@ -158,19 +144,19 @@ class OwnData:
             raise UserError(f"Give --{_FILE_FLAGS[kind]}{other}.")
         if kind == "test":
             return self._read(kind)
-        if not self._eval_fraction or (kind == "dev" and self._flags.eval_file):
+        if not self._eval_fraction or (kind == "dev" and self._settings.eval_file):
             return self._matched(kind)
         rows = zip(self._matched("train"), self._is_held_out, strict=True)
         return (row for row, is_held_out in rows if is_held_out == (kind == "dev"))
 
     def _setting(self, name: str) -> Any:
-        return self._flags[name].value or self._stored.get(name)
+        return getattr(self._settings, name) or self._stored.get(name)
 
     def _choose_eval_fraction(self) -> float | None:
-        fraction, earlier = self._flags.eval_fraction, self._stored.get("eval_fraction")
+        fraction, earlier = self._settings.eval_fraction, self._stored.get("eval_fraction")
         if fraction is not None and not 0 <= fraction < 1:
             raise UserError(f"--eval_fraction is {fraction}. Give a share below 1, such as 0.1.")
-        if fraction and self._flags.eval_file:
+        if fraction and self._settings.eval_file:
             console.warn("--eval_fraction is ignored, since there is an --eval_file.")
             return earlier
         if fraction and "columns" in self._stored and fraction > (earlier or 0):
@@ -182,7 +168,7 @@ class OwnData:
 
     @functools.cached_property
     def _is_held_out(self) -> np.ndarray:
-        path = self._flags.train_file
+        path = self._settings.train_file
         total = self._row_counts.get("train") or sum(1 for _ in self._read("train"))
         count = round(total * (self._eval_fraction or 0))
         if not 0 < count < total:
@@ -203,16 +189,16 @@ class OwnData:
             trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
             if kind != "train" and self.has("train"):
                 trained = self._open("train")[1]
-            label = self._flags.label_column or ""
+            label = self._settings.label_column or ""
             labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
             request = column_choice.Request(
-                [name.strip() for name in self._flags.text_columns or ()],
+                [name.strip() for name in self._settings.text_columns or ()],
                 [name.strip() for name in labels if name.strip()],
                 trained,
                 with_labels=kind != "test",
             )
             known = self.labels if kind == "dev" else self._stored.get("labels", ())
-            path = getattr(self._flags, _FILE_FLAGS[kind])
+            path = getattr(self._settings, _FILE_FLAGS[kind])
             self._opened[kind] = column_choice.open_table(path, self._options, request, known)
         return self._opened[kind]
 
@@ -225,7 +211,7 @@ class OwnData:
                 for number, row in table.rows(columns.labels)
             )
             if self.problem_type == REGRESSION:
-                given = _DECIMAL_MARKS.get(self._flags.decimal_mark)
+                given = _DECIMAL_MARKS.get(self._settings.decimal_mark or "")
                 self._marks[kind] = given or label_cells.find_decimal_mark(cells)
             else:
                 self._marks[kind] = (

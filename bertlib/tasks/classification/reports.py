@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bertlib.console import aligned
 from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.io import files
-from bertlib.tables.labelled_text import MULTI_LABEL, REGRESSION, is_number
+from bertlib.tables.labelled_text import is_number
 
 _MOST_CLASSES_ON_CONSOLE = 20
 _MOST_CLASSES_IN_CONSOLE_MATRIX = 8
@@ -82,18 +84,6 @@ def write_predictions(
     _write_table(
         os.path.join(output_dir, f"test_predictions{suffix}.tsv"),
         _named_predictions(problem_type, labels, values),
-    )
-
-
-def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """A table for the console: text to the left, and then numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(widths[index]) if index < text_columns else cell.rjust(widths[index])
-            for index, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
     )
 
 

@@ -11,20 +11,13 @@ import numpy as np
 
 from bertlib import console
 from bertlib.cli import command
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.features.sequences import Sequences
 from bertlib.io import example_encoding, tfrecords
 from bertlib.storage.model_choice import ModelChoice
-from bertlib.tables.labelled_text import (
-    CLASSIFICATION,
-    MULTI_LABEL,
-    REGRESSION,
-    Row,
-    listed,
-    parse_score,
-    quoted,
-)
+from bertlib.tables.labelled_text import Row, parse_score
 from bertlib.tasks.classification import glue, own_data
 
 OWN_TASK = "own data"
@@ -68,7 +61,11 @@ class _TableSource(Source):
         self, flags: command.Flags, record: dict[str, Any], earlier_task: str | None
     ) -> None:
         stored = {key: value for key, value in record.items() if key in ("labels", "problem_type")}
-        self._data = own_data.OwnData(flags, record.get("own_data") or stored or None)
+        self._data = own_data.OwnData(
+            command.read(own_data.TableSettings, flags),
+            record.get("own_data") or stored or None,
+            flags.random_seed,
+        )
         self.name = earlier_task or OWN_TASK
         self.labels, self.problem_type = self._data.labels, self._data.problem_type
         self.metrics = tuple(self._data.metrics)

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.io import files, text_files
-from bertlib.tables.labelled_text import listed, quoted
 
 _KINDS = {list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
 

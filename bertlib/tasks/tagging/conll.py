@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, quoted
 from bertlib.io import files, text_files
-from bertlib.tables.labelled_text import quoted
 
 _DOCUMENT_START = "-DOCSTART-"
 _SETTING = re.compile(r"# ?\w[\w. -]* = |# new(doc|par)$")  # as in "# sent_id = 4"

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.entities import OUTSIDE, Scheme
-from bertlib.tables.labelled_text import listed, quoted
 from bertlib.tasks.tagging.conll import ConllFile
 
 MOST_TAGS = 5000
