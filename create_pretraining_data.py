@@ -11,15 +11,13 @@ import hashlib
 import math
 import operator
 import random
-from collections.abc import Iterable, Iterator, Sequence
-
-from absl import flags as absl_flags
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import tokenization
 from bertlib import console
 from bertlib.cli import command
-from bertlib.corpus import beam_workers, instance_records, reading, shards, workers
-from bertlib.corpus import memory as corpus_size
+from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib.corpus import memory, reading, records, shards, workers
 from bertlib.corpus.reading import Document
 from bertlib.corpus.shard_folder import ShardFolder
 from bertlib.corpus.summary import Summary
@@ -28,6 +26,45 @@ from bertlib.errors import UserError
 from bertlib.io import files, output_paths
 from bertlib.storage import model_finder
 from bertlib.tokenizer import vocabulary
+
+__all__ = [
+    "Recipe",
+    "Settings",
+    "TrainingInstance",
+    "create_masked_lm_predictions",
+    "create_training_instances",
+    "define_flags",
+    "main",
+    "run",
+    "write_instance_to_example_files",
+]
+
+
+class Settings(EncodingSettings):
+    input_file: str | None = setting(
+        None, "The corpus, plain or gzip: files or globs, with commas between."
+    )
+    output_file: str | None = setting(
+        None, "Files to fill in turn, with commas between; or the shards' name."
+    )
+    vocab_file: str | None = setting(None, "The WordPiece vocabulary.")
+    do_lower_case: bool | None = setting(
+        None, "Drop capitals and accents. By default, as the vocabulary does."
+    )
+    do_whole_word_mask: bool = setting(False, "Mask all pieces of a word or none.")
+    max_seq_length: int = setting(128, "Tokens in a record, padding included.", least=5)
+    max_predictions_per_seq: int = setting(20, "The most masked tokens in a record.")
+    random_seed: int = setting(12345, "Decides every draw.", least=-math.inf)
+    dupe_factor: int = setting(10, "Passes over the corpus, each with new draws.")
+    masked_lm_prob: float = setting(0.15, "The share of tokens to mask.", most=1)
+    short_seq_prob: float = setting(0.1, "How often a document gives shorter records.", most=1)
+
+    split_sentences: bool = setting(False, "Read each line as a paragraph, and find its sentences.")
+    gzip_output: bool | None = setting(None, "Compress the records. By default, for a .gz name.")
+    num_shards: int | None = setting(None, "Stream into this many OUTPUT-i-of-N files.")
+    num_workers: int | None = setting(None, "Processes that write shards. By default, one a core.")
+    use_beam: bool = setting(False, "Write the shards on Apache Beam.")
+    beam_options: str = setting("", "Beam's pipeline options, in quotes: '--runner=NAME ...'.")
 
 
 @dataclasses.dataclass
@@ -172,182 +209,101 @@ def create_masked_lm_predictions(
     return masked, chosen, [tokens[position] for position in chosen]
 
 
-def create_training_instances(
-    input_files: Sequence[str],
+def _make_records(
+    recipe: Recipe,
+    documents: list[Document],
     tokenizer: tokenization.FullTokenizer,
-    max_seq_length: int,
-    dupe_factor: int,
-    short_seq_prob: float,
-    masked_lm_prob: float,
-    max_predictions_per_seq: int,
     rng: random.Random,
-    do_whole_word_mask: bool = False,
-) -> list[TrainingInstance]:
-    """All instances of a corpus, shuffled. The script keeps them as records, which are smaller."""
-    recipe = Recipe(
-        max_seq_length=max_seq_length,
-        max_predictions_per_seq=max_predictions_per_seq,
-        masked_lm_prob=masked_lm_prob,
-        short_seq_prob=short_seq_prob,
-        dupe_factor=dupe_factor,
-        do_whole_word_mask=do_whole_word_mask,
-    )
-    documents = reading.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
-    rng.shuffle(documents)
-    instances = list(recipe.instances(documents, list(tokenizer.vocab), rng))
-    rng.shuffle(instances)
-    return instances
-
-
-def write_instance_to_example_files(
-    instances: Iterable[TrainingInstance],
-    tokenizer: tokenization.FullTokenizer,
-    max_seq_length: int,
-    max_predictions_per_seq: int,
-    output_files: Sequence[files.Path],
-) -> None:
-    """Deals the instances to the files in turn."""
-    records = instance_records.serialize(
-        instances, tokenizer.vocab, max_seq_length, max_predictions_per_seq
-    )
-    instance_records.write_in_turn(records, output_files, compress=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class _RecordMaker:
-    """From text to records. It names its vocabulary, so that it is small to send to a worker."""
-
-    recipe: Recipe
-    vocab_file: str
-    do_lower_case: bool
-    split_sentences: bool
-
-    def load_tokenizer(self) -> tokenization.FullTokenizer:
-        return tokenization.FullTokenizer(self.vocab_file, self.do_lower_case)
-
-    def make_records(
-        self,
-        documents: list[Document],
-        vocab: dict[str, int],
-        rng: random.Random,
-        summary: Summary,
-        share: slice = slice(None),
-    ) -> Iterator[bytes]:
-        length, predictions = self.recipe.max_seq_length, self.recipe.max_predictions_per_seq
-        summary.count_text(documents, length)
-        instances = self.recipe.instances(documents, list(vocab), rng, share)
-        return instance_records.serialize(
-            summary.count_instances(instances, length), vocab, length, predictions
-        )
+    summary: Summary,
+    share: slice = slice(None),
+) -> Iterator[bytes]:
+    length, predictions = recipe.max_seq_length, recipe.max_predictions_per_seq
+    summary.count_text(documents, length)
+    instances = recipe.instances(documents, list(tokenizer.vocab), rng, share)
+    counted = summary.count_instances(instances, length)
+    return records.serialize(counted, tokenizer.vocab, length, predictions)
 
 
 def _exact_records(
-    flags: command.Flags, maker: _RecordMaker, inputs: list[str], summary: Summary
+    settings: Settings, inputs: list[str], tokenizer: tokenization.FullTokenizer, summary: Summary
 ) -> Iterator[bytes]:
     """The original's records: one generator makes every draw, and all is shuffled in memory."""
-    sizes = flags.max_seq_length, flags.dupe_factor
-    corpus_size.require_room(corpus_size.estimate_tokens(inputs), 0, *sizes)
-    tokenizer = maker.load_tokenizer()
+    sizes = settings.max_seq_length, settings.dupe_factor
+    memory.require_room(memory.estimate_tokens(inputs), 0, *sizes)
     documents = reading.read_documents(
-        inputs, WordCache(tokenizer).tokenize, flags.encoding, flags.split_sentences
+        inputs, WordCache(tokenizer).tokenize, settings.encoding, settings.split_sentences
     )
     if not documents:
         raise reading.no_text_error(inputs)
     summary.documents = len(documents)
-    rng = random.Random(flags.random_seed)
+    rng = random.Random(settings.random_seed)
     rng.shuffle(documents)
-    unshuffled = maker.make_records(documents, tokenizer.vocab, rng, summary)
-    corpus_size.require_room(summary.text_tokens, len(documents), *sizes)
-    records = list(unshuffled)
-    rng.shuffle(records)
-    yield from records
+    unshuffled = _make_records(_recipe(settings), documents, tokenizer, rng, summary)
+    memory.require_room(summary.text_tokens, len(documents), *sizes)
+    serialized = list(unshuffled)
+    rng.shuffle(serialized)
+    yield from serialized
 
 
 def _write_shards(
-    flags: command.Flags, maker: _RecordMaker, inputs: list[str], compress: bool
+    settings: Settings,
+    inputs: list[str],
+    folder: ShardFolder,
+    load_tokenizer: Callable[[], tokenization.FullTokenizer],
+    compress: bool,
 ) -> Summary:
-    folder = ShardFolder(flags.output_file, flags.num_shards)
     output_paths.require_apart(folder.existing_shards(), inputs, "output_file")
-    names = [*dataclasses.asdict(maker.recipe), "split_sentences", "random_seed", "num_shards"]
-    tokens = "\n".join(vocabulary.read_tokens(flags.vocab_file))
-    settings = {f"--{name}": flags[name].value for name in names} | {
-        "--do_lower_case": maker.do_lower_case,
+    recipe, tokenizer = _recipe(settings), load_tokenizer()
+    names = [*vars(recipe), "split_sentences", "random_seed", "num_shards"]
+    tokens = "\n".join(vocabulary.read_tokens(tokenizer.vocab_file))
+    made_with = {f"--{name}": getattr(settings, name) for name in names} | {
+        "--do_lower_case": tokenizer.do_lower_case,
         "--gzip_output": compress,
         "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
     }
-    if flags.use_beam:
-        run_tasks = beam_workers.runner(flags.beam_options, flags.num_workers)
+    runner = workers.local_runner(settings.num_workers)
+    if settings.use_beam:
+        runner = workers.beam_runner(settings.beam_options, settings.num_workers)
+    make_records = functools.partial(_make_records, recipe)
+    options = settings.random_seed, settings.encoding, settings.split_sentences, compress
+    return shards.Job(folder, load_tokenizer, make_records, *options).run(inputs, made_with, runner)
+
+
+def _recipe(settings: Settings) -> Recipe:
+    return Recipe(*(getattr(settings, field.name) for field in dataclasses.fields(Recipe)))
+
+
+def _create_data(settings: Settings) -> None:
+    require(settings, "input_file", "output_file", "vocab_file")
+    output, vocab_file = str(settings.output_file), str(settings.vocab_file)
+    outputs = list(filter(None, output.split(",")))
+    _check_settings(settings, outputs)
+    inputs = files.expand_globs(str(settings.input_file), "input_file")
+    output_paths.require_apart(outputs, [*inputs, vocab_file], "output_file")
+    _check_vocabulary(vocab_file)
+
+    do_lower_case = model_finder.casing_of_vocab(vocab_file, settings.do_lower_case)
+    load_tokenizer = functools.partial(tokenization.FullTokenizer, vocab_file, do_lower_case)
+    compress = output.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
+    if settings.num_shards:
+        folder = ShardFolder(output, settings.num_shards)
+        summary = _write_shards(settings, inputs, folder, load_tokenizer, compress)
+        output += f"-*-of-{settings.num_shards:05d}"
     else:
-        run_tasks = functools.partial(workers.run, num_workers=flags.num_workers)
-    job = shards.Job(folder, maker, flags.random_seed, flags.encoding, compress)
-    return job.run(inputs, settings, run_tasks)
+        summary = Summary()
+        serialized = _exact_records(settings, inputs, load_tokenizer(), summary)
+        records.write_round_robin(serialized, outputs, compress)
+    summary.report(output, settings.split_sentences)
 
 
-def define_flags(flags: command.Flags) -> None:
-    string, boolean, integer, number = (
-        functools.partial(define, flag_values=flags)
-        for define in (
-            absl_flags.DEFINE_string,
-            absl_flags.DEFINE_boolean,
-            absl_flags.DEFINE_integer,
-            absl_flags.DEFINE_float,
-        )
-    )
-    probability = functools.partial(number, lower_bound=0, upper_bound=1)
-    string("input_file", None, "The corpus, plain or gzip: files or globs, with commas between.")
-    string("output_file", None, "Files to fill in turn, with commas between; or the shards' name.")
-    string("vocab_file", None, "The WordPiece vocabulary.")
-    boolean("do_lower_case", None, "Drop capitals and accents. By default, as the vocabulary does.")
-    boolean("do_whole_word_mask", False, "Mask all pieces of a word or none.")
-    integer("max_seq_length", 128, "Tokens in a record, padding included.", lower_bound=5)
-    integer("max_predictions_per_seq", 20, "The most masked tokens in a record.", lower_bound=1)
-    integer("random_seed", 12345, "Decides every draw.")
-    integer("dupe_factor", 10, "Passes over the corpus, each with new draws.", lower_bound=1)
-    probability("masked_lm_prob", 0.15, "The share of tokens to mask.")
-    probability("short_seq_prob", 0.1, "How often a document is cut into shorter records.")
-
-    string("encoding", None, "The corpus's encoding, if it is not UTF-8 or UTF-16.")
-    boolean("split_sentences", False, "Read each line as a paragraph, and find its sentences.")
-    boolean("gzip_output", None, "Compress the records. By default, if the name ends in .gz.")
-    integer("num_shards", None, "Stream into this many OUTPUT-i-of-N files.", lower_bound=1)
-    integer("num_workers", None, "Processes that write shards. By default, one a core.", 1)
-    boolean("use_beam", False, "Write the shards on Apache Beam.")
-    string("beam_options", "", "Beam's pipeline options, in quotes: '--runner=... --project=...'.")
-
-
-def run(flags: command.Flags) -> None:
-    command.require(flags, "input_file", "output_file", "vocab_file")
-    outputs = list(filter(None, flags.output_file.split(",")))
-    _check_flags(flags, outputs)
-    inputs = files.expand_globs(flags.input_file, "input_file")
-    output_paths.require_apart(outputs, [*inputs, flags.vocab_file], "output_file")
-    _check_vocabulary(flags.vocab_file)
-
-    recipe = Recipe(*(getattr(flags, field.name) for field in dataclasses.fields(Recipe)))
-    do_lower_case = model_finder.casing_of_vocab(flags.vocab_file, flags.do_lower_case)
-    maker = _RecordMaker(recipe, flags.vocab_file, do_lower_case, flags.split_sentences)
-    compress = flags.output_file.endswith(".gz") if flags.gzip_output is None else flags.gzip_output
-    if flags.num_shards:
-        summary = _write_shards(flags, maker, inputs, compress)
-        destination = f"{flags.output_file}-*-of-{flags.num_shards:05d}"
-    else:
-        summary, destination = Summary(), flags.output_file
-        records = _exact_records(flags, maker, inputs, summary)
-        instance_records.write_in_turn(records, outputs, compress)
-    summary.report(destination, flags.split_sentences)
-
-
-def _check_flags(flags: command.Flags, outputs: list[str]) -> None:
-    for name in ("masked_lm_prob", "short_seq_prob"):
-        if math.isnan(getattr(flags, name)):
-            raise UserError(f"--{name}=nan is no probability. Give a number from 0 to 1.")
+def _check_settings(settings: Settings, outputs: list[str]) -> None:
     if not outputs:
         raise UserError("--output_file names no file. Give a path.")
-    if flags.num_shards and outputs != [flags.output_file]:
+    if settings.num_shards and outputs != [settings.output_file]:
         raise UserError("With --num_shards, --output_file is one name. Leave out the commas.")
-    if not flags.num_shards and (flags.use_beam or (flags.num_workers or 1) > 1):
+    if not settings.num_shards and (settings.use_beam or (settings.num_workers or 1) > 1):
         raise UserError("--num_workers and --use_beam share out shards. Add --num_shards.")
-    if flags.beam_options and not flags.use_beam:
+    if settings.beam_options and not settings.use_beam:
         raise UserError("--beam_options has no effect without Beam. Add --use_beam.")
 
 
@@ -362,8 +318,53 @@ def _check_vocabulary(path: str) -> None:
         )
 
 
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
+
+
+def run(flags: command.Flags) -> None:
+    _create_data(command.read(Settings, flags))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     command.run(__doc__, define_flags, run, argv)
+
+
+# The original's other names, for programs that import it.
+
+
+def create_training_instances(
+    input_files: Sequence[str],
+    tokenizer: tokenization.FullTokenizer,
+    max_seq_length: int,
+    dupe_factor: int,
+    short_seq_prob: float,
+    masked_lm_prob: float,
+    max_predictions_per_seq: int,
+    rng: random.Random,
+    do_whole_word_mask: bool = False,
+) -> list[TrainingInstance]:
+    """All instances of a corpus, shuffled. The script keeps them as records, which are smaller."""
+    lengths = max_seq_length, max_predictions_per_seq
+    recipe = Recipe(*lengths, masked_lm_prob, short_seq_prob, dupe_factor, do_whole_word_mask)
+    documents = reading.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
+    rng.shuffle(documents)
+    instances = list(recipe.instances(documents, list(tokenizer.vocab), rng))
+    rng.shuffle(instances)
+    return instances
+
+
+def write_instance_to_example_files(
+    instances: Iterable[TrainingInstance],
+    tokenizer: tokenization.FullTokenizer,
+    max_seq_length: int,
+    max_predictions_per_seq: int,
+    output_files: Sequence[files.Path],
+) -> None:
+    serialized = records.serialize(
+        instances, tokenizer.vocab, max_seq_length, max_predictions_per_seq
+    )
+    records.write_round_robin(serialized, output_files, compress=False)
 
 
 if __name__ == "__main__":

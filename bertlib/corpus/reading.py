@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from bertlib.corpus import sentences
 from bertlib.errors import UserError
@@ -13,6 +13,7 @@ LINE_OVERHEAD = 16
 PASSAGE_SIZE = 1 << 16
 _BATCH_SIZE = 1 << 20
 
+Item = TypeVar("Item")
 TokenizeTexts = Callable[[list[str]], Iterable[list[str]]]
 
 
@@ -22,7 +23,6 @@ class Passage(NamedTuple):
     number: int
     lines: list[str]
 
-    @property
     def size(self) -> int:
         return sum(map(len, self.lines)) + LINE_OVERHEAD * len(self.lines)
 
@@ -50,11 +50,14 @@ def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator
         yield passage
 
 
-def in_batches(passages: Iterable[Passage], batch_size: int) -> Iterator[list[Passage]]:
+def in_batches(
+    items: Iterable[Item], batch_size: int, size_of: Callable[[Any], int] = Passage.size
+) -> Iterator[list[Item]]:
+    """Each batch but the last has just reached `batch_size`."""
     batch, size = [], 0
-    for passage in passages:
-        batch.append(passage)
-        size += passage.size
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
         if size >= batch_size:
             yield batch
             batch, size = [], 0

@@ -1,6 +1,6 @@
 """The files of one sharded output, and the rule that old shards never mix with different new ones.
 
-Beside OUTPUT-00000-of-0000N lies a hidden record, .OUTPUT.json, of what the shards were made from.
+Beside OUTPUT-00000-of-0000N lies a hidden manifest, .OUTPUT.json, of what they were made from.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class ShardFolder:
                 f"--output_file={output} is a folder or a hidden name. Give the start of the "
                 f"shards' names, such as {example}."
             )
-        self._record_path = os.path.join(self._folder, f".{self._name}.json")
+        self._manifest = os.path.join(self._folder, f".{self._name}.json")
         self._tag = hashlib.sha256(os.fsencode(self._name)).hexdigest()[:12]
 
     def shard(self, index: int) -> str:
@@ -69,12 +69,12 @@ class ShardFolder:
         if not self.existing_shards():
             return
         remedy = f"Delete {self.output}-*-of-*, or choose another --output_file."
-        if not files.exists(self._record_path):
+        if not files.exists(self._manifest):
             raise UserError(
-                f"{self.existing_shards()[0]} exists, but not {self._record_path}, which would "
+                f"{self.existing_shards()[0]} exists, but not {self._manifest}, which would "
                 f"tell what it was made from. {remedy}"
             )
-        before = self._read_record()["settings"]
+        before = self._read_manifest()["settings"]
         changes = [
             f"{name} was {before.get(name)} and is now {value}"
             if name.startswith("--")
@@ -91,29 +91,29 @@ class ShardFolder:
     def begin(self, settings: Mapping[str, Any]) -> None:
         self.require_same(settings)
         if not self.existing_shards():
-            record = {"settings": {"format": FORMAT_VERSION, **settings}, "shards": {}}
-            files.write_json(self._record_path, record)
+            manifest = {"settings": {"format": FORMAT_VERSION, **settings}, "shards": {}}
+            files.write_json(self._manifest, manifest)
 
     def publish(self, index: int, path: str, summary: Summary) -> None:
-        """Names a finished shard. Only the launcher writes the record, so this leaves it a note."""
+        """Names a finished shard. Only the launcher writes the manifest, so it gets a note."""
         note = {"bytes": files.size_and_time(path)[0], "summary": dataclasses.asdict(summary)}
         files.write_json(self.scratch(f"note-{index}"), note)
         files.publish(path, self.shard(index))
 
     def finished_shards(self) -> dict[int, Summary]:
-        """Moves the workers' notes into the record. A shard of another size is not finished."""
+        """Moves the workers' notes into the manifest. A shard of another size is not finished."""
         existing = set(self.existing_shards())
-        if not existing or not files.exists(self._record_path):
+        if not existing or not files.exists(self._manifest):
             return {}
-        record = self._read_record()
+        manifest = self._read_manifest()
         notes = self._notes()
         for path in notes:
-            record["shards"][path.rpartition("-")[2]] = text_files.read_json(path)
+            manifest["shards"][path.rpartition("-")[2]] = text_files.read_json(path)
         if notes:
-            files.write_json(self._record_path, record)
+            files.write_json(self._manifest, manifest)
         return {
             int(index): Summary(**note["summary"])
-            for index, note in record["shards"].items()
+            for index, note in manifest["shards"].items()
             if (path := self.shard(int(index))) in existing
             and files.size_and_time(path)[0] == note["bytes"]
         }
@@ -149,10 +149,10 @@ class ShardFolder:
     def _is_shard_name(self, name: str) -> bool:
         return bool(re.fullmatch(rf"{re.escape(self._name)}-\d{{5,}}-of-\d{{5,}}", name))
 
-    def _read_record(self) -> dict[str, Any]:
-        record = text_files.read_json(self._record_path)
-        if not isinstance(record, dict) or not {"settings", "shards"} <= record.keys():
+    def _read_manifest(self) -> dict[str, Any]:
+        manifest = text_files.read_json(self._manifest)
+        if not isinstance(manifest, dict) or not {"settings", "shards"} <= manifest.keys():
             raise UserError(
-                f"{self._record_path} is not a record of shards. Choose another --output_file."
+                f"{self._manifest} is no manifest of shards. Choose another --output_file."
             )
-        return record
+        return manifest

@@ -6,9 +6,7 @@ each worker more memory than all the rest of its work.
 
 import itertools
 import re
-from typing import Protocol
-
-import numpy as np
+from typing import Any
 
 _MAX_WORDS = 500_000
 _MAX_TOKENS = 4_000_000  # in a script without spaces, a word is a whole line
@@ -18,13 +16,6 @@ _LONG_LINE = 100_000
 _SOME_IDEOGRAPHS = re.compile(r"[\u4e00-\u9fff](?:[^ ]{0,1000}[\u4e00-\u9fff])?")
 
 
-class Tokenizer(Protocol):
-    vocab: dict[str, int]
-    inv_vocab: dict[int, str]
-
-    def encode_flat(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]: ...
-
-
 def _words(text: str) -> list[str]:
     return (_SOME_IDEOGRAPHS.sub(r"\g<0> ", text) if len(text) > _LONG_LINE else text).split(" ")
 
@@ -32,7 +23,7 @@ def _words(text: str) -> list[str]:
 class WordCache:
     """Gives the tokenizer's own tokens, as no rule of BERT's reaches across a space."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._pieces: dict[str, tuple[str, ...]] = {}
         self._token_count = 0

@@ -1,58 +1,53 @@
-"""Runs independent tasks in local processes."""
+"""Runs independent tasks in local processes or on Apache Beam, which is an optional extra."""
 
 import concurrent.futures
+import contextlib
+import logging
 import multiprocessing.connection
 import os
+import shlex
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from tqdm import tqdm
 
 from bertlib import console
-from bertlib.corpus import memory as corpus_size
+from bertlib.corpus import memory
 from bertlib.errors import UserError
 
 Task = Callable[[], None]  # can be pickled, and leaves its result in a file
+Runner = Callable[[Sequence[Task], str], None]  # takes tasks and their description
 
 _MEMORY_PER_WORKER = 1_500_000_000
+# Beam's own default, DirectRunner, first tries to download a program to run the pipeline with.
+_LOCAL_BEAM_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
 
 
-def _default_count() -> int:
-    """One worker a core, as far as the memory goes."""
+def local_runner(num_workers: int | None) -> Runner:
+    """By default with one worker a core, as far as the memory goes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, corpus_size.usable_memory() // _MEMORY_PER_WORKER))
+    most = num_workers or min(cores or 1, memory.usable_memory() // _MEMORY_PER_WORKER)
+
+    def run(tasks: Sequence[Task], description: str) -> None:
+        count = min(most, len(tasks))
+        results = _in_processes(tasks, count) if count > 1 else (task() for task in tasks)
+        bar = tqdm(results, description, len(tasks), disable=None, leave=False, unit="")
+        with contextlib.closing(results):
+            for done, _ in enumerate(bar, 1):
+                if bar.disable and len(tasks) >= 50 and done % (len(tasks) // 10) == 0:
+                    console.say(f"{description}: {done:,} of {len(tasks):,}")
+
+    return run
 
 
-def run(tasks: Sequence[Task], description: str, num_workers: int | None) -> None:
-    num_workers = min(num_workers or _default_count(), len(tasks))
-    with tqdm(desc=description, total=len(tasks), disable=None, leave=False, unit="") as bar:
-
-        def advance(done: int) -> None:
-            bar.update()
-            is_long_run = len(tasks) >= 50
-            if bar.disable and is_long_run and done % (len(tasks) // 10) == 0:
-                console.say(f"{description}: {done:,} of {len(tasks):,}")
-
-        if num_workers > 1:
-            _run_in_processes(tasks, num_workers, advance)
-            return
-        for done, task in enumerate(tasks, 1):
-            task()
-            advance(done)
-
-
-def _run_in_processes(
-    tasks: Sequence[Task], num_workers: int, advance: Callable[[int], None]
-) -> None:
+def _in_processes(tasks: Sequence[Task], num_workers: int) -> Generator[None]:
     context = multiprocessing.get_context("spawn")  # a fork of TensorFlow's threads can hang
     lifeline, parent_end = context.Pipe(duplex=False)
     pool = concurrent.futures.ProcessPoolExecutor(num_workers, context, _end_with, (lifeline,))
     try:
-        futures = [pool.submit(task) for task in tasks]
-        for done, future in enumerate(concurrent.futures.as_completed(futures), 1):
-            future.result()
-            advance(done)
+        for future in concurrent.futures.as_completed(map(pool.submit, tasks)):
+            yield future.result()
         pool.shutdown()
     except concurrent.futures.BrokenExecutor as error:
         raise UserError(
@@ -76,3 +71,29 @@ def _end_with(lifeline: multiprocessing.connection.Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     threading.Thread(target=wait, daemon=True).start()
+
+
+def beam_runner(options: str, num_workers: int | None) -> Runner:
+    try:
+        import apache_beam as beam
+    except ImportError as error:
+        raise UserError(
+            '--use_beam needs Apache Beam. In a checkout, run: pip install ".[beam]"'
+        ) from error
+    logging.getLogger("apache_beam").setLevel(logging.WARNING)
+    # Of two values for an option Beam takes the later, so the user's come last.
+    defaults = f"--runner={_LOCAL_BEAM_RUNNER}"
+    if (num_workers or 1) > 1:
+        defaults += f" --direct_num_workers={num_workers} --direct_running_mode=multi_processing"
+
+    def run(tasks: Sequence[Task], description: str) -> None:
+        try:
+            pipeline = beam.Pipeline(argv=shlex.split(f"{defaults} {options}"))
+        except ValueError as error:
+            raise UserError(f"--beam_options cannot be used: {error}") from error
+        with pipeline:
+            # The tasks travel inside the function, whose pickler can carry a script's classes.
+            numbers = pipeline | beam.Create(range(len(tasks)), reshuffle=True)
+            numbers | description >> beam.Map(lambda number: tasks[number]())
+
+    return run

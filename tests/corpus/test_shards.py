@@ -15,7 +15,7 @@ import pytest
 from helpers import MICRO, command, read_records, refusal, run, run_process
 
 import create_pretraining_data as script
-from bertlib.corpus import disk_shuffle, partitioning, reading, shards
+from bertlib.corpus import reading, records, shards
 from bertlib.corpus.shard_folder import ShardFolder
 from bertlib.io import tfrecords
 
@@ -39,10 +39,10 @@ def flags(tmp_path):
 def small_buffers(monkeypatch):
     """Takes a small corpus down the paths of a large one."""
     monkeypatch.setattr(reading, "PASSAGE_SIZE", 4_000)
-    monkeypatch.setattr(partitioning, "STRETCH_SIZE", 100_000)
+    monkeypatch.setattr(shards, "BLOCK_SIZE", 100_000)
     monkeypatch.setattr(shards, "POOL_SIZE", 30_000)
     monkeypatch.setattr(shards, "WINDOW_SIZE", 50_000)
-    monkeypatch.setattr(disk_shuffle, "BUFFER_BYTES", 100_000)
+    monkeypatch.setattr(records, "SHUFFLE_BUFFER_BYTES", 100_000)
 
 
 def shard_paths(flags):
@@ -141,7 +141,7 @@ def test_one_huge_document_is_spread_over_the_shards(flags, tmp_path, small_buff
 
 
 def test_files_in_several_groups_keep_their_documents_apart(flags, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(partitioning, "GROUP_BYTES", 1)
+    monkeypatch.setattr(shards, "GROUP_BYTES", 1)
     corpus_flags, document_of = counting_corpus(tmp_path, documents=6, sentences=20)
     for index, text in enumerate(corpus_flags["input_file"].read_text().split("\n\n")):
         (tmp_path / f"part{index}").write_text(text)
@@ -271,16 +271,16 @@ def test_a_killed_run_takes_its_workers_along_and_is_finished_by_a_rerun(flags, 
 
 
 def test_a_workers_refusal_reaches_the_user(flags, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(partitioning, "GROUP_BYTES", 1)
+    monkeypatch.setattr(shards, "GROUP_BYTES", 1)
     (tmp_path / "corpus.zip").write_bytes(b"PK\x03\x04")
     flags |= {"input_file": tmp_path / "corpus.*", "num_workers": 2}
     assert "corpus.zip is a zip archive" in refusal(capsys, script, **flags)
 
 
 def test_the_shuffle_through_disk_keeps_every_record_and_mixes_all_piles(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_shuffle, "BUFFER_BYTES", 1000)
-    records = (b"%04d" % number for number in range(5003))
-    order = list(map(int, disk_shuffle.shuffled(records, random.Random(0), f"{tmp_path}/piles")))
+    monkeypatch.setattr(records, "SHUFFLE_BUFFER_BYTES", 1000)
+    numbers = (b"%04d" % number for number in range(5003))
+    order = list(map(int, records.shuffled(numbers, random.Random(0), f"{tmp_path}/piles")))
     assert sorted(order) == list(range(5003))
     assert abs(np.corrcoef(order, range(5003))[0, 1]) < 0.05
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
