@@ -1,12 +1,13 @@
 """The one reader of users' text: any Unicode encoding, any line ends, plain or gzip."""
 
 import codecs
+import contextlib
 import gzip
 import io
-import itertools
 import json
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bertlib import console
@@ -14,11 +15,13 @@ from bertlib.errors import UserError
 from bertlib.io import files
 
 MAX_LINE_LENGTH = 10_000_000  # characters
+STANDARD_INPUT = "standard input"
 
-_BLOCK_SIZE = 1 << 20
+_BLOCK_SIZE = 1 << 20  # bytes
+_CHARACTERS_AT_ONCE = 1 << 16
 _BOM = "\ufeff"
 # UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_UNICODE = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet's workbook",
     b"\xd0\xcf\x11\xe0\xa1\xb1": "an Excel or Word document",
@@ -29,15 +32,8 @@ _NOT_TEXT = {
 }
 
 # Decoding never yields a lone surrogate, so one can stand for a bad byte until its line is known.
-_BAD_BYTE = "\udfff"
-_MARK_BAD_BYTES = "bertlib.mark_bad_bytes"
-
-
-def _mark_bad_bytes(error: Any) -> tuple[str, int]:
-    return _BAD_BYTE * (error.end - error.start), error.end
-
-
-codecs.register_error(_MARK_BAD_BYTES, _mark_bad_bytes)
+_BAD_BYTE, _MARK_BAD_BYTES = "\udfff", "bertlib.mark_bad_bytes"
+codecs.register_error(_MARK_BAD_BYTES, lambda e: (_BAD_BYTE * (e.end - e.start), e.end))  # type: ignore
 
 
 def read_lines(
@@ -52,18 +48,21 @@ def read_lines(
     A lone CR ends a line only in a file that does not use LF. With `is_table`, it also does
     where the first line ends in one: a spreadsheet that writes CR puts LF inside its cells.
     """
-    blocks = _decoded_blocks(path, encoding)
     bad_bytes = first_bad_line = lines_read = 0
-    for lines, has_bad_bytes in _split_lines(blocks, path, is_table):
-        for index, line in enumerate(lines if has_bad_bytes else ()):
-            if _BAD_BYTE in line:
-                first_bad_line = first_bad_line or lines_read + index + 1
-                if not skip_bad_bytes:
-                    raise _undecodable(path, first_bad_line, line, encoding)
-                bad_bytes += line.count(_BAD_BYTE)
-                lines[index] = line.replace(_BAD_BYTE, "")
-        lines_read += len(lines)
-        yield from lines
+    with files.open_to_read(path) as file, _decoded(file.read, path, encoding, is_table) as text:
+        while block := text.read(_CHARACTERS_AT_ONCE) + text.readline(MAX_LINE_LENGTH + 2):
+            lines = block.removesuffix("\n").split("\n")
+            lines = [line.rstrip("\r") for line in lines] if "\r" in block else lines
+            if _BAD_BYTE in block or len(block) > MAX_LINE_LENGTH:
+                for number, line in enumerate(lines, lines_read + 1):
+                    if skip_bad_bytes and _BAD_BYTE in line and len(line) <= MAX_LINE_LENGTH:
+                        bad_bytes += line.count(_BAD_BYTE)
+                        first_bad_line = first_bad_line or number
+                    elif fault := _fault(path, number, line, encoding):
+                        raise fault
+                lines = [line.replace(_BAD_BYTE, "") for line in lines]
+            lines_read += len(lines)
+            yield from lines
     if bad_bytes:
         console.warn(
             f"{path}: dropped {bad_bytes:,} undecodable byte{'s' * (bad_bytes > 1)}, the first in "
@@ -71,14 +70,23 @@ def read_lines(
         )
 
 
+def arriving_lines(encoding: str | None) -> Iterator[tuple[str | UserError, bool]]:
+    """Each line of standard input or its fault, and whether the next must be waited for."""
+    stream: Any = sys.stdin.buffer
+    with _decoded(stream.read1, STANDARD_INPUT, encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 2), ""), 1):
+            fault = _fault(STANDARD_INPUT, number, line.rstrip("\r\n"), encoding)
+            yield fault or line.rstrip("\r\n"), number == text.buffer.line_feeds
+
+
 def read_text(path: files.Path, *, encoding: str | None = None) -> str:
     """A whole file, with LF for its line ends. Lines may have any length."""
-    text = "".join(_decoded_blocks(path, encoding))
-    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
-    if (position := text.find(_BAD_BYTE)) >= 0:
-        line_start = text.rfind("\n", 0, position) + 1
-        number = text.count("\n", 0, position) + 1
-        raise _undecodable(path, number, text[line_start : position + 1], encoding)
+    with files.open_to_read(path) as file, _decoded(file.read, path, encoding) as stream:
+        text = "".join(iter(lambda: stream.read(_CHARACTERS_AT_ONCE), ""))
+    text = text.replace("\r\n", "\n") if "\r" in text else text
+    if (end := text.find(_BAD_BYTE)) >= 0:
+        line = text[max(end - 20, 0) : end + 1].rpartition("\n")[2]
+        raise _undecodable(path, text.count("\n", 0, end) + 1, line, encoding)
     return text
 
 
@@ -107,85 +115,84 @@ def _undecodable(path: files.Path, number: int, line: str, encoding: str | None)
     )
 
 
-def _split_lines(
-    blocks: Iterator[str], path: files.Path, is_table: bool
-) -> Iterator[tuple[list[str], bool]]:
-    """Batches of lines, each with whether it may hold bad bytes."""
-    cr_ends_lines: bool | None = None
-    unfinished, lines_read = "", 0
-    # None marks the end of the file, which finishes the last line.
-    for block in itertools.chain(blocks, [None]):
-        text = unfinished + (block or "")
-        # A CR at the end of a block may be the first half of a CRLF.
-        whole = text.rstrip("\r") if block is not None else text
-        held_back = text[len(whole) :]
-        if cr_ends_lines is None and ("\n" in whole or "\r" in whole):
-            first_line, lf, _ = whole.partition("\n")
-            cr_ends_lines = not lf or (is_table and "\r" in first_line.rstrip("\r"))
-        if "\r" in whole:
-            whole = whole.replace("\r\n", "\n")
-            whole = whole.replace("\r", "\n") if cr_ends_lines else whole
-        lines = whole.split("\n")
-        lines[-1] += held_back
-        if len(text) > MAX_LINE_LENGTH:
-            _check_lengths(lines, path, lines_read)
-        unfinished = lines.pop()
-        if block is None and unfinished:
-            lines.append(unfinished)
-        if "\r" in whole:
-            lines = [line.rstrip("\r") for line in lines]
-        lines_read += len(lines)
-        yield lines, _BAD_BYTE in whole
+def _fault(path: files.Path, number: int, line: str, encoding: str | None) -> UserError | None:
+    if len(line) > MAX_LINE_LENGTH:
+        return UserError(
+            f"{path}, line {number}: the line is longer than the limit of {MAX_LINE_LENGTH:,} "
+            "characters. Check that this is the right file, and split the line."
+        )
+    return _undecodable(path, number, line, encoding) if _BAD_BYTE in line else None
 
 
-def _check_lengths(lines: list[str], path: files.Path, lines_before: int) -> None:
-    for number, line in enumerate(lines, lines_before + 1):
-        if len(line) > MAX_LINE_LENGTH:
-            raise UserError(
-                f"{path}, line {number}: the line is longer than the limit of "
-                f"{MAX_LINE_LENGTH:,} characters. Check that this is the right file, "
-                "and split the line."
-            )
+class _Blocks(io.BufferedIOBase):
+    """A stream whose first block can be looked at, though a pipe cannot be rewound."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self.line_feeds = read, 0
+        self.start = self._next_block().getvalue()
+
+    def _next_block(self) -> io.BytesIO:
+        block = self._read(_BLOCK_SIZE)
+        self.line_feeds += block.count(b"\n")
+        self._block = io.BytesIO(block)
+        return self._block
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int | None = -1) -> bytes:
+        return self._block.read(size) or self._next_block().read(size)
+
+    read = read1
 
 
-def _decoded_blocks(path: files.Path, encoding: str | None) -> Iterator[str]:
-    blocks = _byte_blocks(path)
-    start = next(blocks, b"")
-    for signature, kind in _NOT_TEXT.items():
-        if start.startswith(signature):
-            raise UserError(f"{path} is {kind}, not text. Unpack it, or save it as text or CSV.")
-    decoder = codecs.getincrementaldecoder(_choose_encoding(path, start, encoding))
-    decode = decoder(_MARK_BAD_BYTES).decode
-    yield decode(start).removeprefix(_BOM)
-    yield from map(decode, blocks)
-    yield decode(b"", True)
+@contextlib.contextmanager
+def _decoded(
+    read: Callable[[int], bytes], path: files.Path, encoding: str | None, is_table: bool = False
+) -> Iterator[Any]:
+    try:
+        stream: Any = _Blocks(read)
+        if stream.start.startswith(b"\x1f\x8b"):
+            stream = _Blocks(gzip.GzipFile(fileobj=stream, mode="rb").read)
+        encoding = _choose_encoding(path, stream.start, encoding)
+        start = stream.start.decode(encoding, "replace")
+        first_line, lf, _ = start.partition("\n")
+        has_cr_ends = is_table and "\r" in first_line.rstrip("\r") if lf else "\r" in start
+        text = io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES, None if has_cr_ends else "\n")
+        text.read(start.startswith(_BOM))
+        yield text
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(
+            f"{path}: the gzip data is damaged or cut short ({error}). Copy the file again."
+        ) from error
 
 
 def _choose_encoding(path: files.Path, start: bytes, requested: str | None) -> str:
     """What the file shows itself to be wins, since one --encoding serves several files."""
-    if requested:
-        try:
-            "a".encode(requested).decode(requested, _MARK_BAD_BYTES)
-        except (LookupError, UnicodeError) as error:
-            raise UserError(
-                f"--encoding={requested} is not a known text encoding. "
-                "Examples: utf-8, cp1252, latin-1, gbk, shift_jis."
-            ) from error
-        requested = codecs.lookup(requested).name
-    for encoding in ("utf-8", *_WIDE_ENCODINGS):
-        if start.startswith(_BOM.encode(encoding)):
-            return encoding
-    if requested in ("utf-8", *_WIDE_ENCODINGS):
-        return requested
-    if wide := _unmarked_wide_encoding(start[:65536]):
+    for signature, kind in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise UserError(f"{path} is {kind}, not text. Unpack it, or save it as text or CSV.")
+    try:
+        b"a".decode(requested or "utf-8", _MARK_BAD_BYTES)
+    except (LookupError, UnicodeError) as error:
+        raise UserError(
+            f"--encoding={requested} is not a known text encoding. "
+            "Examples: utf-8, cp1252, latin-1, gbk, shift_jis."
+        ) from error
+    named = codecs.lookup(requested).name if requested else ""
+    marked = [encoding for encoding in _UNICODE if start.startswith(_BOM.encode(encoding))]
+    if marked or named in _UNICODE:
+        return [*marked, named][0]
+    if b"\0" in start and (wide := _unmarked_wide_encoding(start[:65536])):
         return wide
-    if requested and not start.isascii() and _decode_start(start, "utf-8"):
-        if requested != "utf-8-sig":
+    # The first line of standard input may be too short to tell.
+    if named and path != STANDARD_INPUT and not start.isascii() and _decode_start(start, "utf-8"):
+        if named != "utf-8-sig":
             console.warn(f"{path} is valid UTF-8, and is read as that in spite of --encoding.")
         return "utf-8"
-    if requested in ("utf-16", "utf-32"):
-        return f"{requested}-le" if b"\0" in start or not start.isascii() else "utf-8"
-    return requested or "utf-8"
+    if named in ("utf-16", "utf-32"):
+        return f"{named}-le" if b"\0" in start or not start.isascii() else "utf-8"
+    return named.removesuffix("-sig") or "utf-8"
 
 
 def _decode_start(start: bytes, encoding: str) -> str:
@@ -198,43 +205,10 @@ def _decode_start(start: bytes, encoding: str) -> str:
 
 def _unmarked_wide_encoding(start: bytes) -> str | None:
     """UTF-16 and UTF-32 show in the zero bytes of their line ends and other ASCII characters."""
-    if b"\0" not in start:
-        return None
-    best, most_ascii = None, 1
-    for encoding in _WIDE_ENCODINGS:
-        text = _decode_start(start, encoding)
-        ascii_count = len(text.encode("ascii", "ignore"))
-        # In UTF-8 with stray zero bytes, hardly any line end is next to one.
-        line_ends = text.count("\n") + text.count("\r")
-        has_wide_ends = 4 * line_ends > start.count(b"\n") + start.count(b"\r")
-        fits = has_wide_ends or 2 * ascii_count > len(text)
-        if fits and "\0" not in text and ascii_count > most_ascii:
-            best, most_ascii = encoding, ascii_count
-    return best
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot be rewound."""
-
-    def __init__(self, start: bytes, rest: io.BufferedReader) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readinto(self, buffer: Any) -> int:
-        return self._start.readinto(buffer) or self._rest.readinto(buffer)
-
-
-def _byte_blocks(path: files.Path) -> Iterator[bytes]:
-    with files.open_to_read(path) as file:
-        block = file.read(_BLOCK_SIZE)
-        source: io.BufferedIOBase = file
-        try:
-            if block.startswith(b"\x1f\x8b"):
-                source = gzip.GzipFile(fileobj=_Rejoined(block, file), mode="rb")
-                block = source.read(_BLOCK_SIZE)
-            while block:
-                yield block
-                block = source.read(_BLOCK_SIZE)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(
-                f"{path}: the gzip data is damaged or cut short ({error}). Copy the file again."
-            ) from error
+    texts = {encoding: _decode_start(start, encoding) for encoding in _UNICODE[1:]}
+    in_ascii = {e: len(t.encode("ascii", "ignore")) * ("\0" not in t) for e, t in texts.items()}
+    text = texts[best := max(texts, key=in_ascii.__getitem__)]
+    # In UTF-8 with stray zero bytes, hardly any line end is next to one.
+    has_wide_ends = 4 * sum(map(text.count, "\r\n")) > sum(map(start.count, b"\r\n"))
+    fits = has_wide_ends or 2 * in_ascii[best] > len(text)
+    return best if fits and in_ascii[best] > 1 else None

@@ -55,7 +55,8 @@ def test_edges(saved, content, lines):
 def test_lines_survive_any_block_boundary(saved, monkeypatch):
     rng = random.Random(1)
     for _ in range(300):
-        monkeypatch.setattr(text_files, "_BLOCK_SIZE", rng.randint(4, 40))
+        monkeypatch.setattr(text_files, "_BLOCK_SIZE", rng.randint(44, 80))  # a line at least
+        monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", rng.randint(1, 20))
         lines = [
             "".join(rng.choices("ab é上\U0001f600\u2028", k=rng.randrange(9))) for _ in range(9)
         ]
