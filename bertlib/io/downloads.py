@@ -1,14 +1,12 @@
 """Fetching a file over HTTP, with progress and retries, and unpacking a zip archive safely."""
 
-import http.client
 import os
 import shutil
 import time
-import urllib.error
-import urllib.request
 import zipfile
 import zlib
 
+import requests
 from tqdm import tqdm
 
 from bertlib import console
@@ -19,15 +17,12 @@ _TIMEOUT_SECONDS = 60
 _PASSING_FAULTS = (408, 429)  # besides the server's own, from 500 up
 
 
-class _NetworkError(Exception):
-    """Keeps the connection's faults, which a retry may cure, apart from the disk's."""
-
-
 def fetch(url: str, path: str, retries: int) -> None:
+    """The retries of requests would not cover a transfer that breaks off."""
     for attempt in range(retries + 1):
         try:
             return _fetch_once(url, path)
-        except _NetworkError as error:
+        except requests.RequestException as error:
             if attempt == retries:
                 raise UserError(
                     f"{url} could not be fetched ({error}). Check the connection and try again."
@@ -38,29 +33,15 @@ def fetch(url: str, path: str, retries: int) -> None:
 
 
 def _fetch_once(url: str, path: str) -> None:
-    try:
-        response = urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS)
-    except urllib.error.HTTPError as error:
-        if error.code < 500 and error.code not in _PASSING_FAULTS:
-            raise UserError(f"{url} answered {error}. Check --base_url.") from error
-        raise _NetworkError(error) from error
-    except (OSError, http.client.HTTPException) as error:
-        raise _NetworkError(error) from error
-
-    size, received = response.length, 0
-    bar = tqdm(desc=os.path.basename(url), total=size, unit="B", unit_scale=True, disable=None)
-    with response, bar, files.atomic_write(path) as file:
-        while True:
-            try:
-                block = response.read(1 << 16)
-            except (OSError, http.client.HTTPException) as error:
-                raise _NetworkError(error) from error
-            if not block:
-                break
-            received += file.write(block)
-            bar.update(len(block))
-        if size is not None and received < size:
-            raise _NetworkError(f"the connection ended after {received:,} of {size:,} bytes")
+    with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+        if 400 <= (status := response.status_code) < 500 and status not in _PASSING_FAULTS:
+            raise UserError(f"{url} answered {status} {response.reason}. Check --base_url.")
+        response.raise_for_status()
+        size = response.raw.length_remaining
+        bar = tqdm(desc=os.path.basename(url), total=size, unit="B", unit_scale=True, disable=None)
+        with bar, files.atomic_write(path) as file:
+            for block in response.iter_content(1 << 16):
+                bar.update(file.write(block))
 
 
 def unzip(path: str, folder: str, source: str) -> None:
