@@ -7,13 +7,28 @@ import os
 import tempfile
 from collections.abc import Sequence
 
-from absl import flags as absl_flags
-
 from bertlib import console
 from bertlib.cli import command
+from bertlib.cli.settings import BaseSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.io import downloads, files
 from bertlib.tasks.classification import glue
+
+__all__ = [
+    "ARCHIVES",
+    "DIAGNOSTIC",
+    "GLUE_PATH",
+    "MRPC_PATH",
+    "Settings",
+    "assemble_mrpc",
+    "choose_folders",
+    "define_flags",
+    "install",
+    "main",
+    "missing_files",
+    "read_table",
+    "run",
+]
 
 GLUE_PATH = "glue/data"
 MRPC_PATH = "senteval/senteval_data"
@@ -21,41 +36,37 @@ ARCHIVES = {"QQP": "QQP-clean.zip", "QNLI": "QNLIv2.zip"}  # the others are name
 DIAGNOSTIC = "diagnostic"
 
 
-def define_flags(flags: command.Flags) -> None:
-    absl_flags.DEFINE_string(
-        "data_dir", "glue_data", "The folder that gets a folder for each task.", flag_values=flags
+class Settings(BaseSettings):
+    data_dir: str = setting("glue_data", "The folder that gets a folder for each task.")
+    tasks: list[str] = setting(
+        "all", "Task names with commas between them, or all. MNLI brings the diagnostic set."
     )
-    absl_flags.DEFINE_list(
-        "tasks",
-        "all",
-        "Task names with commas between them, or all. MNLI brings the diagnostic set with it.",
-        flag_values=flags,
-    )
-    absl_flags.DEFINE_string(
-        "base_url",
+    base_url: str = setting(
         "https://dl.fbaipublicfiles.com",
         f"The server, or a mirror of it, with {GLUE_PATH}/ and {MRPC_PATH}/ below it.",
-        flag_values=flags,
     )
-    absl_flags.DEFINE_integer(
-        "retries", 4, "How often to repeat a failed transfer.", lower_bound=0, flag_values=flags
-    )
+    retries: int = setting(4, "How often to repeat a failed transfer.", least=0)
+
+
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
 
 
 def run(flags: command.Flags) -> None:
-    command.require(flags, "data_dir")
-    if files.is_remote(flags.data_dir):
+    settings = command.read(Settings, flags)
+    require(settings, "data_dir")
+    if files.is_remote(settings.data_dir):
         raise UserError(
             "--data_dir must be a local folder. Copy it to the object store afterwards."
         )
-    if not flags.base_url.startswith(("http://", "https://")):
-        raise UserError(f"--base_url is {flags.base_url!r}. Start it with http:// or https://.")
-    folders = choose_folders(flags.tasks)
-    files.make_dirs(flags.data_dir)
+    if not settings.base_url.startswith(("http://", "https://")):
+        raise UserError(f"--base_url is {settings.base_url!r}. Start it with http:// or https://.")
+    folders = choose_folders(settings.tasks)
+    files.make_dirs(settings.data_dir)
     failed = []
     for folder in folders:
         try:
-            install(folder, flags)
+            install(folder, settings)
         except UserError as error:
             console.warn(f"{folder}: {error}")
             failed.append(folder)
@@ -79,7 +90,7 @@ def choose_folders(names: list[str]) -> list[str]:
     return list(dict.fromkeys(folders + [DIAGNOSTIC] * ("MNLI" in folders)))
 
 
-def install(folder: str, flags: command.Flags) -> None:
+def install(folder: str, flags: command.Flags | Settings) -> None:
     target = os.path.join(flags.data_dir, folder)
     missing = missing_files(folder, target)
     if not missing:

@@ -15,10 +15,9 @@ import sys
 import time
 from collections.abc import Sequence
 
-from absl import flags as absl_flags
-
 from bertlib import console
 from bertlib.cli import command as cli
+from bertlib.cli.settings import BaseSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
 from bertlib.tasks.classification import glue, leaderboard
@@ -75,23 +74,21 @@ class Run:
         return scores
 
 
-def define_flags(flags: cli.Flags) -> None:
-    string = functools.partial(absl_flags.DEFINE_string, flag_values=flags)
-    several = functools.partial(absl_flags.DEFINE_list, flag_values=flags)
-    string("data_dir", None, "DATA_DIR: holds a folder for each task.")
-    string("model", None, "MODEL: anything that --init_checkpoint takes.")
-    string("out_dir", None, "OUT_DIR: gets a folder for each run.")
-    string("classifier", None, "The script to run; glue.sh gives run_classifier.py.")
-    several("tasks", None, "Task names, with commas between them. Without it: all that are found.")
-    several("learning_rates", "2e-5", "Learning rates to try, with commas between them.")
-    several("seeds", "1", "Seeds to try, with commas between them.")
-    several("epochs", "3", "Numbers of epochs to try, with commas between them.")
+class Settings(BaseSettings):
+    data_dir: str = setting(None, "DATA_DIR: holds a folder for each task.")
+    model: str = setting(None, "MODEL: anything that --init_checkpoint takes.")
+    out_dir: str = setting(None, "OUT_DIR: gets a folder for each run.")
+    classifier: str = setting(None, "The script to run; glue.sh gives run_classifier.py.")
+    tasks: list[str] | None = setting(None, "Task names, with commas. By default all it finds.")
+    learning_rates: list[str] = setting("2e-5", "Learning rates to try, with commas between them.")
+    seeds: list[str] = setting("1", "Seeds to try, with commas between them.")
+    epochs: list[str] = setting("3", "Numbers of epochs to try, with commas between them.")
 
 
-def run(flags: cli.Flags, extra_flags: Sequence[str] = ()) -> None:
-    cli.require(flags, "data_dir", "model", "out_dir", "classifier")
-    out_dir = flags.out_dir
-    planned = _plan(flags, list(extra_flags))
+def run(settings: Settings, extra_flags: Sequence[str] = ()) -> None:
+    require(settings, "data_dir", "model", "out_dir", "classifier")
+    out_dir = settings.out_dir
+    planned = _plan(settings, list(extra_flags))
     files.make_dirs(out_dir)
     earlier = {other.folder(out_dir): other for other in _recorded_runs(out_dir)}
     for new in planned:
@@ -105,7 +102,7 @@ def run(flags: cli.Flags, extra_flags: Sequence[str] = ()) -> None:
                 console.say(f"{heading}: already finished.")
                 continue
             console.say(f"{heading}:")
-            if not _execute(current, flags.classifier, out_dir):
+            if not _execute(current, settings.classifier, out_dir):
                 failed.append(current.folder(out_dir))
     finally:
         _report(out_dir)
@@ -116,29 +113,29 @@ def run(flags: cli.Flags, extra_flags: Sequence[str] = ()) -> None:
         )
 
 
-def _plan(flags: cli.Flags, extra_flags: list[str]) -> list[Run]:
+def _plan(settings: Settings, extra_flags: list[str]) -> list[Run]:
     for flag in extra_flags:
         if instead := _SET_BY_THE_SWEEP.get(flag.lstrip("-").partition("=")[0]):
             raise UserError(f"{flag} would be the same for all runs. Give {instead} before the --.")
-    data_dir = _absolute(flags.data_dir)
+    data_dir = _absolute(settings.data_dir)
     present = {name.lower(): os.path.join(data_dir, name) for name in files.list_dir(data_dir)}
     tasks = [task for task in glue.GLUE_TASKS if task.name in present]
-    if flags.tasks:
-        tasks = list(dict.fromkeys(map(glue.find_task, flags.tasks)))
+    if settings.tasks:
+        tasks = list(dict.fromkeys(map(glue.find_task, settings.tasks)))
     if absent := [task.folder for task in tasks or glue.GLUE_TASKS if task.name not in present]:
         raise UserError(
-            f"{flags.data_dir} has no folder {' or '.join(absent)}. "
+            f"{settings.data_dir} has no folder {' or '.join(absent)}. "
             "Give the folder that download_glue_data.py wrote."
         )
-    settings = itertools.product(
-        _numbers(flags, "learning_rates", float),
-        _numbers(flags, "seeds", int),
-        _numbers(flags, "epochs", float),
+    grid = itertools.product(
+        _numbers(settings, "learning_rates", float),
+        _numbers(settings, "seeds", int),
+        _numbers(settings, "epochs", float),
     )
-    model = _absolute(flags.model)
+    model = _absolute(settings.model)
     return [
         Run(task.name, rate, seed, epochs, model, present[task.name], extra_flags)
-        for task, (rate, seed, epochs) in itertools.product(tasks, list(settings))
+        for task, (rate, seed, epochs) in itertools.product(tasks, list(grid))
     ]
 
 
@@ -148,8 +145,8 @@ def _absolute(name: str) -> str:
     return os.path.abspath(name) if is_local else name
 
 
-def _numbers(flags: cli.Flags, name: str, kind: type) -> list:
-    texts = getattr(flags, name)
+def _numbers(settings: Settings, name: str, kind: type) -> list:
+    texts = getattr(settings, name)
     try:
         numbers = list(dict.fromkeys(map(kind, texts)))
     except ValueError:
@@ -260,8 +257,9 @@ def _report(out_dir: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    action = functools.partial(run, extra_flags=arguments[end + 1 :])
-    cli.run(__doc__, define_flags, action, arguments[:end])
+    own, extra = arguments[:end], arguments[end + 1 :]
+    define_flags = functools.partial(cli.define, Settings)
+    cli.run(__doc__, define_flags, lambda flags: run(cli.read(Settings, flags), extra), own)
 
 
 if __name__ == "__main__":
