@@ -12,13 +12,14 @@ import math
 import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tokenization
 from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.corpus import memory, reading, records, shards, workers
-from bertlib.corpus.reading import Document
+from bertlib.corpus.reading import Document, Sentences
 from bertlib.corpus.shard_folder import ShardFolder
 from bertlib.corpus.summary import Summary
 from bertlib.corpus.word_cache import WordCache
@@ -28,14 +29,19 @@ from bertlib.storage import model_finder
 from bertlib.tokenizer import vocabulary
 
 __all__ = [
+    "MaskedLmInstance",
     "Recipe",
     "Settings",
     "TrainingInstance",
+    "create_float_feature",
+    "create_instances_from_document",
+    "create_int_feature",
     "create_masked_lm_predictions",
     "create_training_instances",
     "define_flags",
     "main",
     "run",
+    "truncate_seq_pair",
     "write_instance_to_example_files",
 ]
 
@@ -96,46 +102,52 @@ class Recipe:
         rng: random.Random,
         share: slice = slice(None),  # of the visits to documents, for shards that pool their text
     ) -> Iterator[TrainingInstance]:
+        texts = [document.sentences for document in documents]
+        numbers = [document.number for document in documents]
         for visit in range(self.dupe_factor * len(documents))[share]:
-            document = documents[visit % len(documents)]
-            for a, b, is_random_next in self._pairs(document, documents, rng):
-                tokens, positions, labels = create_masked_lm_predictions(
-                    ["[CLS]", *a, "[SEP]", *b, "[SEP]"],
-                    self.masked_lm_prob,
-                    self.max_predictions_per_seq,
-                    vocab_words,
-                    rng,
-                    self.do_whole_word_mask,
-                )
-                segment_ids = [0] * (len(a) + 2) + [1] * (len(b) + 1)
-                yield TrainingInstance(tokens, segment_ids, positions, labels, is_random_next)
+            yield from self._of_document(texts, numbers, visit % len(texts), vocab_words, rng)
 
-    def _pairs(
-        self, document: Document, documents: list[Document], rng: random.Random
-    ) -> Iterator[tuple[list[str], list[str], bool]]:
-        """Walks through a document, giving A, B and whether B is from elsewhere."""
+    def _of_document(
+        self,
+        documents: Sequence[Sentences],
+        numbers: Sequence[int],  # equal for the parts of one long document
+        index: int,
+        vocab_words: Sequence[str],
+        rng: random.Random,
+    ) -> Iterator[TrainingInstance]:
+        """Walks through a document, pairing each A with what follows it or with a random B."""
+        document = documents[index]
         budget = self.max_seq_length - 3  # [CLS] and two [SEP]
         target = rng.randint(2, budget) if rng.random() < self.short_seq_prob else budget
         start = 0
-        while start < len(document.sentences):
+        while start < len(document):
             chunk = _sentences_up_to(target, document, start)
             in_a = rng.randint(1, len(chunk) - 1) if len(chunk) > 1 else 1
             a = _joined(chunk[:in_a])
             is_random_next = len(chunk) == 1 or rng.random() < 0.5
             if is_random_next:
-                other = _another_document(document, documents, rng)
-                other_start = rng.randint(0, len(other.sentences) - 1)
+                other = documents[_another_document(numbers, index, rng)]
+                other_start = rng.randint(0, len(other) - 1)
                 b = _joined(_sentences_up_to(target - len(a), other, other_start))
                 start += in_a  # the rest of the chunk opens the next one
             else:
                 b = _joined(chunk[in_a:])
                 start += len(chunk)
-            yield *_cut_to_fit(a, b, budget, rng), is_random_next
+            truncate_seq_pair(a, b, budget, rng)
+            tokens, positions, labels = create_masked_lm_predictions(
+                ["[CLS]", *a, "[SEP]", *b, "[SEP]"],
+                self.masked_lm_prob,
+                self.max_predictions_per_seq,
+                vocab_words,
+                rng,
+                self.do_whole_word_mask,
+            )
+            segment_ids = [0] * (len(a) + 2) + [1] * (len(b) + 1)
+            yield TrainingInstance(tokens, segment_ids, positions, labels, is_random_next)
 
 
-def _sentences_up_to(target: int, document: Document, start: int) -> list[list[str]]:
+def _sentences_up_to(target: int, sentences: Sentences, start: int) -> Sentences:
     """At least one sentence, and more until they hold `target` tokens or the document ends."""
-    sentences = document.sentences
     end, length = start + 1, len(sentences[start])
     while length < target and end < len(sentences):
         length += len(sentences[end])
@@ -143,30 +155,31 @@ def _sentences_up_to(target: int, document: Document, start: int) -> list[list[s
     return sentences[start:end]
 
 
-def _joined(sentences: list[list[str]]) -> list[str]:
+def _joined(sentences: Sentences) -> list[str]:
     return functools.reduce(operator.iconcat, sentences, [])
 
 
-def _another_document(own: Document, documents: list[Document], rng: random.Random) -> Document:
+def _another_document(numbers: Sequence[int], own: int, rng: random.Random) -> int:
     """After ten draws of the same document, that one has to do."""
     for _ in range(10):
-        other = documents[rng.randint(0, len(documents) - 1)]
-        if other.number != own.number:
+        other = rng.randint(0, len(numbers) - 1)
+        if numbers[other] != numbers[own]:
             break
     return other
 
 
-def _cut_to_fit(
-    a: list[str], b: list[str], budget: int, rng: random.Random
-) -> tuple[list[str], list[str]]:
-    """Takes tokens off the longer side, each from its front or its back at random."""
-    starts, lengths = [0, 0], [len(a), len(b)]
-    for _ in range(len(a) + len(b) - budget):
+def truncate_seq_pair(
+    tokens_a: list[str], tokens_b: list[str], max_num_tokens: int, rng: random.Random
+) -> None:
+    """Takes tokens off the longer list, each from its front or its back at random."""
+    starts, lengths = [0, 0], [len(tokens_a), len(tokens_b)]
+    for _ in range(sum(lengths) - max_num_tokens):
         side = 0 if lengths[0] > lengths[1] else 1
         lengths[side] -= 1
         if rng.random() < 0.5:
             starts[side] += 1
-    return a[starts[0] : starts[0] + lengths[0]], b[starts[1] : starts[1] + lengths[1]]
+    for tokens, start, length in zip((tokens_a, tokens_b), starts, lengths, strict=True):
+        tokens[:] = tokens[start : start + length]
 
 
 def create_masked_lm_predictions(
@@ -333,6 +346,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 # The original's other names, for programs that import it.
 
 
+class MaskedLmInstance(NamedTuple):
+    index: int  # type: ignore[assignment]
+    label: str
+
+
 def create_training_instances(
     input_files: Sequence[str],
     tokenizer: tokenization.FullTokenizer,
@@ -354,6 +372,23 @@ def create_training_instances(
     return instances
 
 
+def create_instances_from_document(
+    all_documents: Sequence[Sentences],
+    document_index: int,
+    max_seq_length: int,
+    short_seq_prob: float,
+    masked_lm_prob: float,
+    max_predictions_per_seq: int,
+    vocab_words: Sequence[str],
+    rng: random.Random,
+    do_whole_word_mask: bool = False,
+) -> list[TrainingInstance]:
+    lengths = max_seq_length, max_predictions_per_seq
+    recipe = Recipe(*lengths, masked_lm_prob, short_seq_prob, 1, do_whole_word_mask)
+    numbers = range(len(all_documents))
+    return list(recipe._of_document(all_documents, numbers, document_index, vocab_words, rng))
+
+
 def write_instance_to_example_files(
     instances: Iterable[TrainingInstance],
     tokenizer: tokenization.FullTokenizer,
@@ -365,6 +400,18 @@ def write_instance_to_example_files(
         instances, tokenizer.vocab, max_seq_length, max_predictions_per_seq
     )
     records.write_round_robin(serialized, output_files, compress=False)
+
+
+def create_int_feature(values: Iterable[int]) -> Any:
+    from bertlib.frameworks import tf  # which the script itself never needs
+
+    return tf.train.Feature(int64_list={"value": list(values)})
+
+
+def create_float_feature(values: Iterable[float]) -> Any:
+    from bertlib.frameworks import tf
+
+    return tf.train.Feature(float_list={"value": list(values)})
 
 
 if __name__ == "__main__":

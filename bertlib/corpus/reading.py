@@ -14,6 +14,7 @@ PASSAGE_SIZE = 1 << 16
 _BATCH_SIZE = 1 << 20
 
 Item = TypeVar("Item")
+Sentences = list[list[str]]  # as tokens
 TokenizeTexts = Callable[[list[str]], Iterable[list[str]]]
 
 
@@ -31,7 +32,7 @@ class Document(NamedTuple):
     """A passage or a whole document, as tokens. Neither it nor any sentence is empty."""
 
     number: int
-    sentences: list[list[str]]
+    sentences: Sentences
 
 
 def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator[Passage]:

@@ -68,6 +68,30 @@ def test_the_public_functions_match_the_original(tmp_path, expected):
         script.write_instance_to_example_files(instances, tokenizer, 40, 7, [tmp_path / "out"])
 
 
+def test_a_program_with_its_own_loop_and_writer_gets_the_originals_records(expected):
+    tokenizer, rng = tokenization.FullTokenizer(VOCAB), random.Random(12345)
+    parts = [list(map(tokenizer.tokenize, part.splitlines())) for part in CORPUS.split("\n\n")]
+    documents = [kept for part in parts if (kept := list(filter(None, part)))]
+    rng.shuffle(documents)
+    instances = []
+    for index in [*range(len(documents))] * 2:
+        instances += script.create_instances_from_document(
+            documents, index, 48, 0.1, 0.15, 7, list(tokenizer.vocab), rng
+        )
+    rng.shuffle(instances)
+    for instance, record in zip(instances, expected, strict=True):
+        feature = script.create_int_feature(tokenizer.convert_tokens_to_ids(instance.tokens))
+        assert feature.int64_list.value == record["input_ids"][: sum(record["input_mask"])]
+    assert script.create_float_feature([1.0, 0.5]).float_list.value == [1.0, 0.5]
+    assert script.MaskedLmInstance(label="boat", index=3) == (3, "boat")
+
+
+def test_a_pair_is_truncated_in_place():
+    a, b = list("abcdef"), list("xyz")
+    script.truncate_seq_pair(a, b, 5, random.Random(0))  # draws 0.84, 0.76, 0.42 and 0.26
+    assert (a, b) == (list("bcd"), list("yz"))
+
+
 def test_a_piece_joins_the_word_before_it_even_across_a_separator():
     tokens = ["[CLS]", "##a", "b", "[SEP]", "##c", "[SEP]"]
     results = [
