@@ -1,6 +1,10 @@
 """A pre-training corpus, from its files to tokens. A blank line ends a document."""
 
+import contextlib
+import html
 import itertools
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +16,9 @@ from bertlib.io import text_files
 LINE_OVERHEAD = 16
 PASSAGE_SIZE = 1 << 16
 _BATCH_SIZE = 1 << 20
+_ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
+_ARTICLE_END = "</doc>"
+_TITLE = re.compile(r"""\btitle=(["'])(.*)\1\s*>""")
 
 Item = TypeVar("Item")
 Sentences = list[list[str]]  # as tokens
@@ -39,8 +46,7 @@ def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator
     """Streams the files as one text: as in the original, a file's end does not end a document."""
     passage, size = Passage(0, []), 0
     for path in paths:
-        for line in text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True):
-            line = line.replace("\r", "").strip()  # the original's reader drops every CR
+        for line in _plain_lines(path, encoding):
             if passage.lines and (not line or size >= PASSAGE_SIZE):
                 yield passage
                 passage, size = Passage(passage.number + (not line), []), 0
@@ -49,6 +55,43 @@ def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator
                 size += len(line) + LINE_OVERHEAD
     if passage.lines:
         yield passage
+
+
+def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
+    """A file's stripped lines. WikiExtractor's articles, in tags or JSON, come between blank ones.
+
+    Inside an article a blank line ends only a paragraph, and is left out, as the title is.
+    """
+    in_article, title, is_json = False, "", None
+    for line in text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True):
+        line = line.replace("\r", "").strip()  # the original's reader drops every CR
+        if line and is_json is not False:  # the first line tells
+            text = _json_text(line)
+            is_json = is_json or text is not None
+            if text is not None:
+                yield from ("", *filter(None, map(str.strip, text.split("\n"))), "")
+                continue
+        if line.startswith("<") and (
+            _ARTICLE_START.fullmatch(line) or line.lower() == _ARTICLE_END
+        ):
+            in_article, named = line[1] != "/", _TITLE.search(line)
+            title = html.unescape(named[2]) if named else ""
+            yield ""
+        elif not in_article:
+            yield line
+        elif line:
+            if not title or html.unescape(line) != title:
+                yield line.removesuffix(_ARTICLE_END).rstrip()
+            in_article, title = not line.endswith(_ARTICLE_END), ""
+            if not in_article:
+                yield ""
+
+
+def _json_text(line: str) -> str | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict) and isinstance(row.get("text"), str):
+            return row["text"].encode(errors="ignore").decode()  # less halves of surrogate pairs
+    return None
 
 
 def in_batches(

@@ -1,6 +1,7 @@
 """The exact mode: the original's records, its public names, and bad input."""
 
 import gzip
+import json
 import random
 import shutil
 
@@ -119,6 +120,38 @@ def test_a_piece_joins_the_word_before_it_even_across_a_separator():
 def test_other_forms_of_the_corpus_give_the_same_records(flags, expected, tmp_path, content):
     run(script, **flags | {"input_file": written(tmp_path, content)})
     assert read_records(flags["output_file"]) == expected
+
+
+@pytest.mark.parametrize(
+    "article",
+    [
+        '<doc id="1" url="https://example.org/?a=1" title="Boat">\n{}\n</doc>\n'.format,
+        '<doc id="1" title="&quot;A&quot; > B">\r\n"A" > B\r\n\r\n{}\r\n\r\n</doc>\r\n\r\n'.format,
+        lambda text: (
+            "<doc title='B'>\nB\n\n</doc>\n<DOC>\n" + text.replace("\n", "\n\n") + "\n</DOC>\n"
+        ),
+        "<doc id=1>\n{}</doc>\n".format,
+        lambda text: json.dumps({"id": "1", "title": "Boat", "text": f"{text}\n\n"}) + "\n",
+    ],
+    ids=["tags", "titles", "paragraphs and empty articles", "end in the last line", "json"],
+)
+def test_wikiextractors_articles_are_documents(flags, expected, tmp_path, article):
+    articles = "".join(article(part.strip()) for part in CORPUS.split("\n\n"))
+    tagged = flags | {"input_file": written(tmp_path, articles, "wiki_00")}
+    run(script, **tagged)
+    assert read_records(flags["output_file"]) == expected
+    for name, own in (("plain", flags), ("tagged", tagged)):
+        run(script, **own | {"output_file": tmp_path / name}, num_shards=1)
+    plain, from_tags = (tmp_path / f"{name}-00000-of-00001" for name in ("plain", "tagged"))
+    assert plain.read_bytes() == from_tags.read_bytes()
+
+
+def test_other_lines_with_tags_or_json_are_text(tmp_path):
+    lines = ["<document>", '<doc id="1"> opens one.', "a < b", '{"text": "x"}', "It ends in </doc>"]
+    cut_short = written(tmp_path, '<doc id="1">\nfirst\n', "wiki_00")
+    plain = written(tmp_path, "\n" + "\n".join(lines) + "\n\nlast")
+    passages = reading.read_passages([cut_short, plain])
+    assert [passage.lines for passage in passages] == [["first"], lines, ["last"]]
 
 
 def test_the_end_of_a_file_or_passage_ends_no_document(flags, expected, tmp_path, monkeypatch):
