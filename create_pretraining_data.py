@@ -53,7 +53,8 @@ class Settings(EncodingSettings):
     output_file: str | None = setting(
         None, "Files to fill in turn, with commas between; or the shards' name."
     )
-    vocab_file: str | None = setting(None, "The WordPiece vocabulary.")
+    vocab_file: str | None = setting(None, "The vocabulary, or a model's folder or hub name.")
+    init_checkpoint: str | None = setting(None, "The model whose vocabulary and casing to use.")
     do_lower_case: bool | None = setting(
         None, "Drop capitals and accents. By default, as the vocabulary does."
     )
@@ -287,15 +288,17 @@ def _recipe(settings: Settings) -> Recipe:
 
 
 def _create_data(settings: Settings) -> None:
-    require(settings, "input_file", "output_file", "vocab_file")
-    output, vocab_file = str(settings.output_file), str(settings.vocab_file)
+    require(settings, "input_file", "output_file")
+    output = str(settings.output_file)
     outputs = list(filter(None, output.split(",")))
     _check_settings(settings, outputs)
     inputs = files.expand_globs(str(settings.input_file), "input_file")
+    model = _find_model(settings)
+    vocab_file = model.require_vocab()
     output_paths.require_apart(outputs, [*inputs, vocab_file], "output_file")
     _check_vocabulary(vocab_file)
 
-    do_lower_case = model_finder.casing_of_vocab(vocab_file, settings.do_lower_case)
+    do_lower_case = model.casing(settings.do_lower_case)
     load_tokenizer = functools.partial(tokenization.FullTokenizer, vocab_file, do_lower_case)
     compress = output.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
     if settings.num_shards:
@@ -307,6 +310,17 @@ def _create_data(settings: Settings) -> None:
         serialized = _exact_records(settings, inputs, load_tokenizer(), summary)
         records.write_round_robin(serialized, outputs, compress)
     summary.report(output, settings.split_sentences)
+
+
+def _find_model(settings: Settings) -> model_finder.FoundModel:
+    """As in the training scripts, a vocabulary that is given takes the place of the model's."""
+    path, name = settings.vocab_file, settings.init_checkpoint
+    if path and (path.endswith(".txt") or files.exists(path) and not files.is_dir(path)):
+        model = model_finder.find_model(name, False) if name else model_finder.beside_vocab(path)
+        return dataclasses.replace(model, vocab_file=path)
+    if not (name := path or name):
+        raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
+    return model_finder.find_model(name, weights=False)
 
 
 def _check_settings(settings: Settings, outputs: list[str]) -> None:

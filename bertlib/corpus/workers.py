@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import importlib
 import logging
 import multiprocessing.connection
 import os
+import re
 import shlex
 import signal
 import threading
@@ -81,6 +83,13 @@ def beam_runner(options: str, num_workers: int | None) -> Runner:
             '--use_beam needs Apache Beam. In a checkout, run: pip install ".[beam]"'
         ) from error
     logging.getLogger("apache_beam").setLevel(logging.WARNING)
+    if re.search(r"--runner\W+\S*dataflow", options, re.IGNORECASE):
+        try:  # Beam would find this out only on running the pipeline
+            importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
+        except ImportError as error:
+            raise UserError(
+                'Dataflow needs Beam\'s Google Cloud clients. Run: pip install "apache-beam[gcp]"'
+            ) from error
     # Of two values for an option Beam takes the later, so the user's come last.
     defaults = f"--runner={_LOCAL_BEAM_RUNNER}"
     if (num_workers or 1) > 1:

@@ -11,6 +11,7 @@ from helpers import EXPECTED, MICRO, read_records, refusal, run
 import create_pretraining_data as script
 import tokenization
 from bertlib.corpus import memory, reading
+from bertlib.storage import huggingface
 
 CORPUS = (MICRO / "corpus.txt").read_text(encoding="utf-8")
 VOCAB = MICRO / "vocab.txt"
@@ -178,6 +179,14 @@ def test_gzip_output(flags, expected, tmp_path, name, gzip_output):
     assert read_records(tmp_path / name, compression="GZIP") == expected
 
 
+@pytest.mark.parametrize("flag", ["init_checkpoint", "vocab_file"])
+@pytest.mark.parametrize("name", [MICRO, MICRO / "bert_model.ckpt", "someone/micro"])
+def test_a_models_name_gives_the_vocabulary(flags, expected, monkeypatch, flag, name):
+    monkeypatch.setattr(huggingface, "download", lambda *_, **__: str(MICRO))
+    run(script, **flags | {"vocab_file": None} | {flag: name})
+    assert read_records(flags["output_file"]) == expected
+
+
 def test_a_repeated_token_has_its_last_id_and_is_drawn_as_one_token(
     flags, expected, tmp_path, capsys
 ):
@@ -210,6 +219,7 @@ def test_a_doubtful_corpus_is_written_with_a_warning(flags, tmp_path, capsys, co
     ("change", "message"),
     [
         ({"input_file": None}, "Give --input_file"),
+        ({"vocab_file": None}, "Give --vocab_file, or a model's name"),
         ({"input_file": MICRO / "nothing*.txt"}, "no file matches"),
         ({"vocab_file": MICRO / "nothing.txt"}, "does not exist"),
         ({"vocab_file": MICRO / "corpus.txt"}, "lacks [CLS], [SEP], [MASK], [UNK]"),
@@ -254,6 +264,8 @@ def test_an_output_may_be_neither_an_input_nor_named_twice(flags, tmp_path, caps
 def test_casing_that_contradicts_the_vocabularys_model_is_refused(flags, tmp_path, capsys):
     (tmp_path / "uncased_L-3_H-24_A-3").mkdir()
     flags["vocab_file"] = shutil.copy(VOCAB, tmp_path / "uncased_L-3_H-24_A-3")
+    assert "contradicts" in refusal(capsys, script, **flags, do_lower_case=False)
+    flags |= {"vocab_file": VOCAB, "init_checkpoint": tmp_path / "uncased_L-3_H-24_A-3"}
     assert "contradicts" in refusal(capsys, script, **flags, do_lower_case=False)
 
 

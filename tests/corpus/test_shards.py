@@ -313,3 +313,11 @@ def test_beam_gets_its_options_and_passes_on_a_refusal(flags, tmp_path, capsys):
 def test_without_beam_the_install_command_is_given(flags, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "apache_beam", None)
     assert 'pip install ".[beam]"' in refusal(capsys, script, **flags, use_beam=True)
+
+
+@needs_beam
+def test_dataflow_without_its_clients_gets_the_install_command(flags, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "apache_beam.runners.dataflow.internal.apiclient", None)
+    monkeypatch.delattr("apache_beam.Pipeline")
+    flags |= {"use_beam": True, "beam_options": "--runner DataflowRunner"}
+    assert 'pip install "apache-beam[gcp]"' in refusal(capsys, script, **flags)
