@@ -1,8 +1,9 @@
-"""Questions, as SQuAD's JSON files hold them."""
+"""Questions, in SQuAD's nested JSON or as rows, which Hugging Face's datasets writes."""
 
 import bisect
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from bertlib import console
 from bertlib.errors import UserError, listed, quoted
 from bertlib.io import files, text_files
 
+_JSON_SPACE = re.compile(r"\s*")
 _KINDS = {list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
 
 
@@ -88,7 +90,7 @@ def read_squad_examples(
     """A file's questions, in order. For training, less those whose answer is not at its offset."""
     examples = []
     places: dict[str, str] = {}
-    for place, example in _questions(input_file, encoding):
+    for place, example in _questions(input_file, encoding, version_2_with_negative):
         if is_training:
             _check_trainable(example, place, version_2_with_negative)
         elif example.qas_id in places:
@@ -96,7 +98,7 @@ def read_squad_examples(
                 f"{place}: the id {quoted(example.qas_id)} is also that of "
                 f"{places[example.qas_id]}. Answers are listed by id, so give each its own."
             )
-        places[example.qas_id] = place.rpartition(", ")[2]
+        places[example.qas_id] = place.removeprefix(f"{input_file}, ")
         examples.append(example)
     if not examples:
         raise UserError(f"{input_file} holds no questions. Check that it is the right file.")
@@ -111,8 +113,8 @@ def _check_trainable(example: SquadExample, place: str, allows_negative: bool) -
         )
     if not example.is_impossible and not example.answers:
         raise UserError(
-            f"{place}: this question has no answers to train on. Add one, or mark it with "
-            '"is_impossible": true and give --version_2_with_negative.'
+            f"{place}: this question has no answers to train on. Add one, or give "
+            '--version_2_with_negative and mark it with "is_impossible": true or empty lists.'
         )
     if not example.is_impossible and example.answers[0].start is None:
         raise UserError(f'{place}.answers[0]: "answer_start" is missing. Training needs it.')
@@ -141,26 +143,79 @@ def _with_usable_answers(examples: list[SquadExample], path: files.Path) -> list
     return kept
 
 
-def _questions(path: files.Path, encoding: str | None) -> Iterator[tuple[str, SquadExample]]:
-    content = text_files.read_json(path, encoding=encoding)
-    for number, article in enumerate(_field(content, "data", list, str(path))):
-        for paragraph_place, paragraph in _items(article, "paragraphs", f"{path}, data[{number}]"):
-            context = _field(paragraph, "context", str, paragraph_place)
-            for place, entry in _items(paragraph, "qas", paragraph_place):
-                yield place, _example(entry, context, place)
+def _questions(
+    path: files.Path, encoding: str | None, allows_negative: bool
+) -> Iterator[tuple[str, SquadExample]]:
+    entries = (entry for value in _json_values(path, encoding) for entry in _entries(*value))
+    for number, (place, entry, context) in enumerate(entries):
+        is_row = context is None
+        question = _field(entry, "question", str, place)
+        context = _field(entry, "context", str, place) if context is None else context
+        qas_id = number if is_row and entry.get("id") is None else entry.get("id")
+        qas_id = str(qas_id) if type(qas_id) is int else _field(entry, "id", str, place)
+        answers = tuple(_answers(entry, place))
+        is_impossible = entry.get("is_impossible")
+        if is_impossible not in (True, "true", False, "false", None):
+            _field(entry, "is_impossible", bool, place)
+        if is_row or isinstance(entry.get("answers"), dict):  # layouts without is_impossible
+            answers = tuple(answer for answer in answers if answer.text)
+            if is_impossible is None and entry.get("answers") is not None:
+                is_impossible = allows_negative and not answers
+        is_impossible = is_impossible in (True, "true")
+        yield place, SquadExample(qas_id, question, context, answers, is_impossible)
 
 
-def _example(entry: Any, context: str, place: str) -> SquadExample:
-    question = _field(entry, "question", str, place)
-    qas_id = entry["id"] if type(entry.get("id")) is int else _field(entry, "id", str, place)
-    answers = tuple(
-        GivenAnswer(_field(answer, "text", str, answer_place), _offset(answer, answer_place))
-        for answer_place, answer in _items(entry, "answers", place, is_optional=True)
-    )
-    is_impossible = entry.get("is_impossible") in (True, "true")
-    if entry.get("is_impossible") not in (True, "true", False, "false", None):
-        _field(entry, "is_impossible", bool, place)
-    return SquadExample(str(qas_id), question, context, answers, is_impossible)
+def _json_values(path: files.Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    """The one value of a JSON file, or those of JSON Lines, with their places."""
+    text, decoder = text_files.read_text(path, encoding=encoding), json.JSONDecoder()
+    start, end, line = 0, 0, 1
+    while (following := _JSON_SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        is_first, start, line = not end, following, line + text.count("\n", start, following)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{path} is not valid JSON ({error}). Mend or copy it again."
+            ) from error
+        is_only = is_first and not text[end:].strip()
+        yield f"{path}" if is_only else f"{path}, line {line}", value
+
+
+def _entries(place: str, value: Any, joint: str = ", ") -> Iterator[tuple[str, Any, str | None]]:
+    """Each question's object, with the context of its paragraph. A row has its own."""
+    if isinstance(value, list):
+        for number, item in enumerate(value):
+            yield from _entries(f"{place}[{number}]", item, ".")
+    elif not isinstance(value, dict) or "question" in value and "qas" not in value:
+        yield place, value, None
+    elif key := next((key for key in ("data", "paragraphs") if key in value), None):
+        yield from _entries(f"{place}{joint}{key}", _field(value, key, list, place))
+    elif "qas" in value:
+        context = _field(value, "context", str, place)
+        for number, entry in enumerate(_field(value, "qas", list, place)):
+            yield f"{place}{joint}qas[{number}]", entry, context
+    else:
+        raise _misshapen(place, 'there is no "data", "paragraphs", "qas" or "question"')
+
+
+def _answers(entry: dict[str, Any], place: str) -> Iterator[GivenAnswer]:
+    given = entry.get("answers")
+    if isinstance(given, dict):  # a list of texts and one of offsets, or a single answer
+        texts = _as_list(_field(given, "text", object, f"{place}.answers"))
+        starts = _as_list(given.get("answer_start")) or [None] * len(texts)
+        if len(texts) != len(starts) and texts:
+            raise _misshapen(place, '"text" and "answer_start" are lists of different lengths')
+        given = [{"text": t, "answer_start": s} for t, s in zip(texts, starts, strict=False)]
+    elif given is not None:
+        _field(entry, "answers", list, place)
+    for number, answer in enumerate(given or ()):
+        answer = {"text": answer} if isinstance(answer, str) else answer
+        at = f"{place}.answers[{number}]"
+        yield GivenAnswer(_field(answer, "text", str, at), _offset(answer, at))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _offset(answer: dict[str, Any], place: str) -> int | None:
@@ -172,25 +227,22 @@ def _offset(answer: dict[str, Any], place: str) -> int | None:
     return _field(answer, "answer_start", int, place)
 
 
-def _items(
-    parent: Any, key: str, place: str, is_optional: bool = False
-) -> Iterator[tuple[str, Any]]:
-    if not is_optional or parent.get(key) is not None:
-        for number, item in enumerate(_field(parent, key, list, place)):
-            yield f"{place}.{key}[{number}]", item
-
-
 def _field(parent: Any, key: str, kind: type, place: str) -> Any:
     if not isinstance(parent, dict):
         problem = f'an object with "{key}" is needed, not {parent!r:.40}'
     elif key not in parent:
         problem = f'"{key}" is missing'
-    elif type(parent[key]) is not kind:
+    elif kind not in (object, type(parent[key])):
         problem = f'"{key}" must be {_KINDS[kind]}, not {parent[key]!r:.40}'
     else:
         return parent[key]
-    raise UserError(
+    raise _misshapen(place, problem)
+
+
+def _misshapen(place: str, problem: str) -> UserError:
+    return UserError(
         f"{place}: {problem}. Follow SQuAD's layout: "
         '{"data": [{"paragraphs": [{"context": ..., "qas": [{"id": ..., "question": ..., '
-        '"answers": [{"text": ..., "answer_start": ...}]}]}]}]}.'
+        '"answers": [{"text": ..., "answer_start": ...}]}]}]}]}. Or give rows: {"context": ..., '
+        '"question": ..., "answers": {"text": [...], "answer_start": [...]}}.'
     )

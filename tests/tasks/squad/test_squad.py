@@ -11,6 +11,7 @@ from helpers import MICRO
 import tokenization
 from bertlib.errors import UserError
 from bertlib.features import windows
+from bertlib.io.files import MemoryFile
 from bertlib.tasks.squad import decoding, metrics
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import GivenAnswer, SquadExample, read_squad_examples
@@ -48,7 +49,8 @@ def test_wrong_offsets_are_counted(tmp_path, capsys):
         ([question(), question()], False, "qas[1]: the id 'q' is also that of data[0]"),
         ([question(question=None)], False, 'paragraphs[0].qas[0]: "question" must be a string'),
         (["who?"], False, 'qas[0]: an object with "question" is needed'),
-        ([question(answers={"text": ["baker"]})], False, '"answers" must be a list'),
+        ([question(answers="baker")], False, '"answers" must be a list'),
+        ([question(answers={"text": ["a", "b"], "answer_start": [0]})], False, "different lengths"),
         ([question(start=4.5)], True, 'answers[0]: "answer_start" must be a whole number'),
         ([question(start=None)], True, '"answer_start" is missing'),
         ([question(is_impossible="no")], True, "must be true or false"),
@@ -59,6 +61,70 @@ def test_wrong_offsets_are_counted(tmp_path, capsys):
 def test_a_malformed_file_gets_its_place_named(tmp_path, questions, is_training, message):
     with pytest.raises(UserError, match=re.escape(message)):
         read_squad_examples(write(tmp_path, *questions), is_training)
+
+
+def row(qas_id, *answers):
+    columns = {"text": list(answers), "answer_start": list(map(CONTEXT.index, answers))}
+    return {"id": qas_id, "context": CONTEXT, "question": "who?", "answers": columns}
+
+
+def lines(rows, end="\n", **options):
+    return "".join(json.dumps(item, **options) + end for item in rows)
+
+
+def read(text, *arguments):
+    examples = read_squad_examples(MemoryFile.holding(text.encode(), "rows"), *arguments)
+    return [(e.qas_id, e.context, e.answers, e.is_impossible) for e in examples]
+
+
+ROWS = [row("0", "baker", "the baker"), row("1", "sunrise"), row("2")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(ROWS),
+        "\ufeff" + lines(ROWS, "\r\n\r\n", ensure_ascii=False),
+        lines(ROWS, indent=1),
+        json.dumps(ROWS),
+        json.dumps({"version": 2, "data": ROWS}),
+        json.dumps([{"context": CONTEXT, "qas": ROWS}]),
+        lines({"paragraphs": [{"context": CONTEXT, "qas": [item]}]} for item in ROWS),
+        lines({key: item[key] for key in item if key != "id"} for item in ROWS),
+        lines([ROWS[0], ROWS[1] | question(1, "sunrise", 40), ROWS[2] | {"answers": []}]),
+        lines([ROWS[0], ROWS[1] | {"answers": {"text": "sunrise", "answer_start": 40}}, ROWS[2]]),
+        lines([*ROWS[:2], ROWS[2] | {"answers": {"text": [""], "answer_start": [-1]}}]),
+    ],
+)
+@pytest.mark.parametrize("is_training", [True, False])
+def test_questions_may_be_rows(text, is_training):
+    assert read(text, is_training, True) == [
+        ("0", CONTEXT, (("baker", 4), ("the baker", 0)), False),
+        ("1", CONTEXT, (("sunrise", 40),), False),
+        ("2", CONTEXT, (), True),
+    ]
+
+
+def test_empty_lists_mean_no_answer_only_in_version_2():
+    assert read(lines(ROWS[2:]), False) == [("2", CONTEXT, (), False)]
+    assert read(lines([ROWS[2] | {"answers": None}]), False, True) == [("2", CONTEXT, (), False)]
+    with pytest.raises(UserError, match="rows, line 5: .*--version_2_with_negative"):
+        read(lines(ROWS, "\n\n"), True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" ", "rows holds no questions"),
+        (lines(ROWS)[:-9], "rows is not valid JSON (Unterminated string starting at: line 3"),
+        (lines([ROWS[0], {"question": "who?"}]), 'rows, line 2: "context" is missing'),
+        (json.dumps([ROWS[0], {"query": "who?"}]), 'rows[1]: there is no "data"'),
+        (lines(ROWS[:1] * 2), "line 2: the id '0' is also that of line 1"),
+    ],
+)
+def test_a_malformed_row_gets_its_place_named(text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        read(text, False)
 
 
 @pytest.mark.parametrize(("text", "source"), [("CAFE\u0301 door", "café door"), ("ake", "baker")])
