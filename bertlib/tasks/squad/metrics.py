@@ -13,6 +13,11 @@ from bertlib.tasks.squad.reading import SquadExample
 _MEASURES = ("exact_match", "f1")
 _NO_PUNCTUATION = dict.fromkeys(map(ord, string.punctuation))
 _ARTICLE = re.compile(r"\b(?:the|an?)\b")
+# Chinese characters and Japanese kana, which are written without spaces.
+_WORD_OF_ITS_OWN = re.compile(
+    r"[\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
+    r"\U00020000-\U0003ffff]"
+)
 
 
 def is_scorable(example: SquadExample) -> bool:
@@ -21,7 +26,8 @@ def is_scorable(example: SquadExample) -> bool:
 
 def scored_words(text: str) -> list[str]:
     """What is compared: lower-case words, without ASCII punctuation and English articles."""
-    return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+    text = _WORD_OF_ITS_OWN.sub(r" \g<0> ", text.lower().translate(_NO_PUNCTUATION))
+    return _ARTICLE.sub(" ", text).split()
 
 
 def score(prediction: str, references: Sequence[str], is_version_2: bool) -> tuple[float, float]:
