@@ -4,7 +4,7 @@ A ratio or correlation that is undefined, as for constant predictions, counts as
 checkpoints can always be compared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,11 +84,10 @@ def class_counts(problem_type: str, targets: np.ndarray, scores: np.ndarray) -> 
     return ClassCounts(*(np.bincount(ids, minlength=scores.shape[1]) for ids in groups))
 
 
-def confusion_matrix(targets: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Counts of rows, by [actual class, predicted class]."""
-    size = scores.shape[1]
-    pairs = targets.astype(int).ravel() * size + scores.argmax(axis=1)
-    return np.bincount(pairs, minlength=size * size).reshape(size, size)
+def confusion_rows(targets: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:
+    """For each actual class, the counts of rows by predicted class. The whole may be huge."""
+    actual, predicted, size = targets.ravel(), scores.argmax(axis=1), scores.shape[1]
+    return (np.bincount(predicted[actual == label], minlength=size) for label in range(size))
 
 
 def _matthews(counts: ClassCounts) -> float:

@@ -1,5 +1,6 @@
 """Chooses the text and label columns of a user's table, so that they agree from file to file."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from bertlib import console
 from bertlib.errors import UserError, listed
 from bertlib.tables import table_files
 from bertlib.tables.sniffing import Hints, is_column_number
+from bertlib.tables.table import Table
 
 # Used where no flag names the columns.
 _USUAL_TEXTS = (
@@ -19,6 +21,10 @@ _USUAL_TEXTS = (
     ["sentence"],
 )
 _USUAL_LABELS = (["label"], ["labels"], ["score"])
+# What pandas, R, Spark, Polars, spreadsheets and databases call a column that has no name.
+_MADE_UP_NAME = re.compile(
+    r"|Unnamed.*|X|__EMPTY.*|(\.\.\.|X\.?|V|F|Var|_c?|_duplicated_|(?i:column|field)[ _]?)\d+"
+)
 
 
 class Columns(NamedTuple):
@@ -43,7 +49,7 @@ class Request(NamedTuple):
 
 def open_table(
     path: str, options: table_files.Options, request: Request, known_labels: Sequence[str]
-) -> tuple[table_files.Table, Columns]:
+) -> tuple[Table, Columns]:
     trained = request.trained
     if trained and options.header is False:
         trained = trained._replace(by_number=True)
@@ -102,6 +108,8 @@ def open_table(
             f"on {len(trained.texts)}."
         )
 
+    table.text_columns, table.label_columns = text_at, label_at
+
     def names_at(positions: list[int]) -> list[str]:
         return [table.names[at] or str(at) for at in positions] if table.names else []
 
@@ -116,6 +124,16 @@ def open_table(
     return table, Columns(
         text_at, label_at, names_at(text_at), names_at(label_at), table.width, by_number
     )
+
+
+def nameless_after_texts(table: Table, columns: Columns) -> list[int]:
+    """The columns into which a text without quotes may have run on."""
+    found: list[int] = []
+    for at, name in enumerate(table.names):
+        is_free = at not in columns.texts + columns.labels
+        if is_free and at - 1 in columns.texts + found and _MADE_UP_NAME.fullmatch(name):
+            found.append(at)
+    return found
 
 
 def _choices(
@@ -135,7 +153,7 @@ def _choices(
 
 
 def _allow_for_missing_label(
-    table: table_files.Table, texts: list[str], trained: Columns, request: Request
+    table: Table, texts: list[str], trained: Columns, request: Request
 ) -> list[str]:
     """Positions move if a file to predict leaves out a label that stood before the text."""
     if request.with_labels or table.width >= trained.width:
@@ -154,7 +172,7 @@ def _allow_for_missing_label(
     return texts
 
 
-def _not_given(table: table_files.Table, flag: str, content: str) -> UserError:
+def _not_given(table: Table, flag: str, content: str) -> UserError:
     return UserError(
         f"{table.path}: which column holds the {content}? {table.describe_columns()} "
         f"Give --{flag} a name, or a number counted from 0."

@@ -1,19 +1,22 @@
 """What the label cells of a user's table mean: a class, several classes, or a score."""
 
-import ast
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from bertlib import console
 from bertlib.errors import UserError, listed, quoted
+from bertlib.tables import list_cells
 from bertlib.tables.labelled_text import is_number, parse_score, tidy_label
-from bertlib.tables.table_files import Cell
+from bertlib.tables.table import Cell
 
 _SEPARATORS = ",;|"
 _LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null"}
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
+_BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]*)?")
     for mark, other in (",.", ".,")
@@ -29,27 +32,45 @@ def single(cell: Cell, place: str) -> str:
     return cell or ""
 
 
-def several(cell: Cell, separator: str, place: str) -> list[str]:
-    names = cell if isinstance(cell, list) else _written_list(cell or "")
+class ListForm(NamedTuple):
+    """How a file writes several labels, where a cell is not a list that a program printed."""
+
+    separator: str = ","
+    has_brackets: bool = False  # around names without quotes, as in [joy, anger]
+
+
+def several(cell: Cell, form: ListForm, place: str) -> list[str]:
+    names = cell if isinstance(cell, list) else list_cells.parse(cell or "", place)
     if names is None:
-        names = single(cell, place).split(separator)
+        text = single(cell, place)
+        if re.match(r"[\[{(]+\s*['\"]", text) and not form.has_brackets:
+            raise UserError(
+                f"{place}: {quoted(text)} begins like a list of labels, but is none. "
+                "Write it like ['a', 'b'], or like a,b."
+            )
+        names = (text[1:-1] if form.has_brackets else text).split(form.separator)
+        names = [name.strip(' "') for name in names] if form.has_brackets else names
     names = [name for name in map(tidy_label, names) if name]
     if len(set(names)) < len(names) and set(names) <= {"0", "1"}:
-        raise UserError(
-            f"{place}: the labels {listed(names)} look like a 0 or 1 for each class. List the "
-            "classes that apply, or give each class a column and name those in --label_column."
-        )
+        raise _multi_hot(names, place)
     return names
 
 
-def _written_list(cell: str) -> list[str] | None:
-    """The items of a list that JSON or pandas wrote into one cell."""
-    if not (cell.startswith("[") and cell.endswith("]")):
-        return None
-    try:
-        return [str(item) for item in ast.literal_eval(cell)]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+def _multi_hot(names: Sequence[str], place: str) -> UserError:
+    return UserError(
+        f"{place}: the labels {listed(names)} look like a 0 or 1 for each class. List the "
+        "classes that apply, or give each class a column and name those in --label_column."
+    )
+
+
+def _is_multi_hot(rows: Iterable[Sequence[str]]) -> bool:
+    """Whether all rows have as many answers of yes or no, as in (0, 1), "no yes" or "01"."""
+    texts = {" ".join(names).casefold() for names in rows if names}
+    if all(re.fullmatch("[01]+", text) for text in texts) and any(t[0] == "0" for t in texts):
+        texts = set(map(" ".join, texts))
+    answers = [list(map(tidy_label, re.split(r"[\s/]+", text))) for text in texts]
+    lengths = set(map(len, answers))
+    return len(lengths) == 1 and lengths != {1} and all(map(_YES_OR_NO.issuperset, answers))
 
 
 def ticked(cells: Sequence[Cell], names: Sequence[str], place: str) -> list[str]:
@@ -64,19 +85,21 @@ def ticked(cells: Sequence[Cell], names: Sequence[str], place: str) -> list[str]
     return chosen
 
 
-def find_separator(cells: Iterable[tuple[Cell, str]]) -> str | None:
-    """The one mark that stands between labels in these cells, each given with its place."""
-    found = None
+def find_list_form(cells: Iterable[tuple[Cell, str]], separator: str | None) -> ListForm:
+    """From all of a file's cells, each given with its place, and the separator if it is known."""
+    found, are_enclosed, is_used = separator, True, False
     for cell, place in cells:
-        if isinstance(cell, str) and _written_list(cell) is None:
-            for mark in filter(cell.__contains__, _SEPARATORS):
+        if cell and isinstance(cell, str) and list_cells.parse(cell, place) is None:
+            # An opening quote means a dict, or a list that is cut short.
+            are_enclosed &= bool(_BARE_LIST.fullmatch(cell)) and not re.search("['\"]:|^.'", cell)
+            for mark in filter(cell.__contains__, [separator] if separator else _SEPARATORS):
                 if found not in (None, mark):
                     raise UserError(
                         f"{place}: both {found!r} and {mark!r} could separate the labels. "
                         "Say which with --label_separator."
                     )
-                found = mark
-    return found
+                found, is_used = mark, True
+    return ListForm(found or ",", are_enclosed and is_used)
 
 
 def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
@@ -120,13 +143,15 @@ def score(cell: str, decimal_mark: str, place: str) -> float:
 
 
 def collect(
-    rows: Iterable[tuple[Sequence[str], str]], label_case: str | None, path: str
+    rows: Iterable[tuple[Sequence[str], str]], label_case: str | None, path: str, is_multi: bool
 ) -> tuple[str, ...]:
     """The labels of a training file, sorted, from each row's labels and place."""
     counts: Counter[str] = Counter()
     spellings: dict[str, list[str]] = {}
     first_places: dict[str, str] = {}
+    combinations: dict[tuple[str, ...], str] = {}
     for names, place in rows:
+        combinations.setdefault(tuple(names), place)
         for name in names:
             if name not in counts:
                 same = spellings.setdefault(name if label_case == "keep" else name.casefold(), [])
@@ -136,9 +161,22 @@ def collect(
                 first_places[name] = place
                 if name.casefold() in _LOOKS_MISSING:
                     console.warn(f"{place}: {name!r} is taken as a class, not as a missing label.")
+                elif name in ("-1", "-100"):
+                    console.warn(
+                        f"{place}: {name} is taken as a class, but may mean no label. "
+                        "If so, take out those rows."
+                    )
             counts[name] += 1
     labels = [max(sorted(same), key=counts.__getitem__) for same in spellings.values()]
+    if is_multi and _is_multi_hot(combinations):
+        raise _multi_hot(*max(combinations.items(), key=lambda item: len(item[0])))
     _warn_of_near_twins(labels, first_places)
+    if compound := _find_compound(labels, first_places, is_multi):
+        remedy = "name what separates them with --label_separator"
+        console.warn(
+            f"{first_places[compound]}: {quoted(compound)} is taken as one class. If it is several "
+            f"labels, {remedy if is_multi else 'give --problem_type=multi_label'}."
+        )
 
     if len(labels) > 20 and 2 * len(labels) > counts.total():
         message = (
@@ -157,6 +195,26 @@ def collect(
     if all(map(is_number, labels)):
         return tuple(sorted(labels, key=lambda name: (parse_score(name, path), name)))
     return tuple(sorted(labels, key=lambda name: (name.casefold(), name)))
+
+
+def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) -> str | None:
+    """A label that seems to be a list of labels."""
+    if _is_multi_hot([label] for label in labels):
+        return labels[0]
+    for label in labels:
+        if list_cells.parse(label, places[label]) is not None:
+            return label
+    for mark in _SEPARATORS + " /+&#:_-":
+        parts = {
+            label: {part.strip(" []{}()") for part in label.split(mark)} - {""} for label in labels
+        }
+        uses = Counter(part for own in parts.values() for part in own)
+        for label, own in parts.items():
+            # Names often share a word, but hardly ever what stands between their commas.
+            is_shared = mark in _SEPARATORS and not is_multi and any(uses[p] > 1 for p in own)
+            if len(own) > 1 and (is_shared or own <= places.keys()):
+                return label
+    return None
 
 
 def _warn_of_near_twins(labels: list[str], places: dict[str, str]) -> None:

@@ -1,26 +1,28 @@
-"""A user's table in TSV, CSV or JSON Lines: finds its form and header, and streams its rows."""
+"""Opens a user's table in any of its forms, and streams the rows of TSV, CSV and workbooks."""
 
-import abc
+import csv
 import dataclasses
+import io
 import itertools
-import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
-from bertlib.errors import UserError, listed, quoted
+from bertlib.errors import UserError
 from bertlib.io import files, text_files
-from bertlib.tables import delimited, sniffing
-from bertlib.tables.delimited import Record, filled_width, name_key
+from bertlib.tables import delimited, object_tables, sniffing
+from bertlib.tables.delimited import Record, filled_width
+from bertlib.tables.labelled_text import is_number, tidy_label
 from bertlib.tables.sniffing import Hints
-
-Cell = str | list[str] | None  # only JSON has lists and nulls
+from bertlib.tables.table import MISSING_EXTRA, Cell, Table
 
 _SAMPLE_LINES = 1000
 _SAMPLE_CHARACTERS = 2_000_000
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*"|\[\s*"|\]\s*$)')
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,91 +35,63 @@ class Options:
     quoting: bool | None = None
 
 
-class Table(abc.ABC):
-    names: list[str]  # empty without a header
-    width: int
+def open_table(
+    path: str, options: Options, hints: Hints, open_text: Callable[..., Table] | None = None
+) -> Table:
+    """`open_text` takes the place of `Delimited`, for text that is not JSON."""
+    if not files.is_remote(path) and not os.path.isfile(path):  # a pipe can be read only once
+        path = files.MemoryFile.holding(files.read_bytes(path), path)
+    with files.open_to_read(path) as file:
+        start = file.read(1024)
+    if start.startswith(b"PAR1\x15"):
+        return object_tables.Parquet(path)
+    if start.startswith(b"PK\x03\x04"):
+        return _Workbook(path, options, hints)
 
-    def __init__(self, path: str, read_lines: Callable[[], Iterator[str]]) -> None:
-        self.path, self._read_lines = path, read_lines
-        self._warnings: set[str] = set()
-
-    @abc.abstractmethod
-    def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
-        """Each row's line number, and its cells in the given columns. Can be called again."""
-
-    def has(self, name: str) -> bool:
-        return name_key(name) in map(name_key, self.names)
-
-    def find(self, column: str, flag: str) -> int:
-        """The position of a column that is given by its name or its number."""
-        matches = [at for at, name in enumerate(self.names) if name_key(name) == name_key(column)]
-        if len(matches) > 1:
-            matches = [at for at in matches if self.names[at] == column] or matches
-        if len(matches) > 1:
-            raise UserError(
-                f"{self.path}: columns {matches[0]} and {matches[1]} are both named "
-                f"{quoted(column)}. Give --{flag} the number of the right one."
-            )
-        if matches:
-            return matches[0]
-        if sniffing.is_column_number(column) and int(column) < self.width:
-            return int(column)
-        raise UserError(
-            f"{self.path} has no column {quoted(column)}. {self.describe_columns()} "
-            f"Give --{flag} a name, or a number counted from 0."
-        )
-
-    def describe_columns(self) -> str:
-        if self.names:
-            return f"Its columns are {listed(self.names)}."
-        return f"It has no header, and {self.width} column{'s' * (self.width != 1)}."
-
-    def warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warnings:
-            self._warnings.add(kind)
-            console.warn(message)
-
-
-def open_table(path: str, options: Options, hints: Hints) -> Table:
-    def stream() -> Iterator[str]:
+    def read_lines() -> Iterator[str]:
         return text_files.read_lines(path, encoding=options.encoding, is_table=True)
 
-    read_lines: Callable[[], Iterator[str]] = stream
-    if not files.is_remote(path) and not os.path.isfile(path):
-        read_lines = list(stream()).__iter__  # a pipe can be read only once
+    if options.delimiter is None:
+        # An array is often one line, which may be too long to sample.
+        is_array = _JSON_ARRAY.match(start.decode("ascii", "ignore"))
+        sample = [] if is_array else _sample(path, read_lines())
+        if is_array or _JSON_ARRAY.match("".join(sample)):
+            return object_tables.JsonArray(path, options.encoding)
+        is_named_json = extension(path) in (".json", ".jsonl", ".ndjson") and any(
+            line.lstrip().startswith(("{", "[")) for line in sample
+        )
+        if is_named_json or _JSON_OBJECT.match(next(filter(str.strip, sample))):
+            return object_tables.JsonLines(path, read_lines, len(sample))
+    return (open_text or Delimited)(path, read_lines, options, hints)
 
+
+def extension(path: str) -> str:
+    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+
+
+def _sample(path: str, lines: Iterable[str]) -> list[str]:
     sample, size = [], 0
-    for line in itertools.islice(read_lines(), _SAMPLE_LINES):
+    for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)
         if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(sample) > 2:
             break
-    first = next((line.strip() for line in sample if line.strip()), "")
-    if not first:
+    if not any(map(str.strip, sample)):
         raise UserError(f"{path} is empty. Check that it is the right file.")
-    extension = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    is_named_json = extension in (".json", ".jsonl", ".ndjson") and any(
-        line.lstrip().startswith(("{", "[")) for line in sample
-    )
-    if options.delimiter is None and (is_named_json or re.match(r'\{\s*"[^"]*"\s*:', first)):
-        return _JsonLines(path, read_lines, sample)
-    return _Delimited(path, read_lines, sample, options, hints, extension == ".csv")
+    return sample
 
 
-class _Delimited(Table):
+class Delimited(Table):
     def __init__(
-        self,
-        path: str,
-        read_lines: Callable[[], Iterator[str]],
-        sample: list[str],
-        options: Options,
-        hints: Hints,
-        is_csv: bool,
+        self, path: str, read_lines: Callable[[], Iterator[str]], options: Options, hints: Hints
     ) -> None:
-        super().__init__(path, read_lines)
+        super().__init__(path)
+        self._read_lines = read_lines
+        sample, is_csv = _sample(path, read_lines()), extension(path) == ".csv"
         start = sniffing.find(path, sample, hints, options.delimiter, options.header, is_csv)
         self._delimiter, self._first_line, self.names, self.width = start
+        self._sample = delimited.split_leniently(sample, self._delimiter)
         if self._first_line > 1 and any(line.strip() for line in sample[: self._first_line - 1]):
-            console.say(f"{path}: skipped the title above line {self._first_line}.")
+            console.say(f"{path}: skipped the title above {self.unit} {self._first_line}.")
             if self.width == 1:
                 console.warn("In a single column a title looks like rows. If so, give --noheader.")
         quoting = options.quoting
@@ -133,8 +107,15 @@ class _Delimited(Table):
         records = self._records(self._quote)
         is_a_text_a_line = self.width == 1 and not self.names
         empty_row = None  # those at the end are a spreadsheet's padding, and go unmentioned
+        lines = enumerate(self._read_lines(), 1)  # read only as far as a text runs on
         try:
             header = [cell.strip() for cell in next(records)[1]] if self.names else None
+            named = filled_width(self.names)
+            may_run_on = (
+                len(header or ()) > named
+                and named - 1 in self.text_columns
+                and max([*self.text_columns, *self.label_columns]) < named
+            )
             for number, raw_cells in records:
                 cells = [cell.strip() for cell in raw_cells]
                 if not any(cells):
@@ -147,7 +128,7 @@ class _Delimited(Table):
                     elif self.width == 1:
                         self.warn_once(
                             "blank",
-                            f"{self.path}, line {number}: blank lines under a header are not rows.",
+                            f"{self.place(number)}: blank lines under a header are not rows.",
                         )
                     elif len(cells) >= self.width:
                         empty_row = empty_row or number
@@ -155,16 +136,19 @@ class _Delimited(Table):
                 if empty_row:
                     self.warn_once(
                         "empty cells",
-                        f"{self.path}, line {empty_row}: rows of only empty cells are skipped.",
+                        f"{self.place(empty_row)}: rows of only empty cells are skipped.",
                     )
+                if may_run_on and named < filled_width(cells):
+                    line = next(line for at, line in lines if at == number)
+                    cells = self._rejoined(number, line, raw_cells, named) or cells
                 if len(cells) != self.width and not filled_width(cells) <= self.width < len(cells):
                     raise self._uneven(number, cells)
                 if header and self.width > 1 and self._repeats(cells, header):
-                    place = f"{self.path}, line {number}"
+                    place = self.place(number)
                     self.warn_once("header", f"{place} repeats the header, and is skipped.")
                     continue
                 chosen: list[Any] = [cells[column] for column in columns]
-                if "\n" in "".join(chosen):
+                if self._quote and "\n" in "".join(chosen):
                     self._check_joined_lines(number, cells)
                 yield number, chosen
         except delimited.QuoteError as error:
@@ -176,14 +160,35 @@ class _Delimited(Table):
     def _repeats(cells: list[str], header: list[str]) -> bool:
         return cells[1:] == header[1:] and cells[0].lstrip("\ufeff").strip('"') == header[0]
 
+    def _rejoined(self, number: int, line: str, cells: list[str], named: int) -> list[str] | None:
+        """The row, if its last text holds the delimiter and runs on into columns without names."""
+        if '"' not in line:
+            cells = line.split(self._delimiter)  # with the spaces that begin them
+        text = cells[named - 1 : filled_width(cells)]
+        # A column that most rows fill is one of its own, unless it goes on like a sentence.
+        if filled_width(cells) <= self.width and (text[0][:1] == " " or text[1][:1] != " "):
+            return None
+        self.warn_once(
+            "runs on",
+            f"{self.place(number)}: cells in columns without a name are read as the rest of "
+            f"{self.names[named - 1]!r}. If they are something else, name their columns.",
+        )
+        cells = [*cells[: named - 1], self._delimiter.join(text), *[""] * (self.width - named)]
+        return [cell.strip() for cell in cells]
+
     def _check_joined_lines(self, number: int, cells: list[str]) -> None:
-        lines = self._delimiter.join(cells).split("\n")
-        if all(line.count(self._delimiter) == self.width - 1 for line in lines) and self.width > 1:
-            self.warn_once(
-                "joined",
-                f"{self.path}, line {number}: quotes join {len(lines)} lines into one row, though "
-                "each looks like a row itself. If they are rows, give --quoting=none.",
-            )
+        rows = [line.split(self._delimiter) for line in self._delimiter.join(cells).split("\n")]
+        if self.width == 1 or any(len(row) != self.width for row in rows):
+            return
+        for column in self.label_columns:
+            known = {_label_kind(row[column]) for _, row in self._sample if column < len(row)}
+            if any(_label_kind(row[column]) not in known for row in rows):
+                return
+        self.warn_once(
+            "joined",
+            f"{self.place(number)}: quotes join {len(rows)} lines into one row, though "
+            "each looks like a row itself. If they are rows, give --quoting=none.",
+        )
 
     def _uneven(self, number: int, cells: list[str]) -> UserError:
         name = next(
@@ -196,75 +201,56 @@ class _Delimited(Table):
             else f"Look for a missing {name}, or a line break in a text without quotes"
         )
         return UserError(
-            f"{self.path}, line {number}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, "
+            f"{self.place(number)}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, "
             f"but the table has {self.width} column{'s' * (self.width > 1)}. {remedy}. "
             "If the file has another form, give --delimiter or --quoting."
         )
 
 
-class _Object(list[tuple[str, Any]]):
-    """A JSON object's pairs, in which a repeated key still shows."""
+def _label_kind(cell: str) -> str:
+    return "0" if is_number(cell) else tidy_label(cell).casefold()
 
 
-class _JsonLines(Table):
-    # Numbers stay as they are written, like those in any other table.
-    _decode = json.JSONDecoder(
-        object_pairs_hook=_Object, parse_float=str, parse_int=str, parse_constant=str
-    ).decode
+class _Workbook(Delimited):
+    """The first visible sheet with any content. Its header is told as that of a CSV file."""
 
-    def __init__(
-        self, path: str, read_lines: Callable[[], Iterator[str]], sample: list[str]
-    ) -> None:
-        super().__init__(path, read_lines)
-        names: dict[str, str] = {}
-        for _, pairs in self._objects(iter(sample)):
-            for name, _ in pairs:
-                names.setdefault(name_key(name), name)
-        self.names, self.width = list(names.values()), len(names)
+    unit = "row"
 
-    def _objects(self, lines: Iterator[str]) -> Iterator[tuple[int, _Object]]:
-        for number, line in enumerate(lines, 1):
-            if not (line := line.lstrip("\ufeff")).strip():
-                continue
-            try:
-                value = _JsonLines._decode(line)
-                fault = "" if isinstance(value, _Object) else "this is not a JSON object"
-            except json.JSONDecodeError as error:
-                fault = f"this is not valid JSON ({error.msg}, column {error.colno})"
-            except RecursionError:
-                fault = "this JSON is nested too deeply"
-            if fault:
-                if number == 1 and line.lstrip().startswith("["):
-                    fault = "this is a JSON array, not JSON Lines"
-                raise UserError(
-                    f"{self.path}, line {number}: {fault}. Write one whole object in each line, "
-                    'like {"text": "...", "label": "..."}.'
-                )
-            yield number, value
+    def __init__(self, path: str, options: Options, hints: Hints) -> None:
+        self._cells = _read_sheet(path)
+        options = dataclasses.replace(options, delimiter=",", quoting=False)
+        super().__init__(path, lambda: map(_csv_line, self._cells), options, hints)
 
-    def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
-        keys = [name_key(self.names[column]) for column in columns]
-        for number, pairs in self._objects(self._read_lines()):
-            place = f"{self.path}, line {number}"
-            found = [(name_key(name), value) for name, value in pairs]
-            cells: list[Cell] = []
-            for key in keys:
-                values = [value for name, value in found if name == key]
-                if len(values) > 1:
-                    raise UserError(f"{place}: the key {quoted(key)} is there twice. Remove one.")
-                value = values[0] if values else None
-                if type(value) is list:
-                    cells.append([self._as_text(item, key, place) for item in value])
-                else:
-                    cells.append(None if value is None else self._as_text(value, key, place))
-            yield number, cells
+    def _records(self, quote: str | None) -> Iterator[Record]:
+        return enumerate(self._cells[self._first_line - 1 :], self._first_line)
 
-    def _as_text(self, value: Any, key: str, place: str) -> str:
-        if isinstance(value, bool):
-            return json.dumps(value)
-        if not isinstance(value, str):
-            raise UserError(f"{place}: {quoted(key)} has a nested value. Give it a plain one.")
-        if not value.isascii() and _SURROGATE.search(value):
-            self.warn_once("half", f"{place}: half of a surrogate pair is read as U+FFFD.")
-            value = _SURROGATE.sub("\ufffd", value)
-        return value.strip()
+
+def _csv_line(cells: list[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return " ".join(line.getvalue().splitlines())
+
+
+def _read_sheet(path: str) -> list[list[str]]:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise UserError(MISSING_EXTRA.format(f"{path}: a workbook", "openpyxl")) from error
+    content, rows = io.BytesIO(files.read_bytes(path)), []
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+            book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                rows = [["" if cell is None else str(cell) for cell in row] for row in sheet.values]
+                if any(map(any, rows)):
+                    break
+    except Exception as error:  # a damaged file fails in zipfile, in the XML parser, or anywhere
+        raise UserError(
+            f"{path} is a zip archive, but no Excel workbook that can be read ({error}). "
+            "Unpack it, or save it as .xlsx or CSV."
+        ) from error
+    if len(sheets) > 1:
+        console.warn(f"{path} has {len(sheets)} sheets, and only {sheet.title!r} is read.")
+    width = max(map(filled_width, rows), default=0)
+    return [row[:width] + [""] * (width - len(row)) for row in rows]

@@ -25,7 +25,7 @@ def test_classification(classes):
         }
     )
     expected = sklearn.confusion_matrix(targets, predicted, labels=range(classes))
-    assert (metrics.confusion_matrix(targets, scores) == expected).all()
+    assert (list(metrics.confusion_rows(targets, scores)) == expected).all()
 
 
 def test_regression_with_ties():

@@ -4,15 +4,20 @@ import io
 import json
 import os
 import random
+import re
+import sys
 import threading
 import types
 
+import numpy as np
+import pandas as pd
 import pytest
 from absl import flags as absl_flags
 from helpers import as_flags
 
 from bertlib.cli import command
 from bertlib.errors import UserError
+from bertlib.io import files
 from bertlib.tasks.classification import own_data
 
 ROWS = [("A warm café", None, "good"), ('Dull, "dull"; dull', None, "bad"), ("Fine", None, "good")]
@@ -20,6 +25,17 @@ CSV = 'text,label\nA warm café,good\n"Dull, ""dull""; dull",bad\nFine,good\n'
 TSV = 'text\tlabel\nA warm café\tgood\nDull, "dull"; dull\tbad\nFine\tgood\n'
 JSONL = "".join(json.dumps({"text": text, "label": label}) + "\n" for text, _, label in ROWS)
 BY_NUMBER = {"text_columns": 0, "label_column": 1}
+MULTI = {"problem_type": "multi_label"}
+FRAME = pd.DataFrame([(text, label) for text, _, label in ROWS], columns=["text", "label"])
+
+
+def saved(write, **options):
+    write(content := io.BytesIO(), **options)
+    return content.getvalue()
+
+
+def with_labels(cells):
+    return pd.DataFrame({"text": "x", "label": pd.Series(cells, dtype=object)}).to_csv(index=False)
 
 
 @pytest.fixture
@@ -56,6 +72,12 @@ FORMS = {
     "CSV": CSV,
     "TSV": TSV,
     "JSON Lines": JSONL,
+    "JSON array": FRAME.to_json(orient="records"),
+    "indented JSON array in UTF-16": FRAME.to_json(orient="records", indent=1).encode("utf-16"),
+    "JSON array in gzip": gzip.compress(FRAME.to_json(orient="records").encode()),
+    "Parquet": saved(FRAME.to_parquet),
+    "Excel": saved(FRAME.to_excel, index=False),
+    "Excel below empty rows": saved(FRAME.to_excel, index=False, startrow=2),
     "BOM": "\ufeff" + CSV,
     "UTF-16": TSV.encode("utf-16"),
     "UTF-16 without a BOM": CSV.encode("utf-16-le"),
@@ -189,7 +211,14 @@ def test_an_ambiguity_names_the_flag_that_settles_it(
         (JSONL + '{"label": "good"}', {}, "line 4: the text is missing"),
         (JSONL + '{"text": "x", "label": ["good"]}', {}, "line 4: .*multi_label"),
         (JSONL + '{"text": "x", "label": 1, "label": 2}', {}, "line 4: .*twice"),
-        ('[{"text": "x"}]', {"extension": "json"}, "a JSON array"),
+        ('[{"text": "x", "label": 1}, 2]', {}, "row 2: this is not a JSON object"),
+        ('[{"text": "x",\n"label" 1}]', {}, "line 2: this is not valid JSON"),
+        (b"PAR1\x15 cut short", {}, "the Parquet file is damaged"),
+        (b"PK\x03\x04 cut short", {}, "no Excel workbook"),
+        ("text,label,,\nx, y,a,\nz,b,,\nw,a,,\n", {}, "line 2: the row has 4 cells"),
+        ("text,label\nx,['a' ... 'z']\n", MULTI, "line 2: .*shortened"),
+        ("text,label\nx,['a' 'b\n", MULTI, "line 2: .*begins like a list"),
+        ("text\tlabel\nx\t{'a': 1, 'b': 0}\n", MULTI, "line 2: .*begins like a list"),
         (CSV, {"text_columns": "body"}, "no column 'body'. Its columns are 'text', 'label'"),
         (CSV, {"text_columns": 1, "label_column": 2}, "no column '2'.*from 0"),
         (CSV, {"text_columns": "label"}, "one column twice"),
@@ -220,12 +249,15 @@ def test_refusals(load, content, settings, message):
         (CSV + ",\n,\nx,good\n", "line 5: rows of only empty cells are skipped"),
         (CSV + ",good\n", "line 5: this row is kept with an empty text"),
         (CSV + '"x,good\ny",bad\n', "line 5: quotes join 2 lines"),
+        ("text,label\nx,1\ny,-1\n", "line 3: -1 is taken as a class, but may mean no label"),
+        ("label,text,Unnamed: 2\na,x, y\nb,z,\n", "line 2: the text may go on in .*'Unnamed: 2'"),
+        ("label,text,\na,x,1\nb,z,2\n", "line 2: the text may go on in the columns '2'"),
         ("text,label\nx,0.5\ny,2\n", "--problem_type=regression"),
     ],
 )
 def test_warnings_come_once(load, capsys, content, warning):
     rows(load(content))
-    assert capsys.readouterr().err.count(warning) == 1
+    assert len(re.findall(warning, capsys.readouterr().err)) == 1
 
 
 def test_numbers_as_labels(load):
@@ -344,3 +376,115 @@ def test_a_tagger_is_no_classifier(load):
     tagger = types.SimpleNamespace(record=lambda: {"problem_type": "tagging", "labels": ["O"]})
     with pytest.raises(UserError, match="trained for tagging, and is no classifier"):
         load(test=CSV, stored=tagger)
+
+
+PRINTERS = [
+    list,
+    tuple,
+    set,
+    frozenset,
+    json.dumps,
+    np.array,
+    lambda names: repr(np.array(names)),
+    lambda names: np.array(names, object),
+    lambda names: list(np.array(names)),
+    lambda names: tuple(np.array(names)),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_printed_lists_are_read_back(load, seed):
+    rng = random.Random(seed)
+    letters = [*"ab,;|'\"\\[](){}é北😀", "a b", "np.", "..."]
+    for _ in range(60):
+        kind = rng.choice([str, str, str.encode, int, float, np.float32, np.uint8])
+        if kind in (str, str.encode):
+            names = ["".join(rng.choices(letters, k=rng.randint(1, 6))) for _ in range(30)]
+        else:
+            names = list(map(str, rng.sample(range(2, 250), 30)))
+        wanted = [rng.sample(names, count) for count in (0, 1, 2, 30)]
+        printer = rng.choice([p for p in PRINTERS if p != json.dumps or kind in (str, int)])
+        content = with_labels([printer(list(map(kind, row))) for row in wanted])
+        assert list(map(set, labels(load(content, **MULTI)))) == list(map(set, wanted)), content
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["[b, a]", "[]", "[b]"], [("a", "b"), (), ("b",)]),
+        (['{a,"b c"}', "{a}"], [("a", "b c"), ("a",)]),
+        (["(none)", "[deleted]", "(1)"], [("(none)",), ("[deleted]",), ("(1)",)]),
+        (["[a],[b]", "[a]"], [("[a]", "[b]"), ("[a]",)]),
+        (["[0, 1]", "[1]", "[0]"], [("0", "1"), ("1",), ("0",)]),
+        (["10", "11"], [("10",), ("11",)]),
+    ],
+)
+def test_cells_that_resemble_other_forms(load, cells, expected):
+    assert labels(load(with_labels(cells), **MULTI)) == expected
+
+
+@pytest.mark.parametrize("form", ["[0 1]", "(0., 1.)", "[False  True]", "no;yes", "0 1", "01"])
+def test_a_yes_or_no_for_each_class_is_refused(load, form):
+    other = form.translate(str.maketrans("01", "10"))
+    with pytest.raises(UserError, match="line 2: .*a 0 or 1 for each class"):
+        rows(load(with_labels([form, other]), **MULTI))
+
+
+@pytest.mark.parametrize(
+    "cells", ["a,b/a", "2;7/7;9", "a|b/b", "['a']/['b']", "('a',)/()", "a b/a/b", "0 1/1 0"]
+)
+def test_several_labels_without_the_flag_are_named(load, capsys, cells):
+    rows(load(with_labels(cells.split("/"))))
+    assert "--problem_type=multi_label" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        with_labels(["Food, drink", "very good", "good", "not good"]),
+        'text,label\nx,0\n"Dear shop, thank you.\nIt is fine",1\n',
+        'label,text\na,x\nb,"Dear shop\nThanks, all"\n',
+    ],
+)
+def test_sound_files_get_no_warning(load, capsys, content):
+    assert rows(load(content))
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+@pytest.mark.parametrize("short_rows", [1, 5])
+def test_a_text_may_run_on_into_columns_without_names(load, mark, short_rows):
+    content = "label,text,,,\na,Bread, pears, 1,000\nb,Yes, do,,\n" + "a,No,,,\n" * short_rows
+    expected = ["Bread, pears, 1,000", "Yes, do", *["No"] * short_rows]
+    data = load(content.replace(",", mark))
+    assert texts(data, "train") == [text.replace(",", mark) for text in expected]
+
+
+def test_containers_keep_numbers_lists_and_line_breaks(load):
+    frame = pd.DataFrame({"text": ["a,\nb", "7"], "label": [1.0, 0.0], "tags": [["x", "y"], []]})
+    for content in saved(frame.to_parquet), saved(frame.to_excel), frame.to_json(orient="records"):
+        assert rows(load(content)) == [("a,\nb", None, "1"), ("7", None, "0")]
+        assert labels(load(content, label_column="tags", **MULTI)) == [("x", "y"), ()]
+
+
+@pytest.mark.parametrize(("form", "module"), [("Parquet", "pyarrow"), ("Excel", "openpyxl")])
+def test_a_missing_extra_is_named(load, monkeypatch, form, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=r'pip install ".\[tables\]"'):
+        rows(load(FORMS[form]))
+
+
+def test_rows_in_memory_are_read_as_a_file():
+    settings = own_data.TableSettings(train_file=files.MemoryFile.holding(JSONL.encode(), "rows"))
+    assert rows(own_data.OwnData(settings, None, 1)) == ROWS
+
+
+def test_a_changed_file_holds_out_nothing(load):
+    lines = [f"t{row},{row % 2}\n" for row in range(20)]
+    stored = load("text,label\n" + "".join(lines), eval_fraction=0.2)
+    record = stored.record()
+    stored.record = lambda: record
+    for changed in sorted(lines), lines[1:]:
+        with pytest.raises(UserError, match="another order"):
+            rows(load("text,label\n" + "".join(changed), stored=stored), "dev")
+    assert len(rows(load("text,label\r\n" + "".join(lines), stored=stored), "dev")) == 4

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPE
 from bertlib.tables import column_choice, delimited, label_cells, table_files
 from bertlib.tables.column_choice import Columns
 from bertlib.tables.labelled_text import Label, Row, tidy_label
+from bertlib.tables.table import Cell, Table
 
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -25,7 +27,9 @@ def _choice(help_text: str, *choices: str) -> Any:
 
 
 class TableSettings(EncodingSettings):
-    train_file: str | None = setting(None, "Your own table to train on: TSV, CSV or JSON Lines.")
+    train_file: str | None = setting(
+        None, "Your own table to train on: TSV, CSV, JSON, Parquet or Excel."
+    )
     eval_file: str | None = setting(None, "Your own table to evaluate on.")
     predict_file: str | None = setting(None, "Your own table to predict. It needs no labels.")
     text_columns: list[str] | None = setting(
@@ -92,9 +96,8 @@ class OwnData:
         self._eval_fraction = self._choose_eval_fraction()
         # A later command must hold out the same rows, whatever its own seed.
         self._split_seed = self._stored.get("split_seed", seed)
-        self._opened: dict[str, tuple[table_files.Table, Columns]] = {}
-        self._marks: dict[str, str] = {}
-        self._row_counts: dict[str, int] = {}  # of the files that have been read to their end
+        self._opened: dict[str, tuple[Table, Columns]] = {}
+        self._forms: dict[str, Any] = {}
 
     def has(self, kind: str) -> bool:
         if kind == "dev" and self._eval_fraction and self.has("train"):
@@ -115,7 +118,8 @@ class OwnData:
         if len(columns.labels) > 1:
             return tuple(self._tick_names(columns))
         rows = ((_names(row.label), row.place) for row in self._read("train"))
-        labels = label_cells.collect(rows, self._label_case, table.path)
+        is_multi = self.problem_type == MULTI_LABEL
+        labels = label_cells.collect(rows, self._label_case, table.path, is_multi)
         if len(labels) < (2 if self.problem_type == CLASSIFICATION else 1):
             found = f"only the label {listed(labels)}" if labels else "no labels"
             raise UserError(
@@ -134,7 +138,8 @@ class OwnData:
             if self._eval_fraction:
                 record["eval_fraction"] = self._eval_fraction
                 record["split_seed"] = self._split_seed
-                record["split_rows"] = len(self._is_held_out)
+                if "split_rows" not in record:
+                    record["split_rows"], record["split_checksum"] = self._fingerprint
         return record
 
     def rows(self, kind: str) -> Iterator[Row]:
@@ -146,6 +151,8 @@ class OwnData:
             return self._read(kind)
         if not self._eval_fraction or (kind == "dev" and self._settings.eval_file):
             return self._matched(kind)
+        if kind == "dev":
+            self._check_split()
         rows = zip(self._matched("train"), self._is_held_out, strict=True)
         return (row for row, is_held_out in rows if is_held_out == (kind == "dev"))
 
@@ -167,24 +174,37 @@ class OwnData:
         return earlier if fraction is None else fraction
 
     @functools.cached_property
+    def _fingerprint(self) -> tuple[int, int]:
+        """The number of rows in the training file, and a checksum of their texts in order."""
+        count = checksum = 0
+        for row in self._read("train"):
+            text = " ".join(f"{row.text_a} {row.text_b or ''}".split())
+            count, checksum = count + 1, zlib.crc32(f"{text}\n".encode(), checksum)
+        return count, checksum
+
+    def _check_split(self) -> None:
+        count, checksum = self._fingerprint
+        earlier = (
+            self._stored.get("split_rows", count),
+            self._stored.get("split_checksum", checksum),
+        )
+        if earlier != self._fingerprint:
+            raise changed_split(str(self._settings.train_file))
+
+    @functools.cached_property
     def _is_held_out(self) -> np.ndarray:
         path = self._settings.train_file
-        total = self._row_counts.get("train") or sum(1 for _ in self._read("train"))
+        total = self._fingerprint[0]
         count = round(total * (self._eval_fraction or 0))
         if not 0 < count < total:
             raise UserError(
                 f"--eval_fraction={self._eval_fraction} holds out {count} of the {total} rows of "
                 f"{path}. Choose a share that leaves rows on both sides, or give --eval_file."
             )
-        if self._stored.get("split_rows", total) != total:
-            console.warn(
-                f"{path} has {total:,} rows, but had {self._stored['split_rows']:,} in training. "
-                "Other rows are held out now, and the model may have seen them."
-            )
         # RandomState, unlike numpy's newer generators, draws the same in every release.
         return np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total) < count
 
-    def _open(self, kind: str) -> tuple[table_files.Table, Columns]:
+    def _open(self, kind: str) -> tuple[Table, Columns]:
         if kind not in self._opened:
             trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
             if kind != "train" and self.has("train"):
@@ -202,22 +222,18 @@ class OwnData:
             self._opened[kind] = column_choice.open_table(path, self._options, request, known)
         return self._opened[kind]
 
-    def _mark(self, kind: str) -> str:
-        """A file's decimal mark or label separator, for which all its labels are looked at."""
-        if kind not in self._marks:
+    def _form(self, kind: str) -> Any:
+        """A file's decimal mark or form of lists, for which all its labels are looked at."""
+        if kind not in self._forms:
             table, columns = self._open(kind)
-            cells = (
-                (row[0], f"{table.path}, line {number}")
-                for number, row in table.rows(columns.labels)
-            )
+            cells = ((row[0], table.place(number)) for number, row in table.rows(columns.labels))
             if self.problem_type == REGRESSION:
                 given = _DECIMAL_MARKS.get(self._settings.decimal_mark or "")
-                self._marks[kind] = given or label_cells.find_decimal_mark(cells)
+                self._forms[kind] = given or label_cells.find_decimal_mark(cells)
             else:
-                self._marks[kind] = (
-                    self._setting("label_separator") or label_cells.find_separator(cells) or ","
-                )
-        return self._marks[kind]
+                separator = self._setting("label_separator")
+                self._forms[kind] = label_cells.find_list_form(cells, separator)
+        return self._forms[kind]
 
     @staticmethod
     def _tick_names(columns: Columns) -> list[str]:
@@ -228,8 +244,18 @@ class OwnData:
         table, columns = self._open(kind)
         text_count, may_skip = len(columns.texts), self._setting("empty_labels") == "skip"
         count, skipped, empty = 0, _Tally(), _Tally()
-        for number, cells in table.rows(columns.texts + columns.labels):
-            place = f"{table.path}, line {number}"
+        used = columns.texts + columns.labels
+        nameless = column_choice.nameless_after_texts(table, columns)
+        for number, cells in table.rows(used + nameless):
+            place = table.place(number)
+            if any(cells[len(used) :]):
+                table.warn_once(
+                    "nameless",
+                    f"{place}: the text may go on in the columns "
+                    f"{listed([table.names[at] or str(at) for at in nameless])}, which are not "
+                    "read. If it does, join those cells to it.",
+                )
+            del cells[len(used) :]
             texts = [_text(cell, place) for cell in cells[:text_count]]
             label = None
             if columns.labels:
@@ -248,15 +274,12 @@ class OwnData:
             yield Row(texts[0], texts[1] if text_count > 1 else None, label, place)
         if not count:
             raise UserError(f"{table.path} has no examples. Check that it is the right file.")
-        self._row_counts[kind] = count
         if skipped.count:
             table.warn_once("skipped", f"{skipped} left out for an empty label.")
         if empty.count:
             table.warn_once("empty", f"{empty} kept with an empty text.")
 
-    def _label(
-        self, kind: str, cells: list[table_files.Cell], columns: Columns, place: str
-    ) -> Label:
+    def _label(self, kind: str, cells: list[Cell], columns: Columns, place: str) -> Label:
         if len(cells) > 1:
             if not any(cells):
                 return None
@@ -264,11 +287,11 @@ class OwnData:
         if cells[0] is None:
             return None
         if self.problem_type == MULTI_LABEL:
-            return tuple(label_cells.several(cells[0], self._mark(kind), place))
+            return tuple(label_cells.several(cells[0], self._form(kind), place))
         if not (cell := label_cells.single(cells[0], place)):
             return None
         if self.problem_type == REGRESSION:
-            return label_cells.score(cell, self._mark(kind), place)
+            return label_cells.score(cell, self._form(kind), place)
         return tidy_label(cell) or None
 
     def _matched(self, kind: str) -> Iterator[Row]:
@@ -282,6 +305,14 @@ class OwnData:
             elif isinstance(label, tuple):
                 label = tuple(sorted({match(name, place) for name in label}, key=order.__getitem__))
             yield Row(text_a, text_b, label, place)
+
+
+def changed_split(path: str) -> UserError:
+    return UserError(
+        f"{path} has other rows, or another order, than in training, so the rows that are held "
+        "out now would include some that the model was trained on. Give the file as it was, "
+        "or an --eval_file, or train in a new --output_dir."
+    )
 
 
 class _Tally:
@@ -301,7 +332,7 @@ def _names(label: Label) -> tuple[str, ...]:
     return label if isinstance(label, tuple) else (str(label),)
 
 
-def _text(cell: table_files.Cell, place: str) -> str:
+def _text(cell: Cell, place: str) -> str:
     if not isinstance(cell, str):
         fault = "missing or null" if cell is None else "a list"
         raise UserError(f"{place}: the text is {fault}. Give a string, or check --text_columns.")

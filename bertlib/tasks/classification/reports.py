@@ -51,26 +51,33 @@ def write_class_report(
     for label, row, examples in zip(labels, ratios, counts.actual, strict=True):
         classes.append([str(label), *(f"{ratio:.4f}" for ratio in row), str(examples)])
 
-    if problem_type == MULTI_LABEL:
-        extra, missed = counts.predicted - counts.correct, counts.actual - counts.correct
-        matrix = np.stack([counts.correct, extra, missed, len(targets) - counts.actual - extra], 1)
-        confusion = [
-            ["label", "true_positive", "false_positive", "false_negative", "true_negative"]
-        ]
-    else:
-        matrix = metrics.confusion_matrix(targets, scores)
-        confusion = [["actual \\ predicted", *map(str, labels)]]
-    confusion += [[str(label), *map(str, row)] for label, row in zip(labels, matrix, strict=True)]
-
     classes_path = os.path.join(output_dir, f"eval_classes{suffix}.tsv")
     confusion_path = os.path.join(output_dir, f"eval_confusion{suffix}.tsv")
     _write_table(classes_path, (map(_as_text, row) for row in classes))
-    _write_table(confusion_path, (map(_as_text, row) for row in confusion))
+    names = [_as_text(str(label)) for label in labels]
+    _write_table(confusion_path, _confusion(problem_type, names, targets, scores))
     if len(labels) > _MOST_CLASSES_ON_CONSOLE:
         return f"Scores by class are in {classes_path}, and confusions in {confusion_path}."
     if len(labels) > _MOST_CLASSES_IN_CONSOLE_MATRIX:
         return f"{aligned(classes)}\nThe confusion matrix is in {confusion_path}."
+    confusion = list(_confusion(problem_type, list(map(str, labels)), targets, scores))
     return f"{aligned(classes)}\n\n{aligned(confusion)}"
+
+
+def _confusion(
+    problem_type: str, names: list[str], targets: np.ndarray, scores: np.ndarray
+) -> Iterator[list[str]]:
+    rows: Iterable[np.ndarray]
+    if problem_type == MULTI_LABEL:
+        actual, predicted, correct = metrics.class_counts(problem_type, targets, scores)
+        extra = predicted - correct
+        rows = np.stack([correct, extra, actual - correct, len(targets) - actual - extra], 1)
+        yield ["label", "true_positive", "false_positive", "false_negative", "true_negative"]
+    else:
+        rows = metrics.confusion_rows(targets, scores)
+        yield ["actual \\ predicted", *names]
+    for name, row in zip(names, rows, strict=True):
+        yield [name, *map(str, row.tolist())]
 
 
 def write_predictions(
