@@ -1,6 +1,7 @@
 """TensorFlow and Keras, imported without their start-up noise. Take them from here."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -8,6 +9,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from bertlib import console
+
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and in WSL
 _NOISE = re.compile(rb"(?m)^(WARNING: All log messages before|[IWE]\d{4} ).*\n")
 
 
@@ -24,11 +28,12 @@ def _without_noise() -> Iterator[None]:
         finally:
             os.dup2(real.fileno(), 2)
             caught.seek(0)
-            real.write(_NOISE.sub(b"", caught.read()))
+            console.write(_NOISE.sub(b"", caught.read()).decode(errors="replace"), sys.stderr, "")
 
 
 # A value that the user has set always wins.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or one process takes all memory
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
     # TensorFlow leaves oneDNN off on older processors, though it is faster there too.
@@ -45,4 +50,18 @@ if keras.backend.backend() != "tensorflow":
         "Set KERAS_BACKEND=tensorflow."
     )
 
-__all__ = ["keras", "ops", "tf"]
+
+@functools.cache
+def warn_of_unused_gpu() -> None:
+    """TensorFlow's own warning is hidden with its other logs. Asking starts CUDA, so ask late."""
+    is_wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() not in ("", "-1")
+    has_driver = any(map(os.path.exists, _GPU_DRIVER_FILES))
+    if is_wanted and has_driver and not tf.config.list_physical_devices("GPU"):
+        console.warn(
+            "This machine has NVIDIA's driver, but TensorFlow can use no GPU, and runs on the CPU. "
+            'Its CUDA libraries may be missing. In a checkout, run: pip install ".[cuda]". '
+            "TF_CPP_MIN_LOG_LEVEL=0 shows the cause, and CUDA_VISIBLE_DEVICES=-1 chooses the CPU."
+        )
+
+
+__all__ = ["keras", "ops", "tf", "warn_of_unused_gpu"]

@@ -60,7 +60,7 @@ def run(
     flags = Flags()
     define_flags(flags)
     if _HELP_FLAGS.intersection(arguments):
-        print(_help_text(description, flags))
+        console.write(_help_text(description, flags), sys.stdout)
         return
     try:
         _parse(flags, arguments)
@@ -74,6 +74,8 @@ def run(
     except KeyboardInterrupt:
         console.say("Interrupted.")
         sys.exit(130)
+    finally:
+        console.write("", sys.stderr, end="")  # a library's message may be stuck in a dead pipe
 
 
 def require(flags: Flags, *names: str) -> None:
@@ -83,7 +85,7 @@ def require(flags: Flags, *names: str) -> None:
 
 
 def _fail(message: str) -> None:
-    console.say(f"Error: {message}")
+    console.write(f"Error: {message}", sys.stderr)
     sys.exit(1)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from bertlib import console
 from bertlib.cli import command
 from bertlib.errors import UserError
-from bertlib.frameworks import tf
+from bertlib.frameworks import tf, warn_of_unused_gpu
 
 
 class Cluster:
@@ -57,6 +57,7 @@ def connect(flags: command.Flags) -> Cluster:
     """A TPU if the flags ask for one, the machines in TF_CONFIG, or else all local devices."""
     if flags.use_tpu:
         return Cluster(_tpu_strategy(flags), "TPU")
+    warn_of_unused_gpu()
     device_type = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
     if (workers := _worker_count()) > 1:
         console.say(f"Waiting for all {workers} workers in TF_CONFIG.")
