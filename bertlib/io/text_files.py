@@ -15,10 +15,15 @@ from bertlib.errors import UserError
 from bertlib.io import files
 
 MAX_LINE_LENGTH = 10_000_000  # characters
+# Bytes, once unpacked, of the files that are held in memory whole.
+MAX_CONFIG_SIZE = 16 << 20
+MAX_TOKENIZER_SIZE = 64 << 20  # also for a vocabulary
+MAX_DATA_SIZE = 2048 << 20
 STANDARD_INPUT = "standard input"
 
 _BLOCK_SIZE = 1 << 20  # bytes
 _CHARACTERS_AT_ONCE = 1 << 16
+_MAX_GZIP_RATIO, _HARMLESS_SIZE = 200, 32 << 20  # real text packs 3 to 30 times
 _BOM = "\ufeff"
 # UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
 _UNICODE = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -42,6 +47,7 @@ def read_lines(
     encoding: str | None = None,
     skip_bad_bytes: bool = False,
     is_table: bool = False,
+    limit: int | None = None,
 ) -> Iterator[str]:
     """Streams a file's lines without their ends, blank ones included.
 
@@ -49,7 +55,7 @@ def read_lines(
     where the first line ends in one: a spreadsheet that writes CR puts LF inside its cells.
     """
     bad_bytes = first_bad_line = lines_read = 0
-    with files.open_to_read(path) as file, _decoded(file.read, path, encoding, is_table) as text:
+    with _opened(path, encoding, limit, is_table) as text:
         while block := text.read(_CHARACTERS_AT_ONCE) + text.readline(MAX_LINE_LENGTH + 2):
             lines = block.removesuffix("\n").split("\n")
             lines = [line.rstrip("\r") for line in lines] if "\r" in block else lines
@@ -72,16 +78,18 @@ def read_lines(
 
 def arriving_lines(encoding: str | None) -> Iterator[tuple[str | UserError, bool]]:
     """Each line of standard input or its fault, and whether the next must be waited for."""
+    if sys.stdin is None:
+        raise UserError("Standard input is closed. Give --input_file.")
     stream: Any = sys.stdin.buffer
-    with _decoded(stream.read1, STANDARD_INPUT, encoding) as text:
+    with _decoded(stream.read1, STANDARD_INPUT, encoding, None) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 2), ""), 1):
             fault = _fault(STANDARD_INPUT, number, line.rstrip("\r\n"), encoding)
             yield fault or line.rstrip("\r\n"), number == text.buffer.line_feeds
 
 
-def read_text(path: files.Path, *, encoding: str | None = None) -> str:
+def read_text(path: files.Path, *, encoding: str | None = None, limit: int = MAX_DATA_SIZE) -> str:
     """A whole file, with LF for its line ends. Lines may have any length."""
-    with files.open_to_read(path) as file, _decoded(file.read, path, encoding) as stream:
+    with _opened(path, encoding, limit) as stream:
         text = "".join(iter(lambda: stream.read(_CHARACTERS_AT_ONCE), ""))
     text = text.replace("\r\n", "\n") if "\r" in text else text
     if (end := text.find(_BAD_BYTE)) >= 0:
@@ -90,8 +98,8 @@ def read_text(path: files.Path, *, encoding: str | None = None) -> str:
     return text
 
 
-def read_json(path: files.Path, *, encoding: str | None = None) -> Any:
-    text = read_text(path, encoding=encoding)
+def read_json(path: files.Path, *, encoding: str | None = None, limit: int = MAX_DATA_SIZE) -> Any:
+    text = read_text(path, encoding=encoding, limit=limit)
     if not text.strip():
         raise UserError(f"{path} is empty, but should hold JSON. Write or copy it again.")
     try:
@@ -127,15 +135,21 @@ def _fault(path: files.Path, number: int, line: str, encoding: str | None) -> Us
 class _Blocks(io.BufferedIOBase):
     """A stream whose first block can be looked at, though a pipe cannot be rewound."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read, self.line_feeds = read, 0
+    def __init__(self, read: Callable[[int], bytes], check: Callable[[int], None]) -> None:
+        self._read, self._check = read, check
+        self.size = self.line_feeds = 0
         self.start = self._next_block().getvalue()
 
     def _next_block(self) -> io.BytesIO:
         block = self._read(_BLOCK_SIZE)
+        self.size += len(block)
+        self._check(self.size)
         self.line_feeds += block.count(b"\n")
         self._block = io.BytesIO(block)
         return self._block
+
+    def tell(self) -> int:
+        return self.size - len(self._block.getvalue()) + self._block.tell()
 
     def readable(self) -> bool:
         return True
@@ -146,14 +160,44 @@ class _Blocks(io.BufferedIOBase):
     read = read1
 
 
+def _check_size(path: files.Path, limit: int | None, size: int, packed: int = 0) -> None:
+    if limit and size > limit:
+        raise UserError(
+            f"{path} {'unpacks to' if packed else 'holds'} more than {limit >> 20:,} MB, the limit "
+            "for such a file. Check that it is the right one."
+        )
+    if limit and packed and size > max(_HARMLESS_SIZE, _MAX_GZIP_RATIO * packed):
+        raise UserError(
+            f"{path} unpacks to more than {_MAX_GZIP_RATIO} times its size, the limit for gzip. "
+            "If it is the right file, unpack it first."
+        )
+
+
+@contextlib.contextmanager
+def _opened(
+    path: files.Path, encoding: str | None, limit: int | None, is_table: bool = False
+) -> Iterator[Any]:
+    with files.open_to_read(path) as file:
+        if limit and not isinstance(path, files.MemoryFile):
+            _check_size(path, limit, files.size_and_time(path)[0])
+        with _decoded(file.read, path, encoding, limit, is_table) as text:
+            yield text
+
+
 @contextlib.contextmanager
 def _decoded(
-    read: Callable[[int], bytes], path: files.Path, encoding: str | None, is_table: bool = False
+    read: Callable[[int], bytes],
+    path: files.Path,
+    encoding: str | None,
+    limit: int | None,
+    is_table: bool = False,
 ) -> Iterator[Any]:
     try:
-        stream: Any = _Blocks(read)
-        if stream.start.startswith(b"\x1f\x8b"):
-            stream = _Blocks(gzip.GzipFile(fileobj=stream, mode="rb").read)
+        raw: Any = _Blocks(read, lambda size: _check_size(path, limit, size))
+        stream = raw
+        if raw.start.startswith(b"\x1f\x8b"):
+            unpack = gzip.GzipFile(fileobj=raw, mode="rb").read
+            stream = _Blocks(unpack, lambda size: _check_size(path, limit, size, raw.tell()))
         encoding = _choose_encoding(path, stream.start, encoding)
         start = stream.start.decode(encoding, "replace")
         first_line, lf, _ = start.partition("\n")

@@ -75,7 +75,7 @@ def read_state(prefix: str) -> LoopState:
     if not files.exists(path):
         return LoopState()
     try:
-        return LoopState(**text_files.read_json(path))
+        return LoopState(**text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE))
     except (ValueError, TypeError) as error:
         raise weights.DamagedCheckpoint(prefix, error) from error
 

@@ -117,7 +117,9 @@ def has_model_config(folder: str) -> bool:
 
 
 def _read_object(path: str) -> dict[str, Any]:
-    content = text_files.read_json(path)
+    is_tokenizer = os.path.basename(path) == "tokenizer.json"
+    limit = text_files.MAX_TOKENIZER_SIZE if is_tokenizer else text_files.MAX_CONFIG_SIZE
+    content = text_files.read_json(path, limit=limit)
     if not isinstance(content, dict):
         raise UserError(f'{path} must hold one JSON object, as in {{"vocab_size": 30522}}.')
     return content

@@ -22,7 +22,7 @@ def read_record(folder: str) -> Record:
     path = os.path.join(folder, RECORD_NAME)
     if not files.exists(path):
         return {}
-    record = text_files.read_json(path)
+    record = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise UserError(f"{path} has no format_version. Restore the file, or delete it.")

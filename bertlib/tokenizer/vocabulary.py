@@ -26,7 +26,8 @@ _STRAY_CAPITALS_SHARE = 0.02
 
 def read_tokens(path: Path) -> list[str]:
     """Each line's token. Blank and repeated lines stay, since an id is a line number."""
-    tokens = [line.strip() for line in text_files.read_lines(path)]
+    lines = text_files.read_lines(path, limit=text_files.MAX_TOKENIZER_SIZE)
+    tokens = [line.strip() for line in lines]
     if not any(tokens):
         raise UserError(f"The vocabulary {path} is empty. Give a vocab.txt with a token a line.")
     return tokens

@@ -5,6 +5,9 @@ import threading
 
 import pytest
 
+import modeling
+import run_squad
+import tokenization
 from bertlib.errors import UserError
 from bertlib.io import text_files
 
@@ -114,3 +117,26 @@ def test_json(saved):
         text_files.read_json(saved(b'{"a": 1,\r "b" 2}'))
     with pytest.raises(UserError, match="is empty"):
         text_files.read_json(saved(b"\n"))
+
+
+@pytest.mark.parametrize(
+    ("read", "megabytes"),
+    [
+        (modeling.BertConfig.from_json_file, 16),
+        (tokenization.load_vocab, 64),
+        (lambda path: run_squad.read_squad_examples(str(path), False), 2048),
+    ],
+    ids=["config", "vocabulary", "squad"],
+)
+def test_huge_files_and_gzip_bombs_are_refused(saved, read, megabytes):
+    os.truncate(path := saved(b""), (megabytes << 20) + 1)
+    with pytest.raises(UserError, match=f"holds more than {megabytes:,} MB"):
+        read(path)
+    bomb = gzip.compress((b" " * 1023 + b"\n") * 1024) * 4096
+    with pytest.raises(UserError, match="unpacks to more than (16 MB|200 times)"):
+        read(saved(bomb))
+
+
+def test_a_large_file_that_packs_as_text_does_is_read(saved):
+    lines = "".join(f"{number} is the number of this line\n" for number in range(30_000))
+    assert text_files.read_text(saved(gzip.compress(lines.encode()) * 40)) == lines * 40

@@ -86,7 +86,9 @@ def _cannot_follow(model: FoundModel, reason: str) -> UserError:
 def _read(model: FoundModel, name: str) -> Any:
     """The content of one of the model's JSON files; None if it has no such file."""
     path = os.path.join(model.folder, name)
-    return text_files.read_json(path) if files.exists(path) else None
+    return (
+        text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE) if files.exists(path) else None
+    )
 
 
 def _fetch(model: FoundModel) -> None:
