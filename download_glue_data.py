@@ -100,7 +100,8 @@ def install(folder: str, flags: command.Flags | Settings) -> None:
         raise UserError(f"{target} exists, but lacks {missing[0]}. Move it away, and try again.")
 
     console.say(f"Fetching {folder}...")
-    with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=flags.data_dir) as scratch:
+    prefix = os.path.basename(files.temporary_name(target))
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=flags.data_dir) as scratch:
 
         def fetch(remote_folder: str, name: str) -> str:
             path = os.path.join(scratch, name)
@@ -131,6 +132,7 @@ def install(folder: str, flags: command.Flags | Settings) -> None:
                 staged = os.path.join(staged, inside[0])
         if missing := missing_files(folder, staged):
             raise UserError(f"the download lacks {', '.join(missing)}. Check --base_url.")
+        files.remove_link(target)
         os.replace(staged, target)
     console.say(f"Wrote {target}.")
 

@@ -171,7 +171,7 @@ def file_based_convert_examples_to_features(
             features["label_ids"] = features.pop("label_id")
             yield from example_encoding.encode_examples(features)
 
-    tfrecords.write(output_file, records())
+    tfrecords.write(output_file, records(), follow_link=True)
 
 
 def classifier_dataset(

@@ -89,6 +89,9 @@ def write_round_robin(
     if isinstance(paths, str) or not paths:
         raise UserError(f"Expected a list of output files, but got {paths!r}.")
     with contextlib.ExitStack() as stack:
-        writers = [stack.enter_context(tfrecords.writer(path, compress)) for path in paths]
+        writers = [
+            stack.enter_context(tfrecords.writer(path, compress, follow_link=True))
+            for path in paths
+        ]
         for record, writer in zip(records, itertools.cycle(writers)):
             writer.write(tfrecords.frame(record))

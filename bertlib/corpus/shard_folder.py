@@ -11,12 +11,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import filelock
-
 from bertlib import console
 from bertlib.corpus.summary import Summary
 from bertlib.errors import UserError
-from bertlib.io import files, text_files
+from bertlib.io import files, lock, text_files
 
 # Raise this whenever the same settings would give other shards.
 FORMAT_VERSION = 1
@@ -48,18 +46,15 @@ class ShardFolder:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keeps a second run out, on a local disk, and leaves no scratch files behind."""
+        """Keeps a second run out, and leaves no scratch files behind."""
+        refusal = (
+            f"Another run is writing the shards of {self.output}. Wait for it, or choose another "
+            "--output_file."
+        )
         with contextlib.ExitStack() as stack:
-            if not files.is_remote(self.output):
-                files.make_dirs(self._folder)
-                lock_path = os.path.join(self._folder, f".{self._name}.lock")
-                try:
-                    stack.enter_context(filelock.FileLock(lock_path, blocking=False))
-                except filelock.Timeout as error:
-                    raise UserError(
-                        f"Another run is writing the shards of {self.output}. Wait for it, or "
-                        "choose another --output_file."
-                    ) from error
+            stack.enter_context(
+                lock.held(os.path.join(self._folder, f".{self._name}.lock"), refusal)
+            )
             self._tidy()
             stack.callback(self._tidy)
             yield

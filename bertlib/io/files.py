@@ -11,6 +11,10 @@ import json
 import os
 import re
 import secrets
+import shutil
+import socket
+import time
+import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Self
 
@@ -20,6 +24,9 @@ Path = str | os.PathLike[str]
 
 # Hidden, so that neither OUTPUT* nor FOLDER/* matches an unfinished file.
 TEMPORARY_PREFIX = ".unfinished-"
+_TEMPORARY_NAME = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{8}}(?:\.(\d+)@(\d+))?-")
+_THIS_HOST = str(zlib.crc32(os.fsencode(socket.gethostname())))
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class MemoryFile(str):
@@ -48,8 +55,10 @@ def _gfile() -> Iterator[Any]:
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(error.message) from error
     except tf.errors.UnimplementedError as error:
+        schemes = [f"{name}://" for name in sorted(tf.io.gfile.get_registered_schemes()) if name]
         raise UserError(
-            f"{error.message}. For gs:// paths, run: pip install 'tensorflow[gcs-filesystem]'"
+            f"{error.message}. This build of TensorFlow knows only {', '.join(schemes)}. "
+            "Mount the store as a folder, or copy the files to a local one."
         ) from error
     except tf.errors.OpError as error:
         raise OSError(error.message) from error
@@ -109,6 +118,7 @@ def open_to_read(path: Path) -> io.BufferedReader:
 
 
 def open_to_append(path: Path) -> io.BufferedWriter:
+    remove_link(path)
     raw = _RemoteFile(os.fspath(path), "ab") if is_remote(path) else io.FileIO(path, "ab")
     return io.BufferedWriter(raw)
 
@@ -172,6 +182,12 @@ def remove(path: Path) -> None:
             gfile.remove(path)
 
 
+def remove_link(path: Path) -> None:
+    """Clears a name that we chose inside a folder, so that writing there stays in the folder."""
+    if os.path.islink(path):
+        remove(path)
+
+
 def publish(temporary: Path, path: Path) -> None:
     """Gives a finished file its real name, in one step."""
     if is_remote(path):
@@ -184,20 +200,53 @@ def publish(temporary: Path, path: Path) -> None:
 
 
 def temporary_name(path: Path) -> str:
+    """A name beside `path` that tells its writer, so that a later one can clear up after a kill."""
     folder, name = os.path.split(path)
-    return os.path.join(folder, f"{TEMPORARY_PREFIX}{secrets.token_hex(4)}-{name}")
+    if not (is_remote(path) or name.startswith(TEMPORARY_PREFIX)):  # there, a listing is slow
+        remove_leftovers(folder)
+    tag = f"{secrets.token_hex(4)}.{os.getpid()}@{_THIS_HOST}"
+    return os.path.join(folder, f"{TEMPORARY_PREFIX}{tag}-{name[:48]}")
+
+
+def remove_leftovers(folder: str) -> None:
+    """Deletes the temporary files and folders whose writers have died."""
+    names: list[str] = []
+    with contextlib.suppress(OSError):  # a folder may allow writing alone
+        names = list_dir(folder)
+    for match in filter(None, map(_TEMPORARY_NAME.match, names)):
+        path = os.path.join(folder, match.string)
+        with contextlib.suppress(OSError):  # another process may be quicker, or own it
+            if _is_abandoned(path, *match.groups()):
+                is_tree = os.path.isdir(path) and not os.path.islink(path)
+                shutil.rmtree(path) if is_tree else remove(path)
+
+
+def _is_abandoned(path: str, process: str | None, host: str | None) -> bool:
+    if process is None:  # version 0.1.0 named no writer
+        return True
+    if host != _THIS_HOST or os.name != "posix":
+        return time.time() - size_and_time(path)[1] / 1e9 > _ABANDONED_SECONDS
+    try:
+        os.kill(int(process), 0)  # only asks whether it exists
+    except (ProcessLookupError, OverflowError):
+        return True
+    return False
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` only once the block has ended well."""
-    if is_dir(path):
+def atomic_write(path: Path, *, follow_link: bool = False) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only once the block has ended well.
+
+    A link is itself replaced. `follow_link` is for a path that the user named: the content goes
+    where the link leads, and a pipe or a device, such as /dev/stdout, stays one.
+    """
+    if is_dir(path) and (follow_link or not os.path.islink(path)):
         raise UserError(f"{path} is a folder. Give the path of a file to write.")
-    if not is_remote(path) and os.path.exists(path) and not os.path.isfile(path):
-        with open(path, "wb") as stream:  # a pipe or a device, such as /dev/stdout, must stay one
+    if follow_link and os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as stream:
             yield stream
         return
-    if not is_remote(path) and os.path.islink(path):
+    if follow_link and os.path.islink(path):
         path = os.path.realpath(path)
     make_dirs(os.path.dirname(path))
     temporary = temporary_name(path)
@@ -223,6 +272,12 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, sort_keys=True) + "\n")
 
 
+def _is_hidden(match: str, pattern: str) -> bool:
+    """As in a shell, only a pattern that begins with a dot matches a name that does."""
+    parts = zip(reversed(match.split("/")), reversed(pattern.split("/")), strict=False)
+    return any(name.startswith(".") and not wanted.startswith(".") for name, wanted in parts)
+
+
 def expand_globs(patterns: str, flag: str) -> list[str]:
     """The files that comma-separated globs match, each glob's in sorted order."""
     paths = []
@@ -231,7 +286,7 @@ def expand_globs(patterns: str, flag: str) -> list[str]:
             matches = [pattern]
         elif is_remote(pattern):
             with _gfile() as gfile:
-                matches = gfile.glob(pattern)
+                matches = [m for m in gfile.glob(pattern) if not _is_hidden(m, pattern)]
         else:
             matches = glob.glob(os.path.expanduser(pattern))
         matches = [

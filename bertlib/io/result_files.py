@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from bertlib import console
 from bertlib.errors import UserError
 from bertlib.io import files
 
@@ -22,25 +22,28 @@ _BROKEN_PIPE_STATUS = 141  # what a shell reports for other programs
 def open_output(path: str) -> Iterator[BinaryIO]:
     """Standard output, or a file that appears whole or not at all."""
     if path in STANDARD_OUTPUT:
+        if sys.stdout is None:
+            raise UserError("Standard output is closed, so the results would be lost.")
         try:
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
         except BrokenPipeError:
             # The reader has had enough. Python would complain when it flushes on exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            console.discard(sys.stdout)
             sys.exit(_BROKEN_PIPE_STATUS)
     elif path.endswith(".gz"):
         raise UserError(f"{path} would not be compressed. Give another name, or pipe - to gzip.")
     else:
-        with files.atomic_write(path) as file:
+        with files.atomic_write(path, follow_link=True) as file:
             yield file
 
 
 def write_json_lines(file: BinaryIO, values: Iterable[Any], ascii_only: bool = True) -> None:
     for value in values:
         # A lone surrogate, which JSON input may hold, goes back out as its escape.
-        line = json.dumps(value, ensure_ascii=ascii_only).encode(errors="backslashreplace")
-        file.write(line + b"\n")
+        line = json.dumps(value, ensure_ascii=ascii_only)
+        line = line if ascii_only else console.printable(line)
+        file.write(line.encode(errors="backslashreplace") + b"\n")
     file.flush()
 
 

@@ -6,6 +6,7 @@ would cost every data worker the import of TensorFlow.
 
 import contextlib
 import gzip
+import io
 import os
 import struct
 import zlib
@@ -39,9 +40,9 @@ def frame(record: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def writer(path: files.Path, compress: bool = False) -> Iterator[Any]:
+def writer(path: files.Path, compress: bool = False, follow_link: bool = False) -> Iterator[Any]:
     """A stream for framed records. The file appears once the block has ended well."""
-    with files.atomic_write(path) as file:
+    with files.atomic_write(path, follow_link=follow_link) as file:
         if not compress:
             yield file
             return
@@ -50,8 +51,10 @@ def writer(path: files.Path, compress: bool = False) -> Iterator[Any]:
             yield compressed
 
 
-def write(path: files.Path, records: Iterable[bytes], compress: bool = False) -> None:
-    with writer(path, compress) as file:
+def write(
+    path: files.Path, records: Iterable[bytes], compress: bool = False, follow_link: bool = False
+) -> None:
+    with writer(path, compress, follow_link) as file:
         for record in records:
             file.write(frame(record))
 
@@ -59,9 +62,9 @@ def write(path: files.Path, records: Iterable[bytes], compress: bool = False) ->
 class Reader(contextlib.AbstractContextManager):
     """Iterates over a file's records, and checks each."""
 
-    def __init__(self, path: files.Path) -> None:
+    def __init__(self, path: files.Path, copy: io.BufferedRandom | None = None) -> None:
         self.path = os.fspath(path)
-        self._raw = files.open_to_read(path)
+        self._raw: Any = copy or files.open_to_read(path)
         start = self._raw.peek(_HEADER.size)[: _HEADER.size]
         self.is_gzip = start.startswith(b"\x1f\x8b") and not _is_header(start)
         self._file = gzip.GzipFile(fileobj=self._raw) if self.is_gzip else self._raw
@@ -85,6 +88,11 @@ class Reader(contextlib.AbstractContextManager):
             header = self._file.read(_HEADER.size)
             if not header:
                 raise StopIteration
+            if not self.count and bytes(4) not in header:  # a length's upper bytes are zeros
+                raise UserError(
+                    f"{self.path} is not a TFRecord file. If it holds raw text, first make "
+                    "records of it with create_pretraining_data.py."
+                )
             if not _is_header(header):
                 raise self._damaged()
             length = int.from_bytes(header[:8], "little")

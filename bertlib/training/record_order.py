@@ -7,9 +7,12 @@ Every draw follows from the seed, so finding a position takes only each file's r
 
 import collections
 import contextlib
+import io
 import itertools
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -121,7 +124,12 @@ def _shuffled_group(
         if source.is_gzip:  # which can only be read from front to back
             blocks[blocks[:, 0] == file, 1] = np.arange(counts[file])
     with contextlib.ExitStack() as stack:
-        readers = [_BlockReader(source, stack) for source in group]
+        # A single window reads each file from front to back.
+        copies = _local_copies(group if len(blocks) > BLOCKS_IN_WINDOW else [], stack)
+        readers = [
+            _BlockReader(source, stack.enter_context(tfrecords.Reader(source.path, copies.get(n))))
+            for n, source in enumerate(group)
+        ]
         for number, window in enumerate(_even_parts(blocks, BLOCKS_IN_WINDOW)):
             wanted = sorted(window.tolist())
             size = sum(readers[file].size_of(block) for file, block in wanted)
@@ -133,15 +141,36 @@ def _shuffled_group(
             skipped = max(skipped - size, 0)
 
 
+def _local_copies(
+    group: list[RecordFile], stack: contextlib.ExitStack
+) -> dict[int, io.BufferedRandom]:
+    """An object store fetches megabytes for each jump, and so a whole file for each window."""
+    paths = {n: s.path for n, s in enumerate(group) if files.is_remote(s.path) and not s.is_gzip}
+    size = sum(files.size_and_time(path)[0] for path in paths.values())
+    if paths and 2 * size > shutil.disk_usage(tempfile.gettempdir()).free:
+        console.warn(
+            f"{tempfile.gettempdir()} has too little room for a copy of {size >> 20:,} MB of "
+            "records, so they are fetched many times over. Set TMPDIR to a larger disk, or write "
+            "more shards, or compressed ones."
+        )
+        return {}
+    copies = {}
+    for number, path in paths.items():
+        copy = copies[number] = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with files.open_to_read(path) as remote:
+            shutil.copyfileobj(remote, copy)
+        copy.seek(0)
+    return copies
+
+
 def _read_block(reader: tfrecords.Reader) -> list[PlacedRecord]:
     numbered = enumerate(itertools.islice(reader, RECORDS_IN_BLOCK), reader.count)
     return [(record, reader.path, number) for number, record in numbered]
 
 
 class _BlockReader:
-    def __init__(self, source: RecordFile, stack: contextlib.ExitStack) -> None:
-        self._source = source
-        self._reader = stack.enter_context(tfrecords.Reader(source.path))
+    def __init__(self, source: RecordFile, reader: tfrecords.Reader) -> None:
+        self._source, self._reader = source, reader
         self._offsets = [0]  # of the blocks that have been reached so far
 
     def size_of(self, block: int) -> int:

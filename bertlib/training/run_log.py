@@ -112,6 +112,8 @@ class RunLog(contextlib.AbstractContextManager):
         # A full disk is reported by the log or the checkpoint, in better words.
         with contextlib.suppress(tf.errors.OpError):
             if folder not in self._writers:
+                if folder != self._folder:
+                    files.remove_link(folder)
                 self._writers[folder] = tf.summary.create_file_writer(folder)
             with self._writers[folder].as_default(step):
                 for name, value in values.items():

@@ -69,7 +69,7 @@ def write(path: str, model_name: str, text: str, views: Sequence[View]) -> None:
         style_hash=_hash(style),
         script_hash=_hash(script),
     )
-    with files.atomic_write(path) as file:
+    with files.atomic_write(path, follow_link=True) as file:
         file.write(page.encode(errors="replace"))  # a path need not be valid Unicode
 
 

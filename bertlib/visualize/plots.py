@@ -107,7 +107,7 @@ def _figure(path: str, title: str, inches: tuple[float, float]) -> Iterator[Any]
         figure = Figure(figsize=inches, layout="constrained")
         figure.suptitle(title, fontsize=min(12, 110 * inches[0] / len(title)))
         yield figure
-        with files.atomic_write(path) as file:
+        with files.atomic_write(path, follow_link=True) as file:
             figure.savefig(file, format=_format_of(path), dpi=_DOTS_AN_INCH)
 
 

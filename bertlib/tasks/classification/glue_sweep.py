@@ -93,6 +93,13 @@ def run(settings: Settings, extra_flags: Sequence[str] = ()) -> None:
     earlier = {other.folder(out_dir): other for other in _recorded_runs(out_dir)}
     for new in planned:
         _take_over(new, earlier, out_dir)
+        # Replacing such a link would hide the runs behind it.
+        for folder in (os.path.dirname(new.folder(out_dir)), new.folder(out_dir)):
+            if os.path.islink(folder) and not new.scores(out_dir):
+                raise UserError(
+                    f"{folder} is a link, so a run would write outside {out_dir}. "
+                    "Put a folder in its place, or choose another OUT_DIR."
+                )
 
     failed = []
     try:
@@ -206,7 +213,7 @@ def _execute(current: Run, script: str, out_dir: str) -> bool:
     start = time.monotonic()
     try:
         # Standard output is kept for the table.
-        status = subprocess.run(command, stdout=sys.__stderr__).returncode
+        status = subprocess.run(command, stdout=2).returncode
         current.is_finished = status == 0
     finally:
         current.seconds += time.monotonic() - start
@@ -240,7 +247,7 @@ def _report(out_dir: str) -> None:
                 f"{each.seconds:.0f}",
             ]
         )
-    print(console.aligned(rows, text_columns=3), flush=True)
+    console.write(console.aligned(rows, text_columns=3), sys.stdout)
     table = "".join("\t".join(row) + "\n" for row in rows)
     files.write_text(os.path.join(out_dir, "scores.tsv"), table)
 

@@ -84,6 +84,14 @@ def test_later_commands_add_to_earlier_ones(flags):
     assert set(submission(flags)) == {"RTE.tsv", "STS-B.tsv"}
 
 
+def test_no_run_writes_through_a_linked_subfolder(flags, capsys, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    flags["out_dir"].mkdir()
+    (flags["out_dir"] / "RTE").symlink_to(tmp_path / "elsewhere")
+    assert "RTE is a link" in refusal(capsys, glue_sweep, **flags)
+    assert list((tmp_path / "elsewhere").iterdir()) == []
+
+
 def test_results_of_other_settings_are_not_passed_off(flags, capsys):
     run(glue_sweep, tasks="rte", **flags)
     assert "another OUT_DIR" in refusal(capsys, glue_sweep, "--", "--note=x", **flags)
