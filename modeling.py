@@ -7,7 +7,7 @@ Shapes are given in these dimensions:
     T  tokens in a batch           D  a head's width, H / N
 
 Between layers a batch is one [T, H] matrix. A layout says which sequence and position each row
-belongs to, and may leave the padding out. Only attention needs it.
+belongs to, and may leave the padding out. It supplies the positions and the attention masks.
 """
 
 import copy
@@ -26,7 +26,7 @@ from bertlib.io import files
 from bertlib.nn import pretrained
 from bertlib.nn.dropout import make_key
 from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
-from bertlib.nn.layout import Layout, PaddedLayout
+from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
 from bertlib.nn.model_inputs import read_inputs
 from bertlib.storage import config_checks, huggingface
@@ -200,7 +200,7 @@ class EmbeddingPostprocessor(ScopedLayer):
         if self.position_type == "absolute":
             summed += tf.gather(self.position_table.value, layout.positions())
         elif self.position_type == "sinusoidal":
-            table = sinusoidal_position_encoding(layout.length, words.shape[-1])
+            table = sinusoidal_position_encoding(layout.end, words.shape[-1])
             summed += tf.gather(table, layout.positions())
         return mode.dropout(self.norm(summed), self.dropout_rate, self.scope)
 
@@ -316,13 +316,11 @@ class TransformerModel(ScopedLayer):
         """With `last_tokens`, the last layer computes only the tokens of those numbers."""
         outputs = []
         for layer in self.stack:
-            asking, positions, from_layout = tokens, layout.positions(), layout
+            asking, from_layout = tokens, layout
             if layer is self.stack[-1] and last_tokens is not None:
-                asking, from_layout = tf.gather(tokens, last_tokens), last_layout
-                positions = tf.gather(positions, last_tokens)
-            mask = layout.mask[:, None, :]  # every token sees all real tokens of its sequence
-            if self.is_causal:
-                mask = create_causal_mask(from_layout.to_rows(positions), layout.mask)
+                asking = tf.gather(tokens, last_tokens)
+                from_layout = layout.select(last_tokens, last_layout)
+            mask = from_layout.attention_mask(layout, self.is_causal)
             tokens = layer(
                 asking, tokens, mask, from_layout=from_layout, to_layout=layout, mode=mode
             )
@@ -404,7 +402,7 @@ class BertModel(pretrained.PretrainedModel):
         Where `is_needed` [B, P] is false, the result means nothing.
         """
         embedded, layout = self.embed(inputs, mode)
-        last_layout = PaddedLayout(ops.ones_like(positions))
+        last_layout = Layout(ops.ones_like(positions))
         if is_needed is not None:
             last_layout = mode.layout(is_needed)
         last_tokens = last_layout.from_rows(layout.token_at(positions))
@@ -420,10 +418,9 @@ class BertModel(pretrained.PretrainedModel):
     def summary_position(self, inputs: Batch) -> tf.Tensor:
         """[B, 1]: what the pooler reads. In a causal model only the last token has seen all."""
         _, mask, _ = read_inputs(inputs, self.config.length_limit())
-        if not self.config.is_decoder:
-            return ops.zeros_like(mask[:, :1])
-        positions = ops.arange(ops.shape(mask)[1], dtype="int32")
-        return ops.max(ops.where(mask != 0, positions, 0), axis=1, keepdims=True)
+        if self.config.is_decoder:
+            return Layout(mask).last_positions()
+        return ops.zeros_like(mask[:, :1])
 
     def attention_probabilities(self, inputs: Batch) -> list[tf.Tensor]:
         """For each layer, [B, N, from L, to L]: how much each token takes from each other."""

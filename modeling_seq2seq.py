@@ -76,7 +76,7 @@ class DecoderLayer(modeling.TransformerLayer):
         )
         tokens = self.attention_output(context, tokens, mode=mode)
 
-        source_mask = source_layout.mask[:, None, :]  # [B, 1, S]
+        source_mask = layout.attention_mask(source_layout)  # [B, 1, S]
         context = self.cross_attention(
             tokens, source, source_mask, from_layout=layout, to_layout=source_layout, mode=mode
         )
@@ -95,9 +95,9 @@ class SharedEmbedding(ScopedLayer):
     def call(
         self, ids: tf.Tensor, *, layout: Layout, side: str, mode: Mode, first: tf.Tensor | int = 0
     ) -> tf.Tensor:
-        """`ids` [B, L], which begin at the position `first`, to [T, H]."""
+        """`ids` [B, L], to [T, H]. `first` is added to the layout's positions."""
         words = self.lookup(layout.from_rows(ids))
-        table = modeling.sinusoidal_position_encoding(first + layout.length, words.shape[-1])
+        table = modeling.sinusoidal_position_encoding(first + layout.end, words.shape[-1])
         summed = words + self.cast(tf.gather(table, first + layout.positions()))
         return mode.dropout(summed, self.dropout_rate, f"{self.scope}/{side}")
 
@@ -158,9 +158,9 @@ class Seq2SeqModel(TaskModel):
     ) -> tuple[tf.Tensor, Layout]:
         """The target's tokens [T, H], and where they lie."""
         cached = ops.shape(mask)[1] - ops.shape(ids)[1]
-        layout = mode.layout(mask[:, cached:])
-        tokens = self.embedding(ids, layout=layout, side="target", mode=mode, first=cached)
-        causal_mask = modeling.create_causal_mask(layout.to_rows(layout.positions() + cached), mask)
+        layout = mode.layout(mask[:, cached:], first=cached)
+        tokens = self.embedding(ids, layout=layout, side="target", mode=mode)
+        causal_mask = layout.attention_mask(Layout(mask), is_causal=True)
         for layer in self.decoder:
             tokens = layer(
                 tokens, source, causal_mask, layout=layout, source_layout=source_layout, mode=mode

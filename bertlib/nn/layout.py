@@ -1,21 +1,27 @@
-"""Where each token of a batch lies.
+"""Where each token of a batch lies, which position it has, and which others it may see.
 
 Between layers a batch is one [T, width] matrix with a row for each token. Only attention needs
 to know which tokens share a sequence. B = sequences, L = their padded length, T = tokens,
 N = attention heads, D = a head's width.
 """
 
+import copy
 from collections.abc import Callable
 
 from bertlib.frameworks import ops, tf
 
 
-class PaddedLayout:
-    """Every slot of the [B, L] grid counts as a token, so all shapes are known in advance."""
+class Layout:
+    """Every slot of the [B, L] grid counts as a token, so all shapes are known in advance.
 
-    def __init__(self, mask: tf.Tensor) -> None:
+    `first` is the position of the first column: the number of tokens that a cache holds.
+    """
+
+    def __init__(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> None:
         self.mask = ops.cast(mask, "bool")  # [B, L], false at padding
         self.batch_size, self.length = ops.shape(self.mask)
+        self.end = first + self.length  # all positions are below it
+        self._row_positions = ops.tile(first + ops.arange(self.length)[None], (self.batch_size, 1))
 
     def from_rows(self, rows: tf.Tensor) -> tf.Tensor:
         """[B, L, ...] to [T, ...]."""
@@ -41,18 +47,36 @@ class PaddedLayout:
 
     def row_positions(self) -> tf.Tensor:
         """[B, L]: each slot's place in its sequence."""
-        return ops.tile(ops.arange(self.length)[None], (self.batch_size, 1))
+        return self._row_positions
+
+    def last_positions(self) -> tf.Tensor:
+        """[B, 1]: the place of each sequence's last real token."""
+        return ops.max(ops.where(self.mask, self.row_positions(), 0), axis=1, keepdims=True)
+
+    def attention_mask(self, to_layout: "Layout", is_causal: bool = False) -> tf.Tensor:
+        """[B, L or 1, to L]: true where a token of this layout may look at one of the other."""
+        mask = to_layout.mask[:, None, :]
+        if is_causal:
+            mask &= to_layout.row_positions()[:, None, :] <= self.row_positions()[:, :, None]
+        return mask
+
+    def select(self, token_numbers: tf.Tensor, grid: "Layout") -> "Layout":
+        """The layout of some of the tokens, which lie as in `grid` but keep their positions."""
+        selection = copy.copy(grid)
+        selection.end = self.end
+        selection._row_positions = grid.to_rows(tf.gather(self.positions(), token_numbers))
+        return selection
 
     def token_at(self, positions: tf.Tensor) -> tf.Tensor:
         """For [B, P] places in the sequences, the [B, P] numbers of the tokens there."""
         return ops.arange(self.batch_size)[:, None] * self.length + ops.cast(positions, "int32")
 
 
-class UnpaddedLayout(PaddedLayout):
+class UnpaddedLayout(Layout):
     """Only real tokens count, which spares every layer but attention the work on padding."""
 
-    def __init__(self, mask: tf.Tensor) -> None:
-        super().__init__(mask)
+    def __init__(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> None:
+        super().__init__(mask, first)
         # The first slot always counts: heads read it, even in a row that only fills a batch.
         self._is_token = tf.reshape(self.mask | (tf.range(self.length) == 0), [-1])  # [B * L]
         self._slot_of_token = tf.cast(tf.where(self._is_token)[:, 0], tf.int32)  # [T]
@@ -109,4 +133,4 @@ class UnpaddedLayout(PaddedLayout):
         return self._head_indices[heads]
 
 
-Layout = PaddedLayout
+PaddedLayout = Layout

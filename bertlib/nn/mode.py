@@ -6,7 +6,7 @@ from collections.abc import Callable
 from bertlib.frameworks import tf
 from bertlib.nn import compiled_rows
 from bertlib.nn.dropout import dropout
-from bertlib.nn.layout import Layout, PaddedLayout, UnpaddedLayout
+from bertlib.nn.layout import Layout, UnpaddedLayout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,8 +17,8 @@ class Mode:
     cache: dict[str, tuple[tf.Tensor, tf.Tensor]] | None = None  # keys and values, [B, N, L, D]
     attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
 
-    def layout(self, mask: tf.Tensor) -> Layout:
-        return UnpaddedLayout(mask) if self.unpadded else PaddedLayout(mask)
+    def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
+        return (UnpaddedLayout if self.unpadded else Layout)(mask, first)
 
     def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
         return dropout(values, rate or 0.0, self.dropout_key, site)
