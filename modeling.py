@@ -23,13 +23,35 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.io import files
-from bertlib.nn import pretrained
-from bertlib.nn.dropout import make_key
+from bertlib.nn import pretrained, v1
+from bertlib.nn.dropout import fresh_key, seed_generator
+from bertlib.nn.functions import (
+    assert_rank,
+    create_attention_mask_from_input_mask,
+    create_causal_mask,
+    dropout,
+    get_assignment_map_from_checkpoint,
+    get_shape_list,
+    layer_norm,
+    layer_norm_and_dropout,
+    reshape_from_matrix,
+    reshape_to_matrix,
+)
 from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
 from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
-from bertlib.nn.model_inputs import read_inputs
+from bertlib.nn.model_inputs import as_tokens, check_length, read_inputs
 from bertlib.storage import config_checks, huggingface
+
+__all__ = [
+    "AttentionLayer", "Batch", "BertConfig", "BertModel", "EmbeddingLookup",
+    "EmbeddingPostprocessor", "Layout", "Mode", "ResidualOutput", "TransformerLayer",
+    "TransformerModel", "as_encoder", "assert_rank", "attention_layer",
+    "create_attention_mask_from_input_mask", "create_causal_mask", "create_initializer", "dropout",
+    "embedding_lookup", "embedding_postprocessor", "exact_gelu", "gelu", "get_activation",
+    "get_assignment_map_from_checkpoint", "get_shape_list", "layer_norm", "layer_norm_and_dropout",
+    "reshape_from_matrix", "reshape_to_matrix", "sinusoidal_position_encoding", "transformer_model",
+]  # fmt: skip
 
 Batch = Mapping[str, tf.Tensor]
 
@@ -120,30 +142,6 @@ def create_initializer(initializer_range: float = 0.02) -> keras.Initializer:
     return FreshTruncatedNormal(stddev=initializer_range)
 
 
-def get_shape_list(
-    tensor: tf.Tensor, expected_rank: int | list[int] | None = None, name: str | None = None
-) -> list:
-    """A tensor's dimensions: ints where they are known, and scalar tensors elsewhere."""
-    ranks = [expected_rank] if isinstance(expected_rank, int) else expected_rank
-    if ranks is not None and len(tensor.shape) not in ranks:
-        raise UserError(
-            f"{name or 'The tensor'} has the shape {tensor.shape}, not the rank {expected_rank}."
-        )
-    return list(ops.shape(tensor))
-
-
-def create_attention_mask_from_input_mask(from_tensor: tf.Tensor, to_mask: tf.Tensor) -> tf.Tensor:
-    """[B, queries, keys]: 1 where a query may look at a key."""
-    queries = get_shape_list(from_tensor, [2, 3], "from_tensor")[1]
-    return ops.tile(ops.cast(to_mask, "float32")[:, None, :], (1, queries, 1))
-
-
-def create_causal_mask(from_positions: tf.Tensor, to_mask: tf.Tensor) -> tf.Tensor:
-    """[B, queries, keys]: true at the real keys up to each query's position, and at no later."""
-    to_positions = ops.arange(ops.shape(to_mask)[1], dtype="int32")
-    return ops.cast(to_mask, "bool")[:, None, :] & (to_positions <= from_positions[:, :, None])
-
-
 def sinusoidal_position_encoding(length: int | tf.Tensor, width: int) -> tf.Tensor:
     """[length, width]: columns 2i and 2i+1 are the sine and cosine of row / 10000^(2i/width)."""
     pair, is_cosine = np.divmod(np.arange(width), 2)
@@ -170,8 +168,7 @@ class EmbeddingLookup(ScopedLayer):
         self.table = self.new_weight("word_embeddings", shape, create_initializer(spread))
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        words = tf.gather(self.table.value, ids)  # ops.take would wrap a negative id
-        return self.cast(words * self.scale)
+        return self.cast(self.look_up(self.table, ids) * self.scale)
 
 
 class EmbeddingPostprocessor(ScopedLayer):
@@ -181,9 +178,11 @@ class EmbeddingPostprocessor(ScopedLayer):
         super().__init__(scope, name="embedding_postprocessor")
         spread, self.scale = _spread_and_scale(config)
         width, initializer = config.hidden_size, create_initializer(spread)
-        self.segment_table = self.new_weight(
-            "token_type_embeddings", (config.type_vocab_size, width), initializer
-        )
+        self.has_segments = config.type_vocab_size > 0
+        if self.has_segments:
+            self.segment_table = self.new_weight(
+                "token_type_embeddings", (config.type_vocab_size, width), initializer
+            )
         self.position_type = config.position_embedding_type
         if self.position_type == "absolute":
             self.position_table = self.new_weight(
@@ -195,12 +194,13 @@ class EmbeddingPostprocessor(ScopedLayer):
     def call(
         self, words: tf.Tensor, segment_ids: tf.Tensor, *, layout: Layout, mode: Mode
     ) -> tf.Tensor:
-        segments = tf.gather(self.segment_table.value, segment_ids) * self.scale
-        summed = ops.cast(words, "float32") + segments
+        summed = ops.cast(words, "float32")
+        if self.has_segments:
+            summed += self.look_up(self.segment_table, segment_ids) * self.scale
         if self.position_type == "absolute":
-            summed += tf.gather(self.position_table.value, layout.positions())
+            summed += self.look_up(self.position_table, layout.positions())
         elif self.position_type == "sinusoidal":
-            table = sinusoidal_position_encoding(layout.end, words.shape[-1])
+            table = sinusoidal_position_encoding(layout.end, int(words.shape[-1]))
             summed += tf.gather(table, layout.positions())
         return mode.dropout(self.norm(summed), self.dropout_rate, self.scope)
 
@@ -208,13 +208,15 @@ class EmbeddingPostprocessor(ScopedLayer):
 class AttentionLayer(ScopedLayer):
     """Multi-head attention: each query takes a weighted mean of the values that it may see."""
 
-    def __init__(self, config: BertConfig, scope: str) -> None:
+    def __init__(
+        self, config: BertConfig, scope: str, input_widths: tuple[int, int] | None = None
+    ) -> None:
         super().__init__(scope)
-        shape = (config.hidden_size, config.hidden_size)
-        initializer = create_initializer(config.initializer_range)
-        self.query = Dense(f"{scope}/query", shape, initializer)
-        self.key = Dense(f"{scope}/key", shape, initializer)
-        self.value = Dense(f"{scope}/value", shape, initializer)
+        width, initializer = config.hidden_size, create_initializer(config.initializer_range)
+        from_width, to_width = input_widths or (width, width)
+        self.query = Dense(f"{scope}/query", (from_width, width), initializer)
+        self.key = Dense(f"{scope}/key", (to_width, width), initializer)
+        self.value = Dense(f"{scope}/value", (to_width, width), initializer)
         self.heads = config.num_attention_heads
         self.scale = 1 / math.sqrt(config.hidden_size // self.heads)
         self.dropout_rate = config.attention_probs_dropout_prob
@@ -333,7 +335,8 @@ class BertModel(pretrained.PretrainedModel):
     """The encoder and its pooler.
 
     Call it on a dict of `input_ids` and, optionally, `input_mask` and `segment_ids`, each [B, L].
-    Or, as in the original, give the inputs to the constructor and use the getters.
+    Or, as in the original, give the inputs to the constructor and use the getters, or the
+    attributes of the same names. That works in a `tf.compat.v1` graph too.
     `use_one_hot_embeddings` is accepted and changes nothing.
     """
 
@@ -353,33 +356,28 @@ class BertModel(pretrained.PretrainedModel):
             config.to_dict() if isinstance(config, BertConfig) else config
         )
         config.check("The config")
-        self.config, self.scope = config, scope or "bert"
-        self.embedding_lookup = EmbeddingLookup(config, f"{self.scope}/embeddings")
-        self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{self.scope}/embeddings")
-        self.transformer_model = TransformerModel(config, f"{self.scope}/encoder")
-        self.pooler = Dense(
-            f"{self.scope}/pooler/dense",
-            (config.hidden_size, config.hidden_size),
-            create_initializer(config.initializer_range),
-            ops.tanh,
-        )
-        self.dropout_seeds = keras.random.SeedGenerator()
+        self.config = config
+        with v1.model_scope(scope, "bert") as scope:
+            self.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
+            self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
+            self.transformer_model = TransformerModel(config, f"{scope}/encoder")
+            self.pooler = Dense(
+                f"{scope}/pooler/dense",
+                (config.hidden_size, config.hidden_size),
+                create_initializer(config.initializer_range),
+                ops.tanh,
+            )
+        self.scope, self.dropout_seeds = scope, seed_generator()
         self.finish_building()
 
-        outputs = None
-        if input_ids is not None:
-            given = {
-                "input_ids": input_ids,
-                "input_mask": input_mask,
-                "segment_ids": token_type_ids,
-            }
-            inputs = {
-                name: ids if hasattr(ids, "shape") else ops.convert_to_tensor(ids)
-                for name, ids in given.items()
-                if ids is not None
-            }
-            outputs = self(inputs, training=is_training)
-        self._given_outputs = lambda: outputs  # out of sight of Keras, which would try to save them
+        given = {"input_ids": input_ids, "input_mask": input_mask, "segment_ids": token_type_ids}
+        given = {
+            name: ids if hasattr(ids, "shape") else ops.convert_to_tensor(ids)
+            for name, ids in given.items()
+            if ids is not None
+        }
+        self._call_on_given = lambda: {} if input_ids is None else self(given, training=is_training)
+        self._keep_given_outputs()
 
     def call(self, inputs: Batch, training: bool = False) -> dict[str, Any]:
         mode = self.keras_mode(training)
@@ -431,7 +429,7 @@ class BertModel(pretrained.PretrainedModel):
 
     def keras_mode(self, training: bool | None) -> Mode:
         """The mode for a call from Keras, where each training call draws a new dropout key."""
-        return Mode(dropout_key=make_key(self.dropout_seeds.next()) if training else None)
+        return Mode(dropout_key=fresh_key(self.dropout_seeds) if training else None)
 
     def freeze(self, layer_count: int) -> None:
         """Keeps the lowest `layer_count` layers, and the embeddings under them, fixed."""
@@ -468,11 +466,21 @@ class BertModel(pretrained.PretrainedModel):
     def get_embedding_table(self) -> tf.Variable:
         return self.embedding_lookup.table.value
 
+    embedding_table = property(get_embedding_table)
+
+    def _keep_given_outputs(self) -> None:
+        self.__dict__.update(self._call_on_given())  # past Keras, which would try to save them
+
     def _given_output(self, name: str) -> Any:
-        outputs = self._given_outputs()
-        if outputs is None:
+        if name not in vars(self):
             raise UserError(f"This model was made without input_ids. Use model(inputs)[{name!r}].")
-        return outputs[name]
+        return vars(self)[name]
+
+    def load_stored(self, stored: Any, unfit: frozenset[str]) -> list[str]:
+        fresh = super().load_stored(stored, unfit)
+        if not v1.in_graph():  # the constructor's outputs came from random weights
+            self._keep_given_outputs()
+        return fresh
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"scope": self.scope}
@@ -481,3 +489,135 @@ class BertModel(pretrained.PretrainedModel):
 def as_encoder(config: BertConfig | Mapping[str, Any] | BertModel) -> BertModel:
     """What a head is built on: a fresh encoder, or a given one, which heads then share."""
     return config if isinstance(config, BertModel) else BertModel(config)
+
+
+# BERT ends here. What follows are its layers as the original's functions, on [B, L, H]. Each call
+# gets its variables from the current `tf.compat.v1` variable scope, and always applies its dropout.
+
+
+def embedding_lookup(
+    input_ids: tf.Tensor,
+    vocab_size: int,
+    embedding_size: int = 128,
+    initializer_range: float = 0.02,
+    word_embedding_name: str = "word_embeddings",
+    use_one_hot_embeddings: bool = False,
+) -> tuple[tf.Tensor, tf.Variable]:
+    """The vectors of ids [B, L], and the table. For ids [B, L, K], K vectors lie side by side."""
+    config = BertConfig(vocab_size, embedding_size, initializer_range=initializer_range)
+    with v1.naming({"word_embeddings": word_embedding_name}):
+        layer = EmbeddingLookup(config, "")
+    vectors = layer(tf.convert_to_tensor(input_ids))
+    if len(vectors.shape) > 3:
+        *rows, count, _ = get_shape_list(vectors)
+        vectors = tf.reshape(vectors, [*rows, count * embedding_size])
+    return vectors, layer.table.value
+
+
+def embedding_postprocessor(
+    input_tensor: tf.Tensor,
+    use_token_type: bool = False,
+    token_type_ids: tf.Tensor | None = None,
+    token_type_vocab_size: int = 16,
+    token_type_embedding_name: str = "token_type_embeddings",
+    use_position_embeddings: bool = True,
+    position_embedding_name: str = "position_embeddings",
+    initializer_range: float = 0.02,
+    max_position_embeddings: int = 512,
+    dropout_prob: float = 0.1,
+) -> tf.Tensor:
+    """Adds the vectors of segments and positions. Layer norm and dropout follow."""
+    words, layout, width = as_tokens(input_tensor, "input_tensor")
+    if use_token_type and token_type_ids is None:
+        raise UserError("use_token_type needs token_type_ids.")
+    config = BertConfig(
+        vocab_size=1,
+        hidden_size=width,
+        hidden_dropout_prob=dropout_prob,
+        max_position_embeddings=max_position_embeddings,
+        type_vocab_size=token_type_vocab_size if use_token_type else 0,
+        initializer_range=initializer_range,
+        position_embedding_type="absolute" if use_position_embeddings else "none",
+    )
+    check_length(layout.mask, config.length_limit(), "input_tensor")
+    names = {
+        "token_type_embeddings": token_type_embedding_name,
+        "position_embeddings": position_embedding_name,
+        "LayerNorm": v1.unused_scope("LayerNorm"),
+    }
+    with v1.naming(names):
+        layer = EmbeddingPostprocessor(config, "")
+    segment_ids = tf.reshape(token_type_ids, [-1]) if use_token_type else None
+    mode = Mode(dropout_key=fresh_key())
+    return layout.to_rows(layer(words, segment_ids, layout=layout, mode=mode))
+
+
+def attention_layer(
+    from_tensor: tf.Tensor,
+    to_tensor: tf.Tensor,
+    attention_mask: tf.Tensor | None = None,
+    num_attention_heads: int = 1,
+    size_per_head: int = 512,
+    query_act: Callable | None = None,
+    key_act: Callable | None = None,
+    value_act: Callable | None = None,
+    attention_probs_dropout_prob: float = 0.0,
+    initializer_range: float = 0.02,
+    do_return_2d_tensor: bool = False,
+    batch_size: int | None = None,
+    from_seq_length: int | None = None,
+    to_seq_length: int | None = None,
+) -> tf.Tensor:
+    """[B, from L, N * D], with no output projection. Inputs as matrices need the three sizes."""
+    asking, from_layout, from_width = as_tokens(
+        from_tensor, "from_tensor", batch_size, from_seq_length
+    )
+    seen, to_layout, to_width = as_tokens(to_tensor, "to_tensor", batch_size, to_seq_length)
+    config = BertConfig(
+        vocab_size=1,
+        hidden_size=num_attention_heads * size_per_head,
+        num_attention_heads=num_attention_heads,
+        attention_probs_dropout_prob=attention_probs_dropout_prob,
+        initializer_range=initializer_range,
+    )
+    with v1.naming():
+        layer = AttentionLayer(config, "", (from_width, to_width))
+    layer.query.activation, layer.key.activation = query_act, key_act
+    layer.value.activation = value_act
+    mask = from_layout.attention_mask(to_layout) if attention_mask is None else attention_mask
+    mask, mode = tf.convert_to_tensor(mask), Mode(dropout_key=fresh_key())
+    context = layer(asking, seen, mask, from_layout=from_layout, to_layout=to_layout, mode=mode)
+    return context if do_return_2d_tensor else from_layout.to_rows(context)
+
+
+def transformer_model(
+    input_tensor: tf.Tensor,
+    attention_mask: tf.Tensor | None = None,
+    hidden_size: int = 768,
+    num_hidden_layers: int = 12,
+    num_attention_heads: int = 12,
+    intermediate_size: int = 3072,
+    intermediate_act_fn: Any = gelu,
+    hidden_dropout_prob: float = 0.1,
+    attention_probs_dropout_prob: float = 0.1,
+    initializer_range: float = 0.02,
+    do_return_all_layers: bool = False,
+) -> tf.Tensor | list[tf.Tensor]:
+    """The last layer's output [B, L, H], or a list of every layer's. The mask is [B, L, L]."""
+    tokens, layout, width = as_tokens(input_tensor, "input_tensor")
+    if width != hidden_size:
+        raise UserError(f"input_tensor has the width {width}, but hidden_size is {hidden_size}.")
+    config = BertConfig(
+        1, hidden_size, num_hidden_layers, num_attention_heads, intermediate_size,
+        intermediate_act_fn, hidden_dropout_prob, attention_probs_dropout_prob,
+        initializer_range=initializer_range,
+    )  # fmt: skip
+    config.check("transformer_model")
+    with v1.naming():
+        stack = TransformerModel(config, "").stack
+    mask = layout.attention_mask(layout) if attention_mask is None else attention_mask
+    mask, mode, outputs = tf.convert_to_tensor(mask), Mode(dropout_key=fresh_key()), []
+    for layer in stack:
+        tokens = layer(tokens, tokens, mask, from_layout=layout, to_layout=layout, mode=mode)
+        outputs.append(layout.to_rows(tokens))
+    return outputs if do_return_all_layers else outputs[-1]

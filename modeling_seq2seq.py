@@ -13,7 +13,7 @@ import modeling
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import search
-from bertlib.nn.dropout import make_key
+from bertlib.nn.dropout import fresh_key, seed_generator
 from bertlib.nn.layers import ScopedLayer
 from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
@@ -22,6 +22,8 @@ from bertlib.nn.model_inputs import read_inputs
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage import config_checks
 from bertlib.tasks.generation import decoder_steps
+
+__all__ = ["DecoderLayer", "Generator", "Seq2SeqConfig", "Seq2SeqModel", "SharedEmbedding"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -133,11 +135,11 @@ class Seq2SeqModel(TaskModel):
             DecoderLayer(config, f"transformer/decoder/layer_{index}")
             for index in range(config.num_decoder_layers)
         ]
-        self.dropout_seeds = keras.random.SeedGenerator()
+        self.dropout_seeds = seed_generator()
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
-        mode = Mode(dropout_key=make_key(self.dropout_seeds.next()) if training else None)
+        mode = Mode(dropout_key=fresh_key(self.dropout_seeds) if training else None)
         logits, layout = self.logits(inputs, mode)
         return layout.to_rows(logits)
 

@@ -1,17 +1,58 @@
 """The original's optimizer: Adam without bias correction, weight decay, clipping and schedule."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
+from bertlib.nn import v1
 from bertlib.nn.layers import checkpoint_name
 
+__all__ = [
+    "AdamWeightDecayOptimizer",
+    "WarmupInverseSqrtDecay",
+    "WarmupLinearDecay",
+    "create_optimizer",
+    "create_seq2seq_optimizer",
+]
 
+
+def _create_train_op(
+    loss: tf.Tensor,
+    init_lr: float,
+    num_train_steps: int,
+    num_warmup_steps: int | None,
+    use_tpu: bool = False,
+) -> tf.Operation:
+    if not v1.in_graph():
+        raise UserError(
+            "create_optimizer(loss, ...) needs a tf.compat.v1 graph. Outside one, leave out "
+            "loss and use_tpu, and you get a Keras optimizer."
+        )
+    optimizer = create_optimizer(init_lr, num_train_steps, num_warmup_steps)
+    step = tf.compat.v1.train.get_or_create_global_step()
+    variables = tf.compat.v1.trainable_variables()
+    pairs = zip(tf.gradients(loss, variables), variables, strict=True)
+    used = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+    gradients = optimizer.clip([tf.convert_to_tensor(gradient) for gradient, _ in used])
+    if use_tpu:
+        gradients = [tf.compat.v1.tpu.cross_replica_sum(gradient) for gradient in gradients]
+    update = optimizer.apply_gradients(zip(gradients, (v for _, v in used), strict=True), step)
+    with tf.control_dependencies([update]):
+        return tf.group(step.assign_add(1))
+
+
+@v1.also_accepts(_create_train_op)
 def create_optimizer(
     init_lr: float, num_train_steps: int, num_warmup_steps: int | None
 ) -> "AdamWeightDecayOptimizer":
-    """The whole recipe with which BERT is pre-trained and fine-tuned."""
+    """The whole recipe with which BERT is pre-trained and fine-tuned.
+
+    In a `tf.compat.v1` graph, `create_optimizer(loss, init_lr, num_train_steps, num_warmup_steps,
+    use_tpu)` gives the op that trains for one step and advances the global step.
+    """
     return AdamWeightDecayOptimizer(
         WarmupLinearDecay(init_lr, num_train_steps, num_warmup_steps or 0),
         weight_decay_rate=0.01,
@@ -90,7 +131,12 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         if isinstance(learning_rate, int):
             learning_rate = float(learning_rate)
-        super().__init__(learning_rate=learning_rate, name=name, **kwargs)
+        if v1.in_graph() and not callable(learning_rate):
+            rate = learning_rate  # a number, or a tensor that holds the program's own schedule
+            learning_rate = lambda _step=None: rate  # noqa: E731
+        # A Saver would look for Keras's count of steps in checkpoints, so it goes elsewhere.
+        with tf.Graph().as_default() if v1.in_graph() else contextlib.nullcontext():
+            super().__init__(learning_rate=learning_rate, name=name, **kwargs)
         self.weight_decay_rate = weight_decay_rate
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.decay_exclusions = list(exclude_from_weight_decay or [])
@@ -111,7 +157,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         self._decays = [self._is_decayed(variable) for variable in variables]
 
     def _is_decayed(self, variable: keras.Variable) -> bool:
-        name = checkpoint_name(variable)
+        name = checkpoint_name(variable).removesuffix(":0")
         return not any(re.search(pattern, name) for pattern in self.decay_exclusions)
 
     def moments(self, variable: keras.Variable) -> tuple[keras.Variable, keras.Variable]:
@@ -127,6 +173,18 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         step: tf.Tensor | None = None,  # updates done so far; by default as Keras has counted them
     ) -> None:
         mean, square = self.moments(variable)
+        is_decayed = self._decays[self._get_variable_index(variable)]
+        new_mean, new_square, update = self._adam(
+            gradient, variable, mean, square, is_decayed, step
+        )
+        self.assign(mean, new_mean)
+        self.assign(square, new_square)
+        self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * update)
+
+    def _adam(
+        self, gradient: tf.Tensor, variable: Any, mean: Any, square: Any, decays: bool, step: Any
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The new moments, and the update at a learning rate of 1."""
         gradient = ops.cast(gradient, variable.dtype)
         new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient
         new_square = self.beta_2 * square + (1 - self.beta_2) * ops.square(gradient)
@@ -134,11 +192,32 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         if self.bias_correction:
             count = ops.cast(self.iterations if step is None else step, variable.dtype) + 1
             update *= ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
-        if self.weight_decay_rate and self._decays[self._get_variable_index(variable)]:
+        if self.weight_decay_rate and decays:
             update += self.weight_decay_rate * variable
-        self.assign(mean, new_mean)
-        self.assign(square, new_square)
-        self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * update)
+        return new_mean, new_square, update
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        """In a `tf.compat.v1` graph this gives an op. It leaves `global_step` as it is."""
+        if not v1.in_graph():
+            return super().apply_gradients(grads_and_vars)
+        if global_step is None:
+            global_step = tf.compat.v1.train.get_global_step()
+        rate = self.schedule(global_step)
+        updates: list[tf.Tensor] = []
+        for gradient, variable in grads_and_vars:
+            if gradient is None or variable is None:
+                continue
+            variable = variable.value if isinstance(variable, keras.Variable) else variable
+            mean, square = v1.get_slot(variable, "adam_m"), v1.get_slot(variable, "adam_v")
+            gradient, value = tf.convert_to_tensor(gradient), tf.identity(variable)
+            new_mean, new_square, update = self._adam(
+                gradient, value, mean, square, self._is_decayed(variable), global_step
+            )
+            change = tf.cast(rate, update.dtype) * update
+            updates += mean.assign(new_mean), square.assign(new_square), variable.assign_sub(change)
+        return tf.group(updates, name=name)
 
     def clip(self, gradients: list[tf.Tensor], norm: tf.Tensor | None = None) -> list[tf.Tensor]:
         if self.max_gradient_norm is None:

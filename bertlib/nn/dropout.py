@@ -2,7 +2,8 @@
 
 import zlib
 
-from bertlib.frameworks import tf
+from bertlib.frameworks import keras, tf
+from bertlib.nn import v1
 
 _LEVELS = 1 << 16
 
@@ -14,6 +15,18 @@ def make_key(seed: tf.Tensor, *numbers: tf.Tensor | int) -> tf.Tensor:
     for number in (*numbers, context.replica_id_in_sync_group if context else 0):
         key = tf.random.fold_in(key, tf.cast(number, tf.int32))
     return key
+
+
+def seed_generator() -> keras.random.SeedGenerator | None:
+    """None in a graph, where a Saver would look for the generator's state in checkpoints."""
+    return None if v1.in_graph() else keras.random.SeedGenerator()
+
+
+def fresh_key(seeds: keras.random.SeedGenerator | None = None) -> tf.Tensor:
+    """Another key at each call, and at each run of a graph."""
+    if seeds is None:
+        return make_key(tf.random.uniform([2], 0, tf.int32.max, tf.int32))
+    return make_key(seeds.next())
 
 
 def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) -> tf.Tensor:

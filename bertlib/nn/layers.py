@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bertlib.frameworks import keras, ops, tf
+from bertlib.nn import v1
 from bertlib.nn.mode import PLAIN, Mode
 
 
@@ -11,15 +12,25 @@ class ScopedLayer(keras.layers.Layer):
     """A layer under a scope such as "bert/pooler/dense". It makes its weights at once."""
 
     def __init__(self, scope: str, name: str | None = None) -> None:
-        super().__init__(name=name or scope.replace("/", "_") or "output")  # Keras forbids "/"
+        name = name or scope.strip("/").replace("/", "_") or "output"  # Keras forbids "/"
+        super().__init__(name=name)
         self.scope = scope
         self.built = True
 
     def new_weight(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
-        weight = self.add_weight(shape, initializer, "float32", autocast=False, name=name)
-        # Keras's own variable paths change between releases.
-        weight.checkpoint_name = f"{self.scope}/{name}".lstrip("/")
+        path = f"{self.scope}/{name}".lstrip("/")
+        if v1.is_active():
+            weight = v1.get_weight(path, shape, initializer)  # tracked once it is an attribute
+        else:
+            weight = self.add_weight(shape, initializer, "float32", autocast=False, name=name)
+        weight.checkpoint_name = path  # Keras's own variable paths change between releases
         return weight
+
+    def look_up(self, table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:
+        """A table's rows. ops.take would wrap a negative id."""
+        # A sparse gradient repeats rows, which falsifies the norm in a program's own clipping.
+        # In a graph, the product makes it dense.
+        return tf.gather(table.value * 1.0 if v1.in_graph() else table.value, ids)
 
     def cast(self, values: tf.Tensor) -> tf.Tensor:
         """Weights are stored in float32, and computed with in the layer's precision."""
@@ -31,6 +42,8 @@ class FreshTruncatedNormal(keras.initializers.TruncatedNormal):
     """One Keras initializer repeats its values, which would make query and key equal."""
 
     def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
+        if v1.in_graph():  # there the graph's seed decides
+            return tf.random.truncated_normal(shape, self.mean, self.stddev, dtype or "float32")
         return keras.initializers.TruncatedNormal(self.mean, self.stddev)(shape, dtype)
 
 
