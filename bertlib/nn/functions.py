@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from bertlib import console
 from bertlib.errors import UserError
 from bertlib.frameworks import ops, tf
 from bertlib.io import files
@@ -82,5 +83,10 @@ def get_assignment_map_from_checkpoint(
         getattr(variable, "checkpoint_name", variable.name).partition(":")[0] for variable in tvars
     }
     names = [name for name, _ in tf.train.list_variables(init_checkpoint) if name in wanted]
+    if not names:
+        console.warn(
+            f"None of the {len(wanted)} variables is in {init_checkpoint} under its own name, so "
+            "this map loads nothing. Build the model in a graph, under the checkpoint's scope."
+        )
     found = {name + suffix: 1 for name in names for suffix in ("", ":0")}
     return {name: name for name in names}, found

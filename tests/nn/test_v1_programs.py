@@ -167,6 +167,12 @@ def test_further_models_get_scopes_of_their_own(session):
     assert tables == {f"{scope}/embeddings/word_embeddings" for scope in scopes}
 
 
+def test_a_map_that_loads_nothing_is_reported(session, capsys):
+    modeling.BertModel(SMALL, False, IDS, scope="other")
+    maps = modeling.get_assignment_map_from_checkpoint(v1.trainable_variables(), CHECKPOINT)
+    assert maps == ({}, {}) and "Warning: None of the 23 variables" in capsys.readouterr().err
+
+
 def from_pretrained():
     return modeling.BertModel.from_pretrained(
         MICRO, input_ids=IDS, input_mask=MASK, token_type_ids=SEGMENTS
