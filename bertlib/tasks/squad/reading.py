@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from bertlib import console
 from bertlib.errors import UserError, listed, quoted
 from bertlib.io import files, text_files
+from bertlib.tables import object_tables
 
 _JSON_SPACE = re.compile(r"\s*")
 _KINDS = {list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
@@ -166,7 +167,12 @@ def _questions(
 
 
 def _json_values(path: files.Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """The one value of a JSON file, or those of JSON Lines, with their places."""
+    """The one value of a JSON file, or the rows of JSON Lines or Parquet, with their places."""
+    if str(path).lower().endswith(".parquet"):
+        table = object_tables.Parquet(str(path))
+        for number, cells in table.nested_rows(range(table.width)):
+            yield table.place(number), dict(zip(table.names, cells, strict=True))
+        return
     text, decoder = text_files.read_text(path, encoding=encoding), json.JSONDecoder()
     start, end, line = 0, 0, 1
     while (following := _JSON_SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]

@@ -5,6 +5,7 @@ import random
 import re
 
 import numpy as np
+import pandas
 import pytest
 from helpers import MICRO
 
@@ -103,6 +104,14 @@ def test_questions_may_be_rows(text, is_training):
         ("1", CONTEXT, (("sunrise", 40),), False),
         ("2", CONTEXT, (), True),
     ]
+
+
+def test_rows_may_be_in_parquet(tmp_path):
+    pandas.DataFrame(ROWS).to_parquet(tmp_path / "train.parquet")
+    found = read_squad_examples(tmp_path / "train.parquet", True, True)
+    assert [(e.qas_id, e.context, e.answers, e.is_impossible) for e in found] == read(
+        lines(ROWS), True, True
+    )
 
 
 def test_empty_lists_mean_no_answer_only_in_version_2():
