@@ -51,13 +51,12 @@ class ShardFolder:
             f"Another run is writing the shards of {self.output}. Wait for it, or choose another "
             "--output_file."
         )
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                lock.held(os.path.join(self._folder, f".{self._name}.lock"), refusal)
-            )
+        with lock.held(os.path.join(self._folder, f".{self._name}.lock"), refusal):
             self._tidy()
-            stack.callback(self._tidy)
-            yield
+            try:
+                yield
+            finally:
+                self._tidy()
 
     def require_same(self, settings: Mapping[str, Any]) -> None:
         """Refuses to go on if there are shards that these settings would not have made."""
