@@ -22,42 +22,57 @@ from tqdm import tqdm
 import modeling
 import tokenization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
+from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
-from bertlib.features import text_rows
-from bertlib.features.text_rows import Row
-from bertlib.frameworks import tf
-from bertlib.inference.forward import RowRunner
+from bertlib.features.sequences import Sequences, split_pair
+from bertlib.inference import batching
+from bertlib.inference.forward import Forward
 from bertlib.io import files, line_groups, output_paths, result_files
 from bertlib.io.line_tally import LineTally
-from bertlib.nn.layers import by_checkpoint_name
-from bertlib.nn.shapes import Shapes
-from bertlib.storage import weights
-from bertlib.storage.model_choice import ModelChoice
+from bertlib.nn.pretrained import load_model
+from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
 from bertlib.tasks.embedding import vectors
-from bertlib.training import devices as cluster
+from bertlib.training import devices
+
+__all__ = ["Settings", "define_flags", "main", "run"]
 
 _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)
 
 
+class Settings(LengthSettings, devices.DeviceSettings, EncodingSettings):
+    input_file: str | None = setting(None, "A text or 'A ||| B' a line; - for standard input.")
+    output_file: str | None = setting(
+        None, "JSON Lines, or .npy with --pooling; - for standard output."
+    )
+    layers: str | None = setting(
+        None,
+        "Layers to write, with commas between: 0 is the first, -1 the last. By default "
+        "-1,-2,-3,-4, and with --pooling -1.",
+    )
+    pooling: str | None = setting(None, f"One vector a line: {', '.join(vectors.POOLINGS)}.")
+    embedding_table_file: str | None = setting(None, "Write the word embeddings to this .npy file.")
+    batch_size: int = setting(32, "Full-length lines computed at once.")
+    use_one_hot_embeddings: bool = setting(False, "Accepted for old scripts, and without effect.")
+
+
 def _feature_lines(
-    groups: Iterable[list[Row]],
-    runner: RowRunner,
-    tokenizer: tokenization.FullTokenizer,
+    groups: Iterable[Sequences],
+    forward: Forward,
+    tokenizer: tokenization.Tokenizer,
     layers: list[int],
     batch_size: int,
 ) -> Iterator[dict[str, Any]]:
-    """The original's JSON object for each row."""
+    """The original's JSON object for each row. They are large, so rows run in their own order."""
     line_numbers = itertools.count()
     for group in groups:
-        for start in range(0, len(group), batch_size):
-            rows = group[start : start + batch_size]
-            for row, padded in zip(rows, runner.one_batch(rows), strict=True):
+        for rows in np.split(np.arange(len(group)), range(batch_size, len(group), batch_size)):
+            for row, padded in zip(rows, forward(group.batch(rows))["vectors"], strict=True):
+                tokens = tokenizer.convert_ids_to_tokens(group[row])
                 # A rounded float32 would print with many more digits.
-                values = padded[: len(row.ids)].astype(np.float64).round(_DECIMALS)
-                by_layer = values.reshape(len(row.ids), len(layers), -1).tolist()
-                tokens = tokenizer.convert_ids_to_tokens(row.ids)
+                values = padded[: len(tokens)].astype(np.float64).round(_DECIMALS)
+                by_layer = values.reshape(len(tokens), len(layers), -1).tolist()
                 features = list(map(functools.partial(_token_feature, layers), tokens, by_layer))
                 yield {"linex_index": next(line_numbers), "features": features}
 
@@ -68,51 +83,48 @@ def _token_feature(layers: list[int], token: str, by_layer: list[list[float]]) -
 
 
 def _write_features(
-    flags: command.Flags, choice: ModelChoice, bert: modeling.BertModel, devices: cluster.Cluster
+    settings: Settings, choice: ModelChoice, bert: modeling.BertModel, cluster: devices.Cluster
 ) -> None:
-    vocab_file = choice.require_tokens("[CLS]", "[SEP]", "[UNK]")
-    tokenizer = tokenization.FullTokenizer(vocab_file, choice.casing())
-    layers = _choose_layers(flags, choice.config.num_hidden_layers)
-    given_length = flags.max_seq_length if flags["max_seq_length"].present else None
-    length = choice.length_limit(given_length, flags.max_seq_length)
-    is_tpu = devices.device_type == "TPU"
-    compiles = devices.device_type == "GPU" if flags.jit_compile is None else flags.jit_compile
+    config, tokenizer = choice.config, choice.tokenizer(tokenization.FullTokenizer)
+    layers = _choose_layers(settings, config.num_hidden_layers)
+    given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
+    length = length_limit(config, given_length, settings.max_seq_length)
     function = functools.partial(vectors.token_vectors, bert, layers)
-    if flags.pooling:
-        function = functools.partial(vectors.text_vectors, bert, flags.pooling, layers)
-    shapes = Shapes(length, compiles or is_tpu, is_tpu)
-    runner = RowRunner(function, choice.config, shapes, flags.batch_size, devices)
+    if settings.pooling:
+        function = functools.partial(vectors.text_vectors, bert, settings.pooling, layers)
+    shapes = cluster.shapes(settings, length, bert.HEAD)
+    forward = Forward(function, shapes, settings.batch_size, cluster, config.type_vocab_size)
     truncated = LineTally()
 
-    def groups() -> Iterator[list[Row]]:
+    def groups() -> Iterator[Sequences]:
         with tqdm(unit=" lines", disable=None, leave=False) as progress:
-            for lines in line_groups.read(flags.input_file, flags.encoding):
-                rows = text_rows.encode(list(map(text_rows.split_pair, lines)), tokenizer, length)
-                truncated.add(row.is_truncated for row in rows)
+            for lines in line_groups.read(settings.input_file or "", settings.encoding):
+                rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
+                truncated.add(rows.is_truncated.tolist())
                 yield rows
                 progress.update(len(rows))
 
-    with result_files.open_output(flags.output_file) as file:
-        if flags.pooling:
-            width = len(layers) * choice.config.hidden_size
-            result_files.write_npy(file, map(runner, groups()), width)
+    with result_files.open_output(settings.output_file or "") as file:
+        if settings.pooling:
+            blocks = (batching.outputs_in_order(forward, rows)["vectors"] for rows in groups())
+            result_files.write_npy(file, blocks, len(layers) * config.hidden_size)
         else:
-            lines = _feature_lines(groups(), runner, tokenizer, layers, flags.batch_size)
+            lines = _feature_lines(groups(), forward, tokenizer, layers, settings.batch_size)
             result_files.write_json_lines(file, lines)
     truncated.warn(f"Truncated to {length} tokens", "Raise --max_seq_length, or split them.")
-    console.say(f"Wrote the features of {truncated.lines:,} lines to {flags.output_file}.")
+    console.say(f"Wrote the features of {truncated.lines:,} lines to {settings.output_file}.")
 
 
-def _choose_layers(flags: command.Flags, count: int) -> list[int]:
-    if flags.layers is None:
-        return [-1] if flags.pooling else list(_DEFAULT_LAYERS[:count])
+def _choose_layers(settings: Settings, count: int) -> list[int]:
+    if settings.layers is None:
+        return [-1] if settings.pooling else list(_DEFAULT_LAYERS[:count])
     try:
-        layers = [int(part) for part in flags.layers.split(",")]
+        layers = [int(part) for part in settings.layers.split(",")]
     except ValueError:
         layers = []
     if not layers or not all(-count <= index < count for index in layers):
         raise UserError(
-            f"--layers={flags.layers} does not fit a model of {count} layers. Give numbers from "
+            f"--layers={settings.layers} does not fit a model of {count} layers. Give numbers from "
             f"0 to {count - 1}, or from -1 (the last) to {-count}, with commas between them."
         )
     return layers
@@ -133,83 +145,54 @@ def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertMo
     console.say(f"Wrote {len(tokens):,} word embeddings to {path} and {_tokens_path(path)}.")
 
 
-def _choose_devices(flags: command.Flags) -> cluster.Cluster:
-    """A TPU, or one local device. One process writes the output, so TF_CONFIG plays no part."""
-    if flags.use_tpu:
-        return cluster.connect(flags)
-    device_type = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
-    return cluster.Cluster(tf.distribute.get_strategy(), device_type)
-
-
-def _load_encoder(flags: command.Flags, choice: ModelChoice) -> modeling.BertModel:
-    bert = modeling.BertModel(choice.config, dtype=flags.precision)
-
-    def load(stored: weights.Weights) -> None:
-        if flags.pooling == "pooler":
-            vectors.require_pooler(stored.shapes, choice.record, flags.init_checkpoint)
-        weights.load_into(by_checkpoint_name(bert.weights), stored)
-
-    choice.require_initial().read(load)
-    return bert
-
-
-def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_model_flags(define)
-    shared_flags.define_device_flags(define)
-    flags["init_checkpoint"].help = "The model: a checkpoint, a model's folder, or a hub name."
-    define.text("input_file", None, "A text or 'A ||| B' on each line; - for standard input.")
-    define.text("output_file", None, "JSON Lines, or .npy with --pooling; - for standard output.")
-    define.text("encoding", None, "The input's encoding, if it is not UTF-8 or UTF-16.")
-    define.text(
-        "layers",
-        None,
-        "Layers to write, with commas between: 0 is the first, -1 the last. By default "
-        "-1,-2,-3,-4, and with --pooling -1.",
-    )
-    define.text("pooling", None, f"One vector for each line: {', '.join(vectors.POOLINGS)}.")
-    define.text("embedding_table_file", None, "Write the word embeddings to this .npy file.")
-    define.count("batch_size", 32, "Full-length lines computed at once.")
-    define.switch("use_one_hot_embeddings", False, "Accepted for old scripts, and without effect.")
-
-
-def _check_flags(flags: command.Flags) -> None:
-    command.require(flags, "init_checkpoint")
-    table = flags.embedding_table_file
+def _check(settings: Settings) -> None:
+    require(settings, "init_checkpoint")
+    table = settings.embedding_table_file
     if table and not table.endswith(".npy"):
         raise UserError(f"--embedding_table_file is {table}. Give a name that ends in .npy.")
-    if table and not (flags.input_file or flags.output_file or flags.pooling):
+    if table and not (settings.input_file or settings.output_file or settings.pooling):
         return
-    command.require(flags, "input_file", "output_file")
-    line_groups.require_input(flags.input_file)
+    require(settings, "input_file", "output_file")
+    line_groups.require_input(settings.input_file or "")
+    is_npy = str(settings.output_file).endswith(".npy")
     poolings = ", ".join(vectors.POOLINGS)
-    if flags.pooling not in (None, *vectors.POOLINGS):
-        raise UserError(f"--pooling={flags.pooling} is unknown. Choose one of {poolings}.")
-    if flags.pooling and not flags.output_file.endswith(".npy"):
+    if settings.pooling not in (None, *vectors.POOLINGS):
+        raise UserError(f"--pooling={settings.pooling} is unknown. Choose one of {poolings}.")
+    if settings.pooling and not is_npy:
         raise UserError("--pooling writes a NumPy file. Give an --output_file that ends in .npy.")
-    if flags.output_file.endswith(".npy") and not flags.pooling:
+    if is_npy and not settings.pooling:
         raise UserError(f"A .npy file holds one vector for each line. Give --pooling: {poolings}.")
-    if flags.pooling == "pooler" and flags.layers not in (None, "-1"):
+    if settings.pooling == "pooler" and settings.layers not in (None, "-1"):
         raise UserError("The pooler reads the last layer alone. Leave out --layers.")
 
 
-def run(flags: command.Flags) -> None:
-    _check_flags(flags)
-    choice = ModelChoice(flags, modeling.BertConfig)
-    table = flags.embedding_table_file
-    outputs = [flags.output_file, table, table and _tokens_path(table)]
+def _run(settings: Settings) -> None:
+    _check(settings)
+    choice = ModelChoice(settings, modeling.BertConfig)
+    table = settings.embedding_table_file
+    outputs = [settings.output_file, table, table and _tokens_path(table)]
     output_paths.require_apart(
         [path for path in outputs if path and path not in result_files.STANDARD_OUTPUT],
-        filter(None, [flags.input_file, *choice.model_files()]),
-        "output_file" if flags.output_file else "embedding_table_file",
+        filter(None, [settings.input_file, *choice.model_files()]),
+        "output_file" if settings.output_file else "embedding_table_file",
     )
-    devices = _choose_devices(flags)
-    with devices.strategy.scope():
-        bert = _load_encoder(flags, choice)
-    if flags.input_file:
-        _write_features(flags, choice, bert, devices)
+    cluster, found = devices.one_device(settings), choice.require_initial()
+    if settings.pooling == "pooler":
+        vectors.require_pooler(found)
+    with cluster.strategy.scope():
+        bert = load_model(found, modeling.BertModel, choice.config, dtype=settings.precision).model
+    if settings.input_file:
+        _write_features(settings, choice, bert, cluster)
     if table:
         _write_embedding_table(table, choice, bert)
+
+
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
+
+
+def run(flags: command.Flags) -> None:
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

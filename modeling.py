@@ -23,7 +23,7 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.io import files
-from bertlib.nn import pretrained, v1
+from bertlib.nn import v1
 from bertlib.nn.dropout import fresh_key, seed_generator
 from bertlib.nn.functions import (
     assert_rank,
@@ -37,15 +37,18 @@ from bertlib.nn.functions import (
     reshape_from_matrix,
     reshape_to_matrix,
 )
+from bertlib.nn.head import POOLER, Head
 from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
 from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
 from bertlib.nn.model_inputs import as_tokens, check_length, read_inputs
+from bertlib.nn.pretrained import PretrainedModel
 from bertlib.storage import config_checks, huggingface
 
 __all__ = [
     "AttentionLayer", "Batch", "BertConfig", "BertModel", "EmbeddingLookup",
-    "EmbeddingPostprocessor", "Layout", "Mode", "ResidualOutput", "TransformerLayer",
+    "EmbeddingPostprocessor", "Layout", "Mode", "PretrainedModel", "ResidualOutput",
+    "TransformerLayer",
     "TransformerModel", "as_encoder", "assert_rank", "attention_layer",
     "create_attention_mask_from_input_mask", "create_causal_mask", "create_initializer", "dropout",
     "embedding_lookup", "embedding_postprocessor", "exact_gelu", "gelu", "get_activation",
@@ -331,7 +334,7 @@ class TransformerModel(ScopedLayer):
 
 
 @keras.saving.register_keras_serializable("bert")
-class BertModel(pretrained.PretrainedModel):
+class BertModel(PretrainedModel):
     """The encoder and its pooler.
 
     Call it on a dict of `input_ids` and, optionally, `input_mask` and `segment_ids`, each [B, L].
@@ -339,6 +342,14 @@ class BertModel(pretrained.PretrainedModel):
     attributes of the same names. That works in a `tf.compat.v1` graph too.
     `use_one_hot_embeddings` is accepted and changes nothing.
     """
+
+    HEAD = Head(
+        "encoder",
+        outputs={"sequence_output": "BLH", "pooled_output": "BH"},
+        optional_weights=(POOLER,),
+        optional_outputs=("pooled_output",),
+        hugging_face_class="Model",
+    )
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import search
 from bertlib.nn.dropout import fresh_key, seed_generator
+from bertlib.nn.head import Head
 from bertlib.nn.layers import ScopedLayer
 from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
@@ -118,6 +119,13 @@ class Seq2SeqModel(TaskModel):
     The training loop also gives it `next_ids` [B, L], the tokens that do follow.
     """
 
+    HEAD = Head(
+        "translation",
+        weights=("transformer/decoder/",),
+        inputs={"target_ids": "BL", "target_mask": "BL", "next_ids": "BL"},
+        arguments=("label_smoothing",),
+    )
+
     def __init__(
         self,
         config: Seq2SeqConfig | Mapping[str, Any],
@@ -209,9 +217,6 @@ class Seq2SeqModel(TaskModel):
 
     def head_record(self) -> dict[str, Any]:
         return {"task": "translation"}
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"label_smoothing": self.label_smoothing}
 
 
 def _sum_by_row(values: tf.Tensor, layout: Layout) -> tf.Tensor:

@@ -21,22 +21,55 @@ import modeling
 import optimization
 import tokenization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.features import record_features
-from bertlib.features.sequences import Sequences
+from bertlib.features.sequences import Sequences, require_segments
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching
+from bertlib.inference.forward import Forward
 from bertlib.io import example_encoding, files, tfrecords
+from bertlib.nn.head import Head
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.nn.pretrained import Record
+from bertlib.nn.task_model import LabelledModel, Tensors
 from bertlib.storage.weights import Weights
-from bertlib.tasks.classification import glue, own_data, reports, sources
-from bertlib.tasks.classification.sources import Examples, Source
-from bertlib.training import fine_tuning, runs
+from bertlib.tasks.classification import glue, reports, sources, stored_head
+from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.predicting import TextClassifier
+from bertlib.tasks.classification.sources import Source
+from bertlib.training import devices
+from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.python_data import Data, data_settings
+from bertlib.training.trainer import Trainer, Validation
+
+__all__ = [
+    "BertClassifier",
+    "CLASSIFICATION",
+    "ColaProcessor",
+    "DataProcessor",
+    "InputExample",
+    "InputFeatures",
+    "MULTI_LABEL",
+    "MnliProcessor",
+    "MrpcProcessor",
+    "PROBLEM_TYPES",
+    "REGRESSION",
+    "Settings",
+    "XnliProcessor",
+    "classifier_dataset",
+    "convert_examples_to_features",
+    "convert_single_example",
+    "create_model",
+    "define_flags",
+    "file_based_convert_examples_to_features",
+    "fine_tune",
+    "main",
+    "run",
+]
 
 # The head's own settings, whatever the config says.
 _HEAD_DROPOUT = 0.1
@@ -192,15 +225,25 @@ def classifier_dataset(
 
 
 @keras.saving.register_keras_serializable("bert")
-class BertClassifier(TaskModel):
+class BertClassifier(LabelledModel):
     """BERT with one dense layer on its pooled output. Calling it gives logits [B, num_labels].
 
     `labels` names the outputs, and may stand in for `num_labels`. Regression has one output.
     """
 
+    HEAD = Head(
+        "classifier",
+        weights=stored_head.NAMES,
+        inputs={"label_ids": "B"},
+        outputs={"logits": "BC", "probabilities": "BC"},
+        hugging_face_class="ForSequenceClassification",
+        predictors={"classify": TextClassifier},
+        arguments=("labels", "problem_type"),
+    )
+
     def __init__(
         self,
-        config: modeling.BertConfig | Mapping[str, Any],
+        config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         num_labels: int | None = None,
         labels: Sequence[str] | None = None,
         problem_type: str = CLASSIFICATION,
@@ -209,11 +252,9 @@ class BertClassifier(TaskModel):
         super().__init__(**kwargs)
         if problem_type not in PROBLEM_TYPES:
             raise UserError(f"problem_type {problem_type!r} is not in {', '.join(PROBLEM_TYPES)}.")
-        self.labels, self.problem_type = tuple(map(str, labels or ())), problem_type
-        self.num_labels = 1 if problem_type == REGRESSION else num_labels or len(self.labels)
-        if not self.num_labels or len(self.labels) not in (0, self.num_labels):
-            raise UserError("A classifier needs num_labels or labels, and both must agree.")
-        self.bert = modeling.BertModel(config)
+        self.problem_type = problem_type
+        self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
+        self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
         initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
         self.head = OutputLayer("", (self.num_labels, self.config.hidden_size), initializer)
@@ -245,38 +286,25 @@ class BertClassifier(TaskModel):
         losses = self.example_losses(batch["label_ids"], logits)
         return {"scores": self.scores(logits), "loss": losses}
 
-    def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
-        return {"examples": ops.sum(self.row_outputs(batch, mode)["loss"])}
+    def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
+        logits = self(inputs, training=False)
+        has_classes = self.problem_type != REGRESSION
+        return {"logits": logits} | ({"probabilities": self.scores(logits)} if has_classes else {})
 
-    def loss_weights(self, batch: Tensors) -> Tensors:
-        return {"examples": ops.cast(ops.shape(batch["input_ids"])[0], "float32")}
+    def label_key(self, label: str) -> str:
+        return label.casefold()
 
-    def head_record(self) -> dict[str, Any]:
-        return {"labels": list(self.labels), "problem_type": self.problem_type}
+    @classmethod
+    def is_in(cls, stored: Weights) -> bool:
+        return stored_head.size(stored) is not None
 
     @classmethod
     def stored_arguments(
-        cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
+        cls, record: Record, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
-        (size,) = stored.shapes.get("output_bias", [None])
-        if given.keys() & {"labels", "problem_type"} or given.get("num_labels", size) != size:
-            return given
-        if size is None:
-            raise UserError(f"{stored.path} has no classifier head. Give num_labels or labels.")
-        known = {key: record[key] for key in ("labels", "problem_type") if key in record}
-        return {"num_labels": size} | known | given
-
-    def unfit_names(self, record: dict[str, Any], stored: Weights) -> frozenset[str]:
-        stored_labels = [label.casefold() for label in record.get("labels") or self.labels]
-        fits = (
-            stored.shapes.get("output_bias") == (self.num_labels,)
-            and record.get("problem_type", self.problem_type) == self.problem_type
-            and (not self.labels or stored_labels == [label.casefold() for label in self.labels])
-        )
-        return frozenset(() if fits else {"output_weights", "output_bias"} & stored.shapes.keys())
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self.head_record() | {"num_labels": self.num_labels}
+        if cls.is_in(stored):
+            stored_head.warn_of_other_layers(stored)
+        return super().stored_arguments(record, stored, given)
 
 
 def create_model(
@@ -305,106 +333,139 @@ def create_model(
     return ops.mean(losses), losses, logits, model.scores(logits)
 
 
-def _outputs(run: runs.Run, examples: Examples, batch_size: int) -> dict[str, np.ndarray]:
-    lengths = examples.sequences.lengths
-    return batching.outputs_in_order(run.forward, examples.batch, lengths, batch_size)
+class Settings(sources.SourceSettings):
+    """The script's flags, and the keywords of `fine_tune`."""
 
 
-def _evaluate(run: runs.Run, source: Source, examples: Examples) -> tuple[dict, np.ndarray]:
-    """The figures for eval_results.txt, and the scores that they come from."""
-    size = run.flags.eval_batch_size
-    outputs = _outputs(run, examples, size)
-    losses, scores = outputs["loss"], outputs["scores"]
-    figures = metrics.evaluate(source.problem_type, source.labels, examples.targets, scores)
-    # As in the original, `loss` is the mean over batches, where a short last one weighs more.
-    batch_means = batching.batch_sums(losses, size) / batching.batch_sums(
-        np.ones_like(losses), size
-    )
-    results = {"eval_loss": losses.mean(dtype=np.float64), "loss": batch_means.mean()}
-    return results | {name: figures[name] for name in source.metrics}, scores
+_RECORD_NAMES = {"train": "train", "dev": "eval", "test": "predict"}
+_CLASS_REPORTS = ("eval_classes{}.tsv", "eval_confusion{}.tsv")
+_OUTPUTS = Outputs(
+    train=["train.tf_record"],
+    eval=[
+        name.format(suffix)
+        for name in ("eval{}.tf_record", "eval_results{}.txt", *_CLASS_REPORTS)
+        for suffix in ("", "_mismatched")
+    ],
+    predict=[
+        name.format(suffix)
+        for name in ("predict{}.tf_record", "test_results{}.tsv", "test_predictions{}.tsv")
+        for suffix in ("", "_mismatched", "_diagnostic")
+    ],
+)
 
 
-def _read_splits(run: runs.Run, source: Source) -> dict[str, dict[str, Examples]]:
+def _read_splits(
+    settings: Settings, source: Source, folder: OutputFolder
+) -> dict[str, dict[str, Examples]]:
     """Encodes every split that the command needs, so that none can fail after training."""
-    flags = run.flags
-    tokenizer = fine_tuning.make_tokenizer(run, tokenization.FullTokenizer)
-    needs_dev = fine_tuning.needs_dev_data(flags)
+    tokenizer, length = folder.tokenizer(tokenization.FullTokenizer), settings.max_seq_length
     splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
-    for kind in itertools.compress(splits, (flags.do_train, needs_dev, flags.do_predict)):
+    is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
+    for kind in itertools.compress(splits, is_needed):
         for suffix, rows in source.splits(kind).items():
-            examples = splits[kind][suffix] = Examples(
-                rows, source, tokenizer, flags.max_seq_length
-            )
+            examples = splits[kind][suffix] = Examples(rows, source, tokenizer, length)
             if not len(examples):
                 raise UserError(f"The {kind} split of {source.name} has no examples. Add some.")
-            if examples.sequences.has_pairs and run.config.type_vocab_size < 2:
-                raise UserError("A type_vocab_size of 1 allows no pairs. Give single texts.")
+            sequences = examples.sequences
+            require_segments(sequences.has_second_segment, folder.choice.config.type_vocab_size)
             console.say(
-                f"Read {len(examples)} {kind}{suffix} examples; {examples.sequences.truncated} "
-                f"truncated to {flags.max_seq_length} tokens."
+                f"Read {len(examples)} {kind}{suffix} examples; {sequences.is_truncated.sum()} "
+                f"truncated to {length} tokens."
             )
-            if not suffix:
-                run.record[f"{kind}_data"] = examples.summary()
     return splits
 
 
+def _predict(forward: Forward, examples: Examples) -> dict[str, np.ndarray]:
+    return batching.outputs_in_order(forward, examples.sequences, label_ids=examples.targets)
+
+
+def _evaluate(
+    forward: Forward, source: Source, examples: Examples, batch_size: int
+) -> tuple[dict, np.ndarray]:
+    """The figures for eval_results.txt, and the scores that they come from."""
+    outputs = _predict(forward, examples)
+    losses, scores = outputs["loss"].astype(np.float64), outputs["scores"]
+    figures = metrics.evaluate(source.problem_type, source.labels, examples.targets, scores)
+    # As in the original, `loss` is the mean over batches, where a short last one weighs more.
+    batches = np.split(losses, range(batch_size, len(losses), batch_size))
+    results = {"eval_loss": losses.mean(), "loss": np.mean([part.mean() for part in batches])}
+    return results | {name: figures[name] for name in source.metrics}, scores
+
+
+def _run(settings: Settings) -> dict[str, float]:
+    settings.check()
+    with (
+        devices.connect(settings) as cluster,
+        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
+    ):
+        settings = settings.following(folder.choose_model(modeling.BertConfig))
+        source = sources.choose_source(settings, folder.choice)
+        folder.claim(source.name)
+        folder.metadata.own_data = source.record()
+        splits = _read_splits(settings, source, folder)
+        train, dev = splits["train"].get(""), splits["dev"].get("")
+
+        steps, warmup = settings.steps(len(train or ()))
+        recipe = functools.partial(
+            optimization.create_optimizer, settings.learning_rate, steps, warmup
+        )
+        head: Any = {"problem_type": source.problem_type, "labels": source.labels}
+        trainer = Trainer(settings, cluster, folder, BertClassifier, recipe, **head)
+        forward = Forward(
+            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
+        )
+        evaluate = functools.partial(
+            _evaluate, forward, source, batch_size=settings.eval_batch_size
+        )
+        for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
+            for suffix, examples in splits[kind].items():
+                examples.write(folder.path(f"{name}{suffix}.tf_record"))
+
+        if train:
+            folder.metadata.train_data = train.summary()
+            folder.metadata.dev_data = dev.summary() if dev else None
+            validation = Validation(lambda: evaluate(splits["dev"][""])[0], source.metrics[0])
+            trainer.train(trainer.shuffled(train), steps, validation)
+        for suffix, examples in splits["dev"].items() if settings.do_eval else ():
+            results, scores = evaluate(examples)
+            trainer.report(results, suffix, *(name.format(suffix) for name in _CLASS_REPORTS))
+            if cluster.is_chief and source.problem_type != REGRESSION:
+                facts = head | {"targets": examples.targets, "scores": scores}
+                console.say(reports.write_class_report(folder.name, suffix, **facts))
+        for suffix, examples in splits["test"].items():
+            outputs = _predict(forward.with_batch_size(settings.predict_batch_size), examples)
+            if cluster.is_chief:
+                reports.write_predictions(folder.name, suffix, **head, scores=outputs["scores"])
+                written = folder.path(f"test_results{suffix}.tsv")
+                console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
+        return trainer.metrics()
+
+
+def fine_tune(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: Data | None = None,
+    eval: Data | None = None,
+    predict: Data | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
+    setting, as `eval_fraction` implies `do_eval`. The other settings are the flags.
+    """
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    if settings.get("eval_fraction"):
+        settings.setdefault("do_eval", True)
+    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+
+
 def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_fine_tuning_flags(define)
-    define.text("task_name", None, f"One of {', '.join(task.name for task in glue.TASKS)}.")
-    define.text("data_dir", None, "The folder with the task's files.")
-    define.text("xnli_language", "zh", "The language of XNLI to use.")
-    define.text("processor", None, "Your own DataProcessor, as module:Class.")
-    command.define(own_data.TableSettings, flags)
+    command.define(Settings, flags)
 
 
 def run(flags: command.Flags) -> None:
-    fine_tuning.check_flags(flags)
-    with runs.start(flags, modeling.BertConfig) as run:
-        source = sources.choose_source(flags, run.choice)
-        run.claim(source.name)
-        run.record |= source.record()
-        splits = _read_splits(run, source)
-        train = splits["train"].get("")
-        steps = shared_flags.fine_tuning_steps(flags, len(train)) if train else (0, 0)
-        recipe = flags.learning_rate, *steps
-
-        def make_model(**kwargs: Any) -> BertClassifier:
-            model = BertClassifier(run.config, None, source.labels, source.problem_type, **kwargs)
-            model.bert.freeze(flags.freeze_layers)
-            return model
-
-        run.build(make_model, functools.partial(optimization.create_optimizer, *recipe))
-        is_chief, folder = run.cluster.is_chief, flags.output_dir
-        for kind, name in (("train", "train"), ("dev", "eval"), ("test", "predict")):
-            for suffix, examples in splits[kind].items() if is_chief else ():
-                examples.write(run.path(f"{name}{suffix}.tf_record"))
-
-        if train:
-            fine_tuning.train(
-                run,
-                optimization.WarmupLinearDecay(*recipe),
-                train,
-                lambda: _evaluate(run, source, splits["dev"][""])[0],
-                source.metrics[0],
-            )
-        for suffix, examples in splits["dev"].items() if flags.do_eval else ():
-            results, scores = _evaluate(run, source, examples)
-            run.report(results, suffix)
-            if is_chief and source.problem_type != REGRESSION:
-                console.say(
-                    reports.write_class_report(
-                        folder, suffix, source.problem_type, source.labels, examples.targets, scores
-                    )
-                )
-        for suffix, examples in splits["test"].items():
-            scores = _outputs(run, examples, flags.predict_batch_size)["scores"]
-            if is_chief:
-                reports.write_predictions(
-                    folder, suffix, source.problem_type, source.labels, scores
-                )
-                written = run.path(f"test_results{suffix}.tsv")
-                console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

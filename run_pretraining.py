@@ -6,7 +6,8 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,44 @@ import numpy as np
 import modeling
 import optimization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
+from bertlib.cli.settings import require, setting
 from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.errors import UserError
 from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
+from bertlib.inference.forward import Forward
 from bertlib.io import files
+from bertlib.nn.head import NEXT_SENTENCE, POOLER, Head
 from bertlib.nn.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
+from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
+from bertlib.tasks.generation.predicting import TextGenerator
 from bertlib.tasks.pretraining import record_batches
-from bertlib.training import record_order, runs, trainer
+from bertlib.tasks.pretraining.predicting import MaskFiller
+from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.training import devices, record_order
+from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.python_data import Files, data_settings
+from bertlib.training.settings import TrainingSettings, steps_setting
+from bertlib.training.trainer import Batches, Trainer, Validation
+
+__all__ = [
+    "BertPretrainer",
+    "MaskedLmHead",
+    "OBJECTIVES",
+    "Settings",
+    "define_flags",
+    "evaluate",
+    "main",
+    "pretrain",
+    "pretraining_dataset",
+    "run",
+]
 
 OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm"]
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
@@ -62,14 +88,33 @@ class BertPretrainer(TaskModel):
     and the model gives `next_token_logits` [B, L, words] alone.
     """
 
+    HEAD = Head(
+        "pretraining",
+        weights=("cls/predictions/transform/", "cls/predictions/output_bias", NEXT_SENTENCE),
+        inputs={
+            **dict.fromkeys(("masked_lm_positions", "masked_lm_ids", "masked_lm_weights"), "BP"),
+            "next_sentence_labels": "B",
+        },
+        outputs={
+            "masked_lm_logits": "BLC",
+            "next_sentence_logits": "BC",
+            "next_token_logits": "BLC",
+        },
+        optional_weights=(POOLER, NEXT_SENTENCE),
+        optional_outputs=("next_sentence_logits",),
+        hugging_face_class="ForPreTraining",
+        predictors={"fill_mask": MaskFiller, "generate": TextGenerator},
+        arguments=("objective",),
+    )
+
     def __init__(
         self,
-        config: modeling.BertConfig | Mapping[str, Any],
+        config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         objective: str = "mlm_nsp",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.bert = modeling.BertModel(config)
+        self.bert = modeling.as_encoder(config)
         self.config, self.objective = self.bert.config, objective
         _check_objective(objective, self.config)
         self.masked_lm = MaskedLmHead(self.config)
@@ -86,7 +131,7 @@ class BertPretrainer(TaskModel):
     def call(self, inputs: Tensors, training: bool = False) -> dict[str, tf.Tensor]:
         positions = inputs.get("masked_lm_positions")
         if positions is None or self.objective == "causal_lm":
-            positions = _all_positions(inputs["input_ids"])
+            positions = Layout(inputs["input_ids"]).row_positions()
         mode = self.bert.keras_mode(training)
         word_logits, next_logits = self._logits(inputs, mode, positions, ops.ones_like(positions))
         if self.objective == "causal_lm":
@@ -147,8 +192,9 @@ class BertPretrainer(TaskModel):
         word_weight = weights[self._word_term] + _WEIGHT_EPSILON
         return super().total_loss(sums, {**weights, self._word_term: word_weight})
 
-    def head_record(self) -> dict[str, Any]:
-        return {"objective": self.objective}
+    @property
+    def inference_task(self) -> str:
+        return "generate" if self.objective == "causal_lm" else "fill_mask"
 
     @classmethod
     def stored_arguments(
@@ -156,9 +202,6 @@ class BertPretrainer(TaskModel):
     ) -> dict[str, Any]:
         is_causal_lm = record.get("objective") == "causal_lm"
         return {"objective": "causal_lm"} | given if is_causal_lm else given
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"objective": self.objective}
 
 
 def _check_objective(objective: str, config: modeling.BertConfig) -> None:
@@ -171,16 +214,12 @@ def _check_objective(objective: str, config: modeling.BertConfig) -> None:
         )
 
 
-def _all_positions(ids: tf.Tensor) -> tf.Tensor:
-    return ops.cumsum(ops.ones_like(ids), axis=1) - 1
-
-
 def _as_next_token_task(batch: Tensors) -> Tensors:
     """The records' text without masks, where each token is to give the one after it."""
     ids, shift = restored_ids(batch), [[0, 0], [0, 1]]
     return dict(batch) | {
         "input_ids": ids,
-        "masked_lm_positions": _all_positions(ids),
+        "masked_lm_positions": Layout(ids).row_positions(),
         "masked_lm_ids": tf.pad(ids[:, 1:], shift),
         "masked_lm_weights": ops.cast(tf.pad(batch["input_mask"][:, 1:], shift), "float32"),
     }
@@ -199,15 +238,15 @@ def pretraining_dataset(
 
 
 def evaluate(
-    run: runs.Run, paths: Sequence[str], parser: record_batches.BatchParser
+    model: BertPretrainer, forward: Callable, batches: Iterable[Tensors]
 ) -> dict[str, float]:
-    size, count = run.flags.eval_batch_size, run.flags.max_eval_steps
+    """The figures for eval_results.txt. `forward` gives a batch's `row_outputs`, as arrays."""
     sums, weights, losses = [], [], []
-    for batch in record_batches.evaluation_batches(paths, parser, size, count):
-        sums.append({name: rows.sum() for name, rows in run.forward(batch, size).items()})
-        weights.append(run.model.loss_weights(batch))
+    for batch in batches:
+        sums.append({name: rows.sum() for name, rows in forward(batch).items()})
+        weights.append(model.loss_weights(batch))
         loss_sums = {term: sums[-1][f"{term}_loss"] for term in weights[-1]}
-        losses.append(run.model.total_loss(loss_sums, weights[-1]))
+        losses.append(model.total_loss(loss_sums, weights[-1]))
     results = {"loss": float(np.mean(losses))}
     for term in weights[0]:
         weight = sum(float(batch[term]) for batch in weights) or 1.0
@@ -218,70 +257,53 @@ def evaluate(
     return results
 
 
-def _training_input(
-    run: runs.Run,
-    paths: Sequence[str],
-    parser: record_batches.BatchParser,
-    counts: record_order.RecordCounts,
-) -> Callable[[int], Iterator[Tensors]]:
-    flags = run.flags
-    record_order.warn_of_missing_shards(paths)
-    sources = counts.count(paths, parser)
-    total = sum(source.records for source in sources)
-    if not total:
-        raise record_order.no_records(paths)
-    run.record["train_data"] = f"{total} records in {len(paths)} file(s)"
-    masker = None
-    if flags.dynamic_masking and flags.objective == "causal_lm":
-        console.warn("--dynamic_masking has no effect with causal_lm, which masks nothing.")
-    elif flags.dynamic_masking:
-        run.choice.require_tokens("[CLS]", "[SEP]", "[MASK]")
-        tokens, size = run.choice.tokens or [], run.config.vocab_size
-        masker = Masker(tokens, size, flags.masked_lm_prob, flags.do_whole_word_mask)
-    own_rows = run.cluster.own_rows(flags.train_batch_size)
-    return functools.partial(
-        record_batches.training_batches,
-        *(sources, parser, flags.train_batch_size, own_rows, flags.random_seed, masker),
-    )
+class Settings(TrainingSettings):
+    """The script's flags, and the keywords of `pretrain`."""
 
-
-def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_training_flags(define)
-    define.text("input_file", None, "TFRecord files, plain or gzip: globs with commas between.")
-    define.text(
-        "eval_file", None, "Held-out TFRecord files. By default, --input_file is evaluated."
+    input_file: str | None = setting(None, "TFRecords, plain or gzip: globs with commas between.")
+    eval_file: str | None = setting(None, "Held-out TFRecords. By default, --input_file.")
+    max_predictions_per_seq: int = setting(
+        20, "The records' number of masked positions.", follows_model=True
     )
-    define.count("max_predictions_per_seq", 20, "The records' number of masked positions.")
-    define.count("num_train_steps", 100000, "The step at which training ends.")
-    define.count("num_warmup_steps", 10000, "Steps in which the learning rate rises.", least=0)
-    define.count("max_eval_steps", 100, "Batches in one evaluation.")
-    define.choice(
-        "objective",
+    num_train_steps: int = steps_setting(100000, "The step at which training ends.")
+    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
+    max_eval_steps: int = steps_setting(100, "Batches in one evaluation.")
+    objective: str = setting(
         "mlm_nsp",
-        OBJECTIVES,
         "mlm leaves out the next sentence loss; causal_lm predicts each next token.",
+        choices=OBJECTIVES,
+        follows_model=True,
     )
-    define.switch("dynamic_masking", False, "Mask afresh on each pass over the records.")
-    define.switch("do_whole_word_mask", False, "With --dynamic_masking, mask whole words.")
-    define.number("masked_lm_prob", 0.15, "With --dynamic_masking, the share to mask.", most=1)
+    dynamic_masking: bool = setting(False, "Mask afresh on each pass over the records.")
+    do_whole_word_mask: bool = setting(False, "With --dynamic_masking, mask whole words.")
+    masked_lm_prob: float = setting(0.15, "With --dynamic_masking, the share to mask.", most=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.do_train or not self.eval_file:
+            require(self, "input_file")
+        if self.do_train and self.eval_steps and not self.eval_file:
+            raise UserError("--eval_steps follows the loss on held-out records. Give --eval_file.")
+        for name in ("do_whole_word_mask", "masked_lm_prob"):
+            if name in self.given and not self.dynamic_masking:
+                console.warn(f"--{name} has no effect without --dynamic_masking.")
 
 
-def _check_flags(flags: command.Flags) -> None:
-    shared_flags.require_an_action(flags)
-    if flags.do_train or not flags.eval_file:
-        command.require(flags, "input_file")
-    if flags.do_train and flags.eval_steps and not flags.eval_file:
-        raise UserError("--eval_steps follows the loss on held-out records. Give --eval_file.")
-    for name in ("do_whole_word_mask", "masked_lm_prob"):
-        if flags[name].present and not flags.dynamic_masking:
-            console.warn(f"--{name} has no effect without --dynamic_masking.")
+def _masker(settings: Settings, choice: ModelChoice) -> Masker | None:
+    if not settings.dynamic_masking:
+        return None
+    if settings.objective == "causal_lm":
+        console.warn("--dynamic_masking has no effect with causal_lm, which masks nothing.")
+        return None
+    choice.require_tokens(SPECIAL.cls, SPECIAL.sep, SPECIAL.mask)
+    rules = settings.masked_lm_prob, settings.do_whole_word_mask
+    return Masker(choice.tokens or [], choice.config.vocab_size, *rules)
 
 
-def _warn_of_mismatch(run: runs.Run) -> None:
-    objective, trained_for = run.flags.objective, run.stored_settings().get("objective")
-    if run.flags.do_train:
-        if run.config.is_decoder and objective != "causal_lm":
+def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:
+    objective, trained_for = settings.objective, choice.metadata.trained_with("objective")
+    if settings.do_train:
+        if choice.config.is_decoder and objective != "causal_lm":
             console.warn(
                 'With "is_decoder", a masked token is guessed from the text before it alone. '
                 "For a model that writes text, give --objective=causal_lm."
@@ -290,42 +312,96 @@ def _warn_of_mismatch(run: runs.Run) -> None:
         console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
 
 
-def run(flags: command.Flags) -> None:
-    _check_flags(flags)
-    paths = files.expand_globs(flags.input_file, "input_file") if flags.input_file else []
-    eval_paths = files.expand_globs(flags.eval_file, "eval_file") if flags.eval_file else paths
+def _run(settings: Settings) -> dict[str, float]:
+    settings.check()
+    paths = files.expand_globs(settings.input_file, "input_file") if settings.input_file else []
+    eval_paths = (
+        files.expand_globs(settings.eval_file, "eval_file") if settings.eval_file else paths
+    )
+    outputs = Outputs(train=[record_order.COUNTS_NAME])
+    with (
+        devices.connect(settings) as cluster,
+        OutputFolder(settings, cluster.is_chief, outputs) as folder,
+    ):
+        settings = settings.following(choice := folder.choose_model(modeling.BertConfig))
+        folder.claim(BertPretrainer.HEAD.name)
+        _check_objective(settings.objective, choice.config)
+        _warn_of_mismatch(settings, choice)
+        folder.metadata.do_lower_case = choice.stated_casing()
 
-    with runs.start(flags, modeling.BertConfig) as run:
-        run.claim("pretraining")
-        _check_objective(flags.objective, run.config)
-        _warn_of_mismatch(run)
-        run.record["do_lower_case"] = run.choice.stated_casing()
-        parser = record_batches.BatchParser(
-            run.config, flags.max_seq_length, flags.max_predictions_per_seq
+        lengths = settings.max_seq_length, settings.max_predictions_per_seq
+        parser = record_batches.BatchParser(choice.config, *lengths)
+        held_out = functools.partial(
+            record_batches.evaluation_batches,
+            *(eval_paths, parser, settings.eval_batch_size, settings.max_eval_steps),
         )
-        if flags.do_train:
-            counts = record_order.RecordCounts(flags.output_dir, parser.settings)
-            batches_from = _training_input(run, paths, parser, counts)
-        if flags.do_train and (flags.do_eval or flags.eval_steps):
+        if settings.do_train:
+            record_order.warn_of_missing_shards(paths)
+            counts = record_order.RecordCounts(folder.name, parser.settings)
+            sources = counts.count(paths, parser)
+            if not (total := sum(source.records for source in sources)):
+                raise record_order.no_records(paths)
+            folder.metadata.train_data = f"{total} records in {len(paths)} file(s)"
+            size, seed = settings.train_batch_size, settings.random_seed
+            batches_from: Batches = functools.partial(
+                record_batches.training_batches,
+                *(sources, parser, size, cluster.own_rows(size), seed, _masker(settings, choice)),
+            )
             # A fault in the held-out records should not wait until training is over.
-            size, count = flags.eval_batch_size, flags.max_eval_steps
-            for _ in record_batches.evaluation_batches(eval_paths, parser, size, count):
+            for _ in held_out() if settings.needs_dev_data else ():
                 pass
 
-        recipe = flags.learning_rate, flags.num_train_steps, flags.num_warmup_steps
-        run.build(
-            functools.partial(BertPretrainer, run.config, flags.objective),
-            functools.partial(optimization.create_optimizer, *recipe),
+        steps, warmup = settings.num_train_steps, settings.num_warmup_steps
+        recipe = functools.partial(
+            optimization.create_optimizer, settings.learning_rate, steps, warmup
         )
-        held_out = functools.partial(evaluate, run, eval_paths, parser)
-        if flags.do_train:
-            if run.cluster.is_chief:
+        objective = settings.objective
+        trainer = Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=objective)
+        forward = Forward(
+            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
+        )
+        validation = Validation(lambda: evaluate(trainer.model, forward, held_out()))
+        if settings.do_train:
+            if cluster.is_chief:
                 counts.save()
-            validation = trainer.Validation(held_out, flags.eval_steps)
-            schedule = optimization.WarmupLinearDecay(*recipe)
-            trainer.train(run, schedule, batches_from, flags.num_train_steps, validation)
-        if flags.do_eval:
-            run.report(held_out())
+            trainer.train(batches_from, steps, validation)
+        if settings.do_eval:
+            trainer.report(validation.evaluate())
+        return trainer.metrics()
+
+
+def pretrain(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: record_features.Paths | None = None,
+    eval: record_features.Paths | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    `train` and `eval` are TFRecord files, as a glob or a list, and imply their `do_` settings.
+    The other settings are the flags.
+    """
+
+    def as_files(name: str, paths: Any) -> Files | None:
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if paths is not None and not (
+            isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)
+        ):
+            raise UserError("Pre-training reads files of records. See create_pretraining_data.py.")
+        return None if paths is None else Files({name: ",".join(map(os.fspath, paths))})
+
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    data = {"train": as_files("input_file", train), "eval": as_files("eval_file", eval)}
+    return _run(Settings.of(data_settings(settings, **data)))
+
+
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
+
+
+def run(flags: command.Flags) -> None:
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -7,30 +7,53 @@ SQuAD 1.1, or with --version_2_with_negative SQuAD 2.0:
 
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-from absl import flags as absl_flags
 
 import modeling
 import optimization
 import tokenization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
+from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.features import record_features
+from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
+from bertlib.inference.forward import Forward
+from bertlib.io import files
+from bertlib.nn.head import POOLER, Head
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors
-from bertlib.nn.token_model import TokenModel
-from bertlib.storage.weights import Weights
+from bertlib.nn.pretrained import Record
+from bertlib.nn.task_model import Tensors, TokenModel
 from bertlib.tasks.squad import decoding, metrics, question_windows
 from bertlib.tasks.squad.decoding import Answer
+from bertlib.tasks.squad.predicting import USUAL_LENGTH, TextAnswerer
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
-from bertlib.training import fine_tuning, runs
+from bertlib.training import devices
+from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.python_data import Data, data_settings
+from bertlib.training.settings import FineTuningSettings
+from bertlib.training.trainer import Trainer, Validation
+
+__all__ = [
+    "BertQuestionAnswerer",
+    "InputFeatures",
+    "Settings",
+    "SquadExample",
+    "TASK",
+    "convert_examples_to_features",
+    "define_flags",
+    "fine_tune",
+    "main",
+    "read_squad_examples",
+    "run",
+    "squad_dataset",
+]
 
 TASK = "squad"
 
@@ -90,17 +113,29 @@ class BertQuestionAnswerer(TokenModel):
     `version_2_with_negative` records whether the model may say that there is no answer.
     """
 
+    HEAD = Head(
+        TASK,
+        weights=("cls/squad/output_weights", "cls/squad/output_bias"),
+        inputs={"start_positions": "B", "end_positions": "B"},
+        outputs={"start_logits": "BL", "end_logits": "BL"},
+        optional_weights=(POOLER,),
+        needs_pairs=True,
+        hugging_face_class="ForQuestionAnswering",
+        predictors={"answer": TextAnswerer},
+        arguments=("version_2_with_negative",),
+    )
+
     def __init__(
         self,
-        config: modeling.BertConfig | Mapping[str, Any],
+        config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         version_2_with_negative: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(modeling.BertModel(config), **kwargs)
+        super().__init__(modeling.as_encoder(config), **kwargs)
         if self.config.is_decoder:
             raise UserError(
-                'This model is causal ("is_decoder"), but the answer head reads [CLS] for "no '
-                'answer here", which would see none of the text. Choose a two-way model.'
+                'This model is causal ("is_decoder"), but the answer head reads the first token '
+                'for "no answer", which would see none of the text. Choose a two-way model.'
             )
         self.version_2_with_negative = version_2_with_negative
         initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
@@ -128,51 +163,62 @@ class BertQuestionAnswerer(TokenModel):
     def loss_weights(self, batch: Tensors) -> Tensors:
         return {"windows": ops.cast(ops.shape(batch["input_ids"])[0], "float32")}
 
-    def head_record(self) -> dict[str, Any]:
-        return {"task": TASK, "version_2_with_negative": self.version_2_with_negative}
-
-    @classmethod
-    def stored_arguments(
-        cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
-    ) -> dict[str, Any]:
-        return {"version_2_with_negative": record.get("version_2_with_negative", False)} | given
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"version_2_with_negative": self.version_2_with_negative}
+    def head_record(self) -> Record:
+        return super().head_record() | {"task": TASK}
 
 
-def _follow_the_model(run: runs.Run) -> None:
-    """A trained model's path is enough to use it. The original's commands keep their defaults."""
-    flags, record = run.flags, run.choice.record
-    starts_anew = flags.do_train and not run.choice.is_continued
-    if flags.bert_config_file or starts_anew or record.get("task") != TASK:
-        return
-    stored = record.get("flags", {}) | record
-    for name in ("doc_stride", "max_query_length", "version_2_with_negative"):
-        if not flags[name].present and stored.get(name, flags[name].value) != flags[name].value:
-            console.say(f"Using --{name}={stored[name]}, as the model was trained with.")
-            flags[name].value = stored[name]
+class Settings(FineTuningSettings, EncodingSettings):
+    """The script's flags, and the keywords of `fine_tune`."""
+
+    max_seq_length: int = USUAL_LENGTH
+    train_file: str | None = setting(None, "Questions to train on.")
+    predict_file: str | None = setting(None, "Questions to answer; scored if they have answers.")
+    eval_file: str | None = setting(None, "For --do_eval and --eval_steps; else --predict_file.")
+    doc_stride: int = setting(128, "Tokens from one window to the next.", follows_model=True)
+    max_query_length: int = setting(64, "Tokens kept of a question.", follows_model=True)
+    n_best_size: int = setting(20, "Starts and ends tried in a window, and answers listed.")
+    max_answer_length: int = setting(30, "Tokens in the longest answer.")
+    verbose_logging: bool = setting(False, "Show each question with its predicted answer.")
+    version_2_with_negative: bool = setting(
+        False, "Allow questions that have no answer.", follows_model=True
+    )
+    null_score_diff_threshold: float = setting(
+        0.0, "Give no answer where that outscores the best span by more.", least=-math.inf
+    )
+
+    def check(self) -> None:
+        super().check()
+        require(self, *["train_file"] * self.do_train, *["predict_file"] * self.do_predict)
+        if self.needs_dev_data and not (self.eval_file or self.predict_file):
+            raise UserError("Evaluation needs questions with answers. Give --eval_file.")
+
+
+_OUTPUTS = Outputs(
+    train=["train.tf_record"],
+    predict=[
+        *("predictions.json", "nbest_predictions.json", "null_odds.json"),
+        *("eval.tf_record", "eval_results.txt", "eval_results_predict.txt"),
+    ],
+)
 
 
 def _read(
-    flags: command.Flags,
-    tokenizer: tokenization.FullTokenizer,
-    path: str,
-    is_training: bool = False,
+    settings: Settings, tokenizer: tokenization.Tokenizer, path: str, is_training: bool = False
 ) -> QuestionWindows:
-    examples = read_squad_examples(path, is_training, flags.version_2_with_negative, flags.encoding)
+    may_abstain = settings.version_2_with_negative
+    examples = read_squad_examples(path, is_training, may_abstain, settings.encoding)
     if is_training:
         random.Random(_RECORD_ORDER_SEED).shuffle(examples)
-    lengths = flags.max_seq_length, flags.doc_stride, flags.max_query_length
+    lengths = settings.max_seq_length, settings.doc_stride, settings.max_query_length
     questions = QuestionWindows(examples, tokenizer, *lengths, is_training)
     if not len(questions):
         raise UserError(f'{path}: every "context" is empty. Add the passages.')
     console.say(
         f"Read {len(examples)} questions from {path}, in {len(questions)} windows; "
-        f"{questions.truncated_questions} truncated to {flags.max_query_length} tokens."
+        f"{questions.truncated_questions} truncated to {settings.max_query_length} tokens."
     )
     if not is_training:
-        _warn_about_scoring(path, examples, flags.version_2_with_negative)
+        _warn_about_scoring(path, examples, settings.version_2_with_negative)
     return questions
 
 
@@ -194,105 +240,109 @@ def _has_answers(questions: QuestionWindows) -> bool:
     return any(map(metrics.is_scorable, questions.examples))
 
 
-def _answer(run: runs.Run, questions: QuestionWindows, batch_size: int) -> list[Answer]:
-    flags = run.flags
-    return decoding.find_answers(
-        fine_tuning.forward(run, batch_size),
-        questions,
-        flags.n_best_size,
-        flags.max_answer_length,
-        flags.null_score_diff_threshold if flags.version_2_with_negative else None,
-    )
+def _answer(settings: Settings, forward: Forward, questions: QuestionWindows) -> list[Answer]:
+    threshold = settings.null_score_diff_threshold if settings.version_2_with_negative else None
+    limits = settings.n_best_size, settings.max_answer_length
+    return decoding.find_answers(forward, questions, *limits, threshold)
 
 
-def _evaluate(run: runs.Run, questions: QuestionWindows) -> dict[str, float]:
-    answers = _answer(run, questions, run.flags.eval_batch_size)
-    return metrics.evaluate(questions.examples, answers, run.flags.version_2_with_negative)
-
-
-def _predict(run: runs.Run, questions: QuestionWindows) -> None:
-    flags, examples = run.flags, questions.examples
-    answers = _answer(run, questions, flags.predict_batch_size)
-    may_abstain = flags.version_2_with_negative
-    if run.cluster.is_chief:
-        questions.write(run.path("eval.tf_record"))
-        names = decoding.write_answers(flags.output_dir, examples, answers, may_abstain)
-        console.say(f"Wrote {', '.join(names)} to {flags.output_dir}.")
-    for example, answer in zip(examples, answers, strict=True) if flags.verbose_logging else ():
+def _write_answers(
+    settings: Settings, folder: OutputFolder, questions: QuestionWindows, answers: list[Answer]
+) -> None:
+    examples, may_abstain = questions.examples, settings.version_2_with_negative
+    questions.sequences.write(folder.path("eval.tf_record"), questions.batch)
+    if not may_abstain:
+        folder.set_aside("null_odds.json")
+    names = decoding.write_answers(folder.name, examples, answers, may_abstain)
+    console.say(f"Wrote {', '.join(names)} to {folder.name}.")
+    for example, answer in zip(examples, answers, strict=True) if settings.verbose_logging else ():
         console.say(f"{example.qas_id}: {example.question_text} -> {answer.chosen.text!r}")
-    if _has_answers(questions):
-        suffix = "" if flags.eval_file in (None, flags.predict_file) else "_predict"
-        run.report(metrics.evaluate(examples, answers, may_abstain), suffix)
+
+
+def _run(settings: Settings) -> dict[str, float]:
+    settings.check()
+    with (
+        devices.connect(settings) as cluster,
+        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
+    ):
+        settings = settings.following(folder.choose_model(modeling.BertConfig))
+        folder.claim(TASK)
+        may_abstain, dev_file = (
+            settings.version_2_with_negative,
+            settings.eval_file or settings.predict_file,
+        )
+
+        # Every file is read now, so that none can fail after training.
+        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        read = functools.cache(functools.partial(_read, settings, tokenizer))
+        train = read(settings.train_file, is_training=True) if settings.do_train else None
+        dev = read(dev_file) if settings.needs_dev_data else None
+        test = read(settings.predict_file) if settings.do_predict else None
+        if dev and not _has_answers(dev):
+            raise UserError(f"{dev_file} has no answers to score by. Give another --eval_file.")
+        for questions in filter(None, (train, dev, test)):
+            has_segments = questions.sequences.has_second_segment
+            require_segments(has_segments, folder.choice.config.type_vocab_size)
+
+        steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
+        recipe = functools.partial(
+            optimization.create_optimizer, settings.learning_rate, steps, warmup
+        )
+        head = {"version_2_with_negative": may_abstain}
+        trainer = Trainer(settings, cluster, folder, BertQuestionAnswerer, recipe, **head)
+        forward = Forward(
+            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
+        )
+
+        def evaluate() -> dict[str, float]:
+            answers = _answer(settings, forward, read(dev_file))
+            return metrics.evaluate(read(dev_file).examples, answers, may_abstain)
+
+        if train:
+            folder.metadata.train_data = train.summary()
+            folder.metadata.dev_data = dev.summary() if dev else None
+            if cluster.is_chief:
+                train.sequences.write(folder.path("train.tf_record"), train.batch)
+            # The threshold is tuned after training, so checkpoints compete at their own best.
+            validation = Validation(evaluate, "best_f1" if may_abstain else "eval_f1")
+            trainer.train(trainer.shuffled(train), steps, validation)
+        if settings.do_eval and dev is not test:
+            trainer.report(evaluate())
+        if test:
+            answers = _answer(settings, forward.with_batch_size(settings.predict_batch_size), test)
+            if cluster.is_chief:
+                _write_answers(settings, folder, test, answers)
+            if _has_answers(test):
+                suffix = "" if dev_file == settings.predict_file else "_predict"
+                trainer.report(metrics.evaluate(test.examples, answers, may_abstain), suffix)
+            else:
+                folder.set_aside("eval_results_predict.txt")
+        return trainer.metrics()
+
+
+def fine_tune(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: Data | None = None,
+    eval: Data | None = None,
+    predict: Data | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
+    setting. The other settings are the flags.
+    """
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
 
 
 def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_fine_tuning_flags(define)
-    flags.set_default("max_seq_length", 384)
-    define.text("train_file", None, "Questions to train on, in SQuAD's JSON layout.")
-    define.text("predict_file", None, "Questions to answer. They are scored if they have answers.")
-    define.text("eval_file", None, "For --do_eval and --eval_steps. By default, --predict_file.")
-    define.text("encoding", None, "The files' encoding, if it is neither UTF-8 nor UTF-16.")
-    define.count("doc_stride", 128, "Tokens from one window on a long passage to the next.")
-    define.count("max_query_length", 64, "Tokens kept of a question.")
-    define.count("n_best_size", 20, "Starts and ends tried in a window, and answers listed.")
-    define.count("max_answer_length", 30, "Tokens in the longest answer.")
-    define.switch("verbose_logging", False, "Show each question with its predicted answer.")
-    define.switch("version_2_with_negative", False, "Allow questions that have no answer.")
-    absl_flags.DEFINE_float(  # unlike other numbers, it may be negative
-        "null_score_diff_threshold",
-        0.0,
-        "Give no answer where that outscores the best span by more than this.",
-        flag_values=flags,
-    )
+    command.define(Settings, flags)
 
 
 def run(flags: command.Flags) -> None:
-    fine_tuning.check_flags(flags)
-    command.require(flags, *["train_file"] * flags.do_train, *["predict_file"] * flags.do_predict)
-    dev_file = flags.eval_file or flags.predict_file
-    if fine_tuning.needs_dev_data(flags) and not dev_file:
-        raise UserError("Evaluation needs questions with answers. Give --eval_file.")
-
-    with runs.start(flags, modeling.BertConfig) as run:
-        run.claim(TASK)
-        _follow_the_model(run)
-        question_windows.check_lengths(flags.max_seq_length, flags.max_query_length)
-        if run.config.type_vocab_size < 2:
-            raise UserError("A type_vocab_size of 1 allows no pairs of texts. Use another model.")
-
-        # Every file is read now, so that none can fail after training.
-        tokenizer = fine_tuning.make_tokenizer(run, tokenization.FullTokenizer)
-        read = functools.cache(functools.partial(_read, flags, tokenizer))
-        steps = (0, 0)
-        if flags.do_train:
-            train = read(flags.train_file, is_training=True)
-            run.record["train_data"] = train.summary()
-            steps = shared_flags.fine_tuning_steps(flags, len(train.examples))  # not of windows
-        if fine_tuning.needs_dev_data(flags):
-            if not _has_answers(read(dev_file)):
-                raise UserError(f"{dev_file} has no answers to score by. Give another --eval_file.")
-            run.record["dev_data"] = read(dev_file).summary()
-        test = read(flags.predict_file) if flags.do_predict else None
-        recipe = flags.learning_rate, *steps
-
-        def make_model(**kwargs: Any) -> BertQuestionAnswerer:
-            model = BertQuestionAnswerer(run.config, flags.version_2_with_negative, **kwargs)
-            model.bert.freeze(flags.freeze_layers)
-            return model
-
-        run.build(make_model, functools.partial(optimization.create_optimizer, *recipe))
-        if flags.do_train:
-            if run.cluster.is_chief:
-                train.write(run.path("train.tf_record"))
-            # The threshold is tuned after training, so checkpoints compete at their own best.
-            metric = "best_f1" if flags.version_2_with_negative else "eval_f1"
-            schedule = optimization.WarmupLinearDecay(*recipe)
-            fine_tuning.train(run, schedule, train, lambda: _evaluate(run, read(dev_file)), metric)
-        if flags.do_eval and read(dev_file) is not test:
-            run.report(_evaluate(run, read(dev_file)))
-        if test is not None:
-            _predict(run, test)
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -6,6 +6,7 @@ The files hold a word a line with its tag, and a blank line after each sentence:
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,46 +16,62 @@ import modeling
 import optimization
 import tokenization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
+from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
+from bertlib.inference.forward import Forward
 from bertlib.io import files
+from bertlib.nn.head import POOLER, Head
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors
-from bertlib.nn.token_model import TokenModel
-from bertlib.storage.weights import Weights
+from bertlib.nn.pretrained import Record
+from bertlib.nn.task_model import LabelledModel, Tensors, TokenModel
+from bertlib.storage.model_choice import ModelChoice
 from bertlib.tasks.tagging import conll, tag_labels, word_windows
-from bertlib.training import fine_tuning, runs
+from bertlib.tasks.tagging.predicting import TextTagger
+from bertlib.training import devices
+from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.python_data import Data, data_settings
+from bertlib.training.settings import FineTuningSettings
+from bertlib.training.trainer import Trainer, Validation
+
+__all__ = ["BertTagger", "Settings", "TASK", "define_flags", "fine_tune", "main", "run"]
 
 TASK = "tagging"
 
 _HEAD_DROPOUT = 0.1
-_HEAD_WEIGHTS, _HEAD_BIAS = "cls/tagger/output_weights", "cls/tagger/output_bias"
 
 
 @keras.saving.register_keras_serializable("bert")
-class BertTagger(TokenModel):
+class BertTagger(TokenModel, LabelledModel):
     """BERT with one dense layer on each token. Calling it gives logits [B, L, num_labels].
 
     `labels` names the outputs, and may stand in for `num_labels`.
     """
 
+    HEAD = Head(
+        TASK,
+        weights=("cls/tagger/output_weights", "cls/tagger/output_bias"),
+        inputs={"label_ids": "BL"},
+        outputs={"logits": "BLC", "probabilities": "BLC"},
+        optional_weights=(POOLER,),
+        hugging_face_class="ForTokenClassification",
+        predictors={"tag": TextTagger},
+        arguments=("labels",),
+    )
     problem_type = TASK
 
     def __init__(
         self,
-        config: modeling.BertConfig | Mapping[str, Any],
+        config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         num_labels: int | None = None,
         labels: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(modeling.BertModel(config), **kwargs)
-        self.labels = tuple(map(str, labels or ()))
-        self.num_labels = num_labels or len(self.labels)
-        if not self.num_labels or len(self.labels) not in (0, self.num_labels):
-            raise UserError("A tagger needs num_labels or labels, and both must agree.")
+        super().__init__(modeling.as_encoder(config), **kwargs)
+        self.set_labels(num_labels, labels)
         shape = (self.num_labels, self.config.hidden_size)
         self.head = OutputLayer("cls/tagger", shape, modeling.create_initializer())
         self.finish_building()
@@ -81,33 +98,29 @@ class BertTagger(TokenModel):
     def loss_weights(self, batch: Tensors) -> Tensors:
         return {"words": ops.sum(ops.cast(batch["label_ids"] >= 0, "float32"))}
 
-    def head_record(self) -> dict[str, Any]:
-        return {"task": TASK, "problem_type": TASK, "labels": list(self.labels)}
+    def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
+        logits = self(inputs, training=False)
+        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
 
-    @classmethod
-    def stored_arguments(
-        cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
-    ) -> dict[str, Any]:
-        if given.keys() & {"num_labels", "labels"}:
-            return given
-        if _HEAD_BIAS not in stored.shapes:
-            raise UserError(f"{stored.path} has no tagging head. Give num_labels or labels.")
-        return {"num_labels": stored.shapes[_HEAD_BIAS][0], "labels": _labels_in(record)} | given
-
-    def unfit_names(self, record: dict[str, Any], stored: Weights) -> frozenset[str]:
-        stored_labels = _labels_in(record)
-        is_renamed = self.labels and stored_labels and self.labels != stored_labels
-        if stored.shapes.get(_HEAD_BIAS) == (self.num_labels,) and not is_renamed:
-            return frozenset()
-        return frozenset({_HEAD_WEIGHTS, _HEAD_BIAS} & stored.shapes.keys())
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"num_labels": self.num_labels, "labels": list(self.labels)}
+    def head_record(self) -> Record:
+        return super().head_record() | {"task": TASK, "problem_type": TASK}
 
 
-def _labels_in(record: Mapping[str, Any]) -> tuple[str, ...]:
-    """A model's tags. The labels of a classifier are none."""
-    return tuple(record.get("labels") or ()) if record.get("problem_type") == TASK else ()
+class Settings(FineTuningSettings, EncodingSettings):
+    """The script's flags, and the keywords of `fine_tune`."""
+
+    train_file: str | None = setting(None, "Tagged sentences to train on, in CoNLL's layout.")
+    eval_file: str | None = setting(None, "Tagged sentences for --do_eval and --eval_steps.")
+    predict_file: str | None = setting(None, "Sentences to tag. They are scored if they have tags.")
+    word_column: int | None = setting(None, "Counted from 0. By default the first.", least=0)
+    tag_column: int | None = setting(None, "Counted from 0. By default the last.", least=0)
+    case_sensitive_tags: bool = setting(False, "Allow tags that differ only in letter case.")
+
+
+_OUTPUTS = Outputs(
+    eval=["eval_results.txt", "eval_entities.txt"],
+    predict=["test_predictions.conll", "eval_results_predict.txt", "eval_entities_predict.txt"],
+)
 
 
 class _Split(NamedTuple):
@@ -122,46 +135,42 @@ class _Outcome(NamedTuple):
     table: str
 
 
-def _read_files(run: runs.Run) -> dict[str, conll.ConllFile]:
+def _read_files(settings: Settings, choice: ModelChoice) -> dict[str, conll.ConllFile]:
     """Every file that the command needs, so that none can fail after training."""
-    flags = run.flags
-    is_needed = {
-        "train": flags.do_train,
-        "eval": fine_tuning.needs_dev_data(flags),
-        "predict": flags.do_predict,
-    }
-    kinds = [kind for kind in is_needed if is_needed[kind]]
-    command.require(flags, *(f"{kind}_file" for kind in kinds))
-    starts_anew = flags.do_train and not run.choice.is_continued
-    stored = None if starts_anew else run.choice.record.get("conll_columns")
+    is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
+    kinds = list(itertools.compress(("train", "eval", "predict"), is_needed))
+    require(settings, *(f"{kind}_file" for kind in kinds))
+    starts_anew = settings.do_train and not choice.is_continued
+    stored = None if starts_anew else choice.metadata.conll_columns
     trained = conll.Columns(**stored) if stored else None
-    layout = flags.word_column, flags.tag_column, flags.encoding, trained
-    source = {
-        kind: conll.read(getattr(flags, f"{kind}_file"), kind != "predict", *layout)
+    layout = settings.word_column, settings.tag_column, settings.encoding, trained
+    return {
+        kind: conll.read(getattr(settings, f"{kind}_file"), kind != "predict", *layout)
         for kind in kinds
     }
-    if flags.do_train:
-        run.record["conll_columns"] = source["train"].columns._asdict()
-    return source
 
 
-def _choose_labels(run: runs.Run, train: conll.ConllFile | None) -> tuple[str, ...]:
-    stored = _labels_in(run.choice.record)
+def _choose_labels(
+    settings: Settings, choice: ModelChoice, train: conll.ConllFile | None
+) -> tuple[str, ...]:
+    stored = tuple(choice.metadata.labels or ()) if choice.metadata.head == TASK else ()
     if train:
-        is_case_sensitive = run.flags.case_sensitive_tags
-        return tag_labels.for_training(train, stored, run.choice.is_continued, is_case_sensitive)
+        is_case_sensitive = settings.case_sensitive_tags
+        return tag_labels.for_training(train, stored, choice.is_continued, is_case_sensitive)
     if not stored:
         raise UserError(
-            f"{run.flags.init_checkpoint or run.flags.output_dir} holds no tagger with named tags. "
+            f"{settings.init_checkpoint or settings.output_dir} holds no tagger with named tags. "
             "Give a trained tagger as --init_checkpoint, or train one with --do_train."
         )
     return stored
 
 
 def _encode(
-    run: runs.Run, source: Mapping[str, conll.ConllFile], labels: Sequence[str]
+    source: Mapping[str, conll.ConllFile],
+    labels: Sequence[str],
+    tokenizer: tokenization.Tokenizer,
+    max_length: int,
 ) -> dict[str, _Split]:
-    tokenizer = fine_tuning.make_tokenizer(run, tokenization.FullTokenizer)
     label_ids = {label: index for index, label in enumerate(labels)}
     splits = {}
     for kind, file in source.items():
@@ -177,7 +186,7 @@ def _encode(
         windows = word_windows.WordWindows(
             [sentence.words for sentence in file.sentences],
             tokenizer,
-            run.flags.max_seq_length,
+            max_length,
             [label_ids.get(tag, word_windows.NO_LABEL) for tag in tags],
         )
         console.say(
@@ -185,13 +194,11 @@ def _encode(
             f"{file.path}; {windows.long_sentences} too long for one window, and none truncated."
         )
         splits[kind] = _Split(file, windows, has_tags)
-        if kind != "predict":
-            run.record["train_data" if kind == "train" else "dev_data"] = windows.summary()
     return splits
 
 
-def _tag(run: runs.Run, split: _Split, labels: Sequence[str], batch_size: int) -> _Outcome:
-    tagging = word_windows.tag_words(fine_tuning.forward(run, batch_size), split.windows)
+def _tag(forward: Forward, split: _Split, labels: Sequence[str]) -> _Outcome:
+    tagging = word_windows.tag_words(forward, split.windows)
     tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
     if not split.has_tags:
         return _Outcome(tags, {}, "")
@@ -200,56 +207,82 @@ def _tag(run: runs.Run, split: _Split, labels: Sequence[str], batch_size: int) -
     return _Outcome(tags, results | {"eval_loss": float(np.nanmean(tagging.losses))}, table)
 
 
-def _report(run: runs.Run, outcome: _Outcome, suffix: str = "") -> None:
-    if outcome.results and run.cluster.is_chief:
-        run.report(outcome.results, suffix)
-        files.write_text(run.path(f"eval_entities{suffix}.txt"), outcome.table + "\n")
+def _report(trainer: Trainer, folder: OutputFolder, outcome: _Outcome, suffix: str = "") -> None:
+    table_name = f"eval_entities{suffix}.txt"
+    if not outcome.results:
+        folder.set_aside(f"eval_results{suffix}.txt", table_name)
+        return
+    trainer.report(outcome.results, suffix, table_name)
+    if folder.is_chief:
+        files.write_text(folder.path(table_name), outcome.table + "\n")
         console.say(outcome.table)
 
 
+def _run(settings: Settings) -> dict[str, float]:
+    settings.check()
+    with (
+        devices.connect(settings) as cluster,
+        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
+    ):
+        settings = settings.following(folder.choose_model(modeling.BertConfig))
+        folder.claim(TASK)
+        source = _read_files(settings, folder.choice)
+        labels = _choose_labels(settings, folder.choice, source.get("train"))
+        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        splits = _encode(source, labels, tokenizer, settings.max_seq_length)
+        train, dev, test = map(splits.get, ("train", "eval", "predict"))
+
+        steps, warmup = settings.steps(len(train.windows) if train else 0)
+        recipe = functools.partial(
+            optimization.create_optimizer, settings.learning_rate, steps, warmup
+        )
+        trainer = Trainer(settings, cluster, folder, BertTagger, recipe, labels=labels)
+        forward = Forward(
+            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
+        )
+
+        if train:
+            folder.metadata.conll_columns = train.file.columns._asdict()
+            folder.metadata.train_data = train.windows.summary()
+            folder.metadata.dev_data = dev.windows.summary() if dev else None
+            validation = Validation(
+                lambda: _tag(forward, splits["eval"], labels).results, "eval_f1"
+            )
+            trainer.train(trainer.shuffled(train.windows), steps, validation)
+        if settings.do_eval:
+            _report(trainer, folder, _tag(forward, splits["eval"], labels))
+        if test:
+            outcome = _tag(forward.with_batch_size(settings.predict_batch_size), test, labels)
+            if cluster.is_chief:
+                test.file.write_with(folder.path("test_predictions.conll"), outcome.tags)
+                console.say(f"Wrote {folder.path('test_predictions.conll')}.")
+            _report(trainer, folder, outcome, "_predict")
+        return trainer.metrics()
+
+
+def fine_tune(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: Data | None = None,
+    eval: Data | None = None,
+    predict: Data | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
+    setting. The other settings are the flags.
+    """
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+
+
 def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_fine_tuning_flags(define)
-    define.text("train_file", None, "Tagged sentences to train on, in CoNLL's layout.")
-    define.text("eval_file", None, "Tagged sentences for --do_eval and --eval_steps.")
-    define.text("predict_file", None, "Sentences to tag. They are scored if they have tags.")
-    define.text("encoding", None, "The files' encoding, if it is neither UTF-8 nor UTF-16.")
-    define.count("word_column", None, "The words' column, from 0. By default the first.", least=0)
-    define.count("tag_column", None, "The tags' column, from 0. By default the last.", least=0)
-    define.switch("case_sensitive_tags", False, "Allow tags that differ only in letter case.")
+    command.define(Settings, flags)
 
 
 def run(flags: command.Flags) -> None:
-    fine_tuning.check_flags(flags)
-    with runs.start(flags, modeling.BertConfig) as run:
-        run.claim(TASK)
-        source = _read_files(run)
-        labels = _choose_labels(run, source.get("train"))
-        splits = _encode(run, source, labels)
-        train = splits.get("train")
-        steps = shared_flags.fine_tuning_steps(flags, len(train.windows)) if train else (0, 0)
-        recipe = flags.learning_rate, *steps
-
-        def make_model(**kwargs: Any) -> BertTagger:
-            model = BertTagger(run.config, labels=labels, **kwargs)
-            model.bert.freeze(flags.freeze_layers)
-            return model
-
-        def evaluate() -> _Outcome:
-            return _tag(run, splits["eval"], labels, flags.eval_batch_size)
-
-        run.build(make_model, functools.partial(optimization.create_optimizer, *recipe))
-        if train:
-            schedule = optimization.WarmupLinearDecay(*recipe)
-            fine_tuning.train(run, schedule, train.windows, lambda: evaluate().results, "eval_f1")
-        if flags.do_eval:
-            _report(run, evaluate())
-        if test := splits.get("predict"):
-            outcome = _tag(run, test, labels, flags.predict_batch_size)
-            if run.cluster.is_chief:
-                test.file.write_with(run.path("test_predictions.conll"), outcome.tags)
-                console.say(f"Wrote {run.path('test_predictions.conll')}.")
-            _report(run, outcome, "_predict")
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,14 +5,30 @@ Importing this module does not import TensorFlow.
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.io.files import Path
-from bertlib.tokenizer import characters, fast_wordpiece, offsets, vocabulary
+from bertlib.tokenizer import characters, detokenizing, fast_wordpiece, offsets, vocabulary
+from bertlib.tokenizer.interface import Tokenizer
+
+__all__ = [
+    "BasicTokenizer",
+    "FullTokenizer",
+    "Tokenizer",
+    "WordpieceTokenizer",
+    "convert_by_vocab",
+    "convert_ids_to_tokens",
+    "convert_to_unicode",
+    "convert_tokens_to_ids",
+    "load_vocab",
+    "printable_text",
+    "validate_case_matches_checkpoint",
+    "whitespace_tokenize",
+]
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -42,7 +58,10 @@ class WordpieceTokenizer:
     """Cuts words into pieces of a vocabulary: "repainted" into "re", "##paint" and "##ed", say."""
 
     def __init__(
-        self, vocab: dict[str, int], unk_token: str = "[UNK]", max_input_chars_per_word: int = 200
+        self,
+        vocab: dict[str, int],
+        unk_token: str = vocabulary.SPECIAL.unk,
+        max_input_chars_per_word: int = 200,
     ) -> None:
         self.vocab = vocab
         self.unk_token = unk_token
@@ -69,7 +88,7 @@ class WordpieceTokenizer:
         return pieces
 
 
-class FullTokenizer:
+class FullTokenizer(Tokenizer):
     """A BasicTokenizer, then a WordpieceTokenizer. Adds neither [CLS] nor [SEP]."""
 
     def __init__(self, vocab_file: Path, do_lower_case: bool = True) -> None:
@@ -107,16 +126,12 @@ class FullTokenizer:
         """
         return offsets.tokenize_with_offsets(self, convert_to_unicode(text))
 
-    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
-        return convert_by_vocab(self.vocab, tokens)
+    def word_spans(self, text: str) -> list[tuple[int, int]]:
+        return offsets.word_spans(self, text)
 
-    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
-        return convert_by_vocab(self.inv_vocab, ids)
-
-    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
-        """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""
-        ids, row_splits = self.encode_flat(texts)
-        return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        before, tokens = map(self.convert_ids_to_tokens, (after, ids))
+        return detokenizing.continuation(before, tokens)
 
     def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
         """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""

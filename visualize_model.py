@@ -18,14 +18,26 @@ import numpy as np
 
 import tokenization
 from bertlib import console
-from bertlib.cli import command, shared_flags
+from bertlib.cli import command
+from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
-from bertlib.features import text_rows
+from bertlib.features.sequences import Sequences, require_segments, split_pair
 from bertlib.io import output_paths
 from bertlib.storage import huggingface, weights
-from bertlib.storage.model_choice import ModelChoice
+from bertlib.storage.model_choice import ModelChoice, ModelSettings
 from bertlib.visualize import attention_page, log_reading, plots
 from bertlib.visualize.attention_page import View
+
+__all__ = [
+    "MAX_POSITIONS",
+    "Settings",
+    "define_flags",
+    "draw_attention",
+    "draw_positions",
+    "draw_training",
+    "main",
+    "run",
+]
 
 MAX_POSITIONS = 2048  # the similarities grow with the square, and a picture has no more pixels
 
@@ -35,6 +47,19 @@ _KIND_FLAGS = {
     "positions": ("num_positions", "init_checkpoint", "bert_config_file"),
     "training": ("train_log", "smoothing_steps"),
 }
+
+
+class Settings(ModelSettings):
+    kind: str | None = setting(None, "By default, as the flags imply.", choices=list(_KIND_FLAGS))
+    output_file: str | None = setting(None, "For attention .html; otherwise .png, .svg or .pdf.")
+    text: str | None = setting(None, "For attention: a text, 'A ||| B', or 'SOURCE ||| TARGET'.")
+    num_positions: int | None = setting(
+        None, "For positions, how many to draw. By default all.", least=2, most=MAX_POSITIONS
+    )
+    train_log: str | None = setting(None, "For training: a run's folder, or its train_log.jsonl.")
+    smoothing_steps: int | None = setting(
+        None, "For training, the steps in the moving mean; 1 for none. By default 1/25 of the log."
+    )
 
 
 class _EitherConfig:
@@ -51,32 +76,31 @@ class _EitherConfig:
         return modeling.BertConfig.from_dict(keys)
 
 
-def _choose_model(flags: command.Flags) -> ModelChoice:
-    choice = ModelChoice(flags, _EitherConfig)
-    output_paths.require_apart([flags.output_file], choice.model_files(), "output_file")
+def _choose_model(settings: Any, output_file: str) -> ModelChoice:
+    choice = ModelChoice(settings, _EitherConfig)
+    output_paths.require_apart([output_file], choice.model_files(), "output_file")
     return choice
 
 
 def _load(model_class: Any, choice: ModelChoice) -> Any:
-    model = model_class(choice.config)
-    choice.require_initial().read(lambda stored: model.load_stored(stored, frozenset()))
-    return model
+    from bertlib.nn.pretrained import load_model
+
+    return load_model(choice.require_initial(), model_class, choice.config, dtype="float32").model
 
 
-def draw_attention(flags: command.Flags) -> None:
-    command.require(flags, "init_checkpoint", "text")
-    attention_page.check_request(flags.output_file, flags.text)
-    choice = _choose_model(flags)
-    vocab_file = choice.require_tokens("[CLS]", "[SEP]", "[UNK]")
-    tokenizer = tokenization.FullTokenizer(vocab_file, choice.casing())
-    first, second = tokenizer.encode_batch(text_rows.split_pair(flags.text))
+def draw_attention(flags: Settings | command.Flags) -> None:
+    name, text, output_file = require(flags, "init_checkpoint", "text", "output_file")
+    attention_page.check_request(output_file, text)
+    choice = _choose_model(flags, output_file)
+    tokenizer = choice.tokenizer(tokenization.FullTokenizer)
+    first, second = tokenizer.encode_batch(split_pair(text))
     if not first:
         raise UserError("--text has no tokens. Give a text, or two as 'A ||| B'.")
     is_translator = getattr(choice.config, "is_encoder_decoder", False)
     views = (_translation_views if is_translator else _encoder_views)(
         choice, tokenizer, first, second
     )
-    attention_page.write(flags.output_file, flags.init_checkpoint, flags.text, views)
+    attention_page.write(output_file, name, text, views)
 
 
 def _encoder_views(
@@ -85,19 +109,18 @@ def _encoder_views(
     import modeling
 
     config = choice.config
-    if second and config.type_vocab_size < 2:
-        raise UserError("The model's type_vocab_size of 1 allows no pairs. Give a single text.")
-    row = text_rows.frame(first, second, tokenizer, len(first) + len(second) + 3)  # cuts nothing
+    row = tokenizer.frame(first, second, len(first) + len(second) + tokenizer.special_count(True))
+    require_segments(row.first_length < len(row.ids), config.type_vocab_size)
     length, heads = len(row.ids), config.num_hidden_layers * config.num_attention_heads
     if length > config.length_limit():
         raise UserError(
-            f"--text has {length} tokens with [CLS] and [SEP], but the model's "
+            f"--text has {length} tokens with the special ones, but the model's "
             f"max_position_embeddings is {config.max_position_embeddings}. Shorten the text."
         )
     attention_page.require_room([(heads, length, length)], "--text")
 
     model = _load(modeling.BertModel, choice)
-    layers = model.attention_probabilities(text_rows.as_batch([row], length))
+    layers = model.attention_probabilities(Sequences([row], length).batch([0]))
     tokens = tokenizer.convert_ids_to_tokens(row.ids)
     sees = "itself and the tokens before it" if config.is_decoder else "all the tokens"
     return [View("Self-attention", f"Each token looks at {sees}.", tokens, tokens, _stack(layers))]
@@ -109,7 +132,7 @@ def _translation_views(
     import modeling_seq2seq
     import run_translation
 
-    start_id, end_id = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
+    start_id, end_id = map(tokenizer.special_id, ("cls", "sep"))
     source_ids, target_ids = [*first, end_id], [start_id, *second]
     _require_room_for_both(choice.config, len(source_ids), len(target_ids), "--text")
     model = _load(modeling_seq2seq.Seq2SeqModel, choice)
@@ -147,23 +170,20 @@ def _require_room_for_both(config: Any, source: int, target: int, what: str) -> 
 
 def _stack(layers: Sequence[Any]) -> np.ndarray:
     """Each layer's batch of one, as [layers, heads, queries, keys]."""
-    from bertlib.training.steps import require_finite
+    from bertlib.inference.forward import require_finite
 
     probabilities = np.concatenate(layers)
     require_finite([probabilities])
     return probabilities
 
 
-def draw_positions(flags: command.Flags) -> None:
+def draw_positions(flags: Settings | command.Flags) -> None:
+    (output_file,) = require(flags, "output_file")
     name = flags.init_checkpoint or flags.bert_config_file
     if not name:
         raise UserError("Give --init_checkpoint, or for sinusoidal positions --bert_config_file.")
-    if (flags.num_positions or 0) > MAX_POSITIONS:
-        raise UserError(
-            f"--num_positions is {flags.num_positions}, but at most {MAX_POSITIONS} can be drawn."
-        )
-    plots.check_request(flags.output_file)
-    choice = _choose_model(flags)
+    plots.check_request(output_file)
+    choice = _choose_model(flags, output_file)
     config = choice.config
     count = flags.num_positions or min(config.max_position_embeddings, MAX_POSITIONS)
     if config.position_embedding_type == "none":
@@ -184,11 +204,11 @@ def draw_positions(flags: command.Flags) -> None:
             )
         part = f" (the first {count} of {len(table)})" if count < len(table) else ""
         table, title = table[:count], f"Learned positions of {name}{part}"
-    plots.write_positions(flags.output_file, title, table)
+    plots.write_positions(output_file, title, table)
 
 
 def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
-    from bertlib.training.steps import require_finite
+    from bertlib.inference.forward import require_finite
 
     if choice.initial is None:
         raise UserError(
@@ -209,59 +229,43 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
     return table
 
 
-def draw_training(flags: command.Flags) -> None:
-    command.require(flags, "train_log")
-    plots.check_request(flags.output_file)
-    history = log_reading.read_history(os.path.expanduser(flags.train_log))
-    output_paths.require_apart([flags.output_file], history.paths, "output_file")
+def draw_training(flags: Settings | command.Flags) -> None:
+    train_log, output_file = require(flags, "train_log", "output_file")
+    plots.check_request(output_file)
+    history = log_reading.read_history(os.path.expanduser(train_log))
+    output_paths.require_apart([output_file], history.paths, "output_file")
     window = flags.smoothing_steps or max(len(history.loss.steps) // 25, 5)
-    plots.write_training(flags.output_file, f"Training of {flags.train_log}", history, window)
+    plots.write_training(output_file, f"Training of {train_log}", history, window)
 
 
-def define_flags(flags: command.Flags) -> None:
-    define = shared_flags.Definer(flags)
-    shared_flags.define_model_flags(define)
-    flags["init_checkpoint"].help = "The model: a checkpoint, a model's folder, or a hub name."
-    del flags.max_seq_length  # a text is drawn whole or not at all
-    define.choice("kind", None, list(_KIND_FLAGS), "What to draw. By default, as the flags imply.")
-    define.text("output_file", None, "For attention a .html file; otherwise .png, .svg or .pdf.")
-    define.text("text", None, "For attention: a text, 'A ||| B', or 'SOURCE ||| TARGET'.")
-    define.count(
-        "num_positions",
-        None,
-        f"For positions, how many to draw, up to {MAX_POSITIONS}. "
-        "By default max_position_embeddings.",
-        least=2,
-    )
-    define.text("train_log", None, "For training: a run's folder, or its train_log.jsonl.")
-    define.count(
-        "smoothing_steps",
-        None,
-        "For training, the steps in the moving mean; 1 for none. By default 1/25 of the log.",
-    )
-
-
-def _choose_kind(flags: command.Flags) -> str:
+def _choose_kind(settings: Settings) -> str:
     """The kind that is named, or whose first flag is given. Other kinds' flags are refused."""
-    implied = (kind for kind, names in _KIND_FLAGS.items() if flags[names[0]].present)
-    kind = flags.kind or next(implied, None)
+    implied = (kind for kind, names in _KIND_FLAGS.items() if names[0] in settings.given)
+    kind = settings.kind or next(implied, None)
     if kind is None:
         raise UserError("Say what to draw: give --text, --kind=positions or --train_log.")
     for owner, names in _KIND_FLAGS.items():
         for name in names:
-            if flags[name].present and name not in _KIND_FLAGS[kind]:
+            if name in settings.given and name not in _KIND_FLAGS[kind]:
                 raise UserError(
                     f"--{name} belongs to {owner}, but the kind is {kind}. Leave it out."
                 )
     return kind
 
 
-def run(flags: command.Flags) -> None:
-    kind = _choose_kind(flags)
-    command.require(flags, "output_file")
+def _run(settings: Settings) -> None:
+    kind = _choose_kind(settings)
     draw = {"attention": draw_attention, "positions": draw_positions, "training": draw_training}
-    draw[kind](flags)
-    console.say(f"Wrote {flags.output_file}.")
+    draw[kind](settings)
+    console.say(f"Wrote {settings.output_file}.")
+
+
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
+
+
+def run(flags: command.Flags) -> None:
+    _run(command.read(Settings, flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

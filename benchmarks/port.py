@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import time
+import types
 from typing import Any
 
 from benchmarks.measuring import Job, StepClock, report, run_job, time_tokenizer
@@ -34,12 +35,13 @@ def predict(job: Job) -> None:
 
     outputs_in_order = batching.outputs_in_order
 
-    def timed(forward: Any, batch_of: Any, lengths: Any, batch_size: int) -> Any:
-        ready = time.time()
-        outputs_in_order(forward, batch_of, lengths[:batch_size], batch_size)
+    def timed(forward: Any, rows: Any, **extras: Any) -> Any:
+        ready, batch_size = time.time(), forward.rows_at(rows.max_length)
+        first_rows: Any = types.SimpleNamespace(lengths=rows.lengths[:batch_size], batch=rows.batch)
+        outputs_in_order(forward, first_rows, **extras)
         start = time.time()
-        outputs_in_order(forward, batch_of, lengths, batch_size)
-        rate = len(lengths) / (time.time() - start)
+        outputs_in_order(forward, rows, **extras)
+        rate = len(rows) / (time.time() - start)
         report(
             rate=rate, start_up=ready - job["launched"], compiling=start - ready - batch_size / rate
         )
@@ -96,8 +98,8 @@ def prepare(job: Job) -> None:
     import run_classifier
     import run_pretraining
     import tokenization
-    from bertlib.inference import batching
     from bertlib.storage import model_finder
+    from bertlib.training import data_order
 
     tokenizer = tokenization.FullTokenizer.from_pretrained(job["tiny"])
     processor = run_classifier.MrpcProcessor()
@@ -114,7 +116,7 @@ def prepare(job: Job) -> None:
         ]
 
     train_rows = encoded(processor.get_train_examples(job["mrpc"]))
-    order = batching.shuffled_rows(len(train_rows), 32, job["seed"], 0)
+    order = data_order.shuffled_rows(len(train_rows), 32, job["seed"], 0)
 
     pretraining = run_pretraining.pretraining_dataset(job["records"])
     content = {

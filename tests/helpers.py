@@ -65,3 +65,9 @@ def hub_file(name, filename):
         return huggingface_hub.hf_hub_download(name, filename)
     except Exception as error:
         pytest.skip(f"{name} cannot be fetched from the model hub ({type(error).__name__})")
+
+
+def as_forward(function):
+    """A plain function of a batch, where a model's forward pass is expected."""
+    function.rows_at = lambda length: 8
+    return function

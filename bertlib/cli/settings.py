@@ -5,6 +5,7 @@ import difflib
 import math
 import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +26,7 @@ class Rules(NamedTuple):
     most: float = math.inf
     choices: Sequence[str] = ()
     ignores_case: bool = False
+    follows_model: bool = False  # unless it is given, it is as a stored model was trained
     repeats: bool = False  # a list's flag is given once for each item, and not with commas
 
 
@@ -53,20 +55,20 @@ class Declared(NamedTuple):
         if not isinstance(value, wanted) or isinstance(value, bool) != (self.kind is bool):
             raise self._refusal(repr(value), f"of the type {self.kind.__name__}")
         if self.kind in (int, float):
-            return self._in_range(self.kind(value))
+            return self.kind(self._in_range(value))
         if choices := self.rules.choices:
             value = str(value).lower() if self.rules.ignores_case else value
             if value not in choices:
                 raise self._refusal(repr(value), f"one of {', '.join(choices)}")
         return value
 
-    def _in_range(self, value: float) -> float:
+    def _in_range(self, value: Any) -> Any:
         least, most = self.rules.least, self.rules.most
         least = int(self.kind is int) if least is None else least
         if least == -math.inf and value != value:
             raise self._refusal(value, "a number")
-        if least > -math.inf and not (least <= value <= most and value < math.inf):
-            limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        if least > -math.inf and not (least <= value <= most and value <= sys.float_info.max):
+            limits = f"at least {least}" + f" and at most {most}" * (most < math.inf)
             raise self._refusal(value, limits)
         return value
 
@@ -123,9 +125,11 @@ def _kind_of(annotation: Any) -> type:
     return typing.get_origin(annotation) or annotation
 
 
-def require(settings: object, *names: str) -> None:
+def require(settings: object, *names: str) -> list[Any]:
+    """These settings' values, none of which may be missing."""
     if missing := [f"--{name}" for name in names if getattr(settings, name) in (None, "")]:
         raise UserError(f"Give {' and '.join(missing)}. See --help.")
+    return [getattr(settings, name) for name in names]
 
 
 class EncodingSettings(BaseSettings):

@@ -7,6 +7,7 @@ predictions in a row.
 from collections.abc import Mapping, Sequence
 
 from bertlib.frameworks import tf
+from bertlib.tokenizer.vocabulary import SPECIAL
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -30,7 +31,9 @@ class Masker:
     ) -> None:
         tokens = tokens[:vocab_size]  # beyond it there can be only blank lines
         ids = {token: index for index, token in enumerate(tokens)}
-        self._first, self._separator, self._mask = ids["[CLS]"], ids["[SEP]"], ids["[MASK]"]
+        self._first, self._separator, self._mask = (
+            ids[token] for token in (SPECIAL.cls, SPECIAL.sep, SPECIAL.mask)
+        )
         self._replacements = tf.constant(list(ids.values()))
         continues = [token.startswith("##") for token in tokens]
         self._continues_word = tf.constant(continues + [False] * (vocab_size - len(tokens)))

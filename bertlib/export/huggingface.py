@@ -14,18 +14,13 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.export import transformers_outputs
-from bertlib.export.source import NEXT_SENTENCE, POOLER, Source, compare, failed_check
+from bertlib.export.source import Source, compare, failed_check
 from bertlib.io import files
-from bertlib.storage import config_checks, huggingface
+from bertlib.nn.head import NEXT_SENTENCE, POOLER
+from bertlib.storage import config_checks, huggingface, model_folder
+from bertlib.tasks.embedding import sentence_settings
 from bertlib.tokenizer import vocabulary
 
-_ARCHITECTURES = {
-    "encoder": "BertModel",
-    "classifier": "BertForSequenceClassification",
-    "tagging": "BertForTokenClassification",
-    "squad": "BertForQuestionAnswering",
-    "pretraining": "BertForPreTraining",
-}
 _PROBLEM_TYPES = {
     CLASSIFICATION: "single_label_classification",
     MULTI_LABEL: "multi_label_classification",
@@ -38,9 +33,7 @@ _HEAD_MODULES = {
     "cls/predictions/": "cls.predictions",
     NEXT_SENTENCE: "cls.seq_relationship",
 }
-_SPECIAL_TOKENS = {
-    f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")
-}
+_WITH_POOLER = ("BertModel", "BertForSequenceClassification", "BertForPreTraining")
 _HEAD_DROPOUT = 0.1
 
 
@@ -49,13 +42,18 @@ def export(source: Source, folder: str) -> None:
 
     _require_representable(source)
     files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source))
-    source.write_vocab(folder)
+    model_folder.write_vocab(folder, source.tokens or [])
+    if not source.head.weights:
+        sentence_settings.copy(source.found, folder)
     settings = {
         "tokenizer_class": "BertTokenizer",
         "do_lower_case": source.tokenizer.do_lower_case,
         "model_max_length": source.max_seq_length,
     }
-    files.write_json(os.path.join(folder, "tokenizer_config.json"), settings | _SPECIAL_TOKENS)
+    settings |= {
+        f"{role}_token": token for role, token in source.tokenizer.special._asdict().items()
+    }
+    files.write_json(os.path.join(folder, "tokenizer_config.json"), settings)
     with files.atomic_write(os.path.join(folder, huggingface.WEIGHT_FILES[0])) as file:
         file.write(safetensors.numpy.save(_tensors(source), {"format": "pt"}))
 
@@ -64,6 +62,8 @@ def _require_representable(source: Source) -> None:
     if source.tokenizer is None:
         raise UserError(f"{source.name} has no vocabulary for the tokenizer. Give --vocab_file.")
     tokenizer, model = source.tokenizer, source.model
+    if source.head.hugging_face_class is None:
+        raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
     if difference := config_checks.differences(
         model.config.to_dict(), {}, ("position_embedding_type", "is_decoder")
     ):
@@ -72,23 +72,19 @@ def _require_representable(source: Source) -> None:
             "Choose another --format."
         )
     # transformers would give a missing one an id that has no embedding.
-    vocabulary.require_tokens(tokenizer.vocab, _SPECIAL_TOKENS.values(), tokenizer.vocab_file)
-    if source.head == "classifier" and (model.problem_type, model.num_labels) == (
-        CLASSIFICATION,
-        1,
-    ):
+    vocabulary.require_tokens(tokenizer.vocab, tokenizer.special, tokenizer.vocab_file)
+    if getattr(model, "problem_type", None) == CLASSIFICATION and model.num_labels == 1:
         raise UserError(
             f"{source.name} is a classifier with one class, which transformers would take for "
             "a regression. Choose another --format."
         )
-    if source.head == "encoder" and not source.has(POOLER):
+    if not source.head.weights and not source.has(POOLER):
         console.warn(f"{source.name} has no pooler. Load it with add_pooling_layer=False.")
 
 
 def _architecture(source: Source) -> str:
-    if source.head == "pretraining" and not source.has(NEXT_SENTENCE):
-        return "BertForMaskedLM"
-    return _ARCHITECTURES[source.head]
+    lacks_part = NEXT_SENTENCE in source.head.optional_weights and not source.has(NEXT_SENTENCE)
+    return "BertForMaskedLM" if lacks_part else f"Bert{source.head.hugging_face_class}"
 
 
 def _config(source: Source) -> dict[str, Any]:
@@ -101,27 +97,25 @@ def _config(source: Source) -> dict[str, Any]:
         "model_type": "bert",
         # There, plain "gelu" is the exact function.
         "hidden_act": "gelu_new" if activation == "gelu" and not own["exact_gelu"] else activation,
-        "pad_token_id": source.tokenizer.vocab["[PAD]"],
+        "pad_token_id": source.tokenizer.special_id("pad"),
     }
-    if source.head in ("classifier", "tagging"):
+    if "labels" in source.head.arguments:
         labels = source.model.labels or [f"LABEL_{n}" for n in range(source.model.num_labels)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
         config["classifier_dropout"] = _HEAD_DROPOUT
-    if source.head == "classifier":
+    if "problem_type" in source.head.arguments:
         config["problem_type"] = _PROBLEM_TYPES[source.model.problem_type]
     return config
 
 
 def _tensors(source: Source) -> dict[str, np.ndarray]:
-    has_pooler = _architecture(source) in map(
-        _ARCHITECTURES.get, ("encoder", "classifier", "pretraining")
-    )
+    has_pooler = _architecture(source) in _WITH_POOLER
     tensors = {}
     for name, weight in source.weights.items():
         if has_pooler or not name.startswith(POOLER):
             values = weight.numpy().T if name.endswith("/kernel") else weight.numpy()
-            key = _their_name(name).removeprefix("bert." if source.head == "encoder" else "")
+            key = _their_name(name).removeprefix("" if source.head.weights else "bert.")
             tensors[key] = np.ascontiguousarray(values)
     return tensors
 

@@ -13,15 +13,15 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.export.source import ID_SPECS, Arrays, Source, failed_check
+from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import keras, tf
 from bertlib.io import files
 from bertlib.nn.layers import by_checkpoint_name
-from bertlib.nn.shapes import TOKEN_FEATURES
+from bertlib.storage import model_folder
 
 MODEL_NAME = "model.onnx"
 OPSET = 17
 
-_BY_ROW = ("pooled_output", "next_sentence_logits")  # the others have a length too
 _MAX_BYTES = 2**31  # of one protocol buffer
 _DOUBTFUL_INT8_ERROR = 0.5  # as a share of the outputs' size
 
@@ -52,7 +52,7 @@ def export(source: Source, folder: str, int8: bool = False) -> str:
         quantize(path, path)
         verdict += f" in float32; int8 moves its outputs by {_int8_error(source, path):.1%}"
     if source.tokens is not None:
-        source.write_vocab(folder)
+        model_folder.write_vocab(folder, source.tokens)
     return f"{verdict}."
 
 
@@ -81,8 +81,7 @@ def _convert(source: Source) -> Any:
     for value in (*model.graph.input, *model.graph.output):
         dimensions = value.type.tensor_type.shape.dim
         dimensions[0].dim_param = "batch"
-        is_by_row = source.head == "classifier" or value.name in _BY_ROW
-        if value.name in TOKEN_FEATURES or not is_by_row:
+        if value.name in TOKEN_FEATURES or "L" in source.head.outputs[value.name]:
             dimensions[1].dim_param = "length"
     return model
 

@@ -50,8 +50,7 @@ def _text_signatures(source: Source, from_ids: Callable) -> dict[str, Any]:
 
     def from_pair(text_a: tf.Tensor, text_b: tf.Tensor | None) -> dict[str, tf.Tensor]:
         inputs = tokenizer.pack(text_a, text_b, source.max_seq_length, pad_to_longest=True)
-        # An output for each position means little without the tokens there.
-        return from_ids(**inputs) | ({} if source.head == "classifier" else inputs)
+        return from_ids(**inputs) | _shown(source, inputs)
 
     def from_text(text: tf.Tensor) -> dict[str, tf.Tensor]:
         return from_pair(text, None)
@@ -60,7 +59,7 @@ def _text_signatures(source: Source, from_ids: Callable) -> dict[str, Any]:
         return [tf.TensorSpec([None], tf.string, name) for name in names]
 
     signatures = {}
-    if source.head != "squad":
+    if not source.head.needs_pairs:
         signatures["text"] = _traced(from_text, strings("text"))
     if source.model.config.type_vocab_size > 1:
         signatures["text_pair"] = _traced(from_pair, strings("text_a", "text_b"))
@@ -90,4 +89,9 @@ def _expected(source: Source, pairs: list) -> Arrays:
     sequences = Sequences.from_texts(pairs, source.tokenizer, source.max_seq_length)
     padded = sequences.batch(np.arange(len(pairs)))
     inputs = {name: values[:, : sequences.lengths.max()] for name, values in padded.items()}
-    return source.run(inputs) | ({} if source.head == "classifier" else inputs)
+    return source.run(inputs) | _shown(source, inputs)
+
+
+def _shown(source: Source, inputs: dict[str, Any]) -> dict[str, Any]:
+    """An output for each position means little without the tokens there."""
+    return inputs if any("L" in axes for axes in source.head.outputs.values()) else {}

@@ -2,34 +2,31 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
+from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
-from bertlib.io import files
-from bertlib.nn.shapes import TOKEN_FEATURES
-from bertlib.storage import model_folder
+from bertlib.nn.head import Head
+from bertlib.storage.metadata import ModelMetadata
+from bertlib.storage.model_finder import FoundModel
 
 Arrays = Mapping[str, np.ndarray]
 
 ID_SPECS = [tf.TensorSpec([None, None], tf.int32, name) for name in TOKEN_FEATURES]
-POOLER, NEXT_SENTENCE = "bert/pooler/", "cls/seq_relationship/"
 TOLERANCE = 1e-4  # times an output's largest magnitude, where that is above 1
 
 
 @dataclasses.dataclass
 class Source:
-    name: str
-    head: str
+    found: FoundModel
     model: Any
     weights: dict[str, Any]  # by checkpoint name; only those that the checkpoint had
     other_heads: dict[str, np.ndarray]  # which only a checkpoint has room for
-    record: model_folder.Record
+    metadata: ModelMetadata
     tokens: list[str] | None
     tokenizer: Any  # None without a vocabulary
     max_seq_length: int
@@ -37,28 +34,25 @@ class Source:
     def has(self, scope: str) -> bool:
         return any(name.startswith(scope) for name in self.weights)
 
-    def write_vocab(self, folder: str) -> None:
-        lines = (f"{token}\n" for token in self.tokens or ())
-        files.write_text(os.path.join(folder, model_folder.VOCAB_NAME), "".join(lines))
+    @property
+    def name(self) -> str:
+        return self.found.name
+
+    @property
+    def head(self) -> Head:
+        return self.model.HEAD
 
     def outputs(
         self, input_ids: tf.Tensor, input_mask: tf.Tensor, segment_ids: tf.Tensor
     ) -> dict[str, tf.Tensor]:
         """What an export computes. Nothing here depends on a weight that the checkpoint lacks."""
         inputs = dict(zip(TOKEN_FEATURES, (input_ids, input_mask, segment_ids), strict=True))
-        result = self.model(inputs, training=False)
-        if self.head == "encoder":
-            names = ["sequence_output", *["pooled_output"] * self.has(POOLER)]
-            return {name: result[name] for name in names}
-        if self.head == "pretraining" and not self.has(NEXT_SENTENCE):
-            return {name: v for name, v in result.items() if name != "next_sentence_logits"}
-        if self.head == "tagging":
-            return {"logits": result, "probabilities": tf.nn.softmax(result)}
-        if self.head == "classifier":
-            if self.model.problem_type in (CLASSIFICATION, MULTI_LABEL):
-                return {"logits": result, "probabilities": self.model.scores(result)}
-            return {"logits": result}
-        return dict(result)
+        is_whole = all(map(self.has, self.head.optional_weights))
+        return {
+            name: values
+            for name, values in self.model.named_outputs(inputs).items()
+            if is_whole or name not in self.head.optional_outputs
+        }
 
     @functools.cached_property
     def samples(self) -> list[tuple[Arrays, Arrays]]:

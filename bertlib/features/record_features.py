@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bertlib.errors import UserError
+from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
 from bertlib.io import files, tfrecords
 
@@ -23,7 +24,7 @@ def floats(*shape: int) -> tf.io.FixedLenFeature:
 
 
 def token_features(max_seq_length: int) -> dict[str, tf.io.FixedLenFeature]:
-    return dict.fromkeys(("input_ids", "input_mask", "segment_ids"), ints(max_seq_length))
+    return dict.fromkeys(TOKEN_FEATURES, ints(max_seq_length))
 
 
 def dataset(input_files: Paths, features: Features) -> tf.data.Dataset:

@@ -1,92 +1,94 @@
-"""Texts and pairs of texts as BERT's input: [CLS] A [SEP], or [CLS] A [SEP] B [SEP]."""
+"""Texts and pairs of texts as a model's input."""
 
 import array
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
-IdPair = tuple[Sequence[int], Sequence[int]]  # a single text has an empty second part
+from bertlib.errors import UserError
+from bertlib.io import example_encoding, tfrecords
+from bertlib.tokenizer.interface import Row, Tokenizer
+
+Pair = tuple[str, str]  # a single text has an empty second part
+
+TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
+PAIR_MARK = " ||| "
 
 _CHUNK_ROWS = 4096
 
 
-def fit_pair(length_a: int, length_b: int, max_length: int) -> tuple[int, int]:
-    """The lengths left when the longer text (B on a tie) is cut from its end until both fit."""
-    if not length_b:
-        return min(length_a, max_length - 2), 0
-    budget = max_length - 3
-    kept_a = min(length_a, max(budget - length_b, (budget + 1) // 2))
-    return kept_a, min(length_b, budget - kept_a)
+def split_pair(line: str) -> Pair:
+    """A line as one text, or as the two on either side of its last " ||| "."""
+    first, mark, second = line.strip().rpartition(PAIR_MARK)
+    return (first, second) if mark else (second, "")
 
 
-def frame(
-    a: Sequence[int], b: Sequence[int], first: int, separator: int, max_length: int
-) -> tuple[list[int], int, bool]:
-    """A row's ids, how many of them are in segment 0, and whether a text was cut to fit."""
-    kept_a, kept_b = fit_pair(len(a), len(b), max_length)
-    ids = [first, *a[:kept_a], separator]
-    ids += [*b[:kept_b], separator] if kept_b else []
-    return ids, kept_a + 2, kept_a + kept_b < len(a) + len(b)
-
-
-def _encoded(pairs: Iterable[tuple[str, str | None]], tokenizer: Any) -> Iterator[IdPair]:
-    pairs = iter(pairs)
-    while chunk := list(itertools.islice(pairs, _CHUNK_ROWS)):
-        ids = tokenizer.encode_batch([text or "" for pair in chunk for text in pair])
-        yield from zip(ids[::2], ids[1::2], strict=True)
+def require_segments(has_second_segment: bool, type_vocab_size: int) -> None:
+    if has_second_segment and type_vocab_size < 2:
+        raise UserError("The model's type_vocab_size of 1 allows no pairs. Give single texts.")
 
 
 class Sequences:
     """Many encoded inputs, stored without their padding."""
 
-    def __init__(self, pairs: Iterable[IdPair], tokenizer: Any, max_length: int) -> None:
-        self.max_length, self.truncated = max_length, 0
-        first, separator = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
-        ids, lengths, first_lengths = array.array("H"), [], []
-        for a, b in pairs:
-            row, first_length, is_truncated = frame(a, b, first, separator, max_length)
-            if ids.typecode == "H" and max(row) >= 1 << 16:  # most vocabularies need only 16 bits
+    def __init__(self, rows: Iterable[Row], max_length: int) -> None:
+        self.max_length = max_length
+        ids, facts = array.array("H"), array.array("q")
+        for row in rows:
+            if ids.typecode == "H" and max(row.ids) >= 1 << 16:  # most vocabularies need 16 bits
                 ids = array.array("i", ids)
-            ids.extend(row)
-            lengths.append(len(row))
-            first_lengths.append(first_length)
-            self.truncated += is_truncated
+            ids.extend(row.ids)
+            facts.extend((len(row.ids), row.first_length, row.is_truncated))
         self._ids = np.frombuffer(ids, ids.typecode)
-        self.lengths = np.array(lengths, np.int64)
-        self._first_lengths = np.array(first_lengths, np.int64)
+        self.lengths, self._first_lengths, is_cut = np.array(facts, np.int64).reshape(-1, 3).T
+        self.is_truncated = is_cut.astype(bool)
         self._starts = np.cumsum(self.lengths) - self.lengths
 
     @classmethod
     def from_texts(
-        cls, pairs: Iterable[tuple[str, str | None]], tokenizer: Any, max_length: int
+        cls, pairs: Iterable[tuple[str, str | None]], tokenizer: Tokenizer, max_length: int
     ) -> Self:
-        return cls(_encoded(pairs, tokenizer), tokenizer, max_length)
+        def rows() -> Iterator[Row]:
+            remaining = iter(pairs)
+            while chunk := list(itertools.islice(remaining, _CHUNK_ROWS)):
+                ids = tokenizer.encode_batch([text or "" for pair in chunk for text in pair])
+                for first, second in zip(ids[::2], ids[1::2], strict=True):
+                    yield tokenizer.frame(first, second, max_length)
+
+        return cls(rows(), max_length)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, row: int) -> list[int]:
+        return self._ids[self._starts[row] : self._starts[row] + self.lengths[row]].tolist()
+
     @property
-    def has_pairs(self) -> bool:
+    def has_second_segment(self) -> bool:
         return bool((self.lengths > self._first_lengths).any())
 
     def checksum(self) -> int:
         return zlib.crc32(self._ids.data)
 
-    def batch(self, rows: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
-        """These rows' features, each int32 [rows, max_length]."""
-        position = np.arange(self.max_length)
+    def batch(
+        self, rows: Sequence[int] | np.ndarray, width: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """These rows' features, each int32 [rows, width or max_length]."""
+        position = np.arange(width or self.max_length)
         mask = position < self.lengths[rows, None]
         ids = self._ids.take(self._starts[rows, None] + position, mode="clip")
-        return {
-            "input_ids": (ids * mask).astype(np.int32),
-            "input_mask": mask.astype(np.int32),
-            "segment_ids": (mask & (position >= self._first_lengths[rows, None])).astype(np.int32),
-        }
+        columns = ids * mask, mask, mask & (position >= self._first_lengths[rows, None])
+        return {name: c.astype(np.int32) for name, c in zip(TOKEN_FEATURES, columns, strict=True)}
 
     def chunks(self) -> Iterator[np.ndarray]:
         """All row numbers in order, a manageable run at a time."""
         for start in range(0, len(self), _CHUNK_ROWS):
             yield np.arange(start, min(start + _CHUNK_ROWS, len(self)))
+
+    def write(self, path: str, features: Callable[[np.ndarray], Mapping[str, np.ndarray]]) -> None:
+        """Writes a TFRecord for each row, from the `features` of a run of row numbers."""
+        chunks = (example_encoding.encode_examples(features(rows)) for rows in self.chunks())
+        tfrecords.write(path, itertools.chain.from_iterable(chunks))

@@ -1,24 +1,10 @@
-"""Overlapping windows on a text that is longer than the model, and running the model on them."""
+"""Overlapping windows on a text that is longer than the model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from bertlib.features.sequences import Sequences
-
 _LENGTH_BONUS = 0.01
-
-
-class Forward(NamedTuple):
-    """A model as a plain function, and how many rows it takes at once.
-
-    `call` maps input_ids, input_mask and segment_ids, each int32 [B, max_length], to named
-    outputs [B, L, ...]. L may be anything from the longest row's length up.
-    """
-
-    call: Callable[[dict[str, np.ndarray]], Mapping[str, Any]]
-    rows_at: Callable[[int], int] = lambda longest_length: 8
 
 
 class Window(NamedTuple):
@@ -43,20 +29,6 @@ def slide(token_count: int, size: int, stride: int) -> list[Window]:
         owners[start:end][scores > best_scores[start:end]] = number
         best_scores[start:end] = np.maximum(scores, best_scores[start:end])
     return [Window(start, end, owners[start:end] == n) for n, (start, end) in enumerate(spans)]
-
-
-def row_outputs(
-    forward: Forward, sequences: Sequences
-) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-    """Each row's number and its outputs without padding. Rows of like length run together."""
-    lengths = sequences.lengths
-    waiting = np.argsort(-lengths, kind="stable")
-    while len(waiting):
-        rows, waiting = np.split(waiting, [forward.rows_at(int(lengths[waiting[0]]))])
-        outputs = forward.call(sequences.batch(rows))
-        arrays = {name: np.asarray(values) for name, values in outputs.items()}
-        for index, row in enumerate(rows.tolist()):
-            yield row, {name: values[index, : lengths[row]] for name, values in arrays.items()}
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,55 +1,52 @@
-"""Which examples make up a batch, for examples that are held in memory."""
+"""Runs a model over many rows. Rows of like length run together, short ones in larger batches."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
 
 import numpy as np
 
-from bertlib.training.steps import ForwardPass
+Arrays = dict[str, np.ndarray]
 
 
-def permutation(count: int, *seed: int) -> np.ndarray:
-    # RandomState, unlike NumPy's newer generators, draws the same in every release.
-    words = [word for number in seed for word in divmod(number % 2**64, 2**32)]
-    return np.random.RandomState(words).permutation(count)
+class Model(Protocol):
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays: ...
+
+    def rows_at(self, length: int) -> int: ...
 
 
-def shuffled_rows(count: int, batch_size: int, seed: int, first_step: int) -> Iterator[np.ndarray]:
-    """The row numbers of each batch from `first_step` on. Batches run across the epochs' ends."""
-    first_epoch, skipped = divmod(first_step * batch_size, count)
-    waiting = permutation(count, seed, first_epoch)[skipped:]
-    for epoch in itertools.count(first_epoch + 1):
-        while len(waiting) >= batch_size:
-            yield waiting[:batch_size]
-            waiting = waiting[batch_size:]
-        waiting = np.concatenate([waiting, permutation(count, seed, epoch)])
+class Rows(Protocol):
+    lengths: np.ndarray
+
+    def batch(self, rows: np.ndarray, width: int | None = None) -> Arrays: ...
 
 
-def outputs_in_order(
-    forward: ForwardPass,
-    batch_of: Callable[[np.ndarray], Mapping[str, np.ndarray]],
-    lengths: np.ndarray,
-    batch_size: int,
-) -> dict[str, np.ndarray]:
-    """The model's outputs for all rows, in their order.
+def by_length(lengths: np.ndarray, rows_at: Callable[[int], int]) -> Iterator[np.ndarray]:
+    """The row numbers of each batch, from the longest down. Empty rows are left out."""
+    waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    while len(waiting):
+        numbers, waiting = np.split(waiting, [max(rows_at(int(lengths[waiting[0]])), 1)])
+        yield numbers
 
-    Rows of like length run together, and short ones in larger batches, with no more tokens than
-    `batch_size` rows of the full length.
-    """
-    order = np.argsort(-lengths, kind="stable")
-    outputs: dict[str, np.ndarray] = {}
-    start = 0
-    while start < len(order):
-        size = forward.rows_at(int(lengths[order[start]]), batch_size)
-        rows = order[start : start + size]
-        for name, values in forward(batch_of(rows), size).items():
+
+def _batches(forward: Model, rows: Rows, extras: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:
+    for numbers in by_length(rows.lengths, forward.rows_at):
+        batch = rows.batch(numbers, int(rows.lengths[numbers[0]]))
+        yield numbers, forward(batch | {name: values[numbers] for name, values in extras.items()})
+
+
+def outputs_in_order(forward: Model, rows: Rows, **extras: np.ndarray) -> Arrays:
+    """All rows' outputs, whose shape must not depend on the length. `extras` are further inputs."""
+    outputs: Arrays = {}
+    for numbers, part in _batches(forward, rows, extras):
+        for name, values in part.items():
             if name not in outputs:
-                outputs[name] = np.empty((len(order), *values.shape[1:]), values.dtype)
-            outputs[name][rows] = values
-        start += size
+                outputs[name] = np.empty((len(rows.lengths), *values.shape[1:]), values.dtype)
+            outputs[name][numbers] = values
     return outputs
 
 
-def batch_sums(values: np.ndarray, batch_size: int) -> np.ndarray:
-    """The sum over each run of `batch_size` rows, as the original's evaluation batches have it."""
-    return np.add.reduceat(values.astype(np.float64), np.arange(0, len(values), batch_size))
+def token_outputs(forward: Model, rows: Rows) -> Iterator[tuple[int, Arrays]]:
+    """Each row's number, and its outputs for each token but padding, in no set order."""
+    for numbers, part in _batches(forward, rows, {}):
+        for index, row in enumerate(numbers.tolist()):
+            yield row, {name: values[index, : rows.lengths[row]] for name, values in part.items()}

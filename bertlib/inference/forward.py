@@ -1,87 +1,101 @@
-"""Runs a function of a finished model over rows of text, traced once for all their lengths."""
+"""The one way in which a finished model is run on a batch."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Self
 
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features import text_rows, windows
-from bertlib.features.text_rows import Row
+from bertlib.features import sequences
 from bertlib.frameworks import tf
-from bertlib.inference import batching
 from bertlib.nn.mode import Mode
+from bertlib.nn.pretrained import Tensors
 from bertlib.nn.shapes import Shapes
-from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.training.devices import Cluster
-from bertlib.training.steps import ForwardPass
 
-RowFunction = Callable[[Tensors, Mode], tf.Tensor]  # gives a row for each row of the batch
-
-
-class _FunctionAsModel(TaskModel):
-    def __init__(self, function: RowFunction) -> None:
-        super().__init__()
-        self._function = function
-
-    def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
-        return {"values": tf.cast(self._function(batch, mode), tf.float32)}
+Arrays = dict[str, np.ndarray]
 
 
-class _CheckedPass(ForwardPass):
-    def __init__(
-        self, model: TaskModel, config: Any, shapes: Shapes, devices: Cluster | None = None
-    ) -> None:
-        super().__init__(model, devices or Cluster(tf.distribute.get_strategy()), shapes)
-        self._allows_pairs = config.type_vocab_size > 1
-
-    def __call__(self, batch: Mapping[str, np.ndarray], batch_size: int) -> dict[str, np.ndarray]:
-        if not self._allows_pairs and batch["segment_ids"].any():
-            raise UserError("The model's type_vocab_size of 1 allows no pairs. Give single texts.")
-        try:
-            return super().__call__(batch, batch_size)
-        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            raise UserError("Out of memory. Lower --batch_size or --max_seq_length.") from error
+def require_finite(outputs: Iterable[np.ndarray]) -> None:
+    if not all(np.isfinite(values).all() for values in outputs):
+        raise UserError(
+            "The model's outputs are not finite. Its weights may come from a run that "
+            "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+        )
 
 
-class RowRunner:
+class Forward:
+    """A function such as a model's `row_outputs`, traced once and shared out over all replicas.
+
+    `batch_size` counts rows of the full length. Outputs by token may be wider than the batch.
+    """
+
     def __init__(
         self,
-        function: RowFunction,
-        config: Any,
+        function: Callable[[Tensors, Mode], Tensors],
         shapes: Shapes,
         batch_size: int,
-        devices: Cluster | None = None,
+        cluster: Cluster | None = None,
+        type_vocab_size: int = 2,
     ) -> None:
-        self._forward = _CheckedPass(_FunctionAsModel(function), config, shapes, devices)
-        self._max_length, self._batch_size = shapes.max_length, batch_size
+        self._shapes, self._batch_size, self._type_vocab_size = shapes, batch_size, type_vocab_size
+        self._cluster = cluster or Cluster(tf.distribute.get_strategy())
+        self._outputs: Callable = lambda batch: function(batch, Mode(not shapes.is_static))
+        if shapes.is_static:
+            self._outputs = tf.function(self._outputs, autograph=False, jit_compile=True)
+        self._traces: dict[tuple, Callable] = {}
 
-    def __call__(self, rows: Sequence[Row], **extras: np.ndarray) -> np.ndarray:
-        """The outputs of any number of rows, in order. Their shape must not depend on the batch.
+    def with_batch_size(self, batch_size: int) -> Self:
+        other = copy.copy(self)  # which shares the traces
+        other._batch_size = batch_size
+        return other
 
-        Each of `extras` has a row for each of `rows`, and goes into the batch under its name.
-        """
-        if not rows:
-            return np.zeros(0, np.float32)
+    def rows_at(self, length: int) -> int:
+        """How many rows of this length make a batch."""
+        scale = length if self._shapes.is_static else self._shapes.max_length
+        return self._batch_size * scale // length
 
-        def batch_of(numbers: np.ndarray) -> dict[str, np.ndarray]:
-            batch = text_rows.as_batch([rows[number] for number in numbers], self._max_length)
-            return batch | {name: values[numbers] for name, values in extras.items()}
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
+        sequences.require_segments(bool(np.any(batch.get("segment_ids"))), self._type_vocab_size)
+        rows, own = len(batch["input_ids"]), self._own_part(batch)
+        signature = {
+            name: tf.TensorSpec(self._open_shape(name, values.shape), values.dtype)
+            for name, values in own.items()
+        }
+        if (key := tuple(signature.items())) not in self._traces:
+            self._traces[key] = tf.function(self._on_all_replicas, [signature], autograph=False)
+        try:
+            outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise UserError("Out of memory. Lower the batch size or --max_seq_length.") from error
+        require_finite(outputs.values())
+        return outputs
 
-        lengths = np.array([len(row.ids) for row in rows])
-        outputs = batching.outputs_in_order(self._forward, batch_of, lengths, self._batch_size)
-        return outputs["values"]
+    def _own_part(self, batch: Mapping[str, np.ndarray]) -> Arrays:
+        """This worker's rows, at the whole batch's width, so that the outputs can be gathered."""
+        shapes, replicas, rows = self._shapes, self._cluster.replicas, len(batch["input_ids"])
+        full_rows = max(rows, self._batch_size) if shapes.is_static else rows
+        full_rows = -(-full_rows // replicas) * replicas
+        # Copies of the last row fill the batch.
+        own = np.minimum(np.arange(full_rows), rows - 1)[self._cluster.own_rows(full_rows)]
+        longest = np.flatnonzero(np.concatenate(shapes.masks(batch)).any(axis=0)).max(initial=0) + 1
+        width = min(shapes.width_for(int(longest)), shapes.max_length)
+        part = {name: values[own] for name, values in batch.items()}
+        for name in part.keys() & shapes.token_inputs:
+            kept = part[name][:, :width]
+            part[name] = np.pad(kept, [(0, 0), (0, width - kept.shape[1])])
+        return part
 
-    def one_batch(self, rows: Sequence[Row]) -> np.ndarray:
-        """The outputs of up to a batch of rows, which may be as wide as the batch is."""
-        return self._forward(text_rows.as_batch(rows, self._max_length), self._batch_size)["values"]
+    def _open_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        if self._shapes.is_fixed:
+            return shape
+        return (None, None) if name in self._shapes.token_inputs else (None, *shape[1:])
 
-
-def window_forward(model: TaskModel, max_length: int, batch_size: int) -> windows.Forward:
-    """A task model's own outputs, for the code that reads long texts in windows."""
-    forward = _CheckedPass(model, model.config, Shapes(max_length))
-    return windows.Forward(
-        functools.partial(forward, batch_size=batch_size),
-        functools.partial(forward.rows_at, batch_size=batch_size),
-    )
+    def _on_all_replicas(self, batch: Tensors) -> Tensors:
+        strategy = self._cluster.strategy
+        on_replica = tf.autograph.experimental.do_not_convert(lambda part: self._outputs(part))
+        outputs = strategy.run(on_replica, (self._cluster.split(batch),))
+        if self._cluster.replicas == 1:
+            return outputs
+        return {name: strategy.gather(values, axis=0) for name, values in outputs.items()}

@@ -8,8 +8,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.features import text_rows
-from bertlib.features.text_rows import PAIR_MARK, Pair
+from bertlib.features.sequences import PAIR_MARK, Pair, split_pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]
@@ -103,7 +102,7 @@ def read_line(line: str, place: str, task: str, is_json: bool, context: str | No
             raise UserError(f"{place}: {task} takes one text, and not a pair.")
         return parts[0] if parts else line
     if task != "answer":
-        return (parts[0], "".join(parts[1:])) if parts else text_rows.split_pair(line)
+        return (parts[0], "".join(parts[1:])) if parts else split_pair(line)
     if parts is None:
         parts = line.split(PAIR_MARK, 1) if context is None else [line]
     if len(parts) == 2:

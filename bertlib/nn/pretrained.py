@@ -1,26 +1,44 @@
 """What the encoder and every model with a head share: loading, saving and Keras's config."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from bertlib import console
-from bertlib.frameworks import keras
+from bertlib.errors import UserError
+from bertlib.frameworks import keras, tf
 from bertlib.io import files
-from bertlib.nn.layers import by_checkpoint_name
-from bertlib.storage import model_finder, model_folder, weights
+from bertlib.nn import forks
+from bertlib.nn.head import Head
+from bertlib.nn.layers import by_checkpoint_name, checkpoint_name
+from bertlib.storage import model_folder, weights
+from bertlib.storage.metadata import ModelMetadata
+from bertlib.storage.model_finder import FoundModel, find_model
+from bertlib.storage.weights import Weights
 from bertlib.tokenizer import vocabulary
+
+Tensors = Mapping[str, tf.Tensor]
+Record = dict[str, Any]  # metadata as it is stored, which is how users' subclasses are shown it
+
+MODEL_CLASSES: dict[str, Any] = {}  # by the names of their heads, as far as they are imported
 
 
 class PretrainedModel(keras.Model):
     """A subclass takes a config first, keeps it as `config`, and ends with `finish_building`."""
 
+    HEAD: ClassVar[Head] = Head("unnamed")
     config: Any
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "HEAD" in vars(cls):
+            MODEL_CLASSES[cls.HEAD.name] = cls
+
     def __init__(self, **kwargs: Any) -> None:
+        forks.require_unforked()
         super().__init__(**kwargs)
-        self._origin: model_finder.FoundModel | None = None
+        self.origin: FoundModel | None = None
 
     def finish_building(self) -> None:
         self.built = True
@@ -34,29 +52,34 @@ class PretrainedModel(keras.Model):
             inputs = {k: np.array(v) if isinstance(v, list) else v for k, v in inputs.items()}
         return super().__call__(inputs, *args, **kwargs)
 
+    def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
+        """Those of the head's declared outputs that this model has."""
+        result = self(inputs, training=False)
+        named = result if isinstance(result, Mapping) else {"logits": result}
+        return {name: named[name] for name in self.HEAD.outputs if name in named}
+
+    def named_weights(self) -> dict[str, keras.Variable]:
+        """The variables by their names in a checkpoint, where one would overwrite its namesake."""
+        named = by_checkpoint_name(self.weights)
+        for variable in self.weights:
+            if named[name := checkpoint_name(variable)] is not variable:
+                raise UserError(f"Two variables are named {name}. Give each model its own scope.")
+        return named
+
     @classmethod
     def from_pretrained(cls, name: files.Path, **kwargs: Any) -> Self:
         """Loads a checkpoint, an output folder, a Hugging Face folder or a hub model."""
-        found = model_finder.find_model(name)
+        loaded = load_model(find_model(name), cls, **kwargs)
+        if loaded.untrained:
+            console.warn(
+                f"{weights.summarize(loaded.untrained)}: newly initialized, and so untrained."
+            )
+        return loaded.model
 
-        def load(stored: weights.Weights) -> Any:
-            model = cls(config=found.config(), **cls.stored_arguments(found.record, stored, kwargs))
-            if fresh := model.load_stored(stored, model.unfit_names(found.record, stored)):
-                console.warn(f"{weights.summarize(fresh)}: newly initialized, and so untrained.")
-            return model
-
-        model = found.read(load)
-        model._origin = found
-        return model
-
-    def load_stored(self, stored: weights.Weights, unfit: frozenset[str]) -> list[str]:
+    def load_stored(self, stored: Weights, unfit: frozenset[str]) -> list[str]:
         """Sets the weights. Gives the names of those that stay random, though they are used."""
-        variables = by_checkpoint_name(self.weights)
-        return [
-            name
-            for name in weights.load_into(variables, stored, unfit)
-            if variables[name].trainable
-        ]
+        named = self.named_weights()
+        return [name for name in weights.load_into(named, stored, unfit) if named[name].trainable]
 
     def save_pretrained(
         self, folder: files.Path, tokenizer: Any = None, overwrite: bool = False
@@ -68,34 +91,40 @@ class PretrainedModel(keras.Model):
         vocab_file, casing = None, None
         if tokenizer is not None:
             vocab_file, casing = tokenizer.vocab_file, tokenizer.do_lower_case
-        elif self._origin is not None:
-            vocab_file, casing = self._origin.vocab_file, self._origin.stated_casing(None)
+        elif self.origin is not None:
+            vocab_file, casing = self.origin.vocab_file, self.origin.stated_casing(None)
         model_folder.save(
             folder,
-            by_checkpoint_name(self.weights),
+            self.named_weights(),
             self.config.to_dict(),
             vocabulary.read_tokens(vocab_file) if vocab_file else None,
-            {"do_lower_case": casing} | self.head_record(),
+            ModelMetadata(casing).updated(self.head_record()),
             overwrite,
         )
 
     @classmethod
+    def is_in(cls, stored: Weights) -> bool:
+        """Whether a checkpoint has this head."""
+        return any(name.startswith(cls.HEAD.weights[:1]) for name in stored.shapes)
+
+    @classmethod
     def stored_arguments(
-        cls, record: model_folder.Record, stored: weights.Weights, given: dict[str, Any]
+        cls, record: Record, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         """The constructor's arguments: those given, and what a head can tell from the model."""
-        return given
+        return {name: record[name] for name in cls.HEAD.arguments if name in record} | given
 
-    def head_record(self) -> model_folder.Record:
+    def head_record(self) -> Record:
         """What must be stored with the weights for the head's outputs to have a meaning."""
-        return {}
+        values = {name: getattr(self, name) for name in self.HEAD.arguments}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
-    def unfit_names(self, record: model_folder.Record, stored: weights.Weights) -> frozenset[str]:
+    def unfit_names(self, record: Record, stored: Weights) -> frozenset[str]:
         """The variables of a stored head that was trained for something else."""
         return frozenset()
 
     def get_config(self) -> dict[str, Any]:
-        return {
+        return PretrainedModel.head_record(self) | {
             "config": self.config.to_dict(),
             "name": self.name,
             "trainable": self.trainable,
@@ -111,3 +140,50 @@ class PretrainedModel(keras.Model):
             if layer.weights and frozen.issuperset(by_checkpoint_name(layer.weights)):
                 layer.trainable = False
         return model
+
+
+class Loaded(NamedTuple):
+    model: Any
+    stored: Weights
+    untrained: list[str]  # variables that are used, but stay random
+    replaced: frozenset[str]  # stored ones that were trained for something else
+
+    def needed_untrained(self) -> list[str]:
+        optional = self.model.HEAD.optional_weights
+        return [name for name in self.untrained if not name.startswith(optional)]
+
+
+def load_model(
+    found: FoundModel,
+    model_class: Any,
+    config: Any = None,
+    then: Callable[[Loaded], None] = lambda _: None,
+    **arguments: Any,
+) -> Loaded:
+    """Builds a model and sets its weights. `config` may be an encoder for the head to share.
+
+    If the weights prove damaged, here or in `then`, it starts again from the checkpoint before.
+    """
+    config, record = found.config() if config is None else config, found.metadata.to_dict()
+
+    def load(stored: Weights) -> Loaded:
+        if not isinstance(config, PretrainedModel):
+            stored.require_sizes(config if isinstance(config, Mapping) else config.to_dict())
+        given = model_class.stored_arguments(record, stored, arguments)
+        model = model_class(config=config, **given)
+        model.origin, replaced = found, model.unfit_names(record, stored)
+        loaded = Loaded(model, stored, model.load_stored(stored, replaced), replaced)
+        then(loaded)
+        return loaded
+
+    return found.read(load)
+
+
+def heads_of(found: FoundModel) -> list[Any]:
+    """The classes of a stored model's heads, its own first.
+
+    Pre-training's comes last, since a checkpoint may still carry the head that it started with.
+    """
+    classes = found.read(lambda stored: [c for c in MODEL_CLASSES.values() if c.is_in(stored)])
+    rank = {"pretraining": 1, found.metadata.head: -1}
+    return sorted(classes, key=lambda model_class: rank.get(model_class.HEAD.name, 0))

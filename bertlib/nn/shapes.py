@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
+from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
 
-TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
-_TRIMMED = (*TOKEN_FEATURES, "target_ids", "target_mask", "next_ids")
 _STATIC_WIDTHS = 4
 
 
@@ -15,21 +15,25 @@ class Shapes:
     max_length: int
     is_static: bool = False  # under XLA
     is_fixed: bool = False  # on a TPU, where even a few widths cost too much
+    token_inputs: tuple[str, ...] = TOKEN_FEATURES
 
-    def width_for(self, longest: tf.Tensor) -> tf.Tensor:
+    def width_for(self, longest: Any) -> Any:
+        """Of a number or a tensor. It may pass `max_length` by less than a stride."""
         if self.is_fixed:
             return self.max_length
         stride = -(-self.max_length // _STATIC_WIDTHS) if self.is_static else 1
-        return tf.minimum((longest + stride - 1) // stride * stride, self.max_length)
+        return (longest + stride - 1) // stride * stride
+
+    def masks(self, batch: Mapping[str, Any]) -> list[Any]:
+        """A source and its target get one width, which keeps the number of shapes small."""
+        return [batch[name] for name in self.token_inputs if name.endswith("_mask")]
 
     def trim(self, batch: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """Cuts off the columns that hold only padding."""
-        mask = tf.cast(batch["input_mask"], tf.int32)
-        if "target_mask" in batch:  # one width for both keeps the number of shapes small
-            mask = tf.maximum(mask, tf.cast(batch["target_mask"], tf.int32))
+        mask = tf.cast(tf.concat(self.masks(batch), 0), tf.int32)
         longest = tf.reduce_max(mask * tf.range(1, tf.shape(mask)[1] + 1))
         width = self.width_for(tf.maximum(longest, 1))
         return {
-            name: values[:, :width] if name in _TRIMMED else values
+            name: values[:, :width] if name in self.token_inputs else values
             for name, values in batch.items()
         }

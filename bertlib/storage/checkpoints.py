@@ -1,16 +1,19 @@
 """The series of model.ckpt-STEP checkpoints in an output folder."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from bertlib import console
 from bertlib.io import files, text_files
 from bertlib.storage import weights
 
 LIST_NAME = "checkpoint"
 KEPT = 5
+_STEPS_UNTIL_SCALE_DOUBLES = 2000
 _STATE_SUFFIX = ".state.json"
 
 
@@ -31,6 +34,33 @@ class LoopState:
     evaluations_since_best: int = 0
     spared_steps: list[int] = dataclasses.field(default_factory=list)  # once best by another score
 
+    def adjust_loss_scale(self, overflowed: bool) -> None:
+        self.steps_since_overflow = 0 if overflowed else self.steps_since_overflow + 1
+        if overflowed:
+            self.loss_scale /= 2
+        elif self.steps_since_overflow % _STEPS_UNTIL_SCALE_DOUBLES == 0:
+            self.loss_scale *= 2
+
+    def note_score(self, step: int, metric: str, score: float) -> None:
+        self.evaluations_since_best += 1
+        if not math.isnan(score) and (self.best_score is None or score > self.best_score):
+            self.best_step, self.best_metric, self.best_score = step, metric, float(score)
+            self.evaluations_since_best = 0
+
+    def compare_by(self, metric: str | None, dev_data: str | None) -> None:
+        """Forgets a best step that was chosen by another metric, or on other data."""
+        is_comparable = (metric, dev_data) == (self.best_metric, self.dev_data)
+        self.dev_data = dev_data
+        if self.best_step is None or is_comparable:
+            return
+        console.say(
+            f"Scores will not be comparable with that of step {self.best_step}. "
+            "Its checkpoint stays on disk, but no longer counts as the best."
+        )
+        self.spared_steps = [*self.spared_steps, self.best_step]
+        self.best_step = self.best_metric = self.best_score = None
+        self.evaluations_since_best = 0
+
 
 def prefix_of(folder: str, step: int) -> str:
     return os.path.join(folder, f"model.ckpt-{step}")
@@ -39,6 +69,11 @@ def prefix_of(folder: str, step: int) -> str:
 def step_of(prefix: str) -> int | None:
     match = re.fullmatch(r"model\.ckpt-(\d+)", os.path.basename(prefix))
     return int(match[1]) if match else None
+
+
+def step_in(stored: weights.Weights) -> int:
+    has_step = "global_step" in stored.shapes
+    return int(stored.read("global_step")) if has_step else step_of(stored.path) or 0
 
 
 def _listed(folder: str, key: str) -> list[int]:

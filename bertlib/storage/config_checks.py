@@ -17,6 +17,7 @@ SIZES = (
     "max_position_embeddings",
     "type_vocab_size",
 )
+_MOST_LAYERS, _LARGEST_SIZE, _MOST_WEIGHTS = 1000, 100_000_000, 20_000_000_000
 DROPOUT_RATES = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 # The port's own keys, with what a config without them means.
 EXTRA_DEFAULTS: Config = {
@@ -37,9 +38,18 @@ def check(config: Config, place: str, is_encoder_decoder: bool = False) -> None:
         return UserError(f"{place}: {key} is {config.get(key)!r}, but must be {expected}.")
 
     for key in (*SIZES, *["num_decoder_layers"] * is_encoder_decoder):
-        value = config.get(key)
+        value: Any = config.get(key)
         if isinstance(value, bool) or not hasattr(value, "__index__") or config[key] < 1:
             raise refuse(key, "a whole number above 0")
+        if value > (most := _MOST_LAYERS if key.endswith("_layers") else _LARGEST_SIZE):
+            raise refuse(key, f"at most {most:,}")
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
+    count = width * (config["vocab_size"] + layers * (4 * width + 2 * config["intermediate_size"]))
+    if count > _MOST_WEIGHTS:
+        raise UserError(
+            f"{place}: vocab_size, hidden_size, intermediate_size and num_hidden_layers make "
+            f"{count:,} weights, beyond the limit of {_MOST_WEIGHTS:,}. Check them."
+        )
     if config["hidden_size"] % config["num_attention_heads"]:
         heads = config["num_attention_heads"]
         raise refuse("hidden_size", f"a multiple of num_attention_heads ({heads})")

@@ -13,6 +13,8 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
 from bertlib.storage import config_checks
+from bertlib.storage.metadata import ModelMetadata
+from bertlib.tokenizer.vocabulary import SPECIAL
 
 CONFIG_NAME = "config.json"
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
@@ -21,7 +23,6 @@ _TEXT_FILES = [CONFIG_NAME, "vocab.txt", "tokenizer_config.json", "tokenizer.jso
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate")
 _BERT_TOKENIZERS = ("BertTokenizer", "BertTokenizerFast")
 _GENERAL_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _KEPT_KEYS = (
     *config_checks.SIZES,
     *config_checks.DROPOUT_RATES,
@@ -134,26 +135,36 @@ def _is_tagger(config: dict[str, Any]) -> bool:
     return "BertForTokenClassification" in (config.get("architectures") or [])
 
 
-def read_record(folder: str) -> dict[str, Any]:
+def read_metadata(folder: str) -> ModelMetadata:
     """The casing and labels that a folder states. Refuses a tokenizer other than BERT's."""
     config = _read_if_there(folder, CONFIG_NAME)
-    record: dict[str, Any] = {"do_lower_case": _read_casing(folder, config)}
+    metadata = ModelMetadata(_read_casing(folder, config))
     length = _read_if_there(folder, "tokenizer_config.json").get("model_max_length")
-    if isinstance(length, int) and 3 <= length < config.get("max_position_embeddings", 512):
-        record["flags"] = {"max_seq_length": length}
-    names = config.get("id2label") or {}
-    labels = [str(names[key]) for key in sorted(names, key=int)]
+    most = config.get("max_position_embeddings", 512)
+    if isinstance(length, int) and isinstance(most, int) and 3 <= length < most:
+        metadata.flags = {"max_seq_length": length}
+    labels = _read_labels(config, os.path.join(folder, CONFIG_NAME))
     if labels and labels != [f"LABEL_{index}" for index in range(len(labels))]:
-        record["labels"] = labels
+        metadata.labels = labels
     if _is_tagger(config):
-        record["problem_type"] = "tagging"
+        metadata.problem_type = "tagging"
     elif config.get("problem_type") == "multi_label_classification":
-        record["problem_type"] = "multi_label"
+        metadata.problem_type = "multi_label"
     elif config.get("problem_type") == "regression" or len(labels) == 1:
-        record |= {"problem_type": "regression", "labels": []}
-    elif "labels" in record:
-        record["problem_type"] = "classification"
-    return record
+        metadata.problem_type, metadata.labels = "regression", []
+    elif metadata.labels:
+        metadata.problem_type = "classification"
+    return metadata
+
+
+def _read_labels(config: dict[str, Any], place: str) -> list[str]:
+    names = config.get("id2label") or {}
+    if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
+        raise UserError(
+            f"{place}: id2label is {names!r:.60}, but must give a name for each number from 0, "
+            'as in {"0": "sad", "1": "glad"}. Mend it.'
+        )
+    return [str(names[str(index)]) for index in range(len(names))]
 
 
 def _read_casing(folder: str, config: dict[str, Any]) -> bool | None:
@@ -177,7 +188,7 @@ def _read_casing(folder: str, config: dict[str, Any]) -> bool | None:
             "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
         ),
         "it treats accents apart from case": strips_accents not in (None, lower is not False),
-        "it has added tokens": bool(set(settings.get("never_split") or []) - {*_SPECIAL_TOKENS})
+        "it has added tokens": bool(set(settings.get("never_split") or []) - {*SPECIAL})
         or any(not token.get("special", True) for token in added),
     }
     for obstacle, applies in obstacles.items():

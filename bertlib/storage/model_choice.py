@@ -1,14 +1,21 @@
 """Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
 
-import dataclasses
 import os
-from typing import Any, Self
+from typing import Any
 
 from bertlib import console
-from bertlib.cli import command
+from bertlib.cli.settings import BaseSettings, setting
 from bertlib.errors import UserError
 from bertlib.io import files
-from bertlib.storage import checkpoints, config_checks, huggingface, model_finder, model_folder
+from bertlib.storage import (
+    checkpoints,
+    config_checks,
+    huggingface,
+    metadata,
+    model_finder,
+    model_folder,
+)
+from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_finder import FoundModel
 from bertlib.tokenizer import vocabulary
 
@@ -21,24 +28,44 @@ _ARCHITECTURE = (
 # The sizes that show in the shapes of any model's weights, and those that show in a plain BERT's.
 _SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
 _BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
+_LONGEST = 1 << 20
 _ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelRequest:
-    """The flags that have a say in the choice, for callers that have fewer of them or none."""
+class ModelSettings(BaseSettings):
+    init_checkpoint: str | None = setting(
+        None, "The model: a checkpoint, a model's folder or a hub name."
+    )
+    bert_config_file: str | None = setting(None, "Its sizes. By default, those by its weights.")
+    vocab_file: str | None = setting(None, "Its vocabulary. By default, the one by its weights.")
+    do_lower_case: bool | None = setting(None, "Drop capitals and accents. Follows the model.")
 
-    init_checkpoint: str | None
-    bert_config_file: str | None = None
-    vocab_file: str | None = None
-    do_lower_case: bool | None = None
-    output_dir: str | None = None
-    do_train: bool = False
 
-    @classmethod
-    def from_flags(cls, flags: command.Flags) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: getattr(flags, name) for name in names if name in flags})
+class LengthSettings(ModelSettings):
+    max_seq_length: int = setting(
+        128,
+        "Tokens in a sequence, special ones included. Follows a trained model.",
+        least=3,
+        most=_LONGEST,
+        follows_model=True,
+    )
+
+
+class FinishedModelSettings(ModelSettings):
+    max_seq_length: int | None = setting(
+        None, "Tokens in a sequence. By default as in training, or all that fit.", least=3
+    )
+
+
+def length_limit(config: Any, given: int | None, default: int | None = None) -> int:
+    """The given length, which the model must allow, or as much of the default as it allows."""
+    most = min(config.length_limit(), _LONGEST)
+    if given is not None and not 3 <= given <= most:
+        raise UserError(
+            f"--max_seq_length is {given}, but the model has a max_position_embeddings of {most}. "
+            f"Give a length from 3 to {most}."
+        )
+    return given or min(default or config.max_position_embeddings, most)
 
 
 class ModelChoice:
@@ -50,20 +77,21 @@ class ModelChoice:
 
     def __init__(
         self,
-        flags: command.Flags | ModelRequest,
+        settings: ModelSettings,
         config_class: Any,
         config_flags: dict[str, Any] | None = None,
+        output_dir: str | None = None,
+        do_train: bool = False,
     ) -> None:
-        if not isinstance(flags, ModelRequest):
-            flags = ModelRequest.from_flags(flags)
-        self._flags, self._config_class, self._config_flags = flags, config_class, config_flags
+        self._settings, self._output_dir, self._do_train = settings, output_dir, do_train
+        self._config_class, self._config_flags = config_class, config_flags
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
         self.source = self.output if self.is_continued else self.initial
         self._models = [self.output] if self.is_continued else []
         self._models += [self.initial] if self.initial else []
-        self.vocab_file = flags.vocab_file or next(
+        self.vocab_file = settings.vocab_file or next(
             (model.vocab_file for model in self._models if model.vocab_file), None
         )
         self.tokens = vocabulary.read_tokens(self.vocab_file) if self.vocab_file else None
@@ -71,29 +99,31 @@ class ModelChoice:
         self._check_vocab()
 
     @property
-    def record(self) -> dict[str, Any]:
-        """The record of the weights that the run starts from."""
-        return self.source.record if self.source else {}
+    def metadata(self) -> ModelMetadata:
+        """That of the weights that the command starts from."""
+        return self.source.metadata if self.source else ModelMetadata()
 
     def _find_output(self) -> FoundModel:
-        folder = self._flags.output_dir
+        folder = self._output_dir
         if folder is None:
-            return FoundModel("", "", [], None, None, {})
-        series = checkpoints.newest_first if self._flags.do_train else checkpoints.for_inference
+            return FoundModel("", "", [], None, None, ModelMetadata())
+        series = checkpoints.newest_first if self._do_train else checkpoints.for_inference
         output = model_finder.describe_folder(folder, folder, series(folder))
         if missing := checkpoints.missing_latest(folder):
             instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
             console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
-        # Training would replace the record, and the folder would come to mean the new model.
+        # Training would replace the metadata, and the folder would come to mean the new model.
         finished = (f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES)
         is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
-        has_head = "problem_type" in output.record or "task" in output.record
-        if self._flags.do_train and is_finished and has_head and not output.weight_paths:
+        has_head = output.metadata.head is not None
+        if self._do_train and is_finished and has_head and not output.weight_paths:
             raise self._another_model("a finished one, with a head of its own")
+        if not self._do_train:
+            output.warn_if_unfinished()
         return output
 
     def _find_initial(self) -> FoundModel | None:
-        name = self._flags.init_checkpoint
+        name = self._settings.init_checkpoint
         if not name:
             return None
         if self.is_continued and self._lies_in_output(name):
@@ -113,7 +143,7 @@ class ModelChoice:
     def _asked_config(self) -> tuple[Any, str]:
         """The config, and where it comes from."""
         stored = (model.config_file for model in self._models if model.config_file)
-        path = self._flags.bert_config_file or next(stored, None)
+        path = self._settings.bert_config_file or next(stored, None)
         if path is None and self.source:
             raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
         if path is None and (self._config_flags is None or self.tokens is None):
@@ -130,7 +160,7 @@ class ModelChoice:
         return config, place
 
     def _choose_config(self) -> Any:
-        flag = self._flags.bert_config_file
+        flag = self._settings.bert_config_file
         config, path = self._asked_config()
 
         def compare(model: FoundModel, keys: tuple[str, ...]) -> str:
@@ -139,7 +169,7 @@ class ModelChoice:
             own = self._read_config(model.config_file).to_dict()
             return config_checks.differences(own, config.to_dict(), keys)
 
-        if self.is_continued or self._flags.do_train:
+        if self.is_continued or self._do_train:
             difference = compare(self.output, _ARCHITECTURE + _ARITHMETIC)
             if difference:
                 raise self._another_model(f"its {difference} as in {path}")
@@ -162,7 +192,7 @@ class ModelChoice:
 
     def _another_model(self, reason: str) -> UserError:
         return UserError(
-            f"{self._flags.output_dir} holds another model: {reason}. Choose a new --output_dir."
+            f"{self._output_dir} holds another model: {reason}. Choose a new --output_dir."
         )
 
     def _check_vocab(self) -> None:
@@ -179,10 +209,10 @@ class ModelChoice:
                 return False
             return vocabulary.read_tokens(model.require_vocab()) != self.tokens
 
-        if (self.is_continued or self._flags.do_train) and differs(self.output):
+        if (self.is_continued or self._do_train) and differs(self.output):
             raise self._another_model(f"its vocabulary is not {self.vocab_file}")
         if self.initial and differs(self.initial):
-            if not self._flags.vocab_file:
+            if not self._settings.vocab_file:
                 raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
             console.warn(f"{self.vocab_file} differs from the vocabulary of {self.initial.name}.")
 
@@ -200,6 +230,12 @@ class ModelChoice:
         vocabulary.require_tokens(dict.fromkeys(self.tokens, 0), names, self.vocab_file)
         return self.vocab_file
 
+    def tokenizer(self, wordpiece_class: Any) -> Any:
+        """The model's tokenizer. WordPiece's class is handed in, since it lies above this room."""
+        special = vocabulary.SPECIAL
+        vocab_file = self.require_tokens(special.cls, special.sep, special.unk)
+        return wordpiece_class(vocab_file, self.casing())
+
     def require_initial(self) -> FoundModel:
         if self.initial is None:
             raise UserError("No model is named. Give --init_checkpoint.")
@@ -207,33 +243,23 @@ class ModelChoice:
 
     def model_files(self) -> list[str]:
         """The files that the choice rests on, which no output may replace."""
-        paths = [self._flags.bert_config_file, self._flags.vocab_file]
+        paths = [self._settings.bert_config_file, self._settings.vocab_file]
         for model in self._models:
-            own = (model_folder.RECORD_NAME, *map(os.path.basename, model.weight_paths))
+            own = (metadata.FILE_NAME, *map(os.path.basename, model.weight_paths))
             names = [name for name in files.list_dir(model.folder) if name.startswith(own)]
             paths += [os.path.join(model.folder, name) for name in names]
             paths += [model.config_file, model.vocab_file]
         return [path for path in paths if path]
 
-    def length_limit(self, given: int | None, default: int) -> int:
-        """The given limit, which the model must allow, or as much of the default as it allows."""
-        most = self.config.length_limit()
-        if given is not None and not 3 <= given <= most:
-            raise UserError(
-                f"--max_seq_length is {given}, but the model's max_position_embeddings is {most}. "
-                f"Give a length from 3 to {most}."
-            )
-        return given or min(default, most)
-
     def _casing_witness(self) -> FoundModel:
         """The first model that records its casing; failing that, the vocabulary's folder."""
         for model in self._models:
-            if model.record.get("do_lower_case") is not None:
+            if model.metadata.do_lower_case is not None:
                 return model
         return model_finder.beside_vocab(self.vocab_file) if self.vocab_file else self.output
 
     def stated_casing(self) -> bool | None:
-        return self._casing_witness().stated_casing(self._flags.do_lower_case)
+        return self._casing_witness().stated_casing(self._settings.do_lower_case)
 
     def casing(self) -> bool:
-        return self._casing_witness().casing(self._flags.do_lower_case, self.vocab_file)
+        return self._casing_witness().casing(self._settings.do_lower_case, self.vocab_file)

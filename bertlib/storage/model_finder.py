@@ -10,6 +10,7 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.io import files
 from bertlib.storage import checkpoints, huggingface, model_folder
+from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights
 from bertlib.tokenizer import vocabulary
 
@@ -23,7 +24,7 @@ class FoundModel:
     weight_paths: list[str]  # the one to use, then those to fall back on
     config_file: str | None
     vocab_file: str | None
-    record: model_folder.Record
+    metadata: ModelMetadata
 
     def config(self) -> dict[str, Any]:
         if self.config_file is None:
@@ -42,8 +43,8 @@ class FoundModel:
         return self.vocab_file
 
     def stated_casing(self, flag: bool | None) -> bool | None:
-        """Whether text is lower-cased, where the record or the flag says. They must agree."""
-        recorded = self.record.get("do_lower_case")
+        """Whether text is lower-cased, where the metadata or the flag says. They must agree."""
+        recorded = self.metadata.do_lower_case
         if recorded is not None and flag is not None and flag != recorded:
             raise UserError(
                 f"--do_lower_case={flag} contradicts {self.name}, which is "
@@ -55,7 +56,7 @@ class FoundModel:
     def casing(self, flag: bool | None = None, vocab_file: str | None = None) -> bool:
         """Whether to lower-case text: as stated, or else as the vocabulary suggests."""
         stated = self.stated_casing(flag)
-        if stated is not None and self.record.get("do_lower_case") is not None:
+        if stated is not None and self.metadata.do_lower_case is not None:
             return stated
         vocab_file = vocab_file or self.require_vocab()
         inferred = vocabulary.looks_lower_cased(vocabulary.read_tokens(vocab_file))
@@ -69,12 +70,25 @@ class FoundModel:
 
     def read(self, use: Callable[[Weights], Result]) -> Result:
         """Calls `use` on the weights. If they prove damaged, tries the checkpoint before."""
-        for path, fallback in zip(self.weight_paths, self.weight_paths[1:], strict=False):
+        while True:
             try:
-                return use(open_weights(path))
+                return use(open_weights(self.weight_paths[0]))
             except DamagedCheckpoint:
-                console.warn(f"{path} is damaged. Falling back to {fallback}.")
-        return use(open_weights(self.weight_paths[-1]))
+                if len(self.weight_paths) == 1:
+                    raise
+            damaged, *self.weight_paths = self.weight_paths
+            console.warn(f"{damaged} is damaged. Falling back to {self.weight_paths[0]}.")
+
+    def warn_if_unfinished(self) -> None:
+        step = max((checkpoints.step_of(path) or 0 for path in self.weight_paths), default=0)
+        planned, trained_with = self.metadata.last_step, self.metadata.trained_with
+        if not planned and not trained_with("early_stopping_patience"):
+            planned = trained_with("num_train_steps")
+        if 0 < step < (planned or 0):
+            console.warn(
+                f"The training in {self.name} is unfinished: it has reached step {step} of "
+                f"{planned}. Its own command, run again, finishes it."
+            )
 
 
 def find_model(name: files.Path, weights: bool = True) -> FoundModel:
@@ -92,14 +106,16 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
         folder = huggingface.download(name, weights)
     else:
         raise UserError(_not_found_message(name, prefix))
-    return describe_folder(name, folder, _weights_in(folder, name) if weights else [])
+    found = describe_folder(name, folder, _weights_in(folder, name) if weights else [])
+    found.warn_if_unfinished()
+    return found
 
 
 def beside_vocab(vocab_file: str) -> FoundModel:
     """The model that a vocabulary lies beside, without its weights."""
     beside = describe_folder(vocab_file, os.path.dirname(vocab_file), [])
     if os.path.basename(vocab_file) != model_folder.VOCAB_NAME:
-        beside.record = {}  # which speaks of vocab.txt alone
+        beside.metadata = ModelMetadata()  # which speaks of vocab.txt alone
     return beside
 
 
@@ -118,15 +134,16 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
     if weight_paths and huggingface.is_weights_file(weight_paths[0]):
         config_names.reverse()
     config_file = first_of(*config_names)
-    record = model_folder.read_record(folder)
-    if not record and (has_hub_config or first_of("tokenizer_config.json")):
+    metadata = ModelMetadata.read(folder)
+    if not metadata and (has_hub_config or first_of("tokenizer_config.json")):
         if config_file:
             huggingface.read_config(config_file)  # another model type is the clearer refusal
-        record = huggingface.read_record(folder)
-    if record.get("do_lower_case") is None:
-        record["do_lower_case"] = _casing_by_name(folder)
+        metadata = huggingface.read_metadata(folder)
+    metadata = metadata or ModelMetadata()
+    if metadata.do_lower_case is None:
+        metadata.do_lower_case = _casing_by_name(folder)
     vocab_file = first_of(model_folder.VOCAB_NAME) or huggingface.extract_vocab(folder)
-    return FoundModel(name, folder, weight_paths, config_file, vocab_file, record)
+    return FoundModel(name, folder, weight_paths, config_file, vocab_file, metadata)
 
 
 def _casing_by_name(folder: str) -> bool | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import hashlib
 import os
 import re
 import tempfile
@@ -16,6 +17,9 @@ from bertlib.storage import huggingface
 
 DATA_SUFFIX = ".data-00000-of-00001"
 MOMENT_SUFFIXES = ("/adam_m", "/adam_v")
+_WORDS = "bert/embeddings/word_embeddings"
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers")
+_SMALL_SIZE = 1024
 # Not any name in a layer will do, since other optimizers' moments may lie beside the weights.
 _SIGN_OF_SIZE = re.compile(
     r"(bert|transformer)/((en|de)coder/layer_.*/kernel|embeddings/position_embeddings)"
@@ -35,6 +39,7 @@ class Weights:
     path: str
     shapes: dict[str, tuple[int, ...]]
     _read: Callable[[str], np.ndarray]
+    prefix: str = ""  # what stood before "bert/" in the stored names
 
     def read(self, name: str) -> np.ndarray:
         try:
@@ -52,12 +57,45 @@ class Weights:
             if name != "global_step" and not name.endswith(MOMENT_SUFFIXES)
         ]
 
+    def digest(self) -> str | None:
+        """Of one variable, to tell models of one size apart."""
+        names = [name for name in self.model_names() if name.endswith("/self/query/kernel")]
+        if not names:
+            return None
+        values = np.ascontiguousarray(self.read(names[-1]), np.float32)
+        return hashlib.sha256(values.tobytes()).hexdigest()[:16]
+
+    def require_sizes(self, config: Mapping[str, Any]) -> None:
+        """Refuses a config that is far too large before it is built. `load_into` finds the rest."""
+        present = {size for shape in self.shapes.values() for size in shape}
+        keys = ["vocab_size", "hidden_size", "intermediate_size", "type_vocab_size"]
+        if config.get("position_embedding_type", "absolute") == "absolute":
+            keys.append("max_position_embeddings")
+        limits = dict.fromkeys(keys, _SMALL_SIZE) | dict.fromkeys(_DEPTHS, len(self.shapes) // 4)
+        for key, limit in limits.items():
+            size = config.get(key)
+            if isinstance(size, int) and size > limit and (key in _DEPTHS or size not in present):
+                raise UserError(
+                    f"{self.path} is a model of another size or architecture than its config's "
+                    f"{key} of {size:,} describes. Use the config that belongs to this checkpoint."
+                )
+
+    def without_prefix(self) -> "Weights":
+        """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
+        prefixes = [name.removesuffix(_WORDS) for name in self.shapes if name.endswith(_WORDS)]
+        if len(prefixes) != 1 or not prefixes[0].endswith("/"):
+            return self
+        inner_last = sorted(self.shapes, key=lambda name: name.startswith(prefixes[0]))
+        stored = {name.removeprefix(prefixes[0]): name for name in inner_last}
+        shapes = {name: self.shapes[whole] for name, whole in stored.items()}
+        return Weights(self.path, shapes, lambda name: self._read(stored[name]), prefixes[0])
+
 
 def open_weights(path: str) -> Weights:
     """Opens a TensorFlow checkpoint's prefix, or a safetensors file or index."""
     opener = huggingface.open_tensors if huggingface.is_weights_file(path) else _open_checkpoint
     try:
-        return Weights(path, *opener(path))
+        return Weights(path, *opener(path)).without_prefix()
     except UserError:
         raise
     except Exception as error:
@@ -119,7 +157,20 @@ def load_into(
 
     The encoder must be there whole, at the right size. The pooler and heads may be missing.
     """
+    if weights.prefix + _WORDS in variables:  # the model has that scope too
+        variables = {name.removeprefix(weights.prefix): v for name, v in variables.items()}
+        return [weights.prefix + name for name in _load(variables, weights, skip)]
+    return _load(variables, weights, skip)
+
+
+def _load(variables: Mapping[str, Any], weights: Weights, skip: frozenset[str]) -> list[str]:
+    scopes = [name.rsplit("/", 2)[0] for name in weights.shapes if name.endswith(_WORDS)]
     encoder = [name for name in variables if is_encoder(name)]
+    if len(scopes) > 1 and weights.shapes.keys().isdisjoint(encoder):
+        raise UserError(
+            f"{weights.path} holds several encoders: {', '.join(sorted(scopes))}. Load one with "
+            "BertModel.from_pretrained(path, scope=...)."
+        )
     wanted = [name for name in variables if name in weights.shapes and name not in skip]
     for name in wanted:
         if weights.shapes[name] != tuple(variables[name].shape):

@@ -2,11 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from bertlib.tokenizer import characters
 
-_SPECIAL_TOKEN = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK|unused\d+)\]")
 _YEAR = re.compile(r"(1[5-9]|20)\d\d")
 _CLOSING = set(".,;:!?%…")
 _OPENING = set("¿¡$#„‚")
@@ -16,16 +15,6 @@ _APOSTROPHES = set("'’")
 _QUOTES = {"“": '"', "”": '"', "„": '"', '"': '"', "«": "«", "»": "«", "'": "'", "’": "'", "‘": "'"}
 _AFTER_APOSTROPHE = {"s", "t", "d", "m", "n", "re", "ve", "ll"}  # it's, can't
 _BEFORE_APOSTROPHE = set("cdjlmnost") | {"qu", "un", "all", "dell", "jusqu", "aujourd"}  # l'eau
-
-
-def unwritten_ids(tokens: Mapping[int, str], vocab_size: int) -> list[int]:
-    """The ids that a model must not write: special tokens but the end, and those of no token."""
-    return [
-        index
-        for index in range(vocab_size)
-        if not (token := tokens.get(index))
-        or (_SPECIAL_TOKEN.fullmatch(token) and token != "[SEP]")
-    ]
 
 
 def detokenize(pieces: Iterable[str]) -> str:

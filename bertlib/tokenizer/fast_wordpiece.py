@@ -12,6 +12,7 @@ import numpy as np
 
 from bertlib.tokenizer import characters
 from bertlib.tokenizer.fast_normalizer import FastNormalizer
+from bertlib.tokenizer.vocabulary import SPECIAL
 
 # The ids of several texts end to end (int32), and how many belong to each text (int64).
 IdsAndLengths = tuple[np.ndarray, np.ndarray]
@@ -75,7 +76,7 @@ class Kernel:
         self._normalizer = FastNormalizer(rules.lower_case, rules.max_word_length)
         with tf.init_scope(), tf.device("CPU"):
             self._wordpiece = _tensorflow_text().FastWordpieceTokenizer(
-                [*pieces, "[UNK]"],
+                [*pieces, SPECIAL.unk],
                 max_bytes_per_word=_MAX_BYTES_PER_CHARACTER * (rules.max_word_length + 1),
                 token_out_type=tf.int32,
             )

@@ -6,7 +6,7 @@ from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.graph_wordpiece import PieceCutter
 from bertlib.tokenizer.graph_words import WordSplitter
 
-_FRAME_TOKENS = ("[CLS]", "[SEP]")
+_FRAME_TOKENS = _CLS, _SEP = vocabulary.SPECIAL.cls, vocabulary.SPECIAL.sep
 
 
 class GraphTokenizer(tf.Module):
@@ -91,7 +91,7 @@ class GraphTokenizer(tf.Module):
         places = tf.where(in_a, starts[::2] + position - 1, starts[1::2] + position - first_of_b)
         # Special tokens and padding read a zero in front, which is there even if no text has ids.
         words = tf.gather(tf.pad(ids.values, [[1, 0]]), tf.where(in_a | in_b, places + 1, 0))
-        frame = tf.where(position > 0, self._frame_ids["[SEP]"], self._frame_ids["[CLS]"])
+        frame = tf.where(position > 0, self._frame_ids[_SEP], self._frame_ids[_CLS])
         mask = tf.cast(position < end, tf.int32)
         return {
             "input_ids": tf.where(in_a | in_b, words, frame) * mask,
@@ -103,7 +103,7 @@ class GraphTokenizer(tf.Module):
 def _fit_pair(
     length_a: tf.Tensor, length_b: tf.Tensor, max_length: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """sequences.fit_pair, for tensors."""
+    """interface.fit_pair, for tensors."""
     budget = max_length - 3
     room_for_a = tf.maximum(budget - length_b, (budget + 1) // 2)
     kept_a = tf.minimum(length_a, tf.where(length_b > 0, room_for_a, max_length - 2))

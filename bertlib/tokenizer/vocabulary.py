@@ -3,10 +3,22 @@
 import os
 import re
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from bertlib.errors import UserError
 from bertlib.io import text_files
 from bertlib.io.files import Path
+
+
+class SpecialTokens(NamedTuple):
+    pad: str
+    unk: str
+    cls: str
+    sep: str
+    mask: str
+
+
+SPECIAL = SpecialTokens("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 # Whether each family of Google's releases was trained on lower-cased text.
 _RELEASE_IS_LOWER_CASED = {
@@ -40,6 +52,10 @@ def require_tokens(vocab: Container[str], names: Iterable[str], path: Path) -> N
             f"The vocabulary {path} lacks {', '.join(missing)}. Give the vocab.txt of a BERT "
             "model, or add each missing token on a line of its own at the end."
         )
+
+
+def is_unused(token: str) -> bool:
+    return bool(re.fullmatch(r"\[unused\d+\]", token))
 
 
 def looks_lower_cased(tokens: Iterable[str]) -> bool:

@@ -1,14 +1,32 @@
 """The devices and machines that a run uses."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bertlib import console
-from bertlib.cli import command
+from bertlib.cli.settings import BaseSettings, setting
 from bertlib.errors import UserError
 from bertlib.frameworks import tf, warn_of_unused_gpu
+from bertlib.nn.head import Head
+from bertlib.nn.shapes import Shapes
+
+
+class DeviceSettings(BaseSettings):
+    precision: str = setting(
+        "float32",
+        "The format of numbers. Weights stay in float32.",
+        choices=("float32", "mixed_bfloat16", "mixed_float16"),
+    )
+    jit_compile: bool | None = setting(None, "Compile with XLA. By default on GPUs and TPUs only.")
+    use_tpu: bool = setting(False, "Run on a TPU.")
+    tpu_name: str | None = setting(None, "The TPU's name or grpc:// address; 'local' on a TPU VM.")
+    tpu_zone: str | None = setting(None, "The TPU's cloud zone.")
+    gcp_project: str | None = setting(None, "The TPU's cloud project.")
+    master: str | None = setting(None, "The TPU's address, used if --tpu_name is not given.")
+    num_tpu_cores: int = setting(8, "The cores that the TPU should have. All of them are used.")
 
 
 class Cluster:
@@ -25,6 +43,11 @@ class Cluster:
         self.workers = self.replicas // self.local_replicas
         self.worker = local_ids[0] // self.local_replicas
         self.is_chief = self.worker == 0
+
+    def shapes(self, settings: DeviceSettings, max_length: int, head: Head) -> Shapes:
+        is_tpu, compiles = self.device_type == "TPU", settings.jit_compile
+        compiles = self.device_type == "GPU" if compiles is None else compiles
+        return Shapes(max_length, compiles or is_tpu, is_tpu, head.token_inputs)
 
     def own_rows(self, batch_size: int) -> slice:
         """This worker's part of a global batch."""
@@ -53,10 +76,45 @@ class Cluster:
         return self.strategy.gather(own, axis=0).numpy()[:: self.local_replicas].tolist()
 
 
-def connect(flags: command.Flags) -> Cluster:
-    """A TPU if the flags ask for one, the machines in TF_CONFIG, or else all local devices."""
-    if flags.use_tpu:
-        return Cluster(_tpu_strategy(flags), "TPU")
+@contextlib.contextmanager
+def connect(settings: DeviceSettings) -> Iterator[Cluster]:
+    """A run's devices. Inside, TensorFlow's failures become short messages."""
+    tf.get_logger().setLevel("ERROR")
+    cluster = _all_devices(settings)
+    console.mute(not cluster.is_chief)
+    try:
+        yield cluster
+        cluster.from_each_worker(0)  # a worker that left early would look dead to the chief
+    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+        raise UserError(
+            "Out of memory. Raise --gradient_accumulation_steps, which gives the same updates; "
+            "try --precision=mixed_bfloat16 or --jit_compile; or lower --max_seq_length, "
+            "--train_batch_size or --eval_batch_size."
+        ) from error
+    except tf.errors.OpError as error:
+        if cluster.workers == 1:
+            raise
+        raise UserError(
+            f"The connection to another worker failed ({type(error).__name__}). Start all "
+            "workers again with the same command, and they go on from the last checkpoint."
+        ) from error
+    finally:
+        console.mute(False)
+
+
+def one_device(settings: DeviceSettings) -> Cluster:
+    """A TPU, or one local device. One process writes the output, so TF_CONFIG plays no part."""
+    if settings.use_tpu:
+        return _all_devices(settings)
+    warn_of_unused_gpu()
+    device_type = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
+    return Cluster(tf.distribute.get_strategy(), device_type)
+
+
+def _all_devices(settings: DeviceSettings) -> Cluster:
+    """A TPU if the settings ask for one, the machines in TF_CONFIG, or else all local devices."""
+    if settings.use_tpu:
+        return Cluster(_tpu_strategy(settings), "TPU")
     warn_of_unused_gpu()
     device_type = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
     if (workers := _worker_count()) > 1:
@@ -97,10 +155,12 @@ def _worker_count() -> int:
         ) from error
 
 
-def _tpu_strategy(flags: command.Flags) -> tf.distribute.Strategy:
+def _tpu_strategy(settings: DeviceSettings) -> tf.distribute.Strategy:
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
-            flags.tpu_name or flags.master, zone=flags.tpu_zone, project=flags.gcp_project
+            settings.tpu_name or settings.master,
+            zone=settings.tpu_zone,
+            project=settings.gcp_project,
         )
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
@@ -110,9 +170,12 @@ def _tpu_strategy(flags: command.Flags) -> tf.distribute.Strategy:
             "or leave out --use_tpu."
         ) from error
     strategy = tf.distribute.TPUStrategy(resolver)
-    if flags["num_tpu_cores"].present and flags.num_tpu_cores != strategy.num_replicas_in_sync:
+    if (
+        "num_tpu_cores" in settings.given
+        and settings.num_tpu_cores != strategy.num_replicas_in_sync
+    ):
         console.warn(
-            f"--num_tpu_cores is {flags.num_tpu_cores}, "
+            f"--num_tpu_cores is {settings.num_tpu_cores}, "
             f"but all {strategy.num_replicas_in_sync} cores of the TPU are used."
         )
     return strategy

@@ -22,8 +22,8 @@ from tqdm import tqdm
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.features.record_features import PlacedRecord
-from bertlib.inference.batching import permutation
 from bertlib.io import files, text_files, tfrecords
+from bertlib.training.data_order import permutation
 
 COUNTS_NAME = "record_counts.json"
 FILES_IN_GROUP = 16

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from bertlib import console
 from bertlib.frameworks import tf
 from bertlib.io import files
-from bertlib.visualize.log_reading import EVAL_LOG_NAME, TRAIN_LOG_NAME
+from bertlib.storage.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
 _SUMMARY_STEPS = 10
 _FLUSH_SECONDS = 5
@@ -80,6 +80,16 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+
+class NoLog(contextlib.nullcontext):
+    """Of several workers, only the chief keeps a log."""
+
+    def add_step(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def add_evaluation(self, step: int, results: Mapping[str, float]) -> None: ...
+
+    def flush(self) -> None: ...
 
 
 class RunLog(contextlib.AbstractContextManager):

@@ -1,12 +1,8 @@
-"""The traced functions that do a run's arithmetic: a training step, and a forward pass."""
+"""One training step, traced."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.nn.dropout import make_key
 from bertlib.nn.mode import Mode
@@ -26,14 +22,6 @@ def _traced(function: Callable, compiled: bool = False) -> Callable:
     return tf.function(function, autograph=False, jit_compile=compiled)
 
 
-def _batch_signature(batch: Mapping[str, Any], fixed_rows: bool) -> dict[str, tf.TensorSpec]:
-    """Leaves the number of rows open, unless told, so that one trace serves all batches."""
-    return {
-        name: tf.TensorSpec((len(values) if fixed_rows else None, *values.shape[1:]), values.dtype)
-        for name, values in batch.items()
-    }
-
-
 def _sum_over_replicas(values: Any) -> Any:
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
@@ -42,31 +30,22 @@ def _sum_over_replicas(values: Any) -> Any:
     return context.all_reduce("SUM", tf.nest.map_structure(tf.identity, values))
 
 
-def require_finite(outputs: Iterable[np.ndarray]) -> None:
-    if not all(np.isfinite(values).all() for values in outputs):
-        raise UserError(
-            "The model's outputs are not finite. Its weights may come from a run that "
-            "diverged, or overflow 16 bits. Use another checkpoint, or float32."
-        )
-
-
 class TrainStep:
     """One update of the weights, from this worker's rows of a global batch.
 
-    The optimizer must offer `clip`, and is given each step's rate by `schedule`.
+    The optimizer must offer `schedule`, `clip` and `update_step`.
     """
 
     def __init__(
         self,
         model: TaskModel,
         optimizer: Any,
-        schedule: Callable[[tf.Tensor], tf.Tensor],
         cluster: Cluster,
         shapes: Shapes,
         seed: int,
         micro_batches: int = 1,
     ) -> None:
-        self._model, self._optimizer, self._schedule = model, optimizer, schedule
+        self._model, self._optimizer = model, optimizer
         self._cluster, self._shapes = cluster, shapes
         self._seed, self._micro_batches = seed, micro_batches
         self._variables = model.trainable_variables
@@ -80,9 +59,8 @@ class TrainStep:
     ) -> StepResult:
         if self._function is None:
             scalars = [tf.TensorSpec((), dtype) for dtype in (tf.int64, tf.float32, tf.float32)]
-            self._function = tf.function(
-                self._on_all_replicas, [_batch_signature(batch, True), *scalars], autograph=False
-            )
+            specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in batch.items()}
+            self._function = tf.function(self._on_all_replicas, [specs, *scalars], autograph=False)
         loss, norm, rate, stops = self._function(batch, step, loss_scale, float(must_stop)).numpy()
         return StepResult(float(loss), float(norm), float(rate), bool(stops))
 
@@ -98,7 +76,7 @@ class TrainStep:
         weights = _sum_over_replicas(dict(self._model.loss_weights(batch)))
         loss, gradients = self._accumulate(batch, weights, step, loss_scale)
         loss, must_stop, *gradients = _sum_over_replicas([loss, must_stop, *gradients])
-        rate = self._schedule(step)
+        rate = self._optimizer.schedule(step)
         norm = self._compiled_update(gradients, rate, step, loss_scale)
         return tf.stack([loss, norm, rate, must_stop])
 
@@ -157,44 +135,3 @@ class TrainStep:
         else:
             apply()
         return norm
-
-
-class ForwardPass:
-    """A model's `row_outputs` for a batch, shared out over all replicas and gathered again."""
-
-    def __init__(self, model: TaskModel, cluster: Cluster, shapes: Shapes) -> None:
-        self._cluster, self._shapes = cluster, shapes
-        mode = Mode(unpadded=not shapes.is_static)
-        self._outputs = functools.partial(model.row_outputs, mode=mode)
-        if shapes.is_static:
-            self._outputs = _traced(self._outputs, compiled=True)  # type: ignore[assignment]
-        self._functions: dict[Any, Callable] = {}
-
-    def rows_at(self, length: int, batch_size: int) -> int:
-        """How many rows of this length have the tokens of `batch_size` full-length rows."""
-        if self._shapes.is_static:
-            return batch_size
-        return batch_size * self._shapes.max_length // length
-
-    def __call__(self, batch: Mapping[str, np.ndarray], batch_size: int) -> dict[str, np.ndarray]:
-        rows, replicas = len(batch["input_ids"]), self._cluster.replicas
-        full_rows = max(rows, batch_size) if self._shapes.is_static else rows
-        full_rows = -(-full_rows // replicas) * replicas
-        # Copies of the last row fill the batch.
-        own = np.minimum(np.arange(full_rows), rows - 1)[self._cluster.own_rows(full_rows)]
-        batch = {name: values[own] for name, values in batch.items()}
-        signature = _batch_signature(batch, self._shapes.is_fixed)
-        key = tuple(signature.items())
-        if key not in self._functions:
-            self._functions[key] = tf.function(self._on_all_replicas, [signature], autograph=False)
-        outputs = {name: v.numpy()[:rows] for name, v in self._functions[key](batch).items()}
-        require_finite(outputs.values())
-        return outputs
-
-    def _on_all_replicas(self, batch: Tensors) -> Tensors:
-        strategy, parts = self._cluster.strategy, self._cluster.split(self._shapes.trim(batch))
-        on_replica = tf.autograph.experimental.do_not_convert(lambda part: self._outputs(part))
-        outputs = strategy.run(on_replica, (parts,))
-        if self._cluster.replicas == 1:
-            return outputs
-        return {name: strategy.gather(values, axis=0) for name, values in outputs.items()}

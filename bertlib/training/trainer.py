@@ -1,162 +1,299 @@
-"""The one training loop."""
+"""The one training loop, with the model and optimizer that it works on."""
 
 import contextlib
-import dataclasses
+import functools
 import math
+import random
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from bertlib import console
-from bertlib.errors import UserError
-from bertlib.storage import checkpoints
-from bertlib.training.run_log import RunLog
-from bertlib.training.runs import Run
-from bertlib.training.steps import StepResult, TrainStep
+from bertlib.errors import Stopped, UserError
+from bertlib.frameworks import keras, tf
+from bertlib.nn.layers import checkpoint_name
+from bertlib.nn.pretrained import Loaded, load_model
+from bertlib.storage import checkpoints, weights
+from bertlib.training import data_order
+from bertlib.training.devices import Cluster
+from bertlib.training.output_folder import OutputFolder
+from bertlib.training.run_log import NoLog, RunLog
+from bertlib.training.settings import TrainingSettings
+from bertlib.training.steps import TrainStep
 
-_STEPS_UNTIL_SCALE_DOUBLES = 2000
+# Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
+Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Validation:
-    """Evaluation during training. With a `metric`, the checkpoint where it peaks is kept."""
+class Validation(NamedTuple):
+    """Evaluation every --eval_steps. With a `metric`, the checkpoint where it peaks is kept."""
 
     evaluate: Callable[[], Mapping[str, float]]
-    every: int  # steps; 0 for never
     metric: str | None = None
-    patience: int | None = None  # evaluations without a new best, after which training ends
 
 
-def train(
-    run: Run,
-    schedule: Callable,
-    batches_from: Callable[[int], Iterator[Mapping[str, Any]]],
-    last_step: int,
-    validation: Validation | None = None,
-) -> None:
-    """Trains the run's model from `run.step` to `last_step`.
+class Trainer:
+    """Makes a model from `arguments`, and sets it from the output folder or the initial weights."""
 
-    `batches_from(s)` gives this worker's rows of batch s, then of batch s + 1, and so on.
-    """
-    flags, state = run.flags, run.state
-    validation = validation if validation and validation.every else None
-    if run.step < last_step:
-        _forget_incomparable_best(run, validation)
-    if run.step >= last_step or _is_out_of_patience(state, validation):
-        reason = f"the last step is {last_step}" if run.step >= last_step else "it stopped early"
-        console.say(
-            f"Nothing was trained: {flags.output_dir} is already at step {run.step}, and {reason}. "
-            "To train afresh, choose a new --output_dir."
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        cluster: Cluster,
+        folder: OutputFolder,
+        model_class: Any,
+        make_optimizer: Callable[[], Any],
+        **arguments: Any,
+    ) -> None:
+        self._settings, self._cluster, self._folder = settings, cluster, folder
+        self._make_optimizer = make_optimizer
+        self._optimizer: Any = None
+        self.step, self._state = 0, checkpoints.LoopState()
+        self.shapes = cluster.shapes(settings, settings.max_seq_length, model_class.HEAD)
+        parts = cluster.replicas * settings.gradient_accumulation_steps
+        if settings.do_train and settings.train_batch_size % parts:
+            raise UserError(
+                f"--train_batch_size={settings.train_batch_size} cannot be split evenly over "
+                f"{cluster.replicas} device(s) and --gradient_accumulation_steps="
+                f"{settings.gradient_accumulation_steps}. Make it a multiple of {parts}."
+            )
+        with _seeded(settings.random_seed), cluster.strategy.scope():
+            untrained = self._load(model_class, arguments | {"dtype": settings.precision})
+        if len(set(steps := cluster.from_each_worker(self.step))) > 1:
+            raise UserError(
+                f"The workers found checkpoints of different steps: {steps}. "
+                "Give all of them the same --output_dir, on storage that they share."
+            )
+        if untrained and not settings.do_train:
+            console.warn(
+                f"Untrained, with random weights: {untrained}. "
+                "The results mean nothing until the model is trained with --do_train."
+            )
+
+    def _load(self, model_class: Any, arguments: dict[str, Any]) -> str:
+        """Gives the parts that stay random, in words."""
+        settings, choice = self._settings, self._folder.choice
+        if choice.source is None:
+            self._set_model(model_class(choice.config, **arguments))
+            console.say("No --init_checkpoint is given, so all weights start at random.")
+            return "the whole model"
+        load = functools.partial(load_model, choice.source, model_class, choice.config, **arguments)
+        if choice.is_continued:
+            path = load(then=self._resume).stored.path
+            self._folder.require_same_start()
+            unused = " in place of --init_checkpoint" if settings.init_checkpoint else ""
+            console.say(f"Loaded {path}{unused}.")
+            return ""
+        model, stored, untrained, replaced = load()
+        if replaced and not settings.do_train:
+            raise UserError(
+                f"The head of {stored.path} was trained for other labels than this task has. "
+                "Give the task that it was trained for, or --do_train to replace the head."
+            )
+        self._set_model(model)
+        self._folder.metadata.initial_weights = stored.digest()
+        console.say(f"Loaded {settings.init_checkpoint}.")
+        if replaced:
+            console.say("Its head has another size or other labels, and is replaced.")
+        if untrained and settings.do_train:
+            console.say(f"Newly initialized: {weights.summarize(untrained)}.")
+        return weights.summarize(untrained)
+
+    def _set_model(self, model: Any) -> None:
+        self.model = model
+        if frozen_layers := getattr(self._settings, "freeze_layers", 0):
+            model.bert.freeze(frozen_layers)
+        if self._settings.do_train:
+            self._optimizer = self._make_optimizer()
+            self._optimizer.build(model.trainable_variables)
+
+    def _resume(self, loaded: Loaded) -> None:
+        model, stored, untrained, replaced = loaded
+        if replaced:
+            raise self._folder.another_task("its head has another size or other labels")
+        if untrained:
+            raise self._folder.another_task(f"it lacks {weights.summarize(untrained)}")
+        self._set_model(model)
+        self._state, self.step = checkpoints.read_state(stored.path), checkpoints.step_in(stored)
+        for name, moment in self._moments().items():
+            if name in stored.shapes:  # not so for a variable that was frozen until now
+                moment.assign(stored.read(name))
+
+    def _moments(self) -> dict[str, keras.Variable]:
+        return {
+            checkpoint_name(variable) + suffix: moment
+            for variable in (self.model.trainable_variables if self._optimizer else [])
+            for suffix, moment in zip(
+                weights.MOMENT_SUFFIXES, self._optimizer.moments(variable), strict=True
+            )
+        }
+
+    def shuffled(self, examples: Any) -> Batches:
+        """Batches of examples in memory, which have a length and a `batch(row numbers)`."""
+        size, seed = self._settings.train_batch_size, self._settings.random_seed
+        own = self._cluster.own_rows(size)
+        return lambda step: (
+            examples.batch(rows[own])
+            for rows in data_order.shuffled_rows(len(examples), size, seed, step)
         )
-        return
-    run.announce_training(last_step)
-    train_step = TrainStep(
-        run.model,
-        run.optimizer,
-        schedule,
-        run.cluster,
-        run.shapes,
-        flags.random_seed,
-        flags.gradient_accumulation_steps,
-    )
-    with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(_deferred_signals())
-        batches = stack.enter_context(contextlib.closing(batches_from(run.step)))  # type: ignore
-        log, saved_step = None, run.step
-        if run.cluster.is_chief:
-            log = RunLog(flags.output_dir, run.step, last_step, flags.train_batch_size)
-            stack.enter_context(log)
 
-        while run.step < last_step and not _is_out_of_patience(state, validation):
-            try:
-                batch = next(batches)
-            except (UserError, OSError):
-                if log and run.step > saved_step and run.cluster.workers == 1:
-                    log.flush()
-                    run.save()  # the steps so far were sound
-                    console.say(f"Saved step {run.step}, from which the same command goes on.")
-                raise
-            result = train_step(batch, run.step, state.loss_scale, bool(signals))
-            run.step += 1
-            _check_finite(result, run, train_step.scales_loss)
-            values = {"loss": result.loss, "learning_rate": result.learning_rate}
-            if train_step.scales_loss:
-                values["loss_scale"] = state.loss_scale
-                _adjust_loss_scale(state, overflowed=not math.isfinite(result.gradient_norm))
-            if log:
-                log.add_step(run.step, values)
+    def train(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
+        """Trains up to `last_step`. Afterwards the model is the one that the folder means."""
+        settings, state, folder = self._settings, self._state, self._folder
+        metric = validation.metric if settings.eval_steps else None
+        if self.step < last_step:
+            state.compare_by(metric, folder.metadata.dev_data if metric else None)
+        changes = folder.changes(settings)
+        if self._is_over(last_step):
+            why = f"the last step is {last_step}" if self.step >= last_step else "it stopped early"
+            console.say(
+                f"Nothing was trained: {folder.name} is already at step {self.step}, and {why}. "
+                "To train afresh, choose a new --output_dir."
+            )
+            if changes:
+                console.warn(f"Changed since that training, and so without effect: {changes}.")
+        else:
+            self._announce(last_step, changes)
+            described = self.model.head_record() | {"task": folder.metadata.task}
+            folder.metadata = folder.metadata.updated(described)
+            folder.metadata.flags, folder.metadata.last_step = settings.values(), last_step
+            self._loop(batches_from, last_step, validation)
+            if self.step < last_step:
+                folder.note_early_end(self.step)
+                console.say(f"Stopped early at step {self.step}: {metric} no longer improves.")
+            console.say(f"Saved {checkpoints.prefix_of(folder.name, self.step)}.")
+        self._use_best_checkpoint()
 
-            if validation and (run.step % validation.every == 0 or run.step == last_step):
-                results = validation.evaluate()
-                _note_score(state, run.step, validation.metric, results)
-                if log:
-                    log.add_evaluation(run.step, results)
+    def _announce(self, last_step: int, changes: str) -> None:
+        devices = f"{self._cluster.replicas} {self._cluster.device_type} device(s)"
+        console.say(f"Training from step {self.step} to step {last_step} on {devices}.")
+        if changes:
+            console.say(f"Changed since the last run: {changes}.")
+        if (warmup := getattr(self._optimizer.schedule, "num_warmup_steps", 0)) > last_step:
+            console.warn(
+                f"The warm-up of {warmup} steps outlasts the run's {last_step}, so the learning "
+                "rate never reaches its peak. Lower --num_warmup_steps, to a tenth of the steps."
+            )
 
-            # Several workers must stop at one step, so they go by the signal that all have seen.
-            must_stop = result.must_stop or (bool(signals) and run.cluster.workers == 1)
-            is_due = flags.save_checkpoints_steps and run.step % flags.save_checkpoints_steps == 0
-            is_last = must_stop or run.step == last_step or _is_out_of_patience(state, validation)
-            if is_due or is_last or run.step == state.best_step:
-                if log:
-                    log.flush()  # so that the log never lags behind a checkpoint
-                run.save()
-                saved_step = run.step
-                must_stop |= bool(signals) and run.cluster.workers == 1  # one may have come since
-            if must_stop:
-                console.say(f"Stopped and saved at step {run.step}. The same command goes on.")
-                raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
-    if run.step < last_step:
-        console.say(f"Stopped early at step {run.step}: {state.best_metric} no longer improves.")
-    console.say(f"Saved {checkpoints.prefix_of(flags.output_dir, run.step)}.")
+    def _loop(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
+        settings, state, cluster = self._settings, self._state, self._cluster
+        seed, micro_batches = settings.random_seed, settings.gradient_accumulation_steps
+        train_step = TrainStep(
+            self.model, self._optimizer, cluster, self.shapes, seed, micro_batches
+        )
+        is_alone, saved_step = cluster.workers == 1, self.step
+        log: RunLog | NoLog = NoLog()
+        if cluster.is_chief:
+            log = RunLog(self._folder.name, self.step, last_step, settings.train_batch_size)
+
+        with (
+            log,
+            _deferred_signals() as signals,
+            contextlib.closing(batches_from(self.step)) as batches,
+        ):
+            while not self._is_over(last_step):
+                try:
+                    batch = next(batches)
+                except (UserError, OSError):
+                    if self.step > saved_step and is_alone:
+                        self._save(log)  # the steps so far were sound
+                        console.say(f"Saved step {self.step}, from which the same command goes on.")
+                    raise
+                result = train_step(batch, self.step, state.loss_scale, bool(signals))
+                self.step += 1
+
+                overflowed = not math.isfinite(result.gradient_norm)
+                if not math.isfinite(result.loss):
+                    raise self._diverged(f"The loss is {result.loss}")
+                if overflowed and not (train_step.scales_loss and state.loss_scale > 1):
+                    raise self._diverged(f"The gradient norm is {result.gradient_norm}")
+                values = {"loss": result.loss, "learning_rate": result.learning_rate}
+                if train_step.scales_loss:
+                    values["loss_scale"] = state.loss_scale
+                    state.adjust_loss_scale(overflowed)
+                log.add_step(self.step, values)
+
+                if settings.eval_steps and (
+                    self._is_due(settings.eval_steps) or self.step == last_step
+                ):
+                    results = validation.evaluate()
+                    if validation.metric:
+                        state.note_score(self.step, validation.metric, results[validation.metric])
+                    log.add_evaluation(self.step, results)
+
+                # Several workers must stop at one step, so they go by a signal that all saw.
+                must_stop = result.must_stop or (bool(signals) and is_alone)
+                is_due = (
+                    self._is_due(settings.save_checkpoints_steps) or self.step == state.best_step
+                )
+                if is_due or must_stop or self._is_over(last_step):
+                    self._save(log)
+                    saved_step = self.step
+                    must_stop |= bool(signals) and is_alone  # one may have come since
+                if must_stop:
+                    console.say(f"Stopped and saved at step {self.step}. The same command goes on.")
+                    raise Stopped(signals[0] if signals else signal.SIGTERM)
+
+    def _is_due(self, every: int) -> bool:
+        return bool(every) and self.step % every == 0
+
+    def _is_over(self, last_step: int) -> bool:
+        patience = getattr(self._settings, "early_stopping_patience", 0)
+        return self.step >= last_step or 0 < patience <= self._state.evaluations_since_best
+
+    def _diverged(self, finding: str) -> UserError:
+        return UserError(
+            f"{finding} at step {self.step}, so training stopped. Nothing was saved from that "
+            "step, and earlier checkpoints are untouched. Try a lower --learning_rate, or a "
+            "longer warm-up."
+        )
+
+    def _save(self, log: RunLog | NoLog) -> None:
+        """All workers must call this together."""
+        log.flush()  # so that the log never lags behind a checkpoint
+        variables = self.model.named_weights()
+        for name, variable in variables.items():
+            if not tf.reduce_all(tf.math.is_finite(variable.value)):
+                raise self._diverged(f"{name} is not finite")
+        if self._cluster.is_chief:
+            tensors = {name: v.value for name, v in (variables | self._moments()).items()}
+            self._folder.save(
+                self.step, tensors | {"global_step": np.int64(self.step)}, self._state
+            )
+        self._cluster.from_each_worker(0)  # the others wait until the checkpoint is there
+
+    def _use_best_checkpoint(self) -> None:
+        def load(stored: weights.Weights) -> None:
+            self.model.load_stored(stored, frozenset())
+            self.step = checkpoints.step_in(stored)
+
+        if (best_step := self._state.best_step) is not None:
+            console.say(f"The best {self._state.best_metric} was at step {best_step}.")
+        if best_step not in (None, self.step):
+            output = self._folder.choice.output
+            output.weight_paths = checkpoints.for_inference(self._folder.name)
+            output.read(load)
+
+    def report(self, results: Mapping[str, Any], suffix: str = "", *beside: str) -> None:
+        self._folder.report(self.step, results, suffix, beside)
+
+    def metrics(self) -> dict[str, Any]:
+        """All that has been reported."""
+        return self._folder.metrics | {"global_step": self.step}
 
 
-def _check_finite(result: StepResult, run: Run, scales_loss: bool) -> None:
-    may_overflow = scales_loss and run.state.loss_scale > 1
-    if not math.isfinite(result.loss):
-        raise UserError(run.divergence_message(f"The loss is {result.loss}"))
-    if not math.isfinite(result.gradient_norm) and not may_overflow:
-        raise UserError(run.divergence_message(f"The gradient norm is {result.gradient_norm}"))
-
-
-def _adjust_loss_scale(state: checkpoints.LoopState, overflowed: bool) -> None:
-    state.steps_since_overflow = 0 if overflowed else state.steps_since_overflow + 1
-    if overflowed:
-        state.loss_scale /= 2
-    elif state.steps_since_overflow % _STEPS_UNTIL_SCALE_DOUBLES == 0:
-        state.loss_scale *= 2
-
-
-def _note_score(
-    state: checkpoints.LoopState, step: int, metric: str | None, results: Mapping[str, float]
-) -> None:
-    if metric is None:
-        return
-    score = float(results[metric])
-    if not math.isnan(score) and (state.best_score is None or score > state.best_score):
-        state.best_step, state.best_metric, state.best_score = step, metric, score
-        state.evaluations_since_best = 0
-    else:
-        state.evaluations_since_best += 1
-
-
-def _is_out_of_patience(state: checkpoints.LoopState, validation: Validation | None) -> bool:
-    patience = validation.patience if validation else None
-    return bool(patience and state.evaluations_since_best >= patience)
-
-
-def _forget_incomparable_best(run: Run, validation: Validation | None) -> None:
-    state, metric = run.state, validation.metric if validation else None
-    earlier_data, state.dev_data = state.dev_data, run.record.get("dev_data") if metric else None
-    if state.best_step is None or (metric, state.dev_data) == (state.best_metric, earlier_data):
-        return
-    console.say(
-        f"Scores will not be comparable with that of step {state.best_step}. "
-        "Its checkpoint stays on disk, but no longer counts as the best."
-    )
-    state.spared_steps = [*state.spared_steps, state.best_step]
-    state.best_step = state.best_metric = state.best_score = None
-    state.evaluations_since_best = 0
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras seeds Python's and NumPy's generators too, which belong to the calling program."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    keras.utils.set_random_seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextlib.contextmanager

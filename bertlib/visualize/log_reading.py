@@ -10,9 +10,8 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
+from bertlib.storage.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
-TRAIN_LOG_NAME = "train_log.jsonl"
-EVAL_LOG_NAME = "eval_log.jsonl"
 # The classifier logs both, and its "loss" is a mean over batches. Pre-training has only that one.
 _HELD_OUT_KEYS = ("eval_loss", "loss")
 _MAX_STEP = 2**53

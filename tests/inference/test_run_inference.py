@@ -10,7 +10,10 @@ import run_classifier
 import run_pretraining
 import run_tagger
 from bertlib.errors import UserError
-from bertlib.storage import heads, model_folder, weights
+from bertlib.nn.pretrained import heads_of
+from bertlib.storage import model_folder, weights
+from bertlib.storage.metadata import ModelMetadata
+from bertlib.storage.model_finder import find_model
 from run_inference import Predictor
 
 CHECKPOINT = MICRO / "bert_model.ckpt"
@@ -29,7 +32,7 @@ def variant(folder, keep=(), drop="?", record=None, **tensors):
     config = json.loads((MICRO / "bert_config.json").read_text())
     tokens = (MICRO / "vocab.txt").read_text(encoding="utf-8").splitlines()
     tensors = {name: stored.read(name) for name in names} | tensors
-    model_folder.save(folder, tensors, config, tokens, {"do_lower_case": True} | (record or {}))
+    model_folder.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
     return folder
 
 
@@ -48,9 +51,13 @@ def embeddings(results):
 
 def test_the_own_head_comes_first(micro):
     assert (micro.task, micro.tasks) == ("classify", ["classify", "answer", "fill_mask", "embed"])
-    stored = weights.open_weights(str(CHECKPOINT))
-    assert heads.heads_of({"task": "squad"}, stored) == ["squad", "classifier", "pretraining"]
-    assert heads.heads_of({"task": "pretraining"}, stored)[0] == "pretraining"
+    found = find_model(CHECKPOINT)
+    for task, others in (
+        ("squad", ["classifier", "pretraining"]),
+        ("pretraining", ["classifier", "squad"]),
+    ):
+        found.metadata.task = task
+        assert [model_class.HEAD.name for model_class in heads_of(found)] == [task, *others]
 
 
 def test_classify_equals_the_original(micro):

@@ -68,10 +68,7 @@ def test_pretraining_script_takes_the_originals_steps(tmp_path, jit_compile):
 def test_classifier_step_is_the_originals(classifier_without_dropout):
     model, optimizer = classifier_without_dropout, optimization.create_optimizer(1e-3, 10, 3)
     optimizer.build(model.trainable_variables)
-    schedule = optimization.WarmupLinearDecay(1e-3, 10, 3)
-    step = TrainStep(
-        model, optimizer, schedule, Cluster(tf.distribute.get_strategy()), Shapes(19), 0
-    )
+    step = TrainStep(model, optimizer, Cluster(tf.distribute.get_strategy()), Shapes(19), 0)
     batch = {name: CLASSIFIER[name] for name in (*TOKEN_NAMES, "label_ids")}
     losses = [step(batch, number).loss for number in range(8)]
     assert losses == pytest.approx(CLASSIFIER["step_losses"][:8], abs=1e-4)

@@ -2,8 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,18 +15,6 @@ from bertlib.tables.labelled_text import is_number
 
 _MOST_CLASSES_ON_CONSOLE = 20
 _MOST_CLASSES_IN_CONSOLE_MATRIX = 8
-
-
-def format_eval_results(results: Mapping[str, Any]) -> str:
-    lines = []
-    for key, value in sorted(results.items()):
-        is_float = np.asarray(value).dtype.kind == "f"
-        lines.append(f"{key} = {np.float32(value) if is_float else value!s}\n")
-    return "".join(lines)
-
-
-def write_eval_results(path: files.Path, results: Mapping[str, Any]) -> None:
-    files.write_text(path, format_eval_results(results))
 
 
 def write_class_report(

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from typing import Any
 
+from bertlib import console
 from bertlib.errors import UserError
-from bertlib.features.text_rows import Pair
+from bertlib.features.sequences import Pair
 from bertlib.io import files, text_files
 from bertlib.storage.model_finder import FoundModel
 
@@ -22,6 +23,7 @@ class SentenceSettings:
     max_length: int | None = None
     lower_case: bool = False  # done before the tokenizer, so accents may stay
     prompt: str = ""
+    dimensions: int | None = None  # the vector is cut to so many, after it is normalized
 
     def prepare(self, pair: Pair) -> Pair:
         first, second = self.prompt + pair[0], pair[1]
@@ -36,11 +38,28 @@ def read(model: FoundModel) -> SentenceSettings:
         return SentenceSettings()
     try:
         return _interpret(model, modules)
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, OverflowError) as error:
         raise UserError(
             f"{model.name}: modules.json or a file that it names has an unknown form "
             f"({type(error).__name__}: {error}). {_REMEDY}"
         ) from error
+
+
+def copy(model: FoundModel, folder: str) -> None:
+    """Writes a model's settings into another folder, which then gives the same vectors."""
+    _fetch(model)
+    if (modules := _read(model, "modules.json")) is None:
+        return
+    try:
+        read(model)
+    except UserError as error:
+        reason = str(error).removesuffix(_REMEDY)
+        console.warn(f"{reason}The export holds the encoder alone, without those steps.")
+        return
+    names = ["modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"]
+    for name in (*names, f"{modules[1]['path']}/config.json"):
+        if (content := _read(model, name)) is not None:
+            files.write_json(os.path.join(folder, name), content)
 
 
 def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSettings:
@@ -48,6 +67,8 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise _cannot_follow(model, f"its steps are {', '.join(kinds)}")
     pooling_file = f"{modules[1]['path']}/config.json"
+    if os.path.isabs(pooling_file) or ".." in pooling_file.replace("\\", "/").split("/"):
+        raise _cannot_follow(model, f"modules.json names {pooling_file!r}, outside its folder")
     pooling = _read(model, pooling_file)
     if pooling is None:
         raise _cannot_follow(model, f"{pooling_file} is missing")
@@ -61,12 +82,16 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
     encoder = _read(model, "sentence_bert_config.json") or {}
     tokenizer = _read(model, "tokenizer_config.json") or {}
     length = encoder.get("max_seq_length") or tokenizer.get("model_max_length")
+    dimensions = general.get("truncate_dim")
+    if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
+        raise _cannot_follow(model, f"its truncate_dim is {dimensions!r:.40}")
     return SentenceSettings(
         pooling=modes[0],
         normalize="Normalize" in kinds,
         max_length=int(length) if length else None,
         lower_case=bool(encoder.get("do_lower_case")),
         prompt=prompt,
+        dimensions=dimensions,
     )
 
 

@@ -1,37 +1,44 @@
 """What the encoder makes of a batch: a vector for each token, or one for each text."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
+from bertlib.nn.head import POOLER
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import Tensors
-from bertlib.storage.model_folder import Record
+from bertlib.storage.model_finder import FoundModel
 
 POOLINGS = ["cls", "mean", "max", "pooler"]
 
 
-def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) -> tf.Tensor:
+def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) -> Tensors:
     """[B, L, layers * H]: these layers' outputs side by side. They mean nothing at padding."""
     embedded, layout = bert.embed(batch, mode)
     outputs = bert.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
     chosen = tf.concat([outputs[index] for index in layers], axis=1)
-    return layout.to_rows(tf.cast(chosen, tf.float32))
+    return {"vectors": layout.to_rows(tf.cast(chosen, tf.float32))}
 
 
 def text_vectors(
     bert: Any, pooling: str, layers: Sequence[int], batch: Tensors, mode: Mode
-) -> tf.Tensor:
+) -> Tensors:
     """[B, layers * H]. The mean and the maximum take in [CLS] and [SEP], but no padding."""
+    return {"vectors": tf.cast(_pooled(bert, pooling, layers, batch, mode), tf.float32)}
+
+
+def _pooled(
+    bert: Any, pooling: str, layers: Sequence[int], batch: Tensors, mode: Mode
+) -> tf.Tensor:
     if pooling == "pooler":
         return bert.pool(batch, mode)
     if pooling == "cls" and bert.config.is_decoder:
-        raise UserError("In a causal model [CLS] sees none of the text. Choose --pooling=mean.")
+        raise UserError("In a causal model the first token sees no text. Choose --pooling=mean.")
     if pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
         return bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
-    tokens = token_vectors(bert, layers, batch, mode)
+    tokens = token_vectors(bert, layers, batch, mode)["vectors"]
     if pooling == "cls":
         return tokens[:, 0]
     is_real = batch["input_mask"][:, :, None] > 0
@@ -41,8 +48,9 @@ def text_vectors(
     return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
-def require_pooler(stored_names: Container[str], record: Record, name: str) -> None:
-    if not all(f"bert/pooler/dense/{part}" in stored_names for part in ("kernel", "bias")):
-        raise UserError(f"{name} has no pooler. Choose --pooling=mean or --pooling=cls.")
-    if record.get("objective") in ("mlm", "causal_lm"):
-        console.warn(f"The objective of {name}, {record['objective']}, does not train the pooler.")
+def require_pooler(model: FoundModel) -> None:
+    names = model.read(lambda stored: stored.shapes)
+    if not all(f"{POOLER}dense/{part}" in names for part in ("kernel", "bias")):
+        raise UserError(f"{model.name} has no pooler. Choose --pooling=mean or --pooling=cls.")
+    if (objective := model.metadata.objective) in ("mlm", "causal_lm"):
+        console.warn(f"The objective of {model.name}, {objective}, does not train the pooler.")

@@ -7,10 +7,10 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
+from bertlib.inference.forward import require_finite
 from bertlib.inference.search import Step
 from bertlib.nn.layout import PaddedLayout
 from bertlib.nn.mode import Mode
-from bertlib.training.steps import require_finite
 
 Cache = dict[str, tuple[tf.Tensor, tf.Tensor]]
 

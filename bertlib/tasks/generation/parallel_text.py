@@ -4,14 +4,18 @@ import array
 import itertools
 import unicodedata
 import zlib
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed
 from bertlib.io import text_files
+from bertlib.io.files import MemoryFile
+from bertlib.tables import table_files
+from bertlib.tables.sniffing import Hints
+from bertlib.tokenizer.interface import Tokenizer
 
 MAX_PIECES = 1024  # in a line to translate; attention's cost grows with the square
 
@@ -22,7 +26,7 @@ _HIGH_UNKNOWN_SHARE = 0.01
 class EncodedLines:
     """The ids of each line, stored end to end."""
 
-    def __init__(self, lines: Iterable[str], tokenizer: Any, name: str) -> None:
+    def __init__(self, lines: Iterable[str], tokenizer: Tokenizer, name: str) -> None:
         self.name = name
         ids, lengths, lines = array.array("i"), array.array("q"), iter(lines)
         form = _accent_form(tokenizer.vocab)
@@ -34,10 +38,10 @@ class EncodedLines:
             lengths.extend(np.diff(splits).tolist())
         self.ids, self.lengths = np.array(ids, np.int32), np.array(lengths, np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
-        unknown = np.count_nonzero(self.ids == tokenizer.vocab["[UNK]"]) / max(len(self.ids), 1)
+        unknown = np.count_nonzero(self.ids == tokenizer.special_id("unk")) / max(len(self.ids), 1)
         if unknown > _HIGH_UNKNOWN_SHARE:
             console.warn(
-                f"{unknown:.1%} of the pieces in {name} are [UNK]. "
+                f"{unknown:.1%} of the pieces in {name} are {tokenizer.special.unk}. "
                 "The vocabulary should be built from the text of both languages."
             )
 
@@ -70,7 +74,7 @@ def _accent_form(tokens: Collection[str]) -> Literal["NFC", "NFD"]:
     return "NFC" if composed >= decomposed else "NFD"
 
 
-def read(path: str, tokenizer: Any, encoding: str | None) -> EncodedLines:
+def read(path: str, tokenizer: Tokenizer, encoding: str | None) -> EncodedLines:
     lines = EncodedLines(text_files.read_lines(path, encoding=encoding), tokenizer, path)
     if not len(lines.ids):
         raise UserError(f"{path} holds no text. Give a file with a sentence on each line.")
@@ -89,11 +93,11 @@ class Pairs:
     """The pairs to learn from. One that is too long is left out, since a cut one would mislead."""
 
     def __init__(
-        self, source: EncodedLines, target: EncodedLines, tokenizer: Any, max_length: int
+        self, source: EncodedLines, target: EncodedLines, tokenizer: Tokenizer, max_length: int
     ) -> None:
         require_parallel(source.name, len(source), target.name, len(target))
         self._source, self._target, self._width = source, target, max_length
-        self._start_id, self._end_id = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
+        self._start_id, self._end_id = map(tokenizer.special_id, ("cls", "sep"))
         lengths = np.maximum(source.lengths, target.lengths) + 1
         is_blank = (source.lengths == 0) | (target.lengths == 0)
         self._lines = np.flatnonzero(~is_blank & (lengths <= max_length))
@@ -122,10 +126,11 @@ class Pairs:
         checksum = zlib.crc32(self._target.ids.data, zlib.crc32(self._source.ids.data))
         return f"{len(self)} pairs with the checksum {checksum:08x}"
 
-    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def batch(self, rows: np.ndarray, width: int | None = None) -> dict[str, np.ndarray]:
         """The source and its end; the start and the target; and the target and its end."""
-        input_ids, input_mask = self._source.padded(self._lines[rows], self._width, self._end_id)
-        next_ids, target_mask = self._target.padded(self._lines[rows], self._width, self._end_id)
+        lines, width = self._lines[rows], width or self._width
+        input_ids, input_mask = self._source.padded(lines, width, self._end_id)
+        next_ids, target_mask = self._target.padded(lines, width, self._end_id)
         shifted = np.pad(next_ids[:, :-1], [(0, 0), (1, 0)], constant_values=self._start_id)
         return {
             "input_ids": input_ids,
@@ -136,10 +141,17 @@ class Pairs:
         }
 
 
-def like_lengths(lines: EncodedLines, most_tokens: int) -> Iterator[np.ndarray]:
-    """The numbers of the lines that have text, in batches of like length."""
-    order = np.argsort(-lines.lengths, kind="stable")[: np.count_nonzero(lines.lengths)]
-    while len(order):
-        size = max(most_tokens // int(lines.lengths[order[0]] + 1), 1)
-        yield order[:size]
-        order = order[size:]
+def read_table(path: str, encoding: str | None, columns: Sequence[str]) -> list[str]:
+    """A file of lines for each of a table's columns. Row n is line n."""
+    table = table_files.open_table(path, table_files.Options(encoding), Hints([columns]))
+    if not all(map(table.has, columns)):
+        raise UserError(f"{path} needs the columns {listed(columns)}. {table.describe_columns()}")
+    rows = []
+    for number, cells in table.rows([table.find(name, name) for name in columns]):
+        if any(isinstance(cell, list) for cell in cells):
+            raise UserError(f"{path}, line {number}: a text is a list. Give a string.")
+        rows.append([" ".join(str(cell or "").split()) + "\n" for cell in cells])
+    return [
+        MemoryFile.holding("".join(row[at] for row in rows).encode(), f"the {name}s of {path}")
+        for at, name in enumerate(columns)
+    ]

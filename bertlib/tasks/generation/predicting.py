@@ -1,20 +1,18 @@
 """Continuing raw text with a causal language model."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features import text_rows
+from bertlib.features.sequences import Sequences
 from bertlib.frameworks import tf
-from bertlib.inference import search
-from bertlib.inference.forward import RowRunner
+from bertlib.inference import batching, search, text_input
+from bertlib.inference.serving import Result, Serving, require_positive
 from bertlib.nn.mode import Mode
-from bertlib.nn.shapes import Shapes
-from bertlib.nn.task_model import Tensors
-from bertlib.tokenizer import detokenizing
+from bertlib.nn.pretrained import Tensors
+from bertlib.tokenizer.interface import Row
 
 MAX_NEW_TOKENS = 10_000
 
@@ -22,15 +20,17 @@ _TEXTS_AT_ONCE = 64  # each takes a score for the whole vocabulary
 
 
 class TextGenerator:
-    def __init__(self, model: Any, tokenizer: Any, max_length: int, batch_size: int) -> None:
-        self._model, self._tokenizer, self._room = model, tokenizer, max_length - 1
-        self._runner = RowRunner(self._next_token, model.config, Shapes(max_length), batch_size)
-        self._start_id, self._end_id = tokenizer.convert_tokens_to_ids(["[CLS]", "[SEP]"])
-        self._banned = detokenizing.unwritten_ids(tokenizer.inv_vocab, model.config.vocab_size)
+    def __init__(self, model: Any, serving: Serving) -> None:
+        self._model, self._tokenizer, self._room = model, serving.tokenizer, serving.length() - 1
+        self._forward = serving.forward(self._next_token, self._room + 1)
+        self._start_id, self._end_id = map(self._tokenizer.special_id, ("cls", "sep"))
+        self._banned = self._tokenizer.unwritten_ids(model.config.vocab_size)
 
     def __call__(
-        self, texts: Sequence[str], max_new_tokens: int, temperature: float, seed: int
-    ) -> list[dict[str, Any]]:
+        self, texts: text_input.Texts, max_new_tokens: int, temperature: float, random_seed: int
+    ) -> list[Result]:
+        require_positive(max_new_tokens=max_new_tokens)
+        texts = text_input.as_texts(texts)
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise UserError(f"temperature is {temperature!r}, but must be a number from 0.")
         if max_new_tokens > MAX_NEW_TOKENS:
@@ -38,7 +38,7 @@ class TextGenerator:
         prompts, written = self._tokenizer.encode_batch(texts), []
         for start in range(0, len(prompts), _TEXTS_AT_ONCE):
             group = prompts[start : start + _TEXTS_AT_ONCE]
-            written += self._continue(group, max_new_tokens, temperature, seed)
+            written += self._continue(group, max_new_tokens, temperature, random_seed)
         return [self._result(*parts) for parts in zip(texts, prompts, written, strict=True)]
 
     def _continue(
@@ -51,10 +51,9 @@ class TextGenerator:
         def step(parents: np.ndarray, written: np.ndarray) -> np.ndarray:
             nonlocal unfinished
             unfinished = [unfinished[parent] for parent in parents]
-            rows = [
-                self._row(old + new) for old, new in zip(unfinished, written.tolist(), strict=True)
-            ]
-            log_probabilities = self._runner(rows)
+            texts = map(list.__add__, unfinished, written.tolist())
+            rows = Sequences(map(self._row, texts), self._room + 1)
+            log_probabilities = batching.outputs_in_order(self._forward, rows)["scores"]
             log_probabilities[:, self._banned] = -np.inf
             if not written.size:  # records often end with a sentence, but more text was asked for
                 log_probabilities[:, self._end_id] = -np.inf
@@ -70,23 +69,22 @@ class TextGenerator:
             step, limits, self._end_id, draw if temperature else search.likeliest
         )
 
-    def _row(self, ids: list[int]) -> text_rows.Row:
+    def _row(self, ids: list[int]) -> Row:
         """Of a text that is too long, the model sees the end."""
         ids = [self._start_id, *ids[-self._room :]]
-        return text_rows.Row(ids, len(ids))
+        return Row(ids, len(ids))
 
-    def _next_token(self, batch: Tensors, mode: Mode) -> tf.Tensor:
+    def _next_token(self, batch: Tensors, mode: Mode) -> Tensors:
         bert = self._model.bert
         last = bert.encode(batch, mode, bert.summary_position(batch))[:, 0]
         table = tf.convert_to_tensor(bert.get_embedding_table())
-        return tf.nn.log_softmax(self._model.masked_lm(last, table))
+        return {"scores": tf.nn.log_softmax(self._model.masked_lm(last, table))}
 
-    def _result(self, text: str, prompt: list[int], written: list[int]) -> dict[str, Any]:
-        before, tokens = map(self._tokenizer.convert_ids_to_tokens, (prompt, written))
-        continuation = detokenizing.continuation(before, tokens)
+    def _result(self, text: str, prompt: list[int], written: list[int]) -> Result:
+        continuation = self._tokenizer.decode(written, after=prompt)
         return {
             "text": text.rstrip() + continuation,
             "continuation": continuation,
-            "tokens": tokens,
+            "tokens": self._tokenizer.convert_ids_to_tokens(written),
             "truncated": len(prompt) > self._room,
         }

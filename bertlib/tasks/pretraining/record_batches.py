@@ -1,7 +1,7 @@
 """Pre-training records as checked batches, for training and for evaluation."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ def training_batches(
     seed: int,
     masker: Masker | None,
     first_step: int,
-) -> Iterator[dict[str, tf.Tensor]]:
+) -> Generator[dict[str, tf.Tensor], None, None]:
     """This worker's rows of each global batch from `first_step` on."""
     failures: list[Exception] = []
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib.features import windows
+from bertlib.inference import batching
 from bertlib.io import files
 from bertlib.tasks.squad.question_windows import QuestionWindows, Row
 from bertlib.tasks.squad.reading import SquadExample, single_spaced
@@ -43,7 +44,7 @@ class Answer:
 
 
 def find_answers(
-    forward: windows.Forward,
+    forward: batching.Model,
     questions: QuestionWindows,
     n_best_size: int = 20,
     max_answer_length: int = 30,
@@ -55,7 +56,7 @@ def find_answers(
     """
     best_of_row: list[list[Span]] = [[] for _ in questions.rows]
     null_of_row = [NO_ANSWER] * len(questions)
-    for number, outputs in windows.row_outputs(forward, questions.sequences):
+    for number, outputs in batching.token_outputs(forward, questions.sequences):
         row, starts, ends = questions.rows[number], outputs["start_logits"], outputs["end_logits"]
         context = questions.examples[row.example_index].context
         spans = _ranked_spans(row, context, starts, ends, n_best_size, max_answer_length)

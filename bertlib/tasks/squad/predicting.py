@@ -1,39 +1,46 @@
 """The answers to questions about raw text, with their places in it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bertlib.features.text_rows import Pair
-from bertlib.inference import forward
+from bertlib.errors import UserError
+from bertlib.features.sequences import Pair
+from bertlib.inference import text_input
+from bertlib.inference.serving import Serving, require_positive
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
+
+USUAL_LENGTH = 384
 
 _MOST_CHARACTERS = 500_000  # of contexts at once, where a shared one counts for each question
 
 
 class TextAnswerer:
-    """`trained_with` has the flags of the model's training, as far as they are known."""
-
-    def __init__(
-        self,
-        model: Any,
-        tokenizer: Any,
-        max_length: int,
-        batch_size: int,
-        trained_with: Mapping[str, Any],
-    ) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._forward = forward.window_forward(model, max_length, batch_size)
-        self._stride = trained_with.get("doc_stride", min(128, max_length // 3))
+    def __init__(self, model: Any, serving: Serving) -> None:
+        self._tokenizer, trained_with = serving.tokenizer, serving.metadata.trained_with
+        self._max_length = length = serving.length(USUAL_LENGTH)
+        self._forward = serving.forward(model.row_outputs, length)
+        self._stride = trained_with("doc_stride", min(128, length // 3))
         # However short the sequence, a third of it is left for the context.
-        most = (max_length - 3) * 2 // 3
-        self._query_length = min(trained_with.get("max_query_length", 64), most)
-        self._n_best_size = trained_with.get("n_best_size", 20)
+        most = (length - self._tokenizer.special_count(is_pair=True)) * 2 // 3
+        self._query_length = min(trained_with("max_query_length", 64), most)
+        self._n_best_size = trained_with("n_best_size", 20)
+        threshold = trained_with("null_score_diff_threshold", 0.0)
+        self._threshold = threshold if model.version_2_with_negative else None
 
     def __call__(
-        self, pairs: Sequence[Pair], max_answer_length: int, null_threshold: float | None
+        self,
+        questions: text_input.TextsOrPairs,
+        contexts: text_input.Texts | None,
+        max_answer_length: int,
+        null_threshold: float | None,
     ) -> list[dict[str, Any]]:
+        require_positive(max_answer_length=max_answer_length)
+        if null_threshold != null_threshold:
+            raise UserError("null_score_diff_threshold is nan, but must be a number.")
+        null_threshold = self._threshold if null_threshold is None else null_threshold
+        pairs = text_input.as_questions(questions, contexts)
         results: list[dict[str, Any]] = []
         for examples in _chunks(pairs):
             windows = QuestionWindows(

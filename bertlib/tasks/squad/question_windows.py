@@ -1,17 +1,16 @@
 """Questions as BERT's input: [CLS] question [SEP] a window on the passage [SEP]."""
 
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.features import windows
 from bertlib.features.sequences import Sequences
-from bertlib.io import example_encoding, tfrecords
 from bertlib.tasks.squad.reading import SquadExample
-from bertlib.tokenizer import offsets
+from bertlib.tokenizer.interface import Tokenizer
 
 FIRST_UNIQUE_ID = 1_000_000_000
 TARGETS = ("start_positions", "end_positions", "is_impossible")
@@ -30,11 +29,11 @@ class Row(NamedTuple):
     first_position: int  # where the window begins in the sequence
 
 
-def check_lengths(max_seq_length: int, max_query_length: int) -> None:
-    if max_seq_length <= max_query_length + 3:
+def _check_lengths(max_seq_length: int, max_query_length: int, special: int) -> None:
+    if max_seq_length <= max_query_length + special:
         raise UserError(
             f"--max_seq_length={max_seq_length} leaves no room for the passage beside "
-            f"--max_query_length={max_query_length} and 3 special tokens. "
+            f"--max_query_length={max_query_length} and {special} special tokens. "
             "Raise the first, or lower the second."
         )
 
@@ -45,13 +44,14 @@ class QuestionWindows:
     def __init__(
         self,
         examples: Sequence[SquadExample],
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         max_seq_length: int = 384,
         doc_stride: int = 128,
         max_query_length: int = 64,
         is_training: bool = False,
     ) -> None:
-        check_lengths(max_seq_length, max_query_length)
+        special = tokenizer.special_count(is_pair=True)
+        _check_lengths(max_seq_length, max_query_length, special)
         self.examples, self.is_training = examples, is_training
         self.rows: list[Row] = []
         contexts = dict.fromkeys(example.context for example in examples)
@@ -65,16 +65,18 @@ class QuestionWindows:
             passage = passages[example.context]
             answer = _answer_pieces(example, passage, tokenizer) if is_training else None
             for window in windows.slide(
-                len(passage.ids), max_seq_length - len(query) - 3, doc_stride
+                len(passage.ids), max_seq_length - len(query) - special, doc_stride
             ):
-                self.rows.append(Row(index, passage, window, len(query) + 2))
+                self.rows.append(Row(index, passage, window, len(query) + special - 1))
                 targets.append((*_positions(answer, self.rows[-1]), example.is_impossible))
         self._targets = np.array(targets, np.int32).reshape(-1, len(TARGETS))
         pairs = (
             (queries[row.example_index], row.passage.ids[row.window.start : row.window.end])
             for row in self.rows
         )
-        self.sequences = Sequences(pairs, tokenizer, max_seq_length)
+        self.sequences = Sequences(
+            (tokenizer.frame(*pair, max_seq_length) for pair in pairs), max_seq_length
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -91,21 +93,14 @@ class QuestionWindows:
         checksum = zlib.crc32(answers, self.sequences.checksum())
         return f"{len(self.examples)} questions in {len(self)} windows (checksum {checksum:08x})"
 
-    def write(self, path: str) -> None:
-        def records() -> Iterator[bytes]:
-            for rows in self.sequences.chunks():
-                yield from example_encoding.encode_examples(self.batch(rows))
 
-        tfrecords.write(path, records())
-
-
-def _encode(context: str, tokenizer: Any) -> Passage:
-    tokens, starts, ends = offsets.tokenize_with_offsets(tokenizer, context)
+def _encode(context: str, tokenizer: Tokenizer) -> Passage:
+    tokens, starts, ends = tokenizer.tokenize_with_offsets(context)
     ids = tokenizer.convert_tokens_to_ids(tokens)
     return Passage(ids, np.array(starts, np.int32), np.array(ends, np.int32))
 
 
-def _answer_pieces(example: SquadExample, passage: Passage, tokenizer: Any) -> range | None:
+def _answer_pieces(example: SquadExample, passage: Passage, tokenizer: Tokenizer) -> range | None:
     """The answer's own pieces; or, where it tokenizes otherwise alone, those of its words."""
     region = example.answer_region()
     if region is None:

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 
 from bertlib.evaluation import entities
-from bertlib.inference import forward
+from bertlib.inference import text_input
+from bertlib.inference.serving import Serving
 from bertlib.tasks.tagging import word_windows
-from bertlib.tokenizer import offsets
 
 
 class TextTagger:
-    def __init__(self, model: Any, tokenizer: Any, max_length: int, batch_size: int) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._forward = forward.window_forward(model, max_length, batch_size)
+    def __init__(self, model: Any, serving: Serving) -> None:
+        self._tokenizer, self._max_length = serving.tokenizer, serving.length()
+        self._forward = serving.forward(model.row_outputs, self._max_length)
         self._labels = model.labels or [str(index) for index in range(model.num_labels)]
         self._scheme = entities.Scheme(self._labels)
 
-    def __call__(self, texts: Sequence[str]) -> list[dict[str, Any]]:
-        spans = [offsets.word_spans(self._tokenizer, text) for text in texts]
+    def __call__(self, texts: text_input.Texts) -> list[dict[str, Any]]:
+        texts = text_input.as_texts(texts)
+        spans = list(map(self._tokenizer.word_spans, texts))
         words = [
             [text[start:end] for start, end in own] for text, own in zip(texts, spans, strict=True)
         ]

@@ -10,6 +10,8 @@ import numpy as np
 
 from bertlib.features import windows
 from bertlib.features.sequences import Sequences
+from bertlib.inference import batching
+from bertlib.tokenizer.interface import Tokenizer
 
 NO_LABEL = -1
 
@@ -22,27 +24,25 @@ class Row(NamedTuple):
 class WordWindows:
     """A row for each sentence, or several half-overlapping rows for one that is too long.
 
-    A word without pieces is read as [UNK]. `label_ids` has an entry for each word, end to end.
+    `label_ids` has an entry for each word, end to end.
     """
 
     def __init__(
         self,
         sentences: Sequence[Sequence[str]],
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         max_seq_length: int = 128,
         label_ids: Sequence[int] = (),
     ) -> None:
         distinct = list(dict.fromkeys(itertools.chain.from_iterable(sentences)))
-        unknown = tokenizer.convert_tokens_to_ids(["[UNK]"])
-        encoded = zip(distinct, tokenizer.encode_batch(distinct), strict=True)
-        pieces_of = {word: ids or unknown for word, ids in encoded}
+        pieces_of = dict(zip(distinct, tokenizer.encode_words(distinct), strict=True))
         self.label_ids = np.array(label_ids, np.int32)
         self.sentence_starts = [0, *itertools.accumulate(map(len, sentences))]
         self.rows: list[Row] = []
         self.long_sentences = 0
-        size = max_seq_length - 2
+        size = max_seq_length - tokenizer.special_count()
 
-        def id_rows() -> Iterator[tuple[list[int], list[int]]]:
+        def id_rows() -> Iterator[Any]:
             for first_word, words in zip(self.sentence_starts, sentences, strict=False):
                 ids = [piece for word in words for piece in pieces_of[word]]
                 firsts = [0, *itertools.accumulate(len(pieces_of[word]) for word in words)]
@@ -53,9 +53,9 @@ class WordWindows:
                     owned = np.flatnonzero(window.owns[places])
                     if len(owned):  # not so in the middle of a very long word
                         self.rows.append(Row(first_word + low + owned, places[owned] + 1))
-                        yield ids[window.start : window.end], []
+                        yield tokenizer.frame(ids[window.start : window.end], [], max_seq_length)
 
-        self.sequences = Sequences(id_rows(), tokenizer, max_seq_length)
+        self.sequences = Sequences(id_rows(), max_seq_length)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -88,11 +88,11 @@ class Tagging(NamedTuple):
     losses: np.ndarray  # against the given labels; NaN where there is none
 
 
-def tag_words(forward: windows.Forward, sentences: WordWindows) -> Tagging:
+def tag_words(forward: batching.Model, sentences: WordWindows) -> Tagging:
     """The likeliest label of each word. `forward` gives `logits`."""
     count = sentences.word_count
     result = Tagging(np.zeros(count, int), np.zeros(count), np.full(count, np.nan))
-    for number, outputs in windows.row_outputs(forward, sentences.sequences):
+    for number, outputs in batching.token_outputs(forward, sentences.sequences):
         words, positions = sentences.rows[number]
         log_probabilities = windows.log_softmax(outputs["logits"][positions])
         result.label_ids[words] = log_probabilities.argmax(axis=1)

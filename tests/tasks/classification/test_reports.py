@@ -2,6 +2,8 @@ import numpy as np
 from helpers import EXPECTED
 
 from bertlib.tasks.classification import reports
+from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.settings import TrainingSettings
 
 
 def table(path):
@@ -9,9 +11,10 @@ def table(path):
 
 
 def test_eval_results_are_the_originals(tmp_path):
-    results = {"loss": 0.5996893, "global_step": np.int64(0), "eval_accuracy": 15 / 21}
-    reports.write_eval_results(tmp_path / "r", {**results, "eval_loss": np.float32(0.5992682)})
-    assert (tmp_path / "r").read_bytes() == (EXPECTED / "classifier_eval_results.txt").read_bytes()
+    results = {"loss": 0.5996893, "eval_accuracy": 15 / 21, "eval_loss": np.float32(0.5992682)}
+    OutputFolder(TrainingSettings(output_dir=tmp_path), True, Outputs()).report(0, results)
+    original = (EXPECTED / "classifier_eval_results.txt").read_bytes()
+    assert (tmp_path / "eval_results.txt").read_bytes() == original
 
 
 def test_test_results_are_the_originals(tmp_path):

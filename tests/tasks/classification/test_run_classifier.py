@@ -134,7 +134,8 @@ def test_going_on_lists_what_changed(out, tmp_path, capsys):
     assert "--max_seq_length from 48 to 32" in message
     assert "--num_train_epochs from 1.0 to 2.0" in message
     assert "the training data" in message
-    assert results_of(out)["global_step"] == 6 and saved_steps(out)[-1] == 12
+    assert results_of(out / "earlier_results" / "1")["global_step"] == 6
+    assert saved_steps(out)[-1] == 12 and not (out / "eval_results.txt").exists()
 
 
 def test_another_task_model_or_casing_is_refused(out, tmp_path, capsys):

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pandas
 import pytest
-from helpers import MICRO
+from helpers import MICRO, as_forward
 
 import tokenization
 from bertlib.errors import UserError
@@ -160,14 +160,14 @@ def answer(context, first, last, null_logit=0.0, **settings):
     ids = TOKENIZER.encode_batch([first, last])
 
     def call(batch):
-        null = null_logit * (np.arange(20) == 0)
+        null = null_logit * (np.arange(batch["input_ids"].shape[1]) == 0)
         return {
             "start_logits": 5.0 * (batch["input_ids"] == ids[0][0]) + null,
             "end_logits": 4.0 * (batch["input_ids"] == ids[1][-1]) + null,
         }
 
     questions = QuestionWindows([SquadExample("q", "?", context)], TOKENIZER, 20, 3, 2)
-    return decoding.find_answers(windows.Forward(call), questions, **settings)[0]
+    return decoding.find_answers(as_forward(call), questions, **settings)[0]
 
 
 def test_an_answer_is_cut_from_a_long_context_by_offsets():

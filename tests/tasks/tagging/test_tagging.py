@@ -5,12 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from helpers import MICRO
+from helpers import MICRO, as_forward
 
 import tokenization
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
-from bertlib.features import windows
 from bertlib.tasks.tagging import conll, tag_labels, word_windows
 
 CLEAN = "Zoë B-PER\n# O\n\n#tag O\n"
@@ -161,7 +160,7 @@ def test_each_word_is_read_once_at_its_first_piece(max_length):
     assert sorted(batch["label_ids"][is_labelled]) == sorted(first_ids)
     assert (batch["label_ids"] == batch["input_ids"])[is_labelled].all()
 
-    echo = windows.Forward(lambda batch: {"logits": 5 * np.eye(200)[batch["input_ids"]]})
+    echo = as_forward(lambda batch: {"logits": 5 * np.eye(200)[batch["input_ids"]]})
     tagging = word_windows.tag_words(echo, encoded)
     assert tagging.label_ids.tolist() == first_ids
     np.testing.assert_allclose(tagging.probabilities, np.exp(5) / (np.exp(5) + 199))

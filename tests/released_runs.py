@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from helpers import run
 
-V1 = Path(__file__).parent / "v1"
+V1 = Path(__file__).parent / "releases" / "v1"
 TEXTS = ["The cat sat on the mat.", "A dog ran to the [MASK]."]
 IDS = {
     "input_ids": np.array([[2, 120, 156, 3, 137, 3], [2, 180, 3, 0, 0, 0]], np.int32),

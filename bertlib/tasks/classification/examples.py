@@ -1,0 +1,72 @@
+"""A classifier's examples, encoded."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from bertlib.errors import UserError, listed, quoted
+from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
+from bertlib.features.sequences import Sequences
+from bertlib.tables.labelled_text import Row
+from bertlib.tasks.classification.sources import Source
+from bertlib.tokenizer.interface import Tokenizer
+
+
+class Examples:
+    """One split, encoded."""
+
+    def __init__(
+        self, rows: Iterable[Row], source: Source, tokenizer: Tokenizer, max_length: int
+    ) -> None:
+        self._source = source
+        self._label_ids = {label: index for index, label in enumerate(source.labels)}
+        targets: list[Any] = []
+
+        def texts() -> Iterator[tuple[str, str | None]]:
+            for row in rows:
+                targets.append(self._target(row))
+                yield row.text_a, row.text_b
+
+        self.sequences = Sequences.from_texts(texts(), tokenizer, max_length)
+        if source.problem_type == MULTI_LABEL:
+            self.targets = np.zeros((len(targets), len(source.labels)), np.int8)
+            for index, ids in enumerate(targets):
+                self.targets[index, ids] = 1
+        else:
+            self.targets = np.array(targets, "f4" if source.problem_type == REGRESSION else "i4")
+
+    def _target(self, row: Row) -> Any:
+        """A row to predict gets the first label, or none, or zero."""
+        if self._source.problem_type == REGRESSION:
+            return row.label or 0.0
+        if self._source.problem_type == MULTI_LABEL:
+            labels = row.label if isinstance(row.label, tuple) else ()
+            return [self._label_id(label, row) for label in labels]
+        return 0 if row.label is None else self._label_id(str(row.label), row)
+
+    def _label_id(self, label: str, row: Row) -> int:
+        if label not in self._label_ids:
+            raise UserError(
+                f"{row.place}: the label {quoted(label)} is not one of "
+                f"{listed(self._source.labels)}. Correct it, or add it to the labels."
+            )
+        return self._label_ids[label]
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        dtype = np.float32 if self._source.problem_type == REGRESSION else np.int32
+        return self.sequences.batch(rows) | {"label_ids": self.targets[rows].astype(dtype)}
+
+    def summary(self) -> str:
+        """Tells one split from another, in the record of a run."""
+        checksum = zlib.crc32(self.targets.tobytes(), self.sequences.checksum())
+        return f"{len(self)} examples (checksum {checksum:08x})"
+
+    def write(self, path: str) -> None:
+        self.sequences.write(
+            path, lambda rows: self.batch(rows) | {"is_real_example": np.ones(len(rows), np.int32)}
+        )

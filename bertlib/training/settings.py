@@ -1,0 +1,101 @@
+"""The settings that the training scripts share."""
+
+import dataclasses
+from typing import Any, Self
+
+from bertlib import console
+from bertlib.cli.settings import require, setting
+from bertlib.errors import UserError
+from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
+from bertlib.training.devices import DeviceSettings
+
+MOST_STEPS = 10**12
+_MOST_ROWS = 10**7
+
+
+def steps_setting(default: int | None, help_text: str, least: int = 1) -> Any:
+    return setting(default, help_text, least=least, most=MOST_STEPS)
+
+
+class TrainingSettings(DeviceSettings, LengthSettings):
+    output_dir: str | None = setting(None, "For checkpoints and results. A run goes on from it.")
+    do_train: bool = setting(False, "Train.")
+    do_eval: bool = setting(False, "Evaluate, and write eval_results.txt.")
+    train_batch_size: int = setting(
+        32, "Examples in one update, over all devices and machines.", most=_MOST_ROWS
+    )
+    eval_batch_size: int = setting(8, "Full-length examples evaluated at once.", most=_MOST_ROWS)
+    learning_rate: float = setting(5e-5, "The peak learning rate.")
+    save_checkpoints_steps: int = setting(1000, "Steps between checkpoints; 0 for none.", least=0)
+    iterations_per_loop: int = setting(1000, "Accepted for old scripts, and without effect.")
+    random_seed: int = setting(12345, "Seeds new weights, data order and dropout.", least=0)
+    gradient_accumulation_steps: int = setting(1, "Split each batch in this many, to save memory.")
+    eval_steps: int = setting(0, "Evaluate every so many training steps; 0 for never.", least=0)
+
+    @property
+    def needs_dev_data(self) -> bool:
+        return bool(self.do_eval or (self.do_train and self.eval_steps))
+
+    def check(self) -> None:
+        """Refuses settings that do not go together."""
+        actions = [name for name in ("do_train", "do_eval", "do_predict") if hasattr(self, name)]
+        if not any(getattr(self, name) for name in actions):
+            raise UserError(f"There is nothing to do. Give --{' or --'.join(actions)}.")
+        require(self, "output_dir")
+
+    def following(self, choice: ModelChoice) -> Self:
+        """A model's path alone is enough to use it. The original's commands keep their defaults."""
+        starts_anew = self.do_train and not choice.is_continued
+        changes = {}
+        for name, _, _, rules in self.declared():
+            is_followed = rules.follows_model and (name == "objective" or not self.bert_config_file)
+            if not is_followed or name in self.given:
+                continue
+            own = value = getattr(self, name)
+            if name == "max_seq_length":
+                value = min(own, choice.config.length_limit())
+            value = value if starts_anew else choice.metadata.trained_with(name, value)
+            if value != own:
+                console.say(f"Using --{name}={value}, as the model has it.")
+                changes[name] = value
+        settled = dataclasses.replace(self, **changes)
+        length_limit(choice.config, settled.max_seq_length)
+        return settled
+
+
+class PredictionSettings(TrainingSettings):
+    do_predict: bool = setting(False, "Write predictions for the test data.")
+    predict_batch_size: int = setting(8, "Full-length examples predicted at once.", most=_MOST_ROWS)
+    early_stopping_patience: int = setting(
+        0,
+        "With --eval_steps, stop after so many evaluations without a new best; 0 for never.",
+        least=0,
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.early_stopping_patience and not self.eval_steps:
+            raise UserError("--early_stopping_patience counts evaluations. Give --eval_steps too.")
+
+
+class FineTuningSettings(PredictionSettings):
+    num_train_epochs: float = setting(3.0, "Passes over the training data.", most=10**9)
+    warmup_proportion: float = setting(0.1, "Share of the steps spent warming up.", most=1)
+    num_train_steps: int | None = steps_setting(None, "If given, it replaces --num_train_epochs.")
+    num_warmup_steps: int | None = steps_setting(
+        None, "If given, it replaces --warmup_proportion.", least=0
+    )
+    freeze_layers: int = setting(0, "Keep the embeddings and so many lower layers fixed.", least=0)
+
+    def steps(self, examples: int) -> tuple[int, int]:
+        """The number of training steps, and of warm-up steps among them."""
+        steps = int(examples / self.train_batch_size * self.num_train_epochs)
+        steps = self.num_train_steps or steps
+        if self.do_train and steps < 1:
+            raise UserError(
+                f"{examples} training examples make no step at --train_batch_size="
+                f"{self.train_batch_size} and --num_train_epochs={self.num_train_epochs}. "
+                "Lower the batch size, or raise the epochs."
+            )
+        warmup = self.num_warmup_steps
+        return steps, int(steps * self.warmup_proportion) if warmup is None else warmup
