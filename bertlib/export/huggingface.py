@@ -13,13 +13,11 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.export import transformers_outputs
+from bertlib.export import text_settings, transformers_outputs
 from bertlib.export.source import Source, compare, failed_check
 from bertlib.io import files
 from bertlib.nn.head import NEXT_SENTENCE, POOLER
-from bertlib.storage import config_checks, huggingface, model_folder
-from bertlib.tasks.embedding import sentence_settings
-from bertlib.tokenizer import vocabulary
+from bertlib.storage import config_checks, huggingface
 
 _PROBLEM_TYPES = {
     CLASSIFICATION: "single_label_classification",
@@ -42,26 +40,14 @@ def export(source: Source, folder: str) -> None:
 
     _require_representable(source)
     files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source))
-    model_folder.write_vocab(folder, source.tokens or [])
-    if not source.head.weights:
-        sentence_settings.copy(source.found, folder)
-    settings = {
-        "tokenizer_class": "BertTokenizer",
-        "do_lower_case": source.tokenizer.do_lower_case,
-        "model_max_length": source.max_seq_length,
-    }
-    settings |= {
-        f"{role}_token": token for role, token in source.tokenizer.special._asdict().items()
-    }
-    files.write_json(os.path.join(folder, "tokenizer_config.json"), settings)
+    text_settings.write(source, folder)
     with files.atomic_write(os.path.join(folder, huggingface.WEIGHT_FILES[0])) as file:
         file.write(safetensors.numpy.save(_tensors(source), {"format": "pt"}))
 
 
 def _require_representable(source: Source) -> None:
-    if source.tokenizer is None:
-        raise UserError(f"{source.name} has no vocabulary for the tokenizer. Give --vocab_file.")
-    tokenizer, model = source.tokenizer, source.model
+    text_settings.require(source)
+    model = source.model
     if source.head.hugging_face_class is None:
         raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
     if difference := config_checks.differences(
@@ -71,8 +57,6 @@ def _require_representable(source: Source) -> None:
             f"transformers would not run {source.name} as it is run here: its {difference}. "
             "Choose another --format."
         )
-    # transformers would give a missing one an id that has no embedding.
-    vocabulary.require_tokens(tokenizer.vocab, tokenizer.special, tokenizer.vocab_file)
     if getattr(model, "problem_type", None) == CLASSIFICATION and model.num_labels == 1:
         raise UserError(
             f"{source.name} is a classifier with one class, which transformers would take for "

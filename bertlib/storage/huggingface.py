@@ -1,4 +1,4 @@
-"""Hugging Face models in the original's terms: config, tokenizer settings and variable names."""
+"""Hugging Face models in the original's terms: config, labels and variable names."""
 
 import atexit
 import os
@@ -14,15 +14,13 @@ from bertlib.errors import UserError
 from bertlib.io import files, text_files
 from bertlib.storage import config_checks
 from bertlib.storage.metadata import ModelMetadata
-from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.tokenizer import stored
 
 CONFIG_NAME = "config.json"
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
-_TEXT_FILES = [CONFIG_NAME, "vocab.txt", "tokenizer_config.json", "tokenizer.json"]
+_TEXT_FILES = [CONFIG_NAME, *stored.FILE_NAMES]
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate")
-_BERT_TOKENIZERS = ("BertTokenizer", "BertTokenizerFast")
-_GENERAL_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _KEPT_KEYS = (
     *config_checks.SIZES,
     *config_checks.DROPOUT_RATES,
@@ -118,9 +116,7 @@ def has_model_config(folder: str) -> bool:
 
 
 def _read_object(path: str) -> dict[str, Any]:
-    is_tokenizer = os.path.basename(path) == "tokenizer.json"
-    limit = text_files.MAX_TOKENIZER_SIZE if is_tokenizer else text_files.MAX_CONFIG_SIZE
-    content = text_files.read_json(path, limit=limit)
+    content = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
     if not isinstance(content, dict):
         raise UserError(f'{path} must hold one JSON object, as in {{"vocab_size": 30522}}.')
     return content
@@ -136,10 +132,10 @@ def _is_tagger(config: dict[str, Any]) -> bool:
 
 
 def read_metadata(folder: str) -> ModelMetadata:
-    """The casing and labels that a folder states. Refuses a tokenizer other than BERT's."""
+    """The casing and labels that a folder states."""
     config = _read_if_there(folder, CONFIG_NAME)
-    metadata = ModelMetadata(_read_casing(folder, config))
-    length = _read_if_there(folder, "tokenizer_config.json").get("model_max_length")
+    metadata = ModelMetadata(stored.read_casing(folder))
+    length = stored.read_max_length(folder)
     most = config.get("max_position_embeddings", 512)
     if isinstance(length, int) and isinstance(most, int) and 3 <= length < most:
         metadata.flags = {"max_seq_length": length}
@@ -165,53 +161,6 @@ def _read_labels(config: dict[str, Any], place: str) -> list[str]:
             'as in {"0": "sad", "1": "glad"}. Mend it.'
         )
     return [str(names[str(index)]) for index in range(len(names))]
-
-
-def _read_casing(folder: str, config: dict[str, Any]) -> bool | None:
-    settings = _read_if_there(folder, "tokenizer_config.json")
-    pipeline = _read_if_there(folder, "tokenizer.json")
-    normalizer = pipeline.get("normalizer") or {}
-    kind = settings.get("tokenizer_class") or config.get("tokenizer_class") or _BERT_TOKENIZERS[0]
-    lower = settings.get("do_lower_case", normalizer.get("lowercase"))
-    strips_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
-    added = [
-        *pipeline.get("added_tokens", []),
-        *settings.get("added_tokens_decoder", {}).values(),
-    ]
-    is_general = kind in _GENERAL_TOKENIZERS and normalizer.get("type") == "BertNormalizer"
-    obstacles = {
-        f"it is a {kind}": kind not in _BERT_TOKENIZERS and not is_general,
-        "it splits words its own way": settings.get("word_tokenizer_type", "basic") != "basic"
-        or not settings.get("do_basic_tokenize", True),
-        "it is not WordPiece": pipeline.get("model", {}).get("type", "WordPiece") != "WordPiece",
-        "it keeps Chinese characters together": not settings.get(
-            "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
-        ),
-        "it treats accents apart from case": strips_accents not in (None, lower is not False),
-        "it has added tokens": bool(set(settings.get("never_split") or []) - {*SPECIAL})
-        or any(not token.get("special", True) for token in added),
-    }
-    for obstacle, applies in obstacles.items():
-        if applies:
-            raise UserError(
-                f"The tokenizer of {folder} cannot be run faithfully: {obstacle}. "
-                "Choose a model with BERT's own tokenizer."
-            )
-    return lower
-
-
-def extract_vocab(folder: str) -> str | None:
-    """A temporary vocab.txt, for a folder that has its vocabulary only inside tokenizer.json."""
-    ids = _read_if_there(folder, "tokenizer.json").get("model", {}).get("vocab")
-    if not ids:
-        return None
-    tokens = {index: token for token, index in ids.items()}
-    scratch = tempfile.mkdtemp()
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    path = os.path.join(scratch, "vocab.txt")
-    lines = (tokens.get(index, f"[gap{index}]") + "\n" for index in range(max(tokens) + 1))
-    files.write_text(path, "".join(lines))
-    return path
 
 
 def is_weights_file(path: str) -> bool:

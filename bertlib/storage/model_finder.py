@@ -12,7 +12,7 @@ from bertlib.io import files
 from bertlib.storage import checkpoints, huggingface, model_folder
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer import stored, vocabulary
 
 Result = TypeVar("Result")
 
@@ -142,7 +142,7 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
     metadata = metadata or ModelMetadata()
     if metadata.do_lower_case is None:
         metadata.do_lower_case = _casing_by_name(folder)
-    vocab_file = first_of(model_folder.VOCAB_NAME) or huggingface.extract_vocab(folder)
+    vocab_file = first_of(model_folder.VOCAB_NAME) or stored.extract_vocab(folder)
     return FoundModel(name, folder, weight_paths, config_file, vocab_file, metadata)
 
 
