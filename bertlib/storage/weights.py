@@ -1,12 +1,11 @@
 """Weights on disk under the original's variable names: reading, writing, loading into a model."""
 
+import contextlib
 import dataclasses
-import glob
 import hashlib
 import os
 import re
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.io import files
 from bertlib.storage import huggingface
+from bertlib.storage.formats import readers
 
 DATA_SUFFIX = ".data-00000-of-00001"
 MOMENT_SUFFIXES = ("/adam_m", "/adam_v")
@@ -34,6 +34,16 @@ class DamagedCheckpoint(UserError):
         )
 
 
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the readers raise many kinds, IndexError among them
+        raise DamagedCheckpoint(path, error) from error
+
+
 @dataclasses.dataclass
 class Weights:
     path: str
@@ -42,12 +52,8 @@ class Weights:
     prefix: str = ""  # what stood before "bert/" in the stored names
 
     def read(self, name: str) -> np.ndarray:
-        try:
+        with reading(self.path):
             return self._read(name)
-        except MemoryError:
-            raise
-        except Exception as error:  # the readers raise many kinds, IndexError among them
-            raise DamagedCheckpoint(self.path, error) from error
 
     def model_names(self) -> list[str]:
         """The names of the model's own variables, without the optimizer's."""
@@ -92,29 +98,10 @@ class Weights:
 
 
 def open_weights(path: str) -> Weights:
-    """Opens a TensorFlow checkpoint's prefix, or a safetensors file or index."""
-    opener = huggingface.open_tensors if huggingface.is_weights_file(path) else _open_checkpoint
-    try:
+    """Opens a TensorFlow checkpoint's prefix, or the file that stands for another format."""
+    opener = huggingface.open_tensors if huggingface.is_weights_file(path) else readers.open_tensors
+    with reading(path):
         return Weights(path, *opener(path)).without_prefix()
-    except UserError:
-        raise
-    except Exception as error:
-        raise DamagedCheckpoint(path, error) from error
-
-
-def _open_checkpoint(prefix: str) -> tuple[dict[str, tuple[int, ...]], Callable]:
-    from bertlib.frameworks import tf
-
-    links = None
-    if glob.has_magic(prefix) and not files.is_remote(prefix):
-        # TensorFlow reads the path as a glob, so it could not open "run[1]/model.ckpt".
-        links = tempfile.TemporaryDirectory()
-        for path in glob.glob(glob.escape(prefix) + ".*"):
-            os.symlink(os.path.abspath(path), f"{links.name}/model{path.removeprefix(prefix)}")
-        prefix = f"{links.name}/model"
-    reader = tf.train.load_checkpoint(prefix)
-    shapes = {name: tuple(shape) for name, shape in reader.get_variable_to_shape_map().items()}
-    return shapes, lambda name, _keep_alive=links: reader.get_tensor(name)
 
 
 def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
