@@ -24,8 +24,8 @@ from bertlib.corpus.shard_folder import ShardFolder
 from bertlib.corpus.summary import Summary
 from bertlib.corpus.word_cache import WordCache
 from bertlib.errors import UserError
-from bertlib.io import files, output_paths
-from bertlib.storage import model_finder
+from bertlib.io import files, output_files
+from bertlib.storage import model_finder, model_folder
 from bertlib.tokenizer import vocabulary
 
 __all__ = [
@@ -266,7 +266,7 @@ def _write_shards(
     load_tokenizer: Callable[[], tokenization.FullTokenizer],
     compress: bool,
 ) -> Summary:
-    output_paths.require_apart(folder.existing_shards(), inputs, "output_file")
+    output_files.require_apart(folder.existing_shards(), inputs, "output_file")
     recipe, tokenizer = _recipe(settings), load_tokenizer()
     names = [*vars(recipe), "split_sentences", "random_seed", "num_shards"]
     tokens = "\n".join(vocabulary.read_tokens(tokenizer.vocab_file))
@@ -295,7 +295,9 @@ def _create_data(settings: Settings) -> None:
     inputs = files.expand_globs(str(settings.input_file), "input_file")
     model = _find_model(settings)
     vocab_file = model.require_vocab()
-    output_paths.require_apart(outputs, [*inputs, vocab_file], "output_file")
+    output_files.require_apart(
+        outputs, [*inputs, vocab_file, *model_folder.own_files(model.folder)], "output_file"
+    )
     _check_vocabulary(vocab_file)
 
     do_lower_case = model.casing(settings.do_lower_case)

@@ -28,8 +28,8 @@ from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences, split_pair
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
-from bertlib.io import files, line_groups, output_paths, result_files
-from bertlib.io.line_tally import LineTally
+from bertlib.io import files, input_lines, output_files
+from bertlib.io.input_lines import LineCounter
 from bertlib.nn.pretrained import load_model
 from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
 from bertlib.tasks.embedding import vectors
@@ -94,23 +94,23 @@ def _write_features(
         function = functools.partial(vectors.text_vectors, bert, settings.pooling, layers)
     shapes = cluster.shapes(settings, length, bert.HEAD)
     forward = Forward(function, shapes, settings.batch_size, cluster, config.type_vocab_size)
-    truncated = LineTally()
+    truncated = LineCounter()
 
     def groups() -> Iterator[Sequences]:
         with tqdm(unit=" lines", disable=None, leave=False) as progress:
-            for lines in line_groups.read(settings.input_file or "", settings.encoding):
+            for lines in input_lines.read(settings.input_file or "", settings.encoding):
                 rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
                 truncated.add(rows.is_truncated.tolist())
                 yield rows
                 progress.update(len(rows))
 
-    with result_files.open_output(settings.output_file or "") as file:
+    with output_files.open_output(settings.output_file or "") as file:
         if settings.pooling:
             blocks = (batching.outputs_in_order(forward, rows)["vectors"] for rows in groups())
-            result_files.write_npy(file, blocks, len(layers) * config.hidden_size)
+            output_files.write_npy(file, blocks, len(layers) * config.hidden_size)
         else:
             lines = _feature_lines(groups(), forward, tokenizer, layers, settings.batch_size)
-            result_files.write_json_lines(file, lines)
+            output_files.write_json_lines(file, lines)
     truncated.warn(f"Truncated to {length} tokens", "Raise --max_seq_length, or split them.")
     console.say(f"Wrote the features of {truncated.lines:,} lines to {settings.output_file}.")
 
@@ -139,8 +139,8 @@ def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertMo
     # Some tables are padded with rows that no token has.
     tokens = (choice.tokens or [])[: choice.config.vocab_size]
     table = bert.get_embedding_table().numpy()[: len(tokens)]
-    with result_files.open_output(path) as file:
-        result_files.write_npy(file, [table], table.shape[1])
+    with output_files.open_output(path) as file:
+        output_files.write_npy(file, [table], table.shape[1])
         files.write_text(_tokens_path(path), "".join(f"{token}\n" for token in tokens))
     console.say(f"Wrote {len(tokens):,} word embeddings to {path} and {_tokens_path(path)}.")
 
@@ -153,7 +153,7 @@ def _check(settings: Settings) -> None:
     if table and not (settings.input_file or settings.output_file or settings.pooling):
         return
     require(settings, "input_file", "output_file")
-    line_groups.require_input(settings.input_file or "")
+    input_lines.require_input(settings.input_file or "")
     is_npy = str(settings.output_file).endswith(".npy")
     poolings = ", ".join(vectors.POOLINGS)
     if settings.pooling not in (None, *vectors.POOLINGS):
@@ -171,11 +171,8 @@ def _run(settings: Settings) -> None:
     choice = ModelChoice(settings, modeling.BertConfig)
     table = settings.embedding_table_file
     outputs = [settings.output_file, table, table and _tokens_path(table)]
-    output_paths.require_apart(
-        [path for path in outputs if path and path not in result_files.STANDARD_OUTPUT],
-        filter(None, [settings.input_file, *choice.model_files()]),
-        "output_file" if settings.output_file else "embedding_table_file",
-    )
+    flag = "output_file" if settings.output_file else "embedding_table_file"
+    output_files.require_apart(outputs, [settings.input_file, *choice.model_files()], flag)
     cluster, found = devices.one_device(settings), choice.require_initial()
     if settings.pooling == "pooler":
         vectors.require_pooler(found)

@@ -12,8 +12,11 @@ import functools
 import itertools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 import modeling
 import run_classifier  # noqa: F401  (importing a task's script makes its head known)
@@ -29,8 +32,8 @@ from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION  # noqa: F401  (r
 from bertlib.inference import text_input
 from bertlib.inference.serving import Result, Serving, require_positive
 from bertlib.inference.text_input import Texts, TextsOrPairs
-from bertlib.io import files, line_groups, output_paths, result_files, text_files
-from bertlib.io.line_tally import LineTally
+from bertlib.io import files, input_lines, output_files, text_files
+from bertlib.io.input_lines import LineCounter
 from bertlib.nn import forks
 from bertlib.nn.pretrained import heads_of, load_model
 from bertlib.storage import weights
@@ -206,7 +209,7 @@ class Settings(FinishedModelSettings, EncodingSettings):
     input_format: str | None = setting(
         None, "By default, as the file's name says.", choices=("text", "jsonl")
     )
-    output_file: str = setting("-", "Where the JSON Lines go; - for standard output.")
+    output_file: str = setting("-", "JSON Lines, or .npy for embed; - for standard output.")
     batch_size: int = setting(8, "Full-length texts computed at once.")
     top_k: int = setting(5, "For fill_mask, the candidates for each mask.")
     pooling: str | None = setting(
@@ -255,56 +258,74 @@ def _choose_task(settings: Settings, predictor: Predictor) -> tuple[str, Callabl
     return task, functools.partial(serve, **options)
 
 
-def _requests(settings: Settings, task: str, context: str | None) -> Iterator[list[Any]]:
-    """What the input asks, a group of lines at a time."""
-    path = settings.input_file or "-"
-    source = "--text" if settings.text else line_groups.name_of(path)
-    input_format = settings.input_format
-    numbers = itertools.count(1)
-    for lines in [settings.text] if settings.text else line_groups.read(path, settings.encoding):
-        group: list[Any] = []
-        for line in lines:
-            input_format = input_format or text_input.guess_format(source, line)
-            is_json, place = input_format == "jsonl", f"{source}, line {next(numbers)}"
-            try:
-                group.append(text_input.read_line(line, place, task, is_json, context))
-            except UserError:
-                yield group  # so that the output ends just before the line that is named
-                raise
-        yield group
+def _answers(settings: Settings, task: str, serve: Callable, mask: str) -> Iterator[list[Result]]:
+    """A result for each line, a batch at a time. Only standard input goes on after a bad line."""
+    path, context = settings.input_file or "-", settings.context
+    if settings.context_file:
+        context = text_files.read_text(settings.context_file, encoding=settings.encoding)
+    batches: Any = input_lines.read_with_errors(path, settings.encoding)
+    source = text_files.STANDARD_INPUT if path in input_lines.STANDARD_INPUT else path
+    if settings.text:
+        source, batches = "--text", [settings.text]
+    goes_on = source == text_files.STANDARD_INPUT and not settings.output_file.endswith(".npy")
+    input_format, numbers, maskless = settings.input_format, itertools.count(1), LineCounter()
+    for lines in batches:
+        input_format = input_format or text_input.guess_format(source, str(lines[0]))
+        places = [f"{source}, line {next(numbers)}" for _ in lines]
+        requests = text_input.read_lines(lines, places, task, input_format == "jsonl", context)
+        results = text_input.answer_each(serve, requests, places)
+        for index, result in enumerate(results):
+            if "error" in result and not goes_on:
+                yield results[:index]
+                raise UserError(result["error"])
+        yield results
+        if task == "fill_mask":
+            maskless.add(isinstance(r, str) and bool(r.strip()) and mask not in r for r in requests)
+    maskless.warn(f"No {mask} to fill", "Write it just so, or choose another --task.")
 
 
 def _run(settings: Settings) -> None:
-    model, _ = require(settings, "init_checkpoint", "output_file")
+    model, output = require(settings, "init_checkpoint", "output_file")
     for first, second in (("text", "input_file"), ("context", "context_file")):
         if {first, second} <= settings.given:
             raise UserError(f"Give --{first} or --{second}, but not both.")
     if settings.input_file is not None:
         require(settings, "input_file")
-        line_groups.require_input(settings.input_file)
-    context = settings.context
-    if settings.context_file:
-        context = text_files.read_text(settings.context_file, encoding=settings.encoding)
+    source = None if settings.text else settings.input_file or "-"
+    for path in filter(None, [source, settings.context_file]):
+        input_lines.require_input(path)
 
     names = ("bert_config_file", "vocab_file", "do_lower_case", "max_seq_length", "batch_size")
     predictor = Predictor(model, **{name: getattr(settings, name) for name in names})
     task, serve = _choose_task(settings, predictor)
-    if settings.output_file not in result_files.STANDARD_OUTPUT:
-        inputs = filter(None, [settings.input_file, settings.context_file, *predictor.text_files])
-        output_paths.require_apart([settings.output_file], inputs, "output_file")
-    if not (settings.text or settings.input_file) and line_groups.is_keyboard():
+    if output.endswith(".npy") and task != "embed":
+        raise UserError(
+            f"A .npy file holds embeddings, but the task is {task}. Give --task=embed, or an "
+            "--output_file that ends in .jsonl."
+        )
+    inputs = [source, settings.context_file, *predictor.text_files]
+    output_files.require_apart([output], inputs, "output_file")
+    if source == "-" and sys.stdin.isatty():
         console.say(f"Ready to {task}. Type a text on each line.")
 
-    truncated, without_mask, mask = LineTally(), LineTally(), predictor.tokenizer.special.mask
-    with result_files.open_output(settings.output_file) as file:
-        for group in _requests(settings, task, context):
-            results = serve(group)
-            result_files.write_json_lines(file, results, ascii_only=False)
+    truncated, failed = LineCounter(), LineCounter()
+
+    def batches() -> Iterator[list[Result]]:
+        for results in _answers(settings, task, serve, predictor.tokenizer.special.mask):
             truncated.add(result.get("truncated", False) for result in results)
-            if task == "fill_mask":
-                without_mask.add(bool(text.strip()) and mask not in text for text in group)
+            failed.add("error" in result for result in results)
+            yield results
+
+    with output_files.open_output(output) as file:
+        if output.endswith(".npy"):
+            blocks = (np.array([row["embedding"] for row in rows]) for rows in batches())
+            output_files.write_npy(file, blocks, len(serve([""])[0]["embedding"]))
+        else:
+            for results in batches():
+                output_files.write_json_lines(file, results, ascii_only=False)
     truncated.warn("Truncated", "Shorten them, or raise --max_seq_length if the model allows.")
-    without_mask.warn(f"No {mask} to fill", "Write it just so, or choose another --task.")
+    if failed.marked:
+        raise UserError(f'Not answered: {failed}. Each such result has an "error".')
 
 
 def define_flags(flags: command.Flags) -> None:

@@ -22,7 +22,7 @@ from bertlib.cli import command
 from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences, require_segments, split_pair
-from bertlib.io import output_paths
+from bertlib.io import output_files
 from bertlib.storage import huggingface, weights
 from bertlib.storage.model_choice import ModelChoice, ModelSettings
 from bertlib.visualize import attention_page, log_reading, plots
@@ -78,7 +78,7 @@ class _EitherConfig:
 
 def _choose_model(settings: Any, output_file: str) -> ModelChoice:
     choice = ModelChoice(settings, _EitherConfig)
-    output_paths.require_apart([output_file], choice.model_files(), "output_file")
+    output_files.require_apart([output_file], choice.model_files(), "output_file")
     return choice
 
 
@@ -233,7 +233,7 @@ def draw_training(flags: Settings | command.Flags) -> None:
     train_log, output_file = require(flags, "train_log", "output_file")
     plots.check_request(output_file)
     history = log_reading.read_history(os.path.expanduser(train_log))
-    output_paths.require_apart([output_file], history.paths, "output_file")
+    output_files.require_apart([output_file], history.paths, "output_file")
     window = flags.smoothing_steps or max(len(history.loss.steps) // 25, 5)
     plots.write_training(output_file, f"Training of {train_log}", history, window)
 

@@ -1,7 +1,7 @@
 """What a predictor is asked: checks of Python arguments, and the reading of input lines."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,8 +94,32 @@ def guess_format(source: str, first_line: str) -> str:
     return "text"
 
 
-def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
-    """What one line of input asks of a task."""
+def read_lines(lines: list, places: list[str], *how: Any) -> list[str | Pair | UserError]:
+    """What each line asks, or why it cannot be read."""
+    requests = []
+    for line, place in zip(lines, places, strict=True):
+        try:
+            requests.append(line if isinstance(line, UserError) else _read_line(line, place, *how))
+        except UserError as error:
+            requests.append(error)
+    return requests
+
+
+def answer_each(serve: Callable, requests: list, places: list[str]) -> list[dict[str, Any]]:
+    """A result for each request. One that is bad or refused gets an `error`, and fails no other."""
+    try:
+        results = iter(serve([r for r in requests if not isinstance(r, UserError)]))
+    except UserError as error:
+        serve([])  # raises if the fault is in the flags, and so no line's own
+        if len(requests) == 1:
+            return [{"error": f"{places[0]}: {error}"}]
+        half = len(requests) // 2
+        first = answer_each(serve, requests[:half], places[:half])
+        return first + answer_each(serve, requests[half:], places[half:])
+    return [{"error": str(r)} if isinstance(r, UserError) else next(results) for r in requests]
+
+
+def _read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
     parts = _json_parts(line, place) if is_json and line.strip() else None
     if task in ("fill_mask", "tag", "generate"):  # these take the line just as it is
         if parts and len(parts) > 1:

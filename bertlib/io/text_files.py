@@ -78,12 +78,12 @@ def read_lines(
 
 def arriving_lines(encoding: str | None) -> Iterator[tuple[str | UserError, bool]]:
     """Each line of standard input or its fault, and whether the next must be waited for."""
-    if sys.stdin is None:
-        raise UserError("Standard input is closed. Give --input_file.")
     stream: Any = sys.stdin.buffer
     with _decoded(stream.read1, STANDARD_INPUT, encoding, None) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 2), ""), 1):
             fault = _fault(STANDARD_INPUT, number, line.rstrip("\r\n"), encoding)
+            while fault and line and not line.endswith("\n"):  # the rest of an overlong line
+                line = text.readline(_CHARACTERS_AT_ONCE)
             yield fault or line.rstrip("\r\n"), number == text.buffer.line_feeds
 
 
@@ -225,6 +225,8 @@ def _choose_encoding(path: files.Path, start: bytes, requested: str | None) -> s
         ) from error
     named = codecs.lookup(requested).name if requested else ""
     marked = [encoding for encoding in _UNICODE if start.startswith(_BOM.encode(encoding))]
+    if path == STANDARD_INPUT and start.endswith(b"\n") and b"\0" not in start:
+        marked = [encoding for encoding in marked if encoding == "utf-8"]  # only a bad first line
     if marked or named in _UNICODE:
         return [*marked, named][0]
     if b"\0" in start and (wide := _unmarked_wide_encoding(start[:65536])):

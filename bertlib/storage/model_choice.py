@@ -11,7 +11,6 @@ from bertlib.storage import (
     checkpoints,
     config_checks,
     huggingface,
-    metadata,
     model_finder,
     model_folder,
 )
@@ -245,10 +244,8 @@ class ModelChoice:
         """The files that the choice rests on, which no output may replace."""
         paths = [self._settings.bert_config_file, self._settings.vocab_file]
         for model in self._models:
-            own = (metadata.FILE_NAME, *map(os.path.basename, model.weight_paths))
-            names = [name for name in files.list_dir(model.folder) if name.startswith(own)]
-            paths += [os.path.join(model.folder, name) for name in names]
-            paths += [model.config_file, model.vocab_file]
+            paths += [*model_folder.own_files(model.folder), model.config_file, model.vocab_file]
+            paths += model.weight_paths
         return [path for path in paths if path]
 
     def _casing_witness(self) -> FoundModel:

@@ -1,6 +1,7 @@
 """What lies beside a model's weights: its config, its vocabulary and its metadata."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,13 @@ VOCAB_NAME = "vocab.txt"
 TRAIN_LOG_NAME = "train_log.jsonl"
 EVAL_LOG_NAME = "eval_log.jsonl"
 RELEASE_PREFIX = "bert_model.ckpt"
+
+_OWN_NAME = re.compile(
+    r"checkpoint|(vocab|merges|eval_results)\.txt|(train|eval)_log\.jsonl"
+    r"|(bert_record|export|modules|vocab|tokenizer|added_tokens|special_tokens_map)\.json"
+    r"|config_\w+\.json|(.*[._])?(config|state|index)\.json"
+    r"|.*\.(index|meta|data-\d+-of-\d+|safetensors|h5|keras|model)"
+)
 
 
 def write_vocab(folder: str, tokens: list[str]) -> None:
@@ -59,3 +67,20 @@ def save(
     files.make_dirs(folder)
     weights.write_checkpoint(os.path.join(folder, RELEASE_PREFIX), tensors)
     describe(folder, config, tokens, metadata, overwrite)
+
+
+def own_files(folder: str) -> list[str]:
+    """The files of a model in any format, which no output may replace.
+
+    A model's links count too, or one of them could lead an output to a file elsewhere.
+    """
+    names = files.list_dir(folder)
+    is_model = not {CONFIG_NAME, "config.json"}.isdisjoint(names)
+    paths = []
+    for name in names:
+        path = os.path.join(folder, name)
+        if re.fullmatch(r"\d+_[A-Z]\w+", name):  # a sentence-transformers module
+            paths += own_files(path)
+        elif _OWN_NAME.fullmatch(name) or is_model and os.path.islink(path):
+            paths += [] if os.path.isdir(path) else [path]
+    return paths

@@ -12,7 +12,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.io import files, lock, output_paths
+from bertlib.io import files, lock, output_files
 from bertlib.storage import checkpoints, metadata, model_folder
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import ModelChoice
@@ -64,7 +64,7 @@ class OutputFolder(contextlib.ExitStack):
         names = self._outputs._replace(train=(*self._outputs.train, *_ALWAYS_TRAINED))._asdict()
         for action, own in names.items():
             if getattr(self._settings, f"do_{action}", False):
-                output_paths.require_apart(map(self.path, own), self._inputs, "output_dir")
+                output_files.require_apart(map(self.path, own), self._inputs, "output_dir")
         if self._settings.do_train and self.is_chief:
             self.enter_context(lock.training_lock(self.name))
             checkpoints.remove_unfinished(self.name)

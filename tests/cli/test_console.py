@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT
 
 from bertlib import console, frameworks
-from bertlib.io import result_files
+from bertlib.io import output_files
 
 HOSTILE = "a\x1b]0;b\x07\r\x08\x7f\x9b2J\u202eé"
 PROGRAM = """
@@ -50,7 +50,7 @@ def test_control_characters_are_shown_and_not_obeyed(capsys):
     shown = r"a\u001b]0;b\u0007\u000d\u0008\u007f\u009b2J\u202eé"
     assert capsys.readouterr().err == f"Warning: {shown}\n"
     assert console.aligned([["a\nb", "1"], ["c", "22"]]) == "a\\u000ab   1\nc         22"
-    result_files.write_json_lines(file := io.BytesIO(), [{"label": HOSTILE}], ascii_only=False)
+    output_files.write_json_lines(file := io.BytesIO(), [{"label": HOSTILE}], ascii_only=False)
     line = file.getvalue().decode().removesuffix("\n")
     assert line.isprintable() and "é" in line and json.loads(line) == {"label": HOSTILE}
 

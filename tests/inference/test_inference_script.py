@@ -1,15 +1,20 @@
 import gzip
 import io
 import json
+import os
+import shutil
 import sys
 import types
 
+import numpy as np
 import pytest
 from helpers import MICRO, refusal, run
 
+import create_pretraining_data
+import extract_features
 import run_inference
 from bertlib.errors import UserError
-from bertlib.io import line_groups
+from bertlib.io import input_lines, text_files
 
 MODEL = {"init_checkpoint": MICRO / "bert_model.ckpt"}
 CONTEXT = "Zoë repaired the boat near the river."
@@ -93,14 +98,14 @@ def test_each_line_is_answered_before_the_next_is_read(micro, monkeypatch):
 )
 def test_standard_input_in_the_forms_that_files_have(monkeypatch, data, encoding):
     send(monkeypatch, [data])
-    assert sum(line_groups.read("-", encoding), []) == ["Zoë", "", "b"]
+    assert sum(input_lines.read("-", encoding), []) == ["Zoë", "", "b"]
 
 
 def test_undecodable_standard_input_is_named(monkeypatch):
     for data in (b"a\nZo\xeb\n", gzip.compress(b"a\nZo\xeb\n")):
         send(monkeypatch, [data])
         with pytest.raises(UserError, match="^standard input, line 2.*--encoding"):
-            list(line_groups.read("-", None))
+            list(input_lines.read("-", None))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +137,7 @@ def test_the_ways_to_ask_a_question(micro, tmp_path, monkeypatch, capsys, name, 
         ({"input_file": "in.json"}, "give --input_format=jsonl"),
         ({"input_file": "missing.txt"}, "missing.txt does not exist"),
         ({"text": "a"}, "not both"),
+        ({"output_file": "out.npy"}, "holds embeddings, but the task is classify"),
         ({"output_file": "in.txt"}, "also an input"),
     ],
 )
@@ -144,3 +150,68 @@ def test_a_refusal_leaves_the_earlier_output(micro, tmp_path, monkeypatch, capsy
     usual = MODEL | {"input_file": "in.txt", "output_file": "out"}
     assert words in refusal(capsys, run_inference, **usual | flags)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents
+
+
+@pytest.mark.parametrize("in_one_block", [True, False])
+def test_bad_lines_of_standard_input_are_answered_in_step(micro, monkeypatch, capsys, in_one_block):
+    def embed(pairs):
+        if ("refused", "") in pairs:
+            raise UserError("The model will not.")
+        return micro.predict("embed", pairs)
+
+    monkeypatch.setattr(micro, "embed", embed)
+    monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 100)
+    monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", 30)
+    bad = {
+        b'\xff\xfe"a"': "not valid UTF-8",
+        b'{"text": ': "not valid JSON",
+        b'{"body": "a"}': "no text is found",
+        b'"' + b"a" * 500 + b'"': "longer than the limit",
+        b'"refused"': "The model will not.",
+    }
+    lines = [line + b"\n" for fault in bad for line in (fault, b'"the \\ud800"')]
+    send(monkeypatch, [b"".join(lines)] if in_one_block else lines)
+    with pytest.raises(SystemExit, match="1"):
+        run(run_inference, task="embed", input_format="jsonl", **MODEL)
+    output, messages = capsys.readouterr()
+    results, (good,) = parsed(output), embed([("the \ud800", "")])
+    assert "Not answered: 5 of 10 lines, first line 1" in messages and len(results) == 10
+    for index, words in enumerate(bad.values()):
+        assert results[2 * index]["error"].startswith(f"standard input, line {2 * index + 1}: ")
+        assert words in results[2 * index]["error"]
+        assert results[2 * index + 1]["embedding"] == pytest.approx(good["embedding"], abs=1e-5)
+
+
+def test_a_bad_flag_ends_the_serving(micro, monkeypatch, capsys):
+    send(monkeypatch, [b"a\n", b"the\n"])
+    monkeypatch.setattr(micro, "embed", lambda texts: micro.predict("embed", texts, "median"))
+    assert "Unknown pooling" in refusal(capsys, run_inference, task="embed", **MODEL)
+
+
+@pytest.mark.parametrize("texts", [["a", "", "the"], []])
+def test_embeddings_as_a_matrix(micro, tmp_path, monkeypatch, texts):
+    send(monkeypatch, [f"{text}\n".encode() for text in texts])
+    run(run_inference, task="embed", output_file=tmp_path / "out.npy", **MODEL)
+    matrix = np.load(tmp_path / "out.npy")
+    assert (matrix.dtype, matrix.shape) == (np.float32, (len(texts), micro.config.hidden_size))
+    assert matrix.tolist() == [micro.embed(text)[0]["embedding"] for text in texts]
+
+
+@pytest.mark.parametrize("script", [run_inference, extract_features, create_pretraining_data])
+def test_no_output_replaces_an_input_or_a_file_of_the_model(tmp_path, monkeypatch, capsys, script):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(MICRO.parents[1] / "releases/v1/mrpc", "model")
+    os.mkdir("model/1_Pooling")
+    for name in ("in.txt", "elsewhere", "model/1_Pooling/config.json"):
+        (tmp_path / name).write_text("{}")
+    os.link("in.txt", "hard")
+    os.symlink("model/checkpoint", "soft")
+    os.symlink("../elsewhere", "model/results")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    flags = {"init_checkpoint": "model", "input_file": "in.txt"}
+    if script is run_inference:
+        predictor = run_inference.Predictor("model")
+        monkeypatch.setattr(run_inference, "Predictor", lambda *_, **__: predictor)
+    for path in before:
+        assert "would be overwritten" in refusal(capsys, script, output_file=path, **flags), path
+    assert {path: path.read_bytes() for path in before} == before

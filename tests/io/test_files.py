@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT
 
 from bertlib.errors import UserError
-from bertlib.io import files, lock, result_files, tfrecords
+from bertlib.io import files, lock, output_files, tfrecords
 from bertlib.training import record_order, run_log
 
 
@@ -63,7 +63,7 @@ def test_an_output_that_the_user_names_may_be_a_link_or_a_pipe(tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "real")
     reader, writer = os.pipe()
     for path in (str(link), f"/dev/fd/{writer}"):
-        with result_files.open_output(path) as file:
+        with output_files.open_output(path) as file:
             file.write(b"new")
     assert link.is_symlink() and (tmp_path / "real").read_bytes() == os.read(reader, 9) == b"new"
     os.close(reader)

@@ -13,7 +13,7 @@ from helpers import EXPECTED, MICRO, refusal, run
 import extract_features
 import modeling
 import tokenization
-from bertlib.io import result_files
+from bertlib.io import output_files
 from bertlib.storage import weights
 
 SENTENCES = MICRO / "sentences.txt"
@@ -124,7 +124,7 @@ def test_many_lines_keep_their_order_and_are_traced_once(tmp_path, monkeypatch):
 def test_a_matrix_is_written_without_being_held(tmp_path):
     tracemalloc.start()
     with open(tmp_path / "big.npy", "wb") as file:
-        result_files.write_npy(file, (np.full((1000, 25), n) for n in range(100)), 25)
+        output_files.write_npy(file, (np.full((1000, 25), n) for n in range(100)), 25)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2_000_000  # the matrix takes 10 MB

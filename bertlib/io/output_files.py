@@ -1,7 +1,8 @@
-"""Results that are written piece by piece: JSON Lines, and NumPy files of unknown length."""
+"""A command's outputs: kept apart from its inputs, and written piece by piece."""
 
 import contextlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -16,6 +17,27 @@ from bertlib.io import files
 
 STANDARD_OUTPUT = ("-", "/dev/stdout")
 _BROKEN_PIPE_STATUS = 141  # what a shell reports for other programs
+
+
+def require_apart(outputs: Iterable[str | None], inputs: Iterable[str | None], flag: str) -> None:
+    """Refuses an output that is also an input or another output, under whatever name."""
+    read = {_identity("/dev/stdin" if path == "-" else path) for path in inputs if path}
+    written = set()
+    for output in (path for path in outputs if path and path not in STANDARD_OUTPUT):
+        if (file := _identity(output)) in read:
+            raise UserError(
+                f"--{flag}: {output} is also an input or a file of the model, and would be "
+                "overwritten. Choose another path, or a glob that leaves it out."
+            )
+        if file in written:
+            raise UserError(f"--{flag} names {output} twice. Give each file once.")
+        written.add(file)
+
+
+def _identity(path: str) -> str | tuple[int, int]:
+    if os.path.isfile(path):
+        return (status := os.stat(path)).st_dev, status.st_ino
+    return path if files.is_remote(path) or os.path.exists(path) else os.path.realpath(path)
 
 
 @contextlib.contextmanager
