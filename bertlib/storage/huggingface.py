@@ -19,7 +19,7 @@ from bertlib.tokenizer import stored
 CONFIG_NAME = "config.json"
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
-_TEXT_FILES = [CONFIG_NAME, *stored.FILE_NAMES]
+_ANY_WEIGHTS = (*WEIGHT_FILES, "tf_model.h5", "tf_model.h5.index.json")
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate")
 _KEPT_KEYS = (
     *config_checks.SIZES,
@@ -38,33 +38,6 @@ _HEAD_NAMES = {
     "classifier.weight": "output_weights",
     "classifier.bias": "output_bias",
 }
-
-
-def download(name: str, weights: bool) -> str:
-    """The local folder of a hub model. Pickled weights are never fetched."""
-    import huggingface_hub
-    from huggingface_hub import errors, utils
-
-    # The config comes first, so that another kind of model is refused before its weights come.
-    try:
-        with utils.disable_progress_bars():
-            folder = huggingface_hub.snapshot_download(name, allow_patterns=_TEXT_FILES)
-        if weights:
-            read_config(os.path.join(folder, CONFIG_NAME))
-            patterns = [*WEIGHT_FILES, "model-*.safetensors"]
-            if os.path.exists(os.path.join(folder, WEIGHT_FILES[0])):
-                return folder
-            folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns)
-    except UserError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors too
-        is_unknown = isinstance(error, errors.RepositoryNotFoundError)
-        cause = "has no model of that name" if is_unknown else "did not deliver it"
-        raise UserError(
-            f"{name} is no checkpoint or folder here, and the model hub {cause} "
-            f"({type(error).__name__}). Check the name and the connection, or give a local folder."
-        ) from error
-    return folder
 
 
 def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
@@ -101,13 +74,13 @@ def _is_hugging_face(config: dict[str, Any], path: str) -> bool:
         return False
     if any(key in config for key in ("model_type", "architectures", "transformers_version")):
         return True
-    return name == CONFIG_NAME and any(files.exists(os.path.join(folder, n)) for n in WEIGHT_FILES)
+    return name == CONFIG_NAME and any(files.exists(os.path.join(folder, n)) for n in _ANY_WEIGHTS)
 
 
 def has_model_config(folder: str) -> bool:
     """Other tools leave files named config.json too, such as an experiment's settings."""
     path = os.path.join(folder, CONFIG_NAME)
-    if any(files.exists(os.path.join(folder, name)) for name in WEIGHT_FILES):
+    if any(files.exists(os.path.join(folder, name)) for name in _ANY_WEIGHTS):
         return files.exists(path)
     try:
         return {"vocab_size", "num_attention_heads"} <= _read_object(path).keys()

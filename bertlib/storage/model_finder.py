@@ -1,4 +1,4 @@
-"""The one way from a name (a checkpoint, a folder or a hub model) to a model's files."""
+"""The one way from a name (a checkpoint, folder, archive or hub model) to a model's files."""
 
 import dataclasses
 import os
@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.io import files
-from bertlib.storage import checkpoints, huggingface, model_folder
+from bertlib.storage import checkpoints, config_checks, hub, huggingface, model_folder
+from bertlib.storage.formats import archive, contents, readers, saved_model, transformers_h5
 from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights
+from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights, reading
 from bertlib.tokenizer import stored, vocabulary
 
 Result = TypeVar("Result")
@@ -95,18 +96,26 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
     """Finds a model. Without `weights`, its config and vocabulary are enough."""
     name = os.fspath(name)
     path = os.path.expanduser(name)
+    path = saved_model.enclosing(path) or path
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
     if files.exists(prefix + ".index"):
         return describe_folder(name, os.path.dirname(prefix), [prefix])
-    if huggingface.is_weights_file(path) and files.exists(path):
-        return describe_folder(name, os.path.dirname(path), [path])
     if files.is_dir(path):
         folder = path
-    elif _could_be_hub_name(name):
-        folder = huggingface.download(name, weights)
+    elif archive.is_archive(path):
+        folder = archive.unpack(path)
+    elif files.exists(path) and (huggingface.is_weights_file(path) or readers.reader_of(path)):
+        return describe_folder(name, os.path.dirname(path), [path])
+    elif hub.could_be_name(name):
+        folder = hub.download(name, weights)
     else:
-        raise UserError(_not_found_message(name, prefix))
-    found = describe_folder(name, folder, _weights_in(folder, name) if weights else [])
+        raise _not_found(name, prefix)
+    if weights:
+        paths = _weights_in(folder, name)
+    else:
+        has_vocab = files.exists(os.path.join(folder, model_folder.VOCAB_NAME))
+        paths = [] if has_vocab else readers.with_vocabulary(folder)
+    found = describe_folder(name, folder, paths)
     found.warn_if_unfinished()
     return found
 
@@ -131,10 +140,20 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
 
     has_hub_config = huggingface.has_model_config(folder)
     config_names = [model_folder.CONFIG_NAME] + [huggingface.CONFIG_NAME] * has_hub_config
-    if weight_paths and huggingface.is_weights_file(weight_paths[0]):
+    reader = readers.reader_of(weight_paths[0]) if weight_paths else None
+    if reader is transformers_h5 or any(map(huggingface.is_weights_file, weight_paths)):
         config_names.reverse()
     config_file = first_of(*config_names)
     metadata = ModelMetadata.read(folder)
+    vocab_file = first_of(model_folder.VOCAB_NAME)
+    if reader not in (None, transformers_h5):
+        with reading(weight_paths[0]):
+            own = reader.describe(weight_paths[0])
+        for warning in own.warnings:
+            console.warn(warning)
+        config_file = _merged_config(name, own.config, config_file)
+        metadata = metadata or ModelMetadata.from_dict(own.metadata, name)
+        vocab_file = own.vocab_file or vocab_file
     if not metadata and (has_hub_config or first_of("tokenizer_config.json")):
         if config_file:
             huggingface.read_config(config_file)  # another model type is the clearer refusal
@@ -142,13 +161,37 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
     metadata = metadata or ModelMetadata()
     if metadata.do_lower_case is None:
         metadata.do_lower_case = _casing_by_name(folder)
-    vocab_file = first_of(model_folder.VOCAB_NAME) or stored.extract_vocab(folder)
+    vocab_file = vocab_file or stored.extract_vocab(folder)
     return FoundModel(name, folder, weight_paths, config_file, vocab_file, metadata)
+
+
+def _merged_config(name: str, shown: dict[str, Any], config_file: str | None) -> str:
+    """A config file with what a format's own files show, and what the one beside them adds."""
+    stated = huggingface.read_config(config_file) if config_file else {}
+    shared = tuple(key for key in shown if key in stated)
+    if difference := config_checks.differences(stated, shown, shared):
+        raise UserError(
+            f"{config_file} does not describe {name}: its {difference}. Mend it, or move it away."
+        )
+    if "num_attention_heads" not in stated | shown:
+        raise UserError(
+            f"{name} does not show its number of attention heads. Put a "
+            f"{model_folder.CONFIG_NAME} with num_attention_heads beside it."
+        )
+    if not config_file and "hidden_act" not in shown:
+        console.warn(
+            f"{name} does not state its activation. Taking the tanh form of GELU, as in Google's "
+            f"models. For another, put a {model_folder.CONFIG_NAME} beside it."
+        )
+    path = os.path.join(contents.scratch_folder(), model_folder.CONFIG_NAME)
+    files.write_json(path, stated | shown)
+    return path
 
 
 def _casing_by_name(folder: str) -> bool | None:
     """Google's releases state their casing in the folder's name, also in the hub's cache."""
     folder = folder if files.is_remote(folder) else os.path.abspath(folder)
+    folder = folder.removesuffix("/tmp/temp_dir/raw")  # where Model Garden's archives keep it
     cached = re.search(r"models--google--bert_([^/]+)/snapshots/", folder)
     release = cached[1] if cached else os.path.basename(folder.rstrip("/"))
     return vocabulary.release_casing(f"/{release}/{model_folder.RELEASE_PREFIX}")
@@ -164,39 +207,26 @@ def _weights_in(folder: str, name: str) -> list[str]:
         prefixes = [model_folder.RELEASE_PREFIX]
     if len(prefixes) > 1:
         raise UserError(f"{name} holds several checkpoints: {', '.join(prefixes)}. Name one.")
-    for entry in (*prefixes, *huggingface.WEIGHT_FILES):
+    for entry in (*prefixes, *huggingface.WEIGHT_FILES, *readers.BY_FILE_NAME):
         if entry in prefixes or entry in names:
             return [os.path.join(folder, entry)]
-    if any(entry.endswith((".bin", ".pt", ".pth", ".h5")) for entry in names):
-        raise UserError(
-            f"{name} has its weights only in a pickled or HDF5 file, which is never opened. "
-            "Convert them to model.safetensors."
-        )
+    readers.refuse_unread(name, names)
     raise UserError(
-        f"{name} holds no weights: neither a TensorFlow checkpoint (NAME.index and NAME.data-*) "
-        "nor model.safetensors. Give the folder that has them."
+        f"{name} holds no weights: no TensorFlow checkpoint (NAME.index and NAME.data-*), "
+        f"model.safetensors or {', '.join(readers.BY_FILE_NAME)}. Give the folder that has them."
     )
 
 
-def _could_be_hub_name(name: str) -> bool:
-    """A mistyped path should be named as such, and not be sent to the hub."""
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
-        and not re.search(r"\.(ckpt|safetensors|index|bin)\b", name)
-        and not files.exists(name)
-        # "google" or "bert" may well be a folder here too, but not one that holds a model.
-        and not files.exists(os.path.join(os.path.dirname(name) or name, model_folder.CONFIG_NAME))
-    )
-
-
-def _not_found_message(name: str, prefix: str) -> str:
+def _not_found(name: str, prefix: str) -> UserError:
+    if files.exists(prefix):
+        readers.refuse_unread(name, [os.path.basename(prefix)])
     folder = os.path.dirname(prefix)
     others = [
         entry[: -len(".index")] for entry in files.list_dir(folder) if entry.endswith(".index")
     ]
     hint = f" Its folder has {', '.join(others)}." if others else ""
     cause = "is not a model" if files.exists(name) else "does not exist"
-    return (
+    return UserError(
         f"The checkpoint {name} {cause}: there is no {os.path.basename(prefix)}.index.{hint} Give "
-        "a TensorFlow checkpoint's prefix or folder, a folder with safetensors, or a hub name."
+        "a TensorFlow checkpoint's prefix, a model's folder or archive, or a hub name."
     )

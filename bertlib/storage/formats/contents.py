@@ -1,8 +1,12 @@
 """What the reader of a format gives: tensors under the original's names, and a description."""
 
+import atexit
 import dataclasses
 import math
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,6 +34,13 @@ class Description:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     vocab_file: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def scratch_folder() -> str:
+    """A folder that lasts until this process ends, and not just until a forked child does."""
+    folder, owner = tempfile.mkdtemp(), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
 
 
 def translate(name: str, table: dict[str, str]) -> str | None:

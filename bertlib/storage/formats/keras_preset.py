@@ -13,6 +13,7 @@ FORMAT = "a keras-hub preset"
 FILE_NAME = "model.weights.h5"
 TASK_WEIGHTS = "task.weights.h5"
 VOCAB = "assets/tokenizer/vocabulary.txt"
+TEXT_FILES = (VOCAB, "preprocessor.json", "task.json")  # beside config.json and tokenizer.json
 
 _CONFIG_KEYS = {
     "vocab_size": "vocabulary_size",
@@ -52,7 +53,7 @@ def is_in(folder: str) -> bool:
 
 def _read_json(folder: str, name: str) -> dict[str, Any]:
     path = os.path.join(folder, name)
-    content = text_files.read_json(path) if files.exists(path) else {}
+    content = files.exists(path) and text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
     return content if isinstance(content, dict) else {}
 
 
@@ -93,7 +94,7 @@ def describe(path: str) -> Description:
     if backbone["class_name"] != "BertBackbone":
         raise contents.unreadable(folder, FORMAT, f"it is a {backbone['class_name']}")
     config = {key: backbone["config"][stored] for key, stored in _CONFIG_KEYS.items()}
-    description = Description(config | {"hidden_act": "gelu"})
+    description = Description(config | {"hidden_act": "gelu", "exact_gelu": False})
     if files.exists(os.path.join(folder, VOCAB)):
         description.vocab_file = os.path.join(folder, VOCAB)
     _describe_tokenizer(folder, description)

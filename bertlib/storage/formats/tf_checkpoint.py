@@ -3,10 +3,9 @@
 import functools
 import glob
 import os
-import tempfile
 
 from bertlib.io import files
-from bertlib.storage.formats.contents import Tensor, Tensors
+from bertlib.storage.formats.contents import Tensor, Tensors, scratch_folder
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 KEY_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -21,18 +20,15 @@ def is_object_based(prefix: str) -> bool:
 def open_tensors(prefix: str) -> Tensors:
     from bertlib.frameworks import tf
 
-    links = None
     if glob.has_magic(prefix) and not files.is_remote(prefix):
         # TensorFlow reads the path as a glob, so it could not open "run[1]/model.ckpt".
-        links = tempfile.TemporaryDirectory()
+        links = scratch_folder()
         for path in glob.glob(glob.escape(prefix) + ".*"):
-            os.symlink(os.path.abspath(path), f"{links.name}/model{path.removeprefix(prefix)}")
-        prefix = f"{links.name}/model"
+            os.symlink(os.path.abspath(path), f"{links}/model{path.removeprefix(prefix)}")
+        prefix = f"{links}/model"
     reader = tf.train.load_checkpoint(prefix)
     return {
-        key: Tensor(
-            tuple(shape), functools.partial(lambda key, _keep: reader.get_tensor(key), key, links)
-        )
+        key: Tensor(tuple(shape), functools.partial(reader.get_tensor, key))
         for key, shape in reader.get_variable_to_shape_map().items()
     }
 

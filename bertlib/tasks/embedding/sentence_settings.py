@@ -8,10 +8,10 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.features.sequences import Pair
 from bertlib.io import files, text_files
+from bertlib.storage import hub
 from bertlib.storage.model_finder import FoundModel
 
-# With config.json, something always matches, which keeps the hub's client from warning.
-_FILES = ["config.json", "modules.json", "*sentence*.json", "*Pooling/config.json"]
+_FILES = ["modules.json", "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _REMEDY = "Give --pooling to set the model's own settings aside."
 
@@ -117,19 +117,7 @@ def _read(model: FoundModel, name: str) -> Any:
 
 
 def _fetch(model: FoundModel) -> None:
-    """Adds the settings to a hub model's folder, from the same revision as its weights."""
-    snapshots, revision = os.path.split(model.folder)
-    if os.path.basename(os.path.dirname(snapshots)) != f"models/{model.name}".replace("/", "--"):
-        return
-
-    import huggingface_hub
-    from huggingface_hub import utils
-
     try:
-        with utils.disable_progress_bars():
-            huggingface_hub.snapshot_download(model.name, revision=revision, allow_patterns=_FILES)
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise UserError(
-            f"The model hub did not deliver the pooling settings of {model.name} "
-            f"({type(error).__name__}). Check the connection. {_REMEDY}"
-        ) from error
+        hub.add_files(model.name, model.folder, _FILES)
+    except UserError as error:
+        raise _cannot_follow(model, "the model hub did not deliver its settings") from error
