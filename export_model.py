@@ -64,7 +64,8 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
             f"{found.name} has no {head} head. Give as --head one of {', '.join(available)}."
         )
     if head not in (None, own):  # the stored task and labels are those of the model's own head
-        found = dataclasses.replace(found, metadata=ModelMetadata())
+        base_model = found.metadata.base_model
+        found = dataclasses.replace(found, metadata=ModelMetadata(base_model=base_model))
     loaded = pretrained.load_model(found, available[head or own], choice.config, dtype="float32")
     tensors = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, tensors)
@@ -144,6 +145,7 @@ def _description(source: Source, settings: Settings) -> dict[str, Any]:
     return source.model.head_record() | {
         "format": settings.format,
         "head": source.head.name,
+        "base_model": source.metadata.base_model,
         "int8": settings.int8,
         "do_lower_case": source.metadata.do_lower_case,
         "max_seq_length": source.max_seq_length,

@@ -26,6 +26,7 @@ class ModelMetadata:
     own_data: dict[str, Any] | None = None  # how the training table was read
     conll_columns: dict[str, Any] | None = None
     flags: dict[str, Any] | None = None  # of the last training
+    base_model: str | None = None  # the hub name that the weights began as, with any @REVISION
     last_step: int | None = None  # where that training is to end
     # Digests, which tell one set of data or weights from another.
     train_data: str | None = None

@@ -245,7 +245,7 @@ class ModelChoice:
         paths = [self._settings.bert_config_file, self._settings.vocab_file]
         for model in self._models:
             paths += [*model_folder.own_files(model.folder), model.config_file, model.vocab_file]
-            paths += model.weight_paths
+            paths += [*model.weight_paths, *filter(os.path.isfile, [model.name])]  # an archive
         return [path for path in paths if path]
 
     def _casing_witness(self) -> FoundModel:

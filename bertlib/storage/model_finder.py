@@ -95,7 +95,7 @@ class FoundModel:
 def find_model(name: files.Path, weights: bool = True) -> FoundModel:
     """Finds a model. Without `weights`, its config and vocabulary are enough."""
     name = os.fspath(name)
-    path = os.path.expanduser(name)
+    path, hub_name = os.path.expanduser(name), None
     path = saved_model.enclosing(path) or path
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
     if files.exists(prefix + ".index"):
@@ -107,7 +107,7 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
     elif files.exists(path) and (huggingface.is_weights_file(path) or readers.reader_of(path)):
         return describe_folder(name, os.path.dirname(path), [path])
     elif hub.could_be_name(name):
-        folder = hub.download(name, weights)
+        folder, hub_name = hub.download(name, weights), name
     else:
         raise _not_found(name, prefix)
     if weights:
@@ -116,6 +116,7 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
         has_vocab = files.exists(os.path.join(folder, model_folder.VOCAB_NAME))
         paths = [] if has_vocab else readers.with_vocabulary(folder)
     found = describe_folder(name, folder, paths)
+    found.metadata.base_model = hub_name or found.metadata.base_model
     found.warn_if_unfinished()
     return found
 

@@ -79,6 +79,7 @@ class OutputFolder(contextlib.ExitStack):
         if self.choice.is_continued:
             self.earlier = self.choice.output.metadata
             self.metadata.initial_weights = self.earlier.initial_weights
+        self.metadata.base_model = self.choice.metadata.base_model
         return self.choice
 
     def tokenizer(self, wordpiece_class: Any) -> Any:
