@@ -33,9 +33,19 @@ from bertlib.io.input_lines import LineCounter
 from bertlib.nn.pretrained import load_model
 from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
 from bertlib.tasks.embedding import vectors
+from bertlib.tasks.embedding.original import (
+    InputExample,
+    InputFeatures,
+    convert_examples_to_features,
+    input_fn_builder,
+    read_examples,
+)
 from bertlib.training import devices
 
-__all__ = ["Settings", "define_flags", "main", "run"]
+__all__ = [
+    "InputExample", "InputFeatures", "Settings", "convert_examples_to_features", "define_flags",
+    "input_fn_builder", "main", "read_examples", "run",
+]  # fmt: skip
 
 _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)

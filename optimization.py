@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from bertlib import signatures
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.nn import v1
@@ -44,7 +45,7 @@ def _create_train_op(
         return tf.group(step.assign_add(1))
 
 
-@v1.also_accepts(_create_train_op)
+@signatures.also_accepts(_create_train_op)
 def create_optimizer(
     init_lr: float, num_train_steps: int, num_warmup_steps: int | None
 ) -> "AdamWeightDecayOptimizer":

@@ -7,6 +7,7 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
 
 import functools
 import os
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference.forward import Forward
 from bertlib.io import files
+from bertlib.nn import v1
 from bertlib.nn.head import NEXT_SENTENCE, POOLER, Head
 from bertlib.nn.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.nn.layout import Layout
@@ -42,17 +44,10 @@ from bertlib.training.settings import TrainingSettings, steps_setting
 from bertlib.training.trainer import Batches, Trainer, Validation
 
 __all__ = [
-    "BertPretrainer",
-    "MaskedLmHead",
-    "OBJECTIVES",
-    "Settings",
-    "define_flags",
-    "evaluate",
-    "main",
-    "pretrain",
-    "pretraining_dataset",
-    "run",
-]
+    "BertPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings", "define_flags", "evaluate",
+    "gather_indexes", "get_masked_lm_output", "get_next_sentence_output", "input_fn_builder",
+    "main", "pretrain", "pretraining_dataset", "run",
+]  # fmt: skip
 
 OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm"]
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
@@ -406,6 +401,64 @@ def run(flags: command.Flags) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     command.run(__doc__, define_flags, run, argv)
+
+
+# The script ends here. What follows is for programs that were written for the original. The heads
+# get their variables from the current `tf.compat.v1` scope. Each gives its loss, the loss of each
+# prediction, and the log probabilities.
+
+
+def gather_indexes(sequence_tensor: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """[B * P, H]: the vectors at `positions` [B, P]."""
+    return modeling.reshape_to_matrix(tf.gather(sequence_tensor, positions, batch_dims=1))
+
+
+def get_masked_lm_output(
+    bert_config: modeling.BertConfig,
+    input_tensor: tf.Tensor,
+    output_weights: tf.Tensor,
+    positions: tf.Tensor,
+    label_ids: tf.Tensor,
+    label_weights: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    with v1.naming():
+        head = MaskedLmHead(bert_config)
+    logits = head(gather_indexes(input_tensor, positions), tf.convert_to_tensor(output_weights))
+    losses = cross_entropy(tf.reshape(label_ids, [-1]), logits)
+    weights = tf.reshape(tf.cast(label_weights, tf.float32), [-1])
+    loss = ops.sum(losses * weights) / (ops.sum(weights) + _WEIGHT_EPSILON)
+    return loss, losses, tf.nn.log_softmax(logits)
+
+
+def get_next_sentence_output(
+    bert_config: modeling.BertConfig, input_tensor: tf.Tensor, labels: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    initializer = modeling.create_initializer(bert_config.initializer_range)
+    with v1.naming():
+        head = OutputLayer("cls/seq_relationship", (2, bert_config.hidden_size), initializer)
+    logits = head(tf.convert_to_tensor(input_tensor))
+    losses = cross_entropy(tf.reshape(labels, [-1]), logits)
+    return ops.mean(losses), losses, tf.nn.log_softmax(logits)
+
+
+def input_fn_builder(
+    input_files: Sequence[files.Path],
+    max_seq_length: int,
+    max_predictions_per_seq: int,
+    is_training: bool,
+    num_cpu_threads: int = 4,
+) -> v1.InputFn:
+    """Full batches without end, in evaluation too. Training mixes `num_cpu_threads` files."""
+
+    def rows() -> tf.data.Dataset:
+        lengths, count = (max_seq_length, max_predictions_per_seq), num_cpu_threads
+        if not is_training:
+            return pretraining_dataset(input_files, *lengths).repeat()
+        paths = random.Random().sample(list(input_files), len(input_files))
+        parts = [pretraining_dataset(paths[n::count], *lengths) for n in range(len(paths))[:count]]
+        return tf.data.Dataset.sample_from_datasets(parts)
+
+    return v1.input_fn(rows, is_training, drop_remainder=True)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ SQuAD 1.1, or with --version_2_with_negative SQuAD 2.0:
       --init_checkpoint=google-bert/bert-base-uncased --output_dir=squad --do_train --do_predict
 """
 
-import dataclasses
 import functools
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from absl import flags as absl_flags
 
 import modeling
 import optimization
@@ -19,18 +20,29 @@ from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
-from bertlib.features import record_features
 from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference.forward import Forward
 from bertlib.io import files
+from bertlib.nn import v1
 from bertlib.nn.head import POOLER, Head
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import Tensors, TokenModel
+from bertlib.storage.model_choice import length_limit
 from bertlib.tasks.squad import decoding, metrics, question_windows
 from bertlib.tasks.squad.decoding import Answer
+from bertlib.tasks.squad.original import (
+    FeatureWriter,
+    InputFeatures,
+    RawResult,
+    convert_examples_to_features,
+    get_final_text,
+    input_fn_builder,
+    squad_dataset,
+    write_predictions,
+)
 from bertlib.tasks.squad.predicting import USUAL_LENGTH, TextAnswerer
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
@@ -41,69 +53,17 @@ from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
 
 __all__ = [
-    "BertQuestionAnswerer",
-    "InputFeatures",
-    "Settings",
-    "SquadExample",
-    "TASK",
-    "convert_examples_to_features",
-    "define_flags",
-    "fine_tune",
-    "main",
-    "read_squad_examples",
-    "run",
-    "squad_dataset",
-]
+    "BertQuestionAnswerer", "FeatureWriter", "InputFeatures", "RawResult", "Settings",
+    "SquadExample", "TASK", "convert_examples_to_features", "create_model", "define_flags",
+    "fine_tune", "get_final_text", "input_fn_builder", "main", "read_squad_examples", "run",
+    "squad_dataset", "validate_flags_or_throw", "write_predictions",
+]  # fmt: skip
 
 TASK = "squad"
 
 _HEAD_INITIALIZER_RANGE = 0.02  # whatever the config says
 _PADDING_LOGIT = -1e9
 _RECORD_ORDER_SEED = 12345  # the original's; batches are drawn by --random_seed
-
-
-@dataclasses.dataclass(eq=False)
-class InputFeatures:
-    """One window of one question: what a record holds. Only training has the last three."""
-
-    unique_id: int
-    example_index: int
-    input_ids: list[int]
-    input_mask: list[int]
-    segment_ids: list[int]
-    start_position: int | None = None
-    end_position: int | None = None
-    is_impossible: bool | None = None
-
-
-def convert_examples_to_features(
-    examples: Sequence[SquadExample],
-    tokenizer: tokenization.FullTokenizer,
-    max_seq_length: int,
-    doc_stride: int,
-    max_query_length: int,
-    is_training: bool,
-    output_fn: Callable[[InputFeatures], Any],
-) -> None:
-    """Hands each window of each example to `output_fn`, in order."""
-    questions = QuestionWindows(
-        examples, tokenizer, max_seq_length, doc_stride, max_query_length, is_training
-    )
-    for rows in questions.sequences.chunks():
-        columns = (values.tolist() for values in questions.batch(rows).values())
-        for row, unique_id, *features in zip(rows, *columns, strict=True):
-            output_fn(InputFeatures(unique_id, questions.rows[row].example_index, *features))
-
-
-def squad_dataset(
-    input_files: record_features.Paths, max_seq_length: int = 384, is_training: bool = False
-) -> tf.data.Dataset:
-    """The records of eval.tf_record or, with their targets, of train.tf_record, in order."""
-    scalars = ("unique_ids", *question_windows.TARGETS) if is_training else ("unique_ids",)
-    features = record_features.token_features(max_seq_length)
-    return record_features.dataset(
-        input_files, features | dict.fromkeys(scalars, record_features.ints())
-    )
 
 
 @keras.saving.register_keras_serializable("bert")
@@ -196,8 +156,10 @@ class Settings(FineTuningSettings, EncodingSettings):
 _OUTPUTS = Outputs(
     train=["train.tf_record"],
     predict=[
-        *("predictions.json", "nbest_predictions.json", "null_odds.json"),
-        *("eval.tf_record", "eval_results.txt", "eval_results_predict.txt"),
+        *decoding.FILE_NAMES,
+        "eval.tf_record",
+        "eval_results.txt",
+        "eval_results_predict.txt",
     ],
 )
 
@@ -253,7 +215,8 @@ def _write_answers(
     questions.sequences.write(folder.path("eval.tf_record"), questions.batch)
     if not may_abstain:
         folder.set_aside("null_odds.json")
-    names = decoding.write_answers(folder.name, examples, answers, may_abstain)
+    names = decoding.FILE_NAMES[: 2 + may_abstain]
+    decoding.write_answers(list(map(folder.path, names)), examples, answers)
     console.say(f"Wrote {', '.join(names)} to {folder.name}.")
     for example, answer in zip(examples, answers, strict=True) if settings.verbose_logging else ():
         console.say(f"{example.qas_id}: {example.question_text} -> {answer.chosen.text!r}")
@@ -347,6 +310,35 @@ def run(flags: command.Flags) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     command.run(__doc__, define_flags, run, argv)
+
+
+# The script ends here. What follows is for programs that were written for the original.
+
+
+def create_model(
+    bert_config: modeling.BertConfig,
+    is_training: bool,
+    input_ids: tf.Tensor,
+    input_mask: tf.Tensor | None,
+    segment_ids: tf.Tensor | None,
+    use_one_hot_embeddings: bool,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Start and end logits [B, L], from a graph's variables, or outside one from fresh weights."""
+    inputs = v1.token_inputs(input_ids, input_mask, segment_ids)
+    logits = BertQuestionAnswerer(bert_config)(inputs, training=is_training)
+    return logits["start_logits"], logits["end_logits"]
+
+
+def validate_flags_or_throw(bert_config: modeling.BertConfig, flags: Any = None) -> None:
+    """Checks those of this script's flags that `flags` has; by default, absl's global ones."""
+    values = (absl_flags.FLAGS if flags is None else flags).flag_values_dict()
+    settings = Settings.of({field.name: values.get(field.name) for field in Settings.declared()})
+    tokenization.validate_case_matches_checkpoint(
+        values.get("do_lower_case", True), settings.init_checkpoint
+    )
+    settings.check()
+    length = length_limit(bert_config, settings.max_seq_length)
+    question_windows.check_lengths(length, settings.max_query_length, special=3)
 
 
 if __name__ == "__main__":

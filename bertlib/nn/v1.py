@@ -1,14 +1,18 @@
-"""Variables as TensorFlow 1 has them: named under the current variable scope, and reusable."""
+"""TensorFlow 1's ways: variables that are named under the current scope, and input functions."""
 
 import contextlib
 import contextvars
-import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import keras, tf
 
+InputFn = Callable[[Mapping[str, Any]], tf.data.Dataset]
+
+_SHUFFLED_ROWS = 50_000
 _RENAMED: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar(
     "renamed", default=None
 )
@@ -87,23 +91,27 @@ class _GraphWeight(keras.Variable):
             self.value._initializer_op = self.value.assign(value, read_value=False)
 
 
-def also_accepts(other_form: Callable) -> Callable[[Callable], Callable]:
-    """Decorates a function, so that a call with more arguments than it has goes to `other_form`."""
+def token_inputs(*rows: Any) -> dict[str, tf.Tensor]:
+    """A model's inputs, from the ids, the mask and the segments. The last two may be None."""
+    given = zip(TOKEN_FEATURES, rows, strict=True)
+    return {name: tf.convert_to_tensor(ids) for name, ids in given if ids is not None}
 
-    def decorate(function: Callable) -> Callable:
-        own = inspect.signature(function)
 
-        @functools.wraps(function)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            is_other = len(args) + len(kwargs) > len(own.parameters)
-            return (other_form if is_other else function)(*args, **kwargs)
+def input_fn(
+    rows: Callable[[], tf.data.Dataset], is_training: bool, drop_remainder: bool
+) -> InputFn:
+    """From `params` to batches of its "batch_size". In training they are shuffled and endless."""
 
-        further = [
-            parameter.replace(kind=parameter.KEYWORD_ONLY, default=None)
-            for name, parameter in inspect.signature(other_form).parameters.items()
-            if name not in own.parameters
-        ]
-        vars(either)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *further])
-        return either
+    def batches(params: Mapping[str, Any]) -> tf.data.Dataset:
+        dataset = rows().shuffle(_SHUFFLED_ROWS).repeat() if is_training else rows()
+        return dataset.batch(params["batch_size"], drop_remainder)
 
-    return decorate
+    return batches
+
+
+def rows_of(features: Sequence[Any], *names: str, **renamed: str) -> tf.data.Dataset:
+    """These attributes of each object, as int32."""
+    fields = {name: name for name in names} | renamed
+    return tf.data.Dataset.from_tensor_slices(
+        {k: np.array([getattr(row, fields[k]) for row in features], np.int32) for k in fields}
+    )

@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,9 @@ from bertlib.features import windows
 from bertlib.inference import batching
 from bertlib.io import files
 from bertlib.tasks.squad.question_windows import QuestionWindows, Row
-from bertlib.tasks.squad.reading import SquadExample, single_spaced
+from bertlib.tasks.squad.reading import SquadExample
 
+FILE_NAMES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
 NO_SPAN_ODDS = 1e6  # stands for infinity, which JSON lacks
 
 
@@ -54,17 +54,30 @@ def find_answers(
 
     `forward` gives start_logits and end_logits.
     """
-    best_of_row: list[list[Span]] = [[] for _ in questions.rows]
-    null_of_row = [NO_ANSWER] * len(questions)
-    for number, outputs in batching.token_outputs(forward, questions.sequences):
-        row, starts, ends = questions.rows[number], outputs["start_logits"], outputs["end_logits"]
-        context = questions.examples[row.example_index].context
+    logits = batching.token_outputs(forward, questions.sequences)
+    limits = n_best_size, max_answer_length, null_threshold
+    return decode(questions.examples, questions.rows, logits, *limits)
+
+
+def decode(
+    examples: Sequence[SquadExample],
+    rows: Sequence[Row],
+    logits: Iterable[tuple[int, batching.Arrays]],  # with the number of their row
+    n_best_size: int,
+    max_answer_length: int,
+    null_threshold: float | None,
+) -> list[Answer]:
+    best_of_row: list[list[Span]] = [[] for _ in rows]
+    null_of_row = [NO_ANSWER] * len(rows)
+    for number, outputs in logits:
+        row, starts, ends = rows[number], outputs["start_logits"], outputs["end_logits"]
+        context = examples[row.example_index].context
         spans = _ranked_spans(row, context, starts, ends, n_best_size, max_answer_length)
         best_of_row[number] = _first_distinct(spans, n_best_size)
         null_of_row[number] = Span("", 0, 0, float(starts[0]), float(ends[0]))
 
-    rows_of_example: list[list[int]] = [[] for _ in questions.examples]
-    for number, row in enumerate(questions.rows):
+    rows_of_example: list[list[int]] = [[] for _ in examples]
+    for number, row in enumerate(rows):
         rows_of_example[row.example_index].append(number)
     return [
         _choose(
@@ -90,7 +103,7 @@ def _ranked_spans(
     max_answer_length: int,
 ) -> Iterator[Span]:
     """The valid pairs of a window's best starts and best ends, from the highest sum down."""
-    window, passage = row.window, row.passage
+    window = row.window
 
     def best_in_window(logits: np.ndarray) -> np.ndarray:
         places = np.argsort(-logits, kind="stable")[:n_best_size] - row.first_position
@@ -104,10 +117,8 @@ def _ranked_spans(
     first_logits = start_logits[row.first_position + firsts].astype(float)
     last_logits = end_logits[row.first_position + lasts].astype(float)
     for pair in np.argsort(-(first_logits + last_logits), kind="stable"):
-        start = int(passage.starts[window.start + firsts[pair]])
-        end = int(passage.ends[window.start + lasts[pair]])
-        text = single_spaced(context[start:end])
-        yield Span(text, start, end, float(first_logits[pair]), float(last_logits[pair]))
+        place = row.cut(context, firsts[pair], lasts[pair])
+        yield Span(*place, float(first_logits[pair]), float(last_logits[pair]))
 
 
 def _first_distinct(ranked: Iterator[Span], count: int) -> list[Span]:
@@ -134,20 +145,15 @@ def _choose(spans: list[Span], null: Span, n_best_size: int, threshold: float | 
 
 
 def write_answers(
-    folder: str, examples: Sequence[SquadExample], answers: Sequence[Answer], with_null_odds: bool
-) -> list[str]:
-    """Writes the original's files, with the questions in their order. Gives the files' names."""
-    columns: dict[str, list[Any]] = {
-        "predictions.json": [answer.chosen.text for answer in answers],
-        "nbest_predictions.json": [_listed(answer) for answer in answers],
-    }
-    if with_null_odds:
-        columns["null_odds.json"] = [answer.null_odds for answer in answers]
+    paths: Sequence[files.Path | None], examples: Sequence[SquadExample], answers: Sequence[Answer]
+) -> None:
+    """Writes the original's files, or those of FILE_NAMES that have a path."""
     ids = [example.qas_id for example in examples]
-    for name, values in columns.items():
-        text = json.dumps(dict(zip(ids, values, strict=True)), indent=4)
-        files.write_text(os.path.join(folder, name), text + "\n")
-    return list(columns)
+    texts, odds = [a.chosen.text for a in answers], [a.null_odds for a in answers]
+    for path, values in zip(paths, (texts, map(_listed, answers), odds), strict=False):
+        if path:
+            text = json.dumps(dict(zip(ids, values, strict=True)), indent=4)
+            files.write_text(path, text + "\n")
 
 
 def _listed(answer: Answer) -> list[dict[str, Any]]:

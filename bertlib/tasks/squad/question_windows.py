@@ -9,7 +9,7 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.features import windows
 from bertlib.features.sequences import Sequences
-from bertlib.tasks.squad.reading import SquadExample
+from bertlib.tasks.squad.reading import SquadExample, single_spaced
 from bertlib.tokenizer.interface import Tokenizer
 
 FIRST_UNIQUE_ID = 1_000_000_000
@@ -28,8 +28,14 @@ class Row(NamedTuple):
     window: windows.Window
     first_position: int  # where the window begins in the sequence
 
+    def cut(self, context: str, first: int, last: int) -> tuple[str, int, int]:
+        """The text from one of the window's pieces to another, with its start and end."""
+        start = int(self.passage.starts[self.window.start + first])
+        end = int(self.passage.ends[self.window.start + last])
+        return single_spaced(context[start:end]), start, end
 
-def _check_lengths(max_seq_length: int, max_query_length: int, special: int) -> None:
+
+def check_lengths(max_seq_length: int, max_query_length: int, special: int) -> None:
     if max_seq_length <= max_query_length + special:
         raise UserError(
             f"--max_seq_length={max_seq_length} leaves no room for the passage beside "
@@ -51,7 +57,7 @@ class QuestionWindows:
         is_training: bool = False,
     ) -> None:
         special = tokenizer.special_count(is_pair=True)
-        _check_lengths(max_seq_length, max_query_length, special)
+        check_lengths(max_seq_length, max_query_length, special)
         self.examples, self.is_training = examples, is_training
         self.rows: list[Row] = []
         contexts = dict.fromkeys(example.context for example in examples)
@@ -105,13 +111,22 @@ def _answer_pieces(example: SquadExample, passage: Passage, tokenizer: Tokenizer
     region = example.answer_region()
     if region is None:
         return None
-    first = int(np.searchsorted(passage.ends, region[0], "right"))
-    after = int(np.searchsorted(passage.starts, region[1]))
-    wanted = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(example.orig_answer_text))
-    for start in range(first, after - len(wanted) + 1) if wanted else ():
-        if passage.ids[start : start + len(wanted)] == wanted:
-            return range(start, start + len(wanted))
-    return range(first, after)
+    words, text = _pieces_in(passage, *region), example.orig_answer_text or ""
+    wanted = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+    runs = (range(start, start + len(wanted)) for start in words if wanted)
+    found = [r for r in runs if r.stop <= words.stop and passage.ids[r.start : r.stop] == wanted]
+    offset = example.answers[0].start if found and example.answers else None
+    if offset is None:
+        return found[0] if found else words
+    # A "word" of a script without spaces is a whole passage, and may hold the answer many times.
+    own = _pieces_in(passage, offset, offset + len(text))
+    nearest = min(found, key=lambda run: abs(run.start - own.start))
+    is_elsewhere = own and not set(own) & set(nearest) and example.context.startswith(text, offset)
+    return own if is_elsewhere else nearest
+
+
+def _pieces_in(passage: Passage, start: int, end: int) -> range:
+    return range(passage.ends.searchsorted(start, "right"), passage.starts.searchsorted(end))
 
 
 def _positions(answer: range | None, row: Row) -> tuple[int, int]:

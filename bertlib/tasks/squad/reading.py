@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bertlib import console
+from bertlib import console, signatures
 from bertlib.errors import UserError, listed, quoted
 from bertlib.io import files, text_files
 from bertlib.tables import object_tables
@@ -24,7 +24,10 @@ class GivenAnswer(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class SquadExample:
-    """A question on a passage. Training uses the first of its answers, and scoring all."""
+    """A question on a passage. Training uses the first of its answers, and scoring all.
+
+    It may also be given the original's arguments, with a list of words in the place of `context`.
+    """
 
     qas_id: str
     question_text: str
@@ -32,35 +35,53 @@ class SquadExample:
     answers: tuple[GivenAnswer, ...] = ()
     is_impossible: bool = False
 
-    @property
+    def _from_words(
+        self,
+        qas_id: str,
+        question_text: str,
+        doc_tokens: Sequence[str],
+        orig_answer_text: str | None = None,
+        start_position: int | None = None,
+        end_position: int | None = None,
+        is_impossible: bool = False,
+    ) -> None:
+        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.context = " ".join(doc_tokens)
+        self.answers = (GivenAnswer(orig_answer_text, None),) if orig_answer_text else ()
+
+    @functools.cached_property
     def doc_tokens(self) -> list[str]:
         return self.context.split()
 
-    @property
+    @functools.cached_property
     def orig_answer_text(self) -> str:
         return self.answers[0].text if self.answers and not self.is_impossible else ""
 
-    @property
+    @functools.cached_property
     def start_position(self) -> int:
         """The number of the answer's first word among `doc_tokens`, or -1."""
         return (self._answer_words() or (-1, -1))[0]
 
-    @property
+    @functools.cached_property
     def end_position(self) -> int:
         """The number of the answer's last word among `doc_tokens`, or -1."""
         return (self._answer_words() or (-1, -1))[1]
 
+    def word_bounds(self) -> tuple[list[int], list[int]]:
+        """Where each of `doc_tokens` starts and ends. The scripts never keep those in memory."""
+        return _word_bounds(self.context, tuple(vars(self).get("doc_tokens", ())))
+
     def answer_region(self) -> tuple[int, int] | None:
         """The characters of the whole words at the answer's offset, if they hold the answer."""
-        if not (words := self._answer_words()):
+        if self.is_impossible or self.start_position in (None, -1):
             return None
-        starts, ends = _word_bounds(self.context)
-        return starts[words[0]], ends[words[1]]
+        starts, ends = self.word_bounds()
+        return starts[self.start_position], ends[self.end_position]
 
     def _answer_words(self) -> tuple[int, int] | None:
         text = self.orig_answer_text
         offset = self.answers[0].start if text.strip() else None
-        starts, ends = _word_bounds(self.context)
+        starts, ends = self.word_bounds()
         if offset is None or not starts or not 0 <= offset < len(self.context):
             return None
         # White space counts as part of the word before it.
@@ -72,14 +93,24 @@ class SquadExample:
         return (first, last) if holds_it else None
 
 
+signatures.also_construct(
+    SquadExample,
+    SquadExample._from_words,
+    lambda *args, **kwargs: "doc_tokens" in kwargs or args[3:] and not isinstance(args[3], str),
+)
+
+
 def single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
 @functools.lru_cache(maxsize=8)  # the questions on one passage come in a row
-def _word_bounds(context: str) -> tuple[list[int], list[int]]:
-    words = list(re.finditer(r"\S+", context))
-    return [word.start() for word in words], [word.end() for word in words]
+def _word_bounds(context: str, words: tuple[str, ...]) -> tuple[list[int], list[int]]:
+    starts, ends = [], [0]
+    for word in words or context.split():
+        starts.append(context.index(word, ends[-1]))
+        ends.append(starts[-1] + len(word))
+    return starts, ends[1:]
 
 
 def read_squad_examples(

@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,6 +48,12 @@ def test_predictions_equal_the_original(tmp_path, version, jit_compile):
         assert read_json(tmp_path / "null_odds.json") == pytest.approx(odds, abs=1e-4)
     # The random model gets no question right, and in version 2 never abstains.
     assert results_of(tmp_path)["eval_exact_match"] == 0
+
+
+def test_a_chinese_character_scores_as_a_word(tmp_path):
+    path = Path(__file__).parent / "cases" / "squad-chinese-f1" / "dev.json"
+    lengths = {"max_query_length": 16, "max_answer_length": 1}
+    assert run_squad.fine_tune(MICRO, tmp_path, predict=path, **lengths)["eval_f1"] == 40
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +158,7 @@ def test_the_model_survives_both_ways_of_saving(trained, batch, tmp_path):
     [
         ({"train_file": None}, "Give --train_file"),
         ({"train_file": V2}, "qas[1]: this question has no answer"),
-        ({"do_predict": True, "predict_file": MICRO / "corpus.txt"}, "line 1, column 1"),
+        ({"do_predict": True, "predict_file": MICRO / "corpus.txt"}, "line 1 column 1"),
         ({"eval_steps": 5}, "Give --eval_file"),
         ({"early_stopping_patience": 2}, "Give --eval_steps"),
         ({"freeze_layers": 4}, "4 layers cannot be frozen"),

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas
@@ -18,6 +19,7 @@ from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import GivenAnswer, SquadExample, read_squad_examples
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
+CASES = Path(__file__).parent / "cases"
 CONTEXT = "the baker carried  the (CAFE\u0301\n door) at sunrise"
 
 
@@ -143,6 +145,40 @@ def test_targets_are_the_first_answers_pieces_or_else_its_words(text, source):
     batch = QuestionWindows([example], TOKENIZER, 64, 24, 16, True).batch(np.arange(1))
     ids = batch["input_ids"][0, batch["start_positions"][0] : batch["end_positions"][0] + 1]
     assert TOKENIZER.convert_ids_to_tokens(ids) == TOKENIZER.tokenize(source)
+
+
+def targets(examples):
+    questions = QuestionWindows(examples, TOKENIZER, 64, 24, 16, True)
+    batch = questions.batch(np.arange(len(questions)))
+    return list(zip(batch["start_positions"], batch["end_positions"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("squad-repeated-answer/*", [(7, 8), (25, 26)]),
+        ("squad-jsonl/*", [(12, 12), (13, 15), (19, 21), (24, 24)]),
+    ],
+)
+def test_files_that_were_misread(files, expected):
+    found = [sorted(targets(read_squad_examples(path, True))) for path in CASES.glob(files)]
+    assert found == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("context", "text", "start", "before"),
+    [
+        ("baker-baker-baker", "baker", 6, "baker-"),
+        ("baker-baker-baker", "baker", 11, "baker-baker-"),  # slightly off
+        ("☃,☂,☀", "☀", 4, "☃,☂,"),  # all are unknown
+        ("the,theatre", "the", 4, "the,"),
+    ],
+)
+def test_of_an_answer_that_a_word_repeats_the_one_at_the_offset_counts(
+    context, text, start, before
+):
+    ((first, _),) = targets([SquadExample("q", "", context, (GivenAnswer(text, start),))])
+    assert first == 2 + len(TOKENIZER.tokenize(before))
 
 
 def test_each_token_belongs_to_exactly_one_window():
