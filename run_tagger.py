@@ -1,6 +1,6 @@
 """Fine-tunes BERT to give each word a tag, as in named entity recognition; evaluates; predicts.
 
-The files hold a word a line with its tag, and a blank line after each sentence:
+The files are CoNLL, tables of words and tags, or texts with spans; to predict, also raw text:
   python run_tagger.py --train_file=train.conll --eval_file=dev.conll --output_dir=entities \\
       --init_checkpoint=google-bert/bert-base-cased --do_train --do_eval
 """
@@ -17,7 +17,7 @@ import optimization
 import tokenization
 from bertlib import console
 from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
@@ -29,7 +29,9 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors, TokenModel
 from bertlib.storage.model_choice import ModelChoice
-from bertlib.tasks.tagging import conll, tag_labels, word_windows
+from bertlib.tables.table_files import FormSettings
+from bertlib.tasks.tagging import reading, splits, tag_labels, word_windows
+from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.predicting import TextTagger
 from bertlib.training import devices
 from bertlib.training.output_folder import OutputFolder, Outputs
@@ -106,27 +108,24 @@ class BertTagger(TokenModel, LabelledModel):
         return super().head_record() | {"task": TASK, "problem_type": TASK}
 
 
-class Settings(FineTuningSettings, EncodingSettings):
+class Settings(FineTuningSettings, FormSettings):
     """The script's flags, and the keywords of `fine_tune`."""
 
-    train_file: str | None = setting(None, "Tagged sentences to train on, in CoNLL's layout.")
+    train_file: str | None = setting(None, "Tagged sentences to train on: CoNLL, a table or spans.")
     eval_file: str | None = setting(None, "Tagged sentences for --do_eval and --eval_steps.")
-    predict_file: str | None = setting(None, "Sentences to tag. They are scored if they have tags.")
-    word_column: int | None = setting(None, "Counted from 0. By default the first.", least=0)
-    tag_column: int | None = setting(None, "Counted from 0. By default the last.", least=0)
+    predict_file: str | None = setting(None, "Words or raw text to tag. Any tags are scored.")
+    word_column: int | None = setting(None, "From 0. By default by heading, or first.", least=0)
+    tag_column: int | None = setting(None, "From 0. By default by heading, or last.", least=0)
     case_sensitive_tags: bool = setting(False, "Allow tags that differ only in letter case.")
 
 
 _OUTPUTS = Outputs(
     eval=["eval_results.txt", "eval_entities.txt"],
-    predict=["test_predictions.conll", "eval_results_predict.txt", "eval_entities_predict.txt"],
+    predict=[
+        *("test_predictions.conll", "test_predictions.jsonl"),
+        *("eval_results_predict.txt", "eval_entities_predict.txt"),
+    ],
 )
-
-
-class _Split(NamedTuple):
-    file: conll.ConllFile
-    windows: word_windows.WordWindows
-    has_tags: bool
 
 
 class _Outcome(NamedTuple):
@@ -135,23 +134,28 @@ class _Outcome(NamedTuple):
     table: str
 
 
-def _read_files(settings: Settings, choice: ModelChoice) -> dict[str, conll.ConllFile]:
+def _read_files(
+    settings: Settings, choice: ModelChoice, tokenizer: tokenization.Tokenizer
+) -> dict[str, reading.TaggedFile]:
     """Every file that the command needs, so that none can fail after training."""
     is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
     kinds = list(itertools.compress(("train", "eval", "predict"), is_needed))
     require(settings, *(f"{kind}_file" for kind in kinds))
     starts_anew = settings.do_train and not choice.is_continued
     stored = None if starts_anew else choice.metadata.conll_columns
-    trained = conll.Columns(**stored) if stored else None
-    layout = settings.word_column, settings.tag_column, settings.encoding, trained
-    return {
-        kind: conll.read(getattr(settings, f"{kind}_file"), kind != "predict", *layout)
-        for kind in kinds
-    }
+    trained = Columns(**stored) if stored else None
+    form = tokenizer.word_spans, settings.table_options(), settings.word_column, settings.tag_column
+    source = {}
+    for kind in kinds:
+        path = getattr(settings, f"{kind}_file")
+        source[kind] = reading.read(path, kind != "predict", *form, trained)
+        if kind == "train" and source[kind].table.names:  # its headings, in whatever order
+            trained = source[kind].columns
+    return source
 
 
 def _choose_labels(
-    settings: Settings, choice: ModelChoice, train: conll.ConllFile | None
+    settings: Settings, choice: ModelChoice, train: reading.TaggedFile | None
 ) -> tuple[str, ...]:
     stored = tuple(choice.metadata.labels or ()) if choice.metadata.head == TASK else ()
     if train:
@@ -165,39 +169,7 @@ def _choose_labels(
     return stored
 
 
-def _encode(
-    source: Mapping[str, conll.ConllFile],
-    labels: Sequence[str],
-    tokenizer: tokenization.Tokenizer,
-    max_length: int,
-) -> dict[str, _Split]:
-    label_ids = {label: index for index, label in enumerate(labels)}
-    splits = {}
-    for kind, file in source.items():
-        has_tags = kind != "predict" or tag_labels.can_be_scored(file, labels)
-        if has_tags:
-            tag_labels.check_for_scoring(file, labels)
-        elif file.sentences[0].tags:
-            console.say(
-                f"{file.path} has no column of this model's tags, and is not scored. "
-                f"Each line is taken as one word, that in column {file.columns.word}."
-            )
-        tags = (tag for sentence in file.sentences for tag in sentence.tags)
-        windows = word_windows.WordWindows(
-            [sentence.words for sentence in file.sentences],
-            tokenizer,
-            max_length,
-            [label_ids.get(tag, word_windows.NO_LABEL) for tag in tags],
-        )
-        console.say(
-            f"Read {len(file.sentences)} sentences with {windows.word_count} words from "
-            f"{file.path}; {windows.long_sentences} too long for one window, and none truncated."
-        )
-        splits[kind] = _Split(file, windows, has_tags)
-    return splits
-
-
-def _tag(forward: Forward, split: _Split, labels: Sequence[str]) -> _Outcome:
+def _tag(forward: Forward, split: splits.Split, labels: Sequence[str]) -> _Outcome:
     tagging = word_windows.tag_words(forward, split.windows)
     tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
     if not split.has_tags:
@@ -218,6 +190,19 @@ def _report(trainer: Trainer, folder: OutputFolder, outcome: _Outcome, suffix: s
         console.say(outcome.table)
 
 
+def _write_predictions(
+    folder: OutputFolder, file: reading.TaggedFile, outcome: _Outcome, labels: Sequence[str]
+) -> None:
+    spans = file.as_spans(outcome.tags, entities.Scheme(labels))
+    for extension, content in ("conll", file.as_conll(outcome.tags)), ("jsonl", spans):
+        name = f"test_predictions.{extension}"
+        if content:
+            files.write_text(folder.path(name), content)
+            console.say(f"Wrote {folder.path(name)}.")
+        else:
+            folder.set_aside(name)
+
+
 def _run(settings: Settings) -> dict[str, float]:
     settings.check()
     with (
@@ -226,11 +211,16 @@ def _run(settings: Settings) -> dict[str, float]:
     ):
         settings = settings.following(folder.choose_model(modeling.BertConfig))
         folder.claim(TASK)
-        source = _read_files(settings, folder.choice)
-        labels = _choose_labels(settings, folder.choice, source.get("train"))
         tokenizer = folder.tokenizer(tokenization.FullTokenizer)
-        splits = _encode(source, labels, tokenizer, settings.max_seq_length)
-        train, dev, test = map(splits.get, ("train", "eval", "predict"))
+        source = _read_files(settings, folder.choice, tokenizer)
+        labels = _choose_labels(settings, folder.choice, source.get("train"))
+        encoded = {
+            kind: splits.encode(file, kind != "predict", labels, tokenizer, settings.max_seq_length)
+            for kind, file in source.items()
+        }
+        train, dev, test = map(encoded.get, ("train", "eval", "predict"))
+        if train:
+            splits.show(train, dev, labels, tokenizer)
 
         steps, warmup = settings.steps(len(train.windows) if train else 0)
         recipe = functools.partial(
@@ -246,16 +236,15 @@ def _run(settings: Settings) -> dict[str, float]:
             folder.metadata.train_data = train.windows.summary()
             folder.metadata.dev_data = dev.windows.summary() if dev else None
             validation = Validation(
-                lambda: _tag(forward, splits["eval"], labels).results, "eval_f1"
+                lambda: _tag(forward, encoded["eval"], labels).results, "eval_f1"
             )
             trainer.train(trainer.shuffled(train.windows), steps, validation)
         if settings.do_eval:
-            _report(trainer, folder, _tag(forward, splits["eval"], labels))
+            _report(trainer, folder, _tag(forward, encoded["eval"], labels))
         if test:
             outcome = _tag(forward.with_batch_size(settings.predict_batch_size), test, labels)
             if cluster.is_chief:
-                test.file.write_with(folder.path("test_predictions.conll"), outcome.tags)
-                console.say(f"Wrote {folder.path('test_predictions.conll')}.")
+                _write_predictions(folder, test.file, outcome, labels)
             _report(trainer, folder, outcome, "_predict")
         return trainer.metrics()
 

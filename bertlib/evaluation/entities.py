@@ -13,6 +13,7 @@ from bertlib.evaluation.metrics import ClassCounts
 OUTSIDE = "O"
 # Begin, Inside, End and Single; Middle, Last and Unit are other schemes' words for the last three.
 _PREFIXED = re.compile(r"([BIESMLU])(?:[-_](.+))?")
+_SUFFIXED = re.compile(r"(.+)[-_]([BIESMLU])")
 _OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 
 
@@ -20,6 +21,33 @@ class Entity(NamedTuple):
     kind: str
     start: int  # it covers words[start:end]
     end: int
+
+
+def is_marked(tag: str) -> bool:
+    return bool(_PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag))
+
+
+def usual_spelling(tag: str) -> str:
+    """O for 0, and B-PER for PER-B or b-PER. Only the other tags show whether that is meant."""
+    if tag in ("0", "o"):
+        return OUTSIDE
+    if not _PREFIXED.fullmatch(tag) and (match := _SUFFIXED.fullmatch(tag)):
+        return f"{match[2]}-{match[1]}"
+    return tag[0].upper() + tag[1:] if re.match("[biesmlu][-_].", tag) else tag
+
+
+def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
+    """Each label in its usual spelling if the labels as a whole call for that, or else as it is."""
+    spellings = {label: label for label in labels}
+    others = spellings.keys() - {OUTSIDE, "0", "o"}
+    changed = {label: usual for label in others if (usual := usual_spelling(label)) != label}
+    if 2 * len(changed) > len(others) and any(tag[0] in "BI" for tag in changed.values()):
+        spellings |= changed
+    # Beside other numbers or single letters, 0 and o are classes like the rest.
+    if others and not any(re.fullmatch(r"-?[\d.]+", label) for label in others):
+        outside = ["0"] if any(len(label) == 1 and label.islower() for label in others) else "0o"
+        spellings |= {label: OUTSIDE for label in outside if label in spellings}
+    return spellings
 
 
 class Scheme:
@@ -30,13 +58,15 @@ class Scheme:
     """
 
     def __init__(self, labels: Iterable[str]) -> None:
-        labels = set(labels)
+        self._usual = usual_spellings(labels)
+        labels = set(self._usual.values())
         self._has_prefixes = {"B", "I"} <= labels or any(
             _PREFIXED.fullmatch(label) and label[0] in "BIS" and len(label) > 1 for label in labels
         )
         self._plain_prefix = "I" if OUTSIDE in labels else "S"
 
     def lacks_prefix(self, tag: str) -> bool:
+        tag = self._usual.get(tag, tag)
         return self._has_prefixes and tag != OUTSIDE and not _PREFIXED.fullmatch(tag)
 
     def split(self, tag: str) -> tuple[str, str]:
@@ -48,7 +78,7 @@ class Scheme:
     def entities(self, tags: Sequence[str]) -> list[Entity]:
         found: list[Entity] = []
         open_kind = None
-        for index, tag in enumerate(tags):
+        for index, tag in enumerate(map(self._usual.get, tags, tags)):
             if tag == OUTSIDE:
                 open_kind = None
                 continue

@@ -167,21 +167,26 @@ class Parquet(_Objects):
         self.names = self._file.schema_arrow.names
         self.width = len(self.names)
 
-    def class_names(self, column: int) -> list[str]:
+    def _class_names(self, column: str) -> dict[int, str | None]:
         """What the numbers in a column stand for, if Hugging Face's datasets has noted it."""
         try:
             notes = json.loads(self._file.schema_arrow.metadata[b"huggingface"])
-            feature = notes["info"]["features"][self.names[column]]
+            feature = notes["info"]["features"][column]
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            return list(map(str, feature["names"]))
+            return {-1: None} | dict(enumerate(feature["names"]))
         except (LookupError, TypeError, ValueError):
-            return []
+            return {}
 
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
+        classes = {name: found for name in names if (found := self._class_names(name))}
         batches = self._file.iter_batches(1024, columns=names, use_threads=False)
         try:
-            rows = (row.items() for batch in batches for row in batch.to_pylist())
-            yield from enumerate(rows, 1)
+            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
+                for name, known in classes.items():
+                    ids = row[name]
+                    is_list = isinstance(ids, list)
+                    row[name] = list(map(known.get, ids, ids)) if is_list else known.get(ids, ids)
+                yield number, row.items()
         except self._faults as error:
             raise self._damaged(error) from error
 

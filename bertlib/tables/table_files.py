@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
+from bertlib.cli.settings import EncodingSettings, setting
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
 from bertlib.tables import delimited, object_tables, sniffing
@@ -33,6 +34,25 @@ class Options:
     delimiter: str | None = None
     header: bool | None = None
     quoting: bool | None = None
+
+
+class FormSettings(EncodingSettings):
+    delimiter: str | None = setting(
+        None, "tab, comma, semicolon, pipe, one character, or none for a text a line."
+    )
+    quoting: str | None = setting(
+        None,
+        "Whether quotes enclose cells, or are plain text.",
+        choices=("csv", "none"),
+        ignores_case=True,
+    )
+
+    def table_options(self, header: bool | None = None) -> Options:
+        names = delimited.DELIMITERS
+        mark = self.delimiter and {**names, "\\t": "\t"}.get(self.delimiter.lower(), self.delimiter)
+        if mark is not None and (len(mark) != 1 or mark in '"\r'):
+            raise UserError(f"--delimiter is {mark!r}. Give one character, or {', '.join(names)}.")
+        return Options(self.encoding, mark, header, self.quoting == "csv" if self.quoting else None)
 
 
 def open_table(

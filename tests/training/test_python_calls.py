@@ -19,6 +19,7 @@ from training_helpers import assert_same_tensors, results_of, saved_steps
 import run_classifier
 import run_pretraining
 import run_squad
+import run_tagger
 import run_translation
 from bertlib.io import text_files
 from bertlib.training import run_log
@@ -58,6 +59,19 @@ def test_a_data_frame_and_then_a_list_in_one_process(capsys):
             row["prediction"] in ("glad", "sad") for row in csv.DictReader(file, delimiter="\t")
         ] == [True]
     assert "Read 16 dev examples" in capsys.readouterr().err and 0 < metrics["eval_loss"] < 1
+
+
+def test_tagging_from_a_dataset_and_a_data_frame():
+    import datasets
+
+    blocks = (V1 / "data/tags.conll").read_text().strip().split("\n\n")
+    sentences = [zip(*map(str.split, block.splitlines()), strict=True) for block in blocks]
+    rows = [{"tokens": list(words), "ner_tags": list(tags)} for words, tags in sentences]
+    tags = datasets.ClassLabel(names=sorted({tag for row in rows for tag in row["ner_tags"]}))
+    train = datasets.Dataset.from_list(rows).cast_column("ner_tags", datasets.Sequence(tags))
+    settings = settings_of("tagger", "train_file", "eval_file")
+    metrics = run_tagger.fine_tune(train=train, eval=pd.DataFrame(rows).iloc[:, ::-1], **settings)
+    assert_like_the_script("tagger", metrics)
 
 
 def test_squad():

@@ -1,177 +1,234 @@
-"""CoNLL files: a word a line with its columns, and a blank line after each sentence."""
+"""A tagger's text files as tables: CoNLL's columns, words joined to their tags, or raw text."""
 
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from bertlib import console
 from bertlib.errors import UserError, quoted
-from bertlib.io import files, text_files
+from bertlib.evaluation.entities import OUTSIDE
+from bertlib.io import text_files
+from bertlib.tables import delimited, table_files
+from bertlib.tables.sniffing import Hints
+from bertlib.tables.table import Table
+from bertlib.tasks.tagging import columns
+from bertlib.tasks.tagging.columns import Row
 
 _DOCUMENT_START = "-DOCSTART-"
 _SETTING = re.compile(r"# ?\w[\w. -]* = |# new(doc|par)$")  # as in "# sent_id = 4"
-_WORD_HEADINGS = {"word", "words", "token", "tokens", "form", "text"}
-_TAG_HEADINGS = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos"}
-_CONLLU_COLUMNS = 10
-_CONLLU_NON_WORD = re.compile(r"\d+[-.]\d+")  # the id of a contraction, or of an empty node
+_JOINING_MARKS = [mark * count for count in (3, 2, 1) for mark in "/|_\\#:^~@=+*§"]
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_MOST_TITLE_LINES = 20
 
-_Line = tuple[int, list[str]]  # its number from 1, and its cells
-
-
-class Columns(NamedTuple):
-    word: int
-    tag: int
-    width: int
+_Line = tuple[int, str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Sentence:
-    words: list[str]
-    tags: list[str]  # empty in an untagged file
-    line_numbers: list[int]
+class Lines(Table):
+    """Rows that are held in memory. Those that follow a blank line show it by their numbers."""
+
+    def __init__(self, path: str, rows: list[Row], names: Sequence[str] = ()) -> None:
+        super().__init__(path)
+        self._rows, self.names = rows, list(names)
+        self.width = len(rows[0][1]) if rows else 0
+
+    def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        return ((number, [cells[at] for at in columns]) for number, cells in self._rows)
 
 
-@dataclasses.dataclass(frozen=True)
-class ConllFile:
-    path: files.Path
-    lines: list[str]
+class Conll(Lines):
+    lines: list[str]  # all of them, to be written again with predictions
     separator: str
-    sentences: list[Sentence]
-    columns: Columns
-
-    def tag_places(self) -> dict[str, str]:
-        """Each tag in the file, with the place where it first occurs."""
-        places: dict[str, str] = {}
-        for sentence in self.sentences:
-            for tag, number in zip(sentence.tags, sentence.line_numbers, strict=False):
-                if tag not in places:
-                    places[tag] = f"{self.path}, line {number}"
-        return places
-
-    def write_with(self, path: files.Path, predicted: Iterable[Sequence[str]]) -> None:
-        """Writes the same lines, with one more column on those that hold a word."""
-        lines = list(self.lines)
-        for sentence, tags in zip(self.sentences, predicted, strict=True):
-            for number, tag in zip(sentence.line_numbers, tags, strict=True):
-                lines[number - 1] += self.separator + tag
-        files.write_text(path, "".join(f"{line}\n" for line in lines))
 
 
-def read(
-    path: files.Path,
+def open_text(
+    path: str,
+    read_lines: Callable[[], Iterator[str]],
+    options: table_files.Options,
+    hints: Hints,
+    *,
     needs_tags: bool,
-    word_column: int | None = None,
-    tag_column: int | None = None,
-    encoding: str | None = None,
-    trained: Columns | None = None,
-) -> ConllFile:
-    """Columns count from 0. By default they are as `trained`, or the first and the last."""
-    lines = [line.rstrip(" \t") for line in text_files.read_lines(path, encoding=encoding)]
-    has_tabs = any("\t" in line for line in lines if _DOCUMENT_START not in line)
-    blocks = list(_blocks(lines, has_tabs))
-    _drop_header(blocks, path)
-    if not any(blocks):
-        raise UserError(f"{path} holds no words. Give a file with a word on each line.")
-    width = _common_width(blocks, path, has_tabs)
-    if trained and word_column is None:
-        if width == trained.width and tag_column != trained.word:
-            word_column = trained.word or None  # the first column is still checked for words
-            tag_column = trained.tag if tag_column is None else tag_column
-        elif trained.word and width > 1:
-            raise UserError(
-                f"{path} has {width} columns, and the model was trained on words in column "
-                f"{trained.word} of {trained.width}. Give --word_column, counting from 0."
-            )
-    if word_column is None:
-        _check_first_column(blocks, path, width)
-        word_column = 0
-    if word_column >= width:
-        raise _no_such_column(path, "word_column", word_column, width)
-    if tag_column is None:
-        tag_column = width - 1 if word_column < width - 1 else width
-    elif tag_column == word_column:
-        raise UserError(f"Column {tag_column} cannot be both word and tag. Give --word_column.")
-    elif needs_tags and tag_column >= width:
-        raise _no_such_column(path, "tag_column", tag_column, width)
-    if needs_tags and tag_column >= width:
-        raise UserError(
-            f"{path} has no column of tags after its words. Put a tab or a space between each "
-            "word and its tag, or give --tag_column."
-        )
+    has_columns: bool,
+    trained_width: int,
+) -> Table:
+    """`has_columns` says that a flag names a column."""
+    all_lines = [
+        line.rstrip(" \t") for line in text_files.read_lines(path, encoding=options.encoding)
+    ]
+    lines = _filled(all_lines)
+    # A line that begins with "#" may be a comment, and so says little of the file's form.
+    sure = [line for _, line in lines if not line.startswith("#")] or [line for _, line in lines]
+    if not sure:
+        return Lines(path, [])
+    has_tabs = any("\t" in line for line in sure)
+    is_csv = table_files.extension(path) == ".csv"
+    spaced = [_cells(line, has_tabs) for line in sure]
+    delimiter = options.delimiter or _table_delimiter(sure, spaced, has_tabs, is_csv, needs_tags)
+    if delimiter or options.quoting:
+        options = dataclasses.replace(options, delimiter=delimiter)
+        return table_files.Delimited(path, read_lines, options, hints)
+    if not has_tabs and (joined := _joined_rows(lines, spaced, needs_tags)):
+        return Lines(path, joined)
+    if not (has_tabs or needs_tags) and _is_raw_text(spaced, has_columns, trained_width):
+        return Lines(path, [(number, [line]) for number, line in lines], ["text"])
 
-    sentences = []
-    for block in blocks:
-        if width == _CONLLU_COLUMNS and word_column:
-            block = [line for line in block if not _CONLLU_NON_WORD.fullmatch(line[1][0])]
-        numbers = [number for number, _ in block]
-        tags = [cells[tag_column] for _, cells in block] if tag_column < width else []
-        if needs_tags and "" in tags:
-            raise UserError(f"{path}, line {numbers[tags.index('')]}: the tag is empty. Add it.")
-        if block:
-            sentences.append(Sentence([cells[word_column] for _, cells in block], tags, numbers))
-    separator = " " if width > 1 and not has_tabs else "\t"
-    return ConllFile(path, lines, separator, sentences, Columns(word_column, tag_column, width))
+    unquotes = has_tabs and options.quoting is None and _uses_quotes(spaced)
+    rows = [(number, _cells(line, has_tabs, unquotes)) for number, line in lines]
+    width = delimited.usual_width(spaced)
+    names, rows = _without_header(path, _without_comments(rows, lines, width))
+    if names and has_tabs:  # empty cells at the end of a line were stripped
+        width = len(names) if len(names) > width else width
+        rows = [(n, cells + [""] * (width - len(cells)) * (len(cells) > 1)) for n, cells in rows]
+    _check_widths(path, rows, has_tabs)
+    table = Conll(path, rows)
+    table.names = names if len(names) == table.width else []
+    table.lines, table.separator = all_lines, " " if table.width > 1 and not has_tabs else "\t"
+    return table
 
 
-def _blocks(lines: list[str], has_tabs: bool) -> Iterator[list[_Line]]:
-    """The lines of each sentence. Where a file has tabs, a word may hold spaces."""
-    block: list[_Line] = []
-    has_columns = has_tabs or any(" " in line for line in lines if _DOCUMENT_START not in line)
-    for number, line in enumerate([*lines, ""], 1):
+def _filled(lines: list[str]) -> list[_Line]:
+    has_columns = any(re.search("[ \t]", line) for line in lines if _DOCUMENT_START not in line)
+    filled = []
+    for number, line in enumerate(lines, 1):
         # A byte order mark is left where files were joined, unless it stands as a word.
         if not line.startswith("\ufeff ") and (has_columns or line != "\ufeff"):
             line = line.removeprefix("\ufeff")
-        if not line or line.lstrip().startswith(_DOCUMENT_START):
-            if block:
-                yield block
-            block = []
-        elif block or not _is_comment(line, has_tabs):
-            cells = line.split("\t") if has_tabs else re.findall("[^ ]+", line)
-            block.append((number, [cell.strip() for cell in cells]))
+        if line and not line.lstrip().startswith(_DOCUMENT_START):
+            filled.append((number, line))
+    return filled
 
 
-def _is_comment(line: str, has_tabs: bool) -> bool:
-    """A word may begin with "#" too, so the line must also not look like a word with a tag."""
-    return bool(_SETTING.match(line)) or (has_tabs and line.startswith("# ") and "\t" not in line)
+def _cells(line: str, has_tabs: bool, unquotes: bool = False) -> list[str]:
+    """Where a file has tabs, a word may hold spaces."""
+    cells = [cell.strip() for cell in (line.split("\t") if has_tabs else re.findall("[^ ]+", line))]
+    if unquotes:
+        return [c[1:-1].replace('""', '"') if _QUOTED.fullmatch(c) else c for c in cells]
+    return cells
 
 
-def _drop_header(blocks: list[list[_Line]], path: files.Path) -> None:
-    if not blocks:
-        return
-    number, cells = blocks[0][0]
-    headings = {cell.casefold() for cell in cells}
-    if headings & _WORD_HEADINGS and (tag_headings := headings & _TAG_HEADINGS):
-        later_lines = (line for block in blocks for line in block if line[0] != number)
-        # POS is also a tag of the Penn Treebank.
-        if not any(line[1][-1] == cells[-1] and "pos" in tag_headings for line in later_lines):
-            console.say(f"{path}, line {number} is a header, and is skipped.")
-            del blocks[0][0]
+def _most(findings: Sequence[object]) -> bool:
+    return 2 * sum(map(bool, findings)) > len(findings)
 
 
-def _common_width(blocks: list[list[_Line]], path: files.Path, has_tabs: bool) -> int:
+def _uses_quotes(rows: list[list[str]]) -> bool:
+    """Whether a spreadsheet has quoted cells. Mostly, a quote is a word like any other."""
+    cells = [cell for row in rows for cell in row if '"' in cell]
+    is_needed = any('""' in cell[1:-1] for cell in cells) or len(cells) >= len(rows)
+    return is_needed and all(map(_QUOTED.fullmatch, cells))
+
+
+def _table_delimiter(
+    lines: list[str], spaced: list[list[str]], has_tabs: bool, is_csv: bool, needs_tags: bool
+) -> str | None:
+    """The delimiter of a file that follows the rules of CSV, and not those of CoNLL."""
+    if has_tabs:  # numpy breaks a long list into lines
+        return "\t" if any(re.search(r'(^|\t)"\[[^\]]*$', line) for line in lines) else None
+    for mark in ",;|":
+        top = delimited.split_leniently(lines[:_MOST_TITLE_LINES], mark)
+        if any(columns.is_header(cells, []) for _, cells in top[: None if needs_tags else 1]):
+            return mark
+    is_conll = all(len(cells) == len(spaced[0]) > 1 for cells in spaced)
+    if is_csv and columns.heading(lines[0].strip('"')) in columns.WORDS:
+        return ","
+    if is_csv or (needs_tags and not is_conll):
+        for mark in ";,":
+            # In a sentence of words with joined tags, a comma stands after a space.
+            if _most([re.search(f"^{mark}|[^ ]{mark}", line) for line in lines]):
+                return mark
+    return None
+
+
+def _joined_rows(lines: list[_Line], spaced: list[list[str]], needs_tags: bool) -> list[Row]:
+    """The rows of a file like Zoe/B-PER left/O, with a sentence or a word on each line."""
+    tokens = [token for cells in spaced[:1000] for token in cells]
+    for mark in _JOINING_MARKS:
+        if 10 * sum(mark in token[1:-1] for token in tokens) >= 9 * len(tokens):
+            break
+    else:
+        return []
+    is_a_word_a_line = all(len(cells) == 1 for cells in spaced)
+    endings = {token.rpartition(mark)[2] for token in tokens}
+    if is_a_word_a_line and not needs_tags and 2 * len(endings) > len(tokens):
+        return []  # a list of addresses, say
+    # An underscore may be part of a tag too, as in Zoe_B_PER, Zoe_PER_B or Up_B-creative_work.
+    marked = re.compile(r"(.+?)_([BIESMLU][-_].+)|(.+)_([^_]+_[BIESMLU])").fullmatch
+    may_hold_mark = mark == "_" and OUTSIDE in endings
+    cuts = min(token[1:].count(mark) or 1 for token in tokens)  # several, as in Zoe|NNP|B-PER
+
+    def split(token: str) -> list[str]:
+        if may_hold_mark and cuts == 1 and (match := marked(token)):
+            return list(filter(None, match.groups()))
+        return (token.rsplit(mark, cuts) + [""] * cuts)[: cuts + 1]
+
+    rows: list[Row] = []
+    for number, line in lines:
+        words = list(map(split, _cells(line, has_tabs=False)))
+        if not line.startswith("#") or all(word[0] and word[-1] for word in words):
+            is_word = is_a_word_a_line and len(words) == 1
+            rows.append(
+                (number, words[0] if is_word else list(map(list, zip(*words, strict=True))))
+            )
+    return rows
+
+
+def _is_raw_text(spaced: list[list[str]], has_columns: bool, trained_width: int) -> bool:
+    width = delimited.usual_width(spaced)
+    usual = [cells for cells in spaced if len(cells) == width]
+    if 2 * len(usual) <= len(spaced):
+        return True
+    if width == 1:  # Chinese and Japanese have no spaces
+        return _most([re.search("[^\\W\\d][。，、！？]", cells[0]) for cells in usual])
+    ends, is_even = [cells[-1] for cells in usual], len(usual) == len(spaced)
+    if (is_even and has_columns) or _most([columns.tag_style(end) == "marked" for end in ends]):
+        return False
+    if _most([end.endswith((".", "!", "?")) for end in ends]):
+        return True
+    if width == 2 or (is_even and (len(spaced) >= 20 or trained_width - width in (0, 1))):
+        return False
+    return len(spaced) < 3 or _most([columns.tag_style(e) == "word" and e != "_" for e in ends])
+
+
+def _without_comments(rows: list[Row], lines: list[_Line], width: int) -> list[Row]:
+    """A word may begin with "#" too, so a comment must also not look like a word with its tag."""
+    has_blank_lines = lines[-1][0] - lines[0][0] >= len(lines)
+    doubtful: dict[int, str] = {}
+    before = -1  # the last line that is sure to hold a word
+    for number, line in lines:
+        may_start = before < number - 1 or (line.startswith("# ") and not has_blank_lines)
+        if line.startswith("#") and may_start:
+            doubtful[number] = line
+        else:
+            before = number
+    tags = {cells[-1] for number, cells in rows if number not in doubtful} - {OUTSIDE}
+    styles = set(map(columns.tag_style, tags))
+
+    def is_word(line: str, cells: list[str]) -> bool:
+        tag = cells[-1]
+        fits = tag == OUTSIDE or not tags or columns.tag_style(tag) in styles
+        is_tagged = width == 1 or fits or not re.search(r"\w", tag)
+        return len(cells) == width and is_tagged and not _SETTING.match(line)
+
+    return [row for row in rows if row[0] not in doubtful or is_word(doubtful[row[0]], row[1])]
+
+
+def _without_header(path: str, rows: list[Row]) -> tuple[list[str], list[Row]]:
+    for at, (number, cells) in enumerate(rows[:_MOST_TITLE_LINES]):
+        if columns.is_header(cells, (later for _, later in rows[at + 1 :])):
+            console.say(f"{path}, line {number} is a header.")
+            return cells, [row for row in rows[at + 1 :] if row[1] != cells]
+        if len(cells) > 1:  # no title
+            break
+    return [], rows
+
+
+def _check_widths(path: str, rows: list[Row], has_tabs: bool) -> None:
     """A line with fewer or more columns than the rest would put a word in the place of a tag."""
-    width = Counter(len(cells) for block in blocks for _, cells in block).most_common(1)[0][0]
-    for number, cells in (line for block in blocks for line in block):
-        if len(cells) != width:
+    widths = Counter(len(cells) for _, cells in rows)
+    for number, cells in rows if len(widths) > 1 else ():
+        if len(cells) != (width := widths.most_common(1)[0][0]):
             between = "one tab" if has_tabs else "spaces (or tabs, if a word holds a space)"
             raise UserError(
                 f"{path}, line {number}: {quoted(' '.join(cells))} has {len(cells)} column(s), but "
                 f"most lines have {width}. Give each word its own line, with the same columns "
                 f"and {between} between them."
             )
-    return width
-
-
-def _check_first_column(blocks: list[list[_Line]], path: files.Path, width: int) -> None:
-    cells = [cells[0] for block in blocks for _, cells in block]
-    if width > 1 and all(re.fullmatch(r"[\d.-]*", cell) for cell in cells):
-        raise UserError(
-            f"{path}: the first column holds only numbers or nothing, and no words. Give "
-            "--word_column, counting from 0. CoNLL-U takes --word_column=1 --tag_column=3."
-        )
-
-
-def _no_such_column(path: files.Path, flag: str, column: int, width: int) -> UserError:
-    return UserError(f"--{flag} is {column}, but {path} has {width} column(s). Count from 0.")

@@ -8,7 +8,7 @@ import numpy as np
 from bertlib.evaluation import entities
 from bertlib.inference import text_input
 from bertlib.inference.serving import Serving
-from bertlib.tasks.tagging import word_windows
+from bertlib.tasks.tagging import spans, word_windows
 
 
 class TextTagger:
@@ -20,26 +20,26 @@ class TextTagger:
 
     def __call__(self, texts: text_input.Texts) -> list[dict[str, Any]]:
         texts = text_input.as_texts(texts)
-        spans = list(map(self._tokenizer.word_spans, texts))
+        places = list(map(self._tokenizer.word_spans, texts))
         words = [
-            [text[start:end] for start, end in own] for text, own in zip(texts, spans, strict=True)
+            [text[start:end] for start, end in own] for text, own in zip(texts, places, strict=True)
         ]
         windows = word_windows.WordWindows(words, self._tokenizer, self._max_length)
         tagging = word_windows.tag_words(self._forward, windows)
         tags = windows.by_sentence([self._labels[index] for index in tagging.label_ids])
         probabilities = windows.by_sentence(tagging.probabilities.tolist())
-        return list(map(self._result, texts, spans, tags, probabilities))
+        return list(map(self._result, texts, places, tags, probabilities))
 
     def _result(
         self,
         text: str,
-        spans: list[tuple[int, int]],
+        words: list[tuple[int, int]],
         tags: Sequence[str],
         probabilities: Sequence[float],
     ) -> dict[str, Any]:
-        found = []
-        for label, first, after in self._scheme.entities(tags):
-            start, end = spans[first][0], spans[after - 1][1]
-            place = {"text": text[start:end], "label": label, "start": start, "end": end}
-            found.append(place | {"probability": float(np.mean(probabilities[first:after]))})
+        found = [
+            spans.entity_in(text, words, entity)
+            | {"probability": float(np.mean(probabilities[entity.start : entity.end]))}
+            for entity in self._scheme.entities(tags)
+        ]
         return {"entities": found}

@@ -4,16 +4,33 @@ from collections.abc import Sequence
 
 from bertlib import console
 from bertlib.errors import UserError, listed, quoted
-from bertlib.evaluation.entities import OUTSIDE, Scheme
-from bertlib.tasks.tagging.conll import ConllFile
+from bertlib.evaluation.entities import OUTSIDE, Scheme, usual_spelling, usual_spellings
+from bertlib.tables.labelled_text import is_number
+from bertlib.tasks.tagging.reading import TaggedFile
 
 MOST_TAGS = 5000
 
 
+def respell(file: TaggedFile, labels: Sequence[str] = ()) -> None:
+    """Spells the file's tags as the model's `labels` do, or else in the usual way."""
+    usual = usual_spellings(file.tag_places())
+    known = {spelling: label for label, spelling in usual_spellings(labels).items()}
+    # A few tags alone may not show their scheme, but the model's do.
+    spellings = {
+        tag: tag if tag in labels else known.get(usual_spelling(tag), usual[tag]) for tag in usual
+    }
+    if changed := [tag for tag in spellings if spellings[tag] != tag]:
+        examples = ", ".join(f"{quoted(tag)} as {quoted(spellings[tag])}" for tag in changed[:3])
+        console.say(f"{file.path}: tags are read in another spelling, such as {examples}.")
+        for sentence in file.sentences:
+            sentence.tags[:] = map(spellings.__getitem__, sentence.tags)
+
+
 def for_training(
-    train: ConllFile, stored: Sequence[str], is_continued: bool, is_case_sensitive: bool
+    train: TaggedFile, stored: Sequence[str], is_continued: bool, is_case_sensitive: bool
 ) -> tuple[str, ...]:
     """The file's tags, in the order of the stored head if that head can go on with them."""
+    respell(train, stored if is_continued else ())
     places = train.tag_places()
     if len(places) > MOST_TAGS:
         raise UserError(
@@ -34,6 +51,12 @@ def for_training(
             f"{places[odd[0]]}: unlike the other tags, {listed(odd)} begin(s) with no B- or I-, "
             f"and will count as entities. A word outside any entity has the letter {OUTSIDE}."
         )
+    if all(map(is_number, places)):
+        console.warn(
+            f"{train.path}: the tags are numbers, which do not show where entities begin and end. "
+            "So each word counts as an entity, and F1 equals accuracy. To score entities, write "
+            "the tags' names, such as O and B-PER."
+        )
     if set(places) == set(stored) or (is_continued and set(places) < set(stored)):
         return tuple(stored)
     if len(places) < 2:
@@ -44,14 +67,14 @@ def for_training(
     return tuple(sorted(places, key=lambda tag: (tag != OUTSIDE, tag)))
 
 
-def can_be_scored(file: ConllFile, labels: Sequence[str]) -> bool:
+def can_be_scored(file: TaggedFile, labels: Sequence[str]) -> bool:
     """Whether the file's tag column holds this model's tags, and not, say, parts of speech."""
     tags = set(file.tag_places())
     informative = tags - {OUTSIDE} or tags
     return "" not in tags and not informative.isdisjoint(labels)
 
 
-def check_for_scoring(file: ConllFile, labels: Sequence[str]) -> None:
+def check_for_scoring(file: TaggedFile, labels: Sequence[str]) -> None:
     """A rare tag may well be missing from the training file, so only some are refused."""
     places = file.tag_places()
     unknown = [tag for tag in places if tag not in labels]

@@ -1,3 +1,4 @@
+import json
 import random
 
 import numpy as np
@@ -71,6 +72,16 @@ def test_each_word_gets_one_tag_on_its_own_line(trained, tmp_path):
     assert not list(tmp_path.glob("eval_*"))
 
 
+def test_spans_are_scored_and_raw_text_is_tagged(trained, tmp_path):
+    text = "The baker repaired the wooden  boat"
+    spans = [{"text": text, "label": [[4, 9, "who"], [23, 35, "thing"]]}]
+    assert run_tagger.fine_tune(trained, tmp_path, eval=spans, predict=[text])["eval_f1"] == 1
+    assert json.loads((tmp_path / "test_predictions.jsonl").read_text())["entities"] == [
+        {"text": "baker", "label": "who", "start": 4, "end": 9},
+        {"text": "wooden  boat", "label": "thing", "start": 23, "end": 35},
+    ]
+
+
 def test_other_tags_replace_the_head(trained, tmp_path, capsys):
     (tmp_path / "pos.conll").write_text("the DT\nbaker NN\nrepaired VB\nit PRP\n\n" * 2)
     flags = {"train_file": tmp_path / "pos.conll", "train_batch_size": 2}
@@ -140,7 +151,7 @@ def test_the_model_survives_both_ways_of_saving(trained, tmp_path):
         ("train", "a O\nb O\n", "nothing to learn"),
         ("eval", "a O\nb NN\n", "line 2: the model has the tags"),
         ("eval", "a\nb\n", "no column of tags"),
-        ("predict", "\n\n", "holds no words"),
+        ("predict", "\n\n", "is empty"),
     ],
 )
 def test_bad_input_is_refused_before_training(capsys, tmp_path, kind, text, message):

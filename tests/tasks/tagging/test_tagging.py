@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from helpers import MICRO, as_forward
 import tokenization
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
-from bertlib.tasks.tagging import conll, tag_labels, word_windows
+from bertlib.tables.table_files import Options
+from bertlib.tasks.tagging import columns, reading, tag_labels, word_windows
 
 CLEAN = "Zoë B-PER\n# O\n\n#tag O\n"
 FORMS = {
@@ -26,10 +28,14 @@ FORMS = {
 }
 
 
-def read(tmp_path, content, needs_tags=True, **columns):
-    path = tmp_path / "words.conll"
+def find_words(text):
+    return [match.span() for match in re.finditer(r"\w+|\S", text)]
+
+
+def read(tmp_path, content, needs_tags=True, name="words.conll", **columns):
+    path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return conll.read(path, needs_tags, **columns)
+    return reading.read(path, needs_tags, find_words, Options(), **columns)
 
 
 def contents(file):
@@ -60,16 +66,14 @@ def test_columns_follow_those_of_training(tmp_path):
     with pytest.raises(UserError, match="column 1 of 2. Give --word_column"):
         read(tmp_path, "O b NN\n", trained=trained)
     with pytest.raises(UserError, match="only numbers"):
-        read(tmp_path, "1 b\n", trained=conll.Columns(0, 1, 2))
+        read(tmp_path, "1 b\n", trained=columns.Columns(0, 1, 2))
 
 
-def test_conllu_needs_its_columns_named(tmp_path):
+def test_conllu_gives_forms_and_parts_of_speech(tmp_path):
     rows = ["1-2\tdel\t_\t_", "1\tde\tde\tADP", "2\tel\tel\tDET"]
     text = "# text = del\n" + "".join(row + "\t_" * 6 + "\n" for row in rows)
-    with pytest.raises(UserError, match="--word_column=1"):
-        read(tmp_path, text)
-    file = read(tmp_path, text, word_column=1, tag_column=3)
-    assert contents(file) == [(["de", "el"], ["ADP", "DET"])]
+    for flags in {}, {"word_column": 1}, {"word_column": 1, "tag_column": 3}:
+        assert contents(read(tmp_path, text, **flags)) == [(["de", "el"], ["ADP", "DET"])]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,14 @@ def test_conllu_needs_its_columns_named(tmp_path):
         ("a O\n", {"tag_column": 2}, "--tag_column is 2"),
         ("a O\n", {"word_column": 2}, "--word_column is 2"),
         ("a O\n", {"tag_column": 0}, "both word and tag"),
-        ("a,O\n", {}, "no column of tags"),
+        ("a\nb\n", {}, "no column of tags"),
+        ("1 a B O\n2 b O O\n", {}, "could hold the tags. Give --tag_column"),
+        ("a b\tO O\nc d\tO O\ne f\tO\n", {}, "line 3: the sentence has 2 word.*1 tag"),
+        ("text,label\nThis is a fine film,good\n", {}, "line 2: the sentence has 5 word"),
+        ("a/O " * 12 + "\nb/O c\n", {}, "line 2: the tag is empty"),
+        ('{"tokens": [["a"]], "tags": ["O"]}', {}, "line 1: a word or tag is a nested"),
+        ('{"text": "ab", "label": [[1, 3, "X"]]}', {}, "line 1: the span from 1 to 3"),
+        ('{"text": "ab", "label": [{"from": 1}]}', {}, "line 1: .*no spans that can be read"),
     ],
 )
 def test_a_doubtful_file_is_refused(tmp_path, text, columns, message):
@@ -92,8 +103,7 @@ def test_a_doubtful_file_is_refused(tmp_path, text, columns, message):
 
 def test_predictions_are_one_more_column(tmp_path):
     file = read(tmp_path, "-DOCSTART- O\r\n\r\na NN\r\nb VB \r\n\r\nc NN", needs_tags=False)
-    file.write_with(tmp_path / "out", [["B", "I"], ["O"]])
-    assert (tmp_path / "out").read_text() == "-DOCSTART- O\n\na NN B\nb VB I\n\nc NN O\n"
+    assert file.as_conll([["B", "I"], ["O"]]) == "-DOCSTART- O\n\na NN B\nb VB I\n\nc NN O\n"
     assert not tag_labels.can_be_scored(file, ["O", "B", "I"])
 
 

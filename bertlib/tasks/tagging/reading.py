@@ -1,0 +1,220 @@
+"""A tagger's file, in whatever form, as sentences of words and tags."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.evaluation.entities import Scheme
+from bertlib.io import files
+from bertlib.tables import list_cells, table_files
+from bertlib.tables.table import Table
+from bertlib.tasks.tagging import columns, conll, spans
+from bertlib.tasks.tagging.columns import Columns, Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Sentence:
+    words: list[str]
+    tags: list[str]  # empty in an untagged file
+    numbers: list[int]  # of each word's line or row
+    text: str | None = None  # if the words were found in one
+    offsets: Sequence[tuple[int, int]] = ()  # of the words in that text
+
+
+@dataclasses.dataclass(frozen=True)
+class TaggedFile:
+    table: Table
+    sentences: list[Sentence]
+    columns: Columns
+
+    @property
+    def path(self) -> str:
+        return self.table.path
+
+    def tag_places(self) -> dict[str, str]:
+        """Each tag in the file, with the place where it first occurs."""
+        places: dict[str, str] = {}
+        for sentence in self.sentences:
+            for tag, number in zip(sentence.tags, sentence.numbers, strict=False):
+                if tag not in places:
+                    places[tag] = self.table.place(number)
+        return places
+
+    def as_conll(self, predicted: Sequence[Sequence[str]]) -> str:
+        """A word a line, with its predicted tag last. A CoNLL file keeps all its lines."""
+        pairs, table = list(zip(self.sentences, predicted, strict=True)), self.table
+        if isinstance(table, conll.Conll) and self._has_a_word_a_row:
+            lines = list(table.lines)
+            for sentence, tags in pairs:
+                for number, tag in zip(sentence.numbers, tags, strict=True):
+                    lines[number - 1] += table.separator + tag
+        else:
+            lines = []
+            for sentence, tags in pairs:
+                rows = zip(*filter(None, (sentence.words, sentence.tags, tags)), strict=True)
+                lines += ["\t".join(" ".join(cell.split()) for cell in row) for row in rows] + [""]
+        return "".join(f"{line}\n" for line in lines)
+
+    def as_spans(self, predicted: Sequence[Sequence[str]], scheme: Scheme) -> str:
+        """JSON Lines with each text and its entities. Empty, if the file gave words and no text."""
+        lines = []
+        for sentence, tags in zip(self.sentences, predicted, strict=True):
+            if sentence.text is not None:
+                found = [
+                    spans.entity_in(sentence.text, sentence.offsets, entity)
+                    for entity in scheme.entities(tags)
+                ]
+                row = {"text": sentence.text, "entities": found}
+                lines.append(json.dumps(row, ensure_ascii=False) + "\n")
+        return "".join(lines)
+
+    @property
+    def _has_a_word_a_row(self) -> bool:
+        return all(len(set(each.numbers)) == len(each.numbers) for each in self.sentences)
+
+
+def read(
+    path: files.Path,
+    needs_tags: bool,
+    find_words: spans.WordFinder,
+    options: table_files.Options,
+    word_column: int | None = None,
+    tag_column: int | None = None,
+    trained: Columns | None = None,
+) -> TaggedFile:
+    """Columns count from 0. `find_words` cuts up raw text."""
+    open_text = functools.partial(
+        conll.open_text,
+        needs_tags=needs_tags,
+        has_columns=(word_column, tag_column) != (None, None),
+        trained_width=trained.width if trained else 0,
+    )
+    # Without a known header, the first row is looked at below.
+    options = dataclasses.replace(options, header=False)
+    table = table_files.open_table(os.fspath(path), options, columns.HINTS, open_text)
+    rows = _all_rows(table)
+    if not rows:
+        raise UserError(f"{path} holds no words. Give a file with a word on each line.")
+    chosen = columns.choose(table, rows, word_column, tag_column, trained, needs_tags)
+    sentences = list(_sentences(table, rows, chosen, needs_tags, find_words))
+    if not any(sentence.words for sentence in sentences):
+        raise UserError(f"{path} holds no words in column {chosen.word}. Check --word_column.")
+    file = TaggedFile(table, sentences, chosen)
+    if needs_tags and (place := file.tag_places().get("")):
+        raise UserError(f"{place}: the tag is empty. Add it.")
+    return file
+
+
+def _all_rows(table: Table) -> list[Row]:
+    table.warned |= {"empty cells", "blank"}  # here, such rows end sentences
+    rows = list(table.nested_rows(range(table.width)))
+    if isinstance(table, table_files.Delimited):
+        rows = [row for row in rows if any(row[1])]
+        if rows and not table.names:
+            first, later = rows[0][1], [cells for _, cells in rows[1:]]
+            styles = {columns.tag_style(cells[-1]) for cells in later}
+            is_odd = table.width > 1 and styles == {"marked"} != {columns.tag_style(first[-1])}
+            is_text = table.width == 1 and columns.heading(first[0]) in columns.WORDS
+            if is_odd or is_text or columns.is_header(first, later):
+                console.say(f"{table.place(rows[0][0])} is a header.")
+                table.names = rows.pop(0)[1]
+    return rows
+
+
+def _sentences(
+    table: Table, rows: list[Row], chosen: Columns, needs_tags: bool, find_words: spans.WordFinder
+) -> Iterator[Sentence]:
+    """A row may hold a word, a sentence's words, or a text."""
+    has_tags = chosen.tag < chosen.width
+    word_cells = _with_lists(table, rows, chosen.word)
+    tag_cells = _with_lists(table, rows, chosen.tag) if has_tags else [None] * len(rows)
+    if has_tags and spans.are_in(tag_cells):
+        yield from _from_texts(table, rows, tag_cells, chosen.word, find_words)
+        return
+
+    has_lists = any(isinstance(cell, list) for cell in word_cells + tag_cells)
+    pairs = list(map(_words_and_tags, word_cells, tag_cells))
+    several = [len(words) == len(tags) for words, tags in pairs if len(words) + len(tags) > 2]
+    is_tagged = 2 * sum(several) > len(several) and 4 * sum(several) >= len(rows)
+    is_long = 2 * sum(len(words) > (3 if needs_tags else 1) for words, _ in pairs) > len(rows)
+    name = columns.heading(table.names[chosen.word]) if table.names else "text"
+    is_text = name in columns.TEXTS and not any(isinstance(cell, list) for cell in word_cells)
+    if is_text and not (needs_tags or is_tagged) and (is_long or (table.names and not has_tags)):
+        yield from _from_texts(table, rows, [], chosen.word, find_words)
+    elif has_lists or is_tagged or is_long:
+        has_tags = needs_tags or all(len(words) == len(tags) for words, tags in pairs)
+        for (number, _), (words, tags) in zip(rows, pairs, strict=True):
+            if needs_tags and len(words) != len(tags):
+                raise UserError(
+                    f"{table.place(number)}: the sentence has {len(words)} word(s), but "
+                    f"{len(tags)} tag(s). Give each word one tag, or check --word_column and "
+                    "--tag_column."
+                )
+            words, tags = (_texts(items, table, number) for items in (words, tags * has_tags))
+            yield Sentence(words, tags, [number] * len(words))
+    else:
+        for block in columns.sentences(table, rows, chosen):
+            words, tags = (
+                _texts([cells[at] for _, cells in block if at < table.width], table, block[0][0])
+                for at in (chosen.word, chosen.tag)
+            )
+            yield Sentence(words, tags, [number for number, _ in block])
+
+
+def _with_lists(table: Table, rows: list[Row], column: int) -> list[Any]:
+    """A column's cells, parsed if they are printed lists. One word alone may look like one."""
+    cells = [row[column] for _, row in rows]
+    if 2 * sum(isinstance(cell, str) and cell.endswith(("]", ")")) for cell in cells) > len(cells):
+        for at, (number, _) in enumerate(rows):
+            items = list_cells.parse(str(cells[at]), table.place(number))
+            cells[at] = cells[at] if items is None else items
+    return cells
+
+
+def _words_and_tags(words: Any, tags: Any) -> tuple[list[Any], list[Any]]:
+    """Two cells, as they would be cut if they held a sentence."""
+    text = words if isinstance(words, str) else ""
+    if not isinstance(words, list):
+        words = re.findall(r"[^ \t\r\n]+", str(words or ""))
+    if not isinstance(tags, list):
+        cell = str(tags or "")
+        tags = cell.split()
+        if len(words) > 1 and len(words) == len(parts := re.findall(r"[^\s,;|]+", cell)):
+            tags = tags if len(tags) == len(words) and not tags[0].endswith((",", ";")) else parts
+    if len(words) == 1 and len(text) == len(tags):  # a tag for each character
+        words = list(text)
+    return words, tags
+
+
+def _texts(items: list[Any], table: Table, number: int) -> list[str]:
+    if any(isinstance(item, list | dict) for item in items):
+        raise UserError(
+            f"{table.place(number)}: a word or tag is a nested value. Give lists of strings, or "
+            "check --word_column and --tag_column."
+        )
+    return [(item or "").strip() for item in items]
+
+
+def _from_texts(
+    table: Table, rows: list[Row], annotations: list[Any], column: int, find_words: spans.WordFinder
+) -> Iterator[Sentence]:
+    if table.has("text") and not isinstance(rows[0][1][column], str):
+        column = table.find("text", "word_column")  # spans count its characters, not tokens
+    tagger = spans.Tagger()
+    for at, (number, cells) in enumerate(rows):
+        text, place = cells[column], table.place(number)
+        if isinstance(text, dict):  # Label Studio's "data"
+            text = text.get("text", next(iter(text.values())) if len(text) == 1 else None)
+        if not isinstance(text, str):
+            raise UserError(f"{place}: the row has no text. Add it, or check --word_column.")
+        offsets = find_words(text)
+        tags = tagger.tags(text, offsets, annotations[at], place) if annotations else []
+        words = [text[start:end] for start, end in offsets]
+        yield Sentence(words, tags, [number] * len(words), text, offsets)
+    tagger.report()
