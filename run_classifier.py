@@ -372,6 +372,8 @@ def _read_splits(
                 f"Read {len(examples)} {kind}{suffix} examples; {sequences.is_truncated.sum()} "
                 f"truncated to {length} tokens."
             )
+    if train := splits["train"].get(""):
+        train.show(splits["dev"].get(""), tokenizer)
     return splits
 
 

@@ -118,9 +118,6 @@ def open_table(
             f"{path}: {listed(table.names)} is taken as a header, though the training file had "
             "none. If it is a row, give --noheader."
         )
-    if not trained and table.names and (by_number or not request.texts or not request.labels):
-        label_part = f", and labels from {listed(names_at(label_at))}" if label_at else ""
-        console.say(f"{path}: texts come from {listed(names_at(text_at))}{label_part}.")
     return table, Columns(
         text_at, label_at, names_at(text_at), names_at(label_at), table.width, by_number
     )

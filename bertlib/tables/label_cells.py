@@ -178,16 +178,13 @@ def collect(
             f"labels, {remedy if is_multi else 'give --problem_type=multi_label'}."
         )
 
-    if len(labels) > 20 and 2 * len(labels) > counts.total():
-        message = (
+    if len(labels) > max(1000, counts.total() / 2):
+        raise UserError(
             f"{path} has {len(labels):,} different labels among {counts.total():,}, such as "
             f"{listed(labels[:3])}. Check --label_column; for scores, give "
             "--problem_type=regression."
         )
-        if len(labels) > 1000:
-            raise UserError(message)
-        console.warn(message)
-    elif all(map(is_number, labels)) and any("." in name or "," in name for name in labels):
+    if all(map(is_number, labels)) and any("." in name or "," in name for name in labels):
         console.warn(
             f"{path}: the labels are taken as classes, though some are fractions. "
             "For scores, give --problem_type=regression."

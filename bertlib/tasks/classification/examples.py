@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError, listed, quoted
-from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.features.sequences import Sequences
 from bertlib.tables.labelled_text import Row
+from bertlib.tasks import overview
 from bertlib.tasks.classification.sources import Source
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -23,10 +24,14 @@ class Examples:
         self._source = source
         self._label_ids = {label: index for index, label in enumerate(source.labels)}
         targets: list[Any] = []
+        self._longest = 0, ""  # a text's words, and its place
 
         def texts() -> Iterator[tuple[str, str | None]]:
             for row in rows:
                 targets.append(self._target(row))
+                for text in row.text_a, row.text_b or "":
+                    if len(text) > 2 * self._longest[0]:
+                        self._longest = max(self._longest, (len(text.split()), row.place))
                 yield row.text_a, row.text_b
 
         self.sequences = Sequences.from_texts(texts(), tokenizer, max_length)
@@ -60,6 +65,36 @@ class Examples:
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         dtype = np.float32 if self._source.problem_type == REGRESSION else np.int32
         return self.sequences.batch(rows) | {"label_ids": self.targets[rows].astype(dtype)}
+
+    def label_counts(self) -> dict[str, int]:
+        labels = self._source.labels
+        if self._source.problem_type == CLASSIFICATION:
+            return dict(zip(labels, np.bincount(self.targets, minlength=len(labels)), strict=True))
+        return dict(zip(labels, self.targets.sum(0), strict=True)) if labels else {}
+
+    def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
+        """Prints what was understood of this training split, and any sign of a misread file."""
+        source, counts, targets = self._source, self.label_counts(), self.targets
+        facts = [("Rows", f"{len(self):,}" + (f", and {len(dev):,} to evaluate on" if dev else ""))]
+        facts.append(("Columns", source.describe_columns()))
+        if counts:
+            facts.append(("Labels", overview.label_counts(counts)))
+        else:
+            facts.append(("Scores", f"{targets.min():g} to {targets.max():g}"))
+        share, length = self.sequences.is_truncated.mean(), self.sequences.max_length
+        facts.append(("Cut", f"{share:.1%} of the rows, to {length} tokens"))
+        for row, target in enumerate(targets[: overview.EXAMPLE_COUNT]):
+            ids = np.flatnonzero(target) if source.problem_type == MULTI_LABEL else [target]
+            label = listed([source.labels[at] for at in ids]) if counts else f"{target:g}"
+            tokens = overview.tokens(self.sequences, row, tokenizer)
+            facts.append(("Example", f"{tokens} -> {label or 'no label'}"))
+        overview.show(facts)
+        remedy = "Check --label_column; for scores, give --problem_type=regression."
+        overview.check_classes(counts, max(len(self), sum(counts.values())), "rows", remedy)
+        remedy = "If it is several rows, look for a stray quote, or give --quoting=none."
+        overview.check_length(*self._longest, "text", remedy)
+        if dev:
+            overview.check_coverage(dev.label_counts())
 
     def summary(self) -> str:
         """Tells one split from another, in the record of a run."""

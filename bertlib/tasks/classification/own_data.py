@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
-from bertlib.cli.settings import EncodingSettings, setting
+from bertlib.cli.settings import setting
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.tables import column_choice, delimited, label_cells, table_files
+from bertlib.tables import column_choice, label_cells, table_files
 from bertlib.tables.column_choice import Columns
 from bertlib.tables.labelled_text import Label, Row, tidy_label
 from bertlib.tables.table import Cell, Table
+from bertlib.tasks import overview
 
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -26,7 +27,7 @@ def _choice(help_text: str, *choices: str) -> Any:
     return setting(None, help_text, choices=choices, ignores_case=True)
 
 
-class TableSettings(EncodingSettings):
+class TableSettings(table_files.FormSettings):
     train_file: str | None = setting(
         None, "Your own table to train on: TSV, CSV, JSON, Parquet or Excel."
     )
@@ -50,11 +51,7 @@ class TableSettings(EncodingSettings):
         "Without --eval_file, the share of --train_file to hold out, drawn with --random_seed.",
         least=-math.inf,
     )
-    delimiter: str | None = setting(
-        None, "tab, comma, semicolon, pipe, one character, or none for a text a line."
-    )
     header: bool | None = setting(None, "Whether tables have a header, where they do not show it.")
-    quoting: str | None = _choice("Whether quotes enclose cells, or are plain text.", "csv", "none")
     label_case: str | None = _choice("Whether 'Yes' and 'yes' are one label.", "ignore", "keep")
     empty_labels: str | None = _choice("What to do with a row without a label.", "refuse", "skip")
     label_separator: str | None = setting(
@@ -80,18 +77,12 @@ class OwnData:
                 f"--problem_type is {self.problem_type}, but the model was trained for "
                 f"{self._stored['problem_type']}. Leave out the flag, or use a new --output_dir."
             )
-        self.metrics = metrics.KEYS[self.problem_type]
-        self.metric = self.metrics[0]
+        self.metrics: tuple[str, ...] = metrics.KEYS[self.problem_type]
         if settings.text_columns and len(settings.text_columns) > 2:
             raise UserError(
                 f"--text_columns names {listed(settings.text_columns)}. Give one column or two."
             )
-        self._options = table_files.Options(
-            settings.encoding,
-            _delimiter(settings.delimiter),
-            settings.header,
-            settings.quoting == "csv" if settings.quoting else None,
-        )
+        self._options = settings.table_options(settings.header)
         self._label_case = self._setting("label_case")
         self._eval_fraction = self._choose_eval_fraction()
         # A later command must hold out the same rows, whatever its own seed.
@@ -141,6 +132,12 @@ class OwnData:
                 if "split_rows" not in record:
                     record["split_rows"], record["split_checksum"] = self._fingerprint
         return record
+
+    def describe_columns(self) -> str:
+        columns = self._open("train")[1]
+        texts = overview.columns(columns.text_names or [""] * len(columns.texts), columns.texts)
+        labels = overview.columns(columns.label_names or [""] * len(columns.labels), columns.labels)
+        return f"texts from {texts}, labels from {labels}"
 
     def rows(self, kind: str) -> Iterator[Row]:
         """Streams the rows of "train", "dev" or "test", with labels spelt as in `labels`."""
@@ -337,14 +334,3 @@ def _text(cell: Cell, place: str) -> str:
         fault = "missing or null" if cell is None else "a list"
         raise UserError(f"{place}: the text is {fault}. Give a string, or check --text_columns.")
     return cell
-
-
-def _delimiter(flag: str | None) -> str | None:
-    if flag is None:
-        return None
-    delimiter = "\t" if flag == "\\t" else delimited.DELIMITERS.get(flag.lower(), flag)
-    if len(delimiter) != 1 or delimiter in '"\r':
-        raise UserError(
-            f"--delimiter is {flag!r}. Give one character, or {', '.join(delimited.DELIMITERS)}."
-        )
-    return delimiter

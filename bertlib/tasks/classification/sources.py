@@ -43,6 +43,9 @@ class Source:
         """What a later command needs, to read a table in the same way."""
         return None
 
+    def describe_columns(self) -> str:
+        return f"those of {self.name}"
+
 
 class _GlueSource(Source):
     def __init__(self, settings: SourceSettings, name: str) -> None:
@@ -61,21 +64,14 @@ class _GlueSource(Source):
         }
 
 
-class _TableSource(Source):
-    def __init__(
-        self, settings: SourceSettings, trained: ModelMetadata, earlier_task: str | None
-    ) -> None:
+class TableSource(own_data.OwnData, Source):
+    def __init__(self, settings: SourceSettings, trained: ModelMetadata, task: str | None) -> None:
         head = {k: v for k, v in trained.to_dict().items() if k in ("labels", "problem_type")}
-        self._data = own_data.OwnData(settings, trained.own_data or head, settings.random_seed)
-        self.name = earlier_task or OWN_TASK
-        self.labels, self.problem_type = self._data.labels, self._data.problem_type
-        self.metrics = tuple(self._data.metrics)
+        super().__init__(settings, trained.own_data or head, settings.random_seed)
+        self.name = task or OWN_TASK
 
     def splits(self, kind: str) -> dict[str, Iterable[Row]]:
-        return {"": self._data.rows(kind)}
-
-    def record(self) -> dict[str, Any]:
-        return self._data.record()
+        return {"": self.rows(kind)}
 
 
 class _ProcessorSource(Source):
@@ -156,7 +152,7 @@ def choose_source(settings: SourceSettings, choice: ModelChoice) -> Source:
     if has_tables:
         # Any finished classifier can be used on a table, whatever it was trained on.
         is_reused = not settings.do_train and trained.labels is not None
-        source = _TableSource(
+        source = TableSource(
             settings,
             trained if keeps_head else ModelMetadata(),
             earlier_task if is_reused else None,

@@ -84,7 +84,7 @@ def out(trained, tmp_path):
 
 def test_a_run_prints_a_few_lines_and_no_noise(trained):
     text = trained[1].stdout + trained[1].stderr
-    assert len(text.splitlines()) < 20
+    assert len(text.splitlines()) < 20 + 7  # with the overview of the data
     assert "examples/s" in text and "truncated" in text
     assert not any(noise in text for noise in ("WARNING", "I0000", "oneDNN", "cuda", "\r"))
 
