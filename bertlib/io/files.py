@@ -15,7 +15,7 @@ import shutil
 import socket
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self
 
 from bertlib.errors import UserError
@@ -45,13 +45,12 @@ def is_remote(path: Path) -> bool:
     return bool(re.match(r"[A-Za-z][\w+.-]+://", os.fspath(path)))
 
 
-@contextlib.contextmanager
-def _gfile() -> Iterator[Any]:
-    """tf.io.gfile, raising the same errors as local files do."""
+def _gfile(function: str | Callable, *arguments: Any) -> Any:
+    """Calls tf.io.gfile's function of this name, or a GFile's method, with local files' errors."""
     from bertlib.frameworks import tf
 
     try:
-        yield tf.io.gfile
+        return (function if callable(function) else getattr(tf.io.gfile, function))(*arguments)
     except tf.errors.NotFoundError as error:
         raise FileNotFoundError(error.message) from error
     except tf.errors.UnimplementedError as error:
@@ -67,42 +66,39 @@ def _gfile() -> Iterator[Any]:
 class _RemoteFile(io.RawIOBase):
     """A GFile as a standard stream, which gzip and the text decoders need."""
 
-    def __init__(self, path: str, mode: str) -> None:
-        self.name, self._mode = path, mode
-        with _gfile() as gfile:
-            self._file = gfile.GFile(path, mode)
-            if self.writable():
-                self._file.write(b"")  # a GFile creates nothing until it is written to
+    def __init__(self, path: Path, mode: str) -> None:
+        self.name, self._mode, self._file = os.fspath(path), mode, _gfile("GFile", path, mode)
+        if self.writable():
+            self.write(b"")  # a GFile creates nothing until it is written to
 
     def readable(self) -> bool:
         return self._mode == "rb"
 
-    def seekable(self) -> bool:
-        return self.readable()
+    seekable = readable
 
     def writable(self) -> bool:
         return not self.readable()
 
     def readinto(self, buffer: Any) -> int:
-        with _gfile():
-            data = self._file.read(len(buffer))
+        data = _gfile(self._file.read, len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def write(self, data: Any) -> int:
-        with _gfile():
-            self._file.write(bytes(data))
+        _gfile(self._file.write, bytes(data))
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        with _gfile():
-            self._file.seek(offset, whence)
-            return self._file.tell()
+        _gfile(self._file.seek, offset, whence)
+        return _gfile(self._file.tell)
 
     def close(self) -> None:
         super().close()
-        with _gfile():
-            self._file.close()
+        _gfile(self._file.close)
+
+
+def _open_to_write(path: Path, mode: str) -> io.BufferedWriter:
+    return io.BufferedWriter((_RemoteFile if is_remote(path) else io.FileIO)(path, mode), 1 << 20)
 
 
 def open_to_read(path: Path) -> io.BufferedReader:
@@ -113,14 +109,13 @@ def open_to_read(path: Path) -> io.BufferedReader:
     if not exists(path):
         raise UserError(f"{path} does not exist. Check the path.")
     if is_remote(path):
-        return io.BufferedReader(_RemoteFile(os.fspath(path), "rb"), 1 << 20)
+        return io.BufferedReader(_RemoteFile(path, "rb"), 1 << 20)
     return open(path, "rb")
 
 
 def open_to_append(path: Path) -> io.BufferedWriter:
     remove_link(path)
-    raw = _RemoteFile(os.fspath(path), "ab") if is_remote(path) else io.FileIO(path, "ab")
-    return io.BufferedWriter(raw)
+    return _open_to_write(path, "ab")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -129,57 +124,39 @@ def read_bytes(path: Path) -> bytes:
 
 
 def exists(path: Path) -> bool:
-    if not is_remote(path):
-        return isinstance(path, MemoryFile) or os.path.exists(path)
-    with _gfile() as gfile:
-        return gfile.exists(path)
+    is_there = _gfile("exists", path) if is_remote(path) else os.path.exists(path)
+    return is_there or isinstance(path, MemoryFile)
 
 
 def is_dir(path: Path) -> bool:
-    if not is_remote(path):
-        return os.path.isdir(path)
-    with _gfile() as gfile:
-        return gfile.isdir(path)
+    return _gfile("isdir", path) if is_remote(path) else os.path.isdir(path)
 
 
 def size_and_time(path: Path) -> tuple[int, int]:
     """A file's size in bytes, and when it last changed, in nanoseconds."""
-    if not is_remote(path):
-        status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
-    with _gfile() as gfile:
-        remote_status = gfile.stat(path)
-        return remote_status.length, remote_status.mtime_nsec
+    if is_remote(path):
+        return (status := _gfile("stat", path)).length, status.mtime_nsec
+    return (status := os.stat(path)).st_size, status.st_mtime_ns
 
 
 def list_dir(path: Path) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
-    if not is_dir(path or "."):
+    if not is_dir(path := path or "."):
         return []
-    if not is_remote(path):
-        return sorted(os.listdir(path or "."))
-    with _gfile() as gfile:
-        return sorted(name.rstrip("/") for name in gfile.listdir(path))
+    names = _gfile("listdir", path) if is_remote(path) else os.listdir(path)
+    return sorted(name.rstrip("/") for name in names)
 
 
 def make_dirs(path: Path) -> None:
     if exists(path) and not is_dir(path):
         raise UserError(f"{path} is a file, but a folder is needed there. Choose another path.")
-    if not is_remote(path):
-        os.makedirs(path or ".", exist_ok=True)
-        return
-    with _gfile() as gfile:
-        gfile.makedirs(path)
+    _gfile("makedirs", path) if is_remote(path) else os.makedirs(path or ".", exist_ok=True)
 
 
 def remove(path: Path) -> None:
     """Deletes a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        if not is_remote(path):
-            os.remove(path)
-            return
-        with _gfile() as gfile:
-            gfile.remove(path)
+        _gfile("remove", path) if is_remote(path) else os.remove(path)
 
 
 def remove_link(path: Path) -> None:
@@ -191,9 +168,7 @@ def remove_link(path: Path) -> None:
 def publish(temporary: Path, path: Path) -> None:
     """Gives a finished file its real name, in one step."""
     if is_remote(path):
-        with _gfile() as gfile:
-            gfile.rename(temporary, path, overwrite=True)
-        return
+        return _gfile("rename", temporary, path, True)
     with open(temporary, "rb+") as file:
         os.fsync(file.fileno())  # or a power cut could leave the name without the content
     os.replace(temporary, path)
@@ -251,8 +226,7 @@ def atomic_write(path: Path, *, follow_link: bool = False) -> Iterator[BinaryIO]
     make_dirs(os.path.dirname(path))
     temporary = temporary_name(path)
     try:
-        raw = _RemoteFile(temporary, "wb") if is_remote(path) else io.FileIO(temporary, "wb")
-        with io.BufferedWriter(raw, 1 << 20) as file:
+        with _open_to_write(temporary, "wb") as file:
             yield file
         publish(temporary, path)
     except OSError as error:
@@ -285,15 +259,11 @@ def expand_globs(patterns: str, flag: str) -> list[str]:
         if exists(pattern):
             matches = [pattern]
         elif is_remote(pattern):
-            with _gfile() as gfile:
-                matches = [m for m in gfile.glob(pattern) if not _is_hidden(m, pattern)]
+            matches = [m for m in _gfile("glob", pattern) if not _is_hidden(m, pattern)]
         else:
             matches = glob.glob(os.path.expanduser(pattern))
-        matches = [
-            match
-            for match in matches
-            if not is_dir(match) and not os.path.basename(match).startswith(TEMPORARY_PREFIX)
-        ]
+        matches = [m for m in matches if not os.path.basename(m).startswith(TEMPORARY_PREFIX)]
+        matches = [match for match in matches if not is_dir(match)]
         if not matches and is_dir(pattern):
             inside = os.path.join(pattern, "*")
             raise UserError(f"--{flag}: {pattern} is a folder. For its files, give '{inside}'.")

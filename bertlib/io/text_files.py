@@ -12,7 +12,7 @@ from typing import Any
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.io import files
+from bertlib.io import files, text_encoding
 
 MAX_LINE_LENGTH = 10_000_000  # characters
 # Bytes, once unpacked, of the files that are held in memory whole.
@@ -24,17 +24,6 @@ STANDARD_INPUT = "standard input"
 _BLOCK_SIZE = 1 << 20  # bytes
 _CHARACTERS_AT_ONCE = 1 << 16
 _MAX_GZIP_RATIO, _HARMLESS_SIZE = 200, 32 << 20  # real text packs 3 to 30 times
-_BOM = "\ufeff"
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_UNICODE = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet's workbook",
-    b"\xd0\xcf\x11\xe0\xa1\xb1": "an Excel or Word document",
-    b"PAR1\x15": "a Parquet file",
-    b"\xfd7zXZ\x00": "an xz archive",
-    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    **{b"BZh%d1AY&SY" % level: "a bzip2 archive" for level in range(1, 10)},
-}
 
 # Decoding never yields a lone surrogate, so one can stand for a bad byte until its line is known.
 _BAD_BYTE, _MARK_BAD_BYTES = "\udfff", "bertlib.mark_bad_bytes"
@@ -64,8 +53,8 @@ def read_lines(
                     if skip_bad_bytes and _BAD_BYTE in line and len(line) <= MAX_LINE_LENGTH:
                         bad_bytes += line.count(_BAD_BYTE)
                         first_bad_line = first_bad_line or number
-                    elif fault := _fault(path, number, line, encoding):
-                        raise fault
+                    elif error := _line_error(path, number, line, encoding):
+                        raise error
                 lines = [line.replace(_BAD_BYTE, "") for line in lines]
             lines_read += len(lines)
             yield from lines
@@ -77,14 +66,13 @@ def read_lines(
 
 
 def arriving_lines(encoding: str | None) -> Iterator[tuple[str | UserError, bool]]:
-    """Each line of standard input or its fault, and whether the next must be waited for."""
-    stream: Any = sys.stdin.buffer
-    with _decoded(stream.read1, STANDARD_INPUT, encoding, None) as text:
+    """Each line of standard input or its error, and whether the next must be waited for."""
+    with _opened(STANDARD_INPUT, encoding, None) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 2), ""), 1):
-            fault = _fault(STANDARD_INPUT, number, line.rstrip("\r\n"), encoding)
-            while fault and line and not line.endswith("\n"):  # the rest of an overlong line
+            error = _line_error(STANDARD_INPUT, number, line.rstrip("\r\n"), encoding)
+            while error and line and not line.endswith("\n"):  # the rest of an overlong line
                 line = text.readline(_CHARACTERS_AT_ONCE)
-            yield fault or line.rstrip("\r\n"), number == text.buffer.line_feeds
+            yield error or line.rstrip("\r\n"), number == text.buffer.line_feeds
 
 
 def read_text(path: files.Path, *, encoding: str | None = None, limit: int = MAX_DATA_SIZE) -> str:
@@ -123,7 +111,7 @@ def _undecodable(path: files.Path, number: int, line: str, encoding: str | None)
     )
 
 
-def _fault(path: files.Path, number: int, line: str, encoding: str | None) -> UserError | None:
+def _line_error(path: files.Path, number: int, line: str, encoding: str | None) -> UserError | None:
     if len(line) > MAX_LINE_LENGTH:
         return UserError(
             f"{path}, line {number}: the line is longer than the limit of {MAX_LINE_LENGTH:,} "
@@ -132,7 +120,7 @@ def _fault(path: files.Path, number: int, line: str, encoding: str | None) -> Us
     return _undecodable(path, number, line, encoding) if _BAD_BYTE in line else None
 
 
-class _Blocks(io.BufferedIOBase):
+class _PeekableStream(io.BufferedIOBase):
     """A stream whose first block can be looked at, though a pipe cannot be rewound."""
 
     def __init__(self, read: Callable[[int], bytes], check: Callable[[int], None]) -> None:
@@ -160,101 +148,45 @@ class _Blocks(io.BufferedIOBase):
     read = read1
 
 
-def _check_size(path: files.Path, limit: int | None, size: int, packed: int = 0) -> None:
-    if limit and size > limit:
-        raise UserError(
-            f"{path} {'unpacks to' if packed else 'holds'} more than {limit >> 20:,} MB, the limit "
-            "for such a file. Check that it is the right one."
-        )
-    if limit and packed and size > max(_HARMLESS_SIZE, _MAX_GZIP_RATIO * packed):
-        raise UserError(
-            f"{path} unpacks to more than {_MAX_GZIP_RATIO} times its size, the limit for gzip. "
-            "If it is the right file, unpack it first."
-        )
-
-
 @contextlib.contextmanager
 def _opened(
     path: files.Path, encoding: str | None, limit: int | None, is_table: bool = False
 ) -> Iterator[Any]:
-    with files.open_to_read(path) as file:
-        if limit and not isinstance(path, files.MemoryFile):
-            _check_size(path, limit, files.size_and_time(path)[0])
-        with _decoded(file.read, path, encoding, limit, is_table) as text:
-            yield text
+    """A file or standard input, unpacked and decoded."""
+    is_live = path is STANDARD_INPUT
 
+    def check(size: int, packed: int = 0) -> None:
+        if limit and size > limit:
+            raise UserError(
+                f"{path} {'unpacks to' if packed else 'holds'} more than {limit >> 20:,} MB, the "
+                "limit for such a file. Check that it is the right one."
+            )
+        if limit and packed and size > max(_HARMLESS_SIZE, _MAX_GZIP_RATIO * packed):
+            raise UserError(
+                f"{path} unpacks to more than {_MAX_GZIP_RATIO} times its size, the limit for "
+                "gzip. If it is the right file, unpack it first."
+            )
 
-@contextlib.contextmanager
-def _decoded(
-    read: Callable[[int], bytes],
-    path: files.Path,
-    encoding: str | None,
-    limit: int | None,
-    is_table: bool = False,
-) -> Iterator[Any]:
+    file: Any = None if is_live else files.open_to_read(path)
     try:
-        raw: Any = _Blocks(read, lambda size: _check_size(path, limit, size))
+        if limit and not isinstance(path, files.MemoryFile):
+            check(files.size_and_time(path)[0])
+        raw: Any = _PeekableStream(file.read if file else sys.stdin.buffer.read1, check)  # type: ignore
         stream = raw
         if raw.start.startswith(b"\x1f\x8b"):
             unpack = gzip.GzipFile(fileobj=raw, mode="rb").read
-            stream = _Blocks(unpack, lambda size: _check_size(path, limit, size, raw.tell()))
-        encoding = _choose_encoding(path, stream.start, encoding)
+            stream = _PeekableStream(unpack, lambda size: check(size, raw.tell()))
+        encoding = text_encoding.detect(path, stream.start, encoding, is_live)
         start = stream.start.decode(encoding, "replace")
         first_line, lf, _ = start.partition("\n")
         has_cr_ends = is_table and "\r" in first_line.rstrip("\r") if lf else "\r" in start
         text = io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES, None if has_cr_ends else "\n")
-        text.read(start.startswith(_BOM))
+        text.read(start.startswith(text_encoding.BOM))
         yield text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
             f"{path}: the gzip data is damaged or cut short ({error}). Copy the file again."
         ) from error
-
-
-def _choose_encoding(path: files.Path, start: bytes, requested: str | None) -> str:
-    """What the file shows itself to be wins, since one --encoding serves several files."""
-    for signature, kind in _NOT_TEXT.items():
-        if start.startswith(signature):
-            raise UserError(f"{path} is {kind}, not text. Unpack it, or save it as text or CSV.")
-    try:
-        b"a".decode(requested or "utf-8", _MARK_BAD_BYTES)
-    except (LookupError, UnicodeError) as error:
-        raise UserError(
-            f"--encoding={requested} is not a known text encoding. "
-            "Examples: utf-8, cp1252, latin-1, gbk, shift_jis."
-        ) from error
-    named = codecs.lookup(requested).name if requested else ""
-    marked = [encoding for encoding in _UNICODE if start.startswith(_BOM.encode(encoding))]
-    if path == STANDARD_INPUT and start.endswith(b"\n") and b"\0" not in start:
-        marked = [encoding for encoding in marked if encoding == "utf-8"]  # only a bad first line
-    if marked or named in _UNICODE:
-        return [*marked, named][0]
-    if b"\0" in start and (wide := _unmarked_wide_encoding(start[:65536])):
-        return wide
-    # The first line of standard input may be too short to tell.
-    if named and path != STANDARD_INPUT and not start.isascii() and _decode_start(start, "utf-8"):
-        if named != "utf-8-sig":
-            console.warn(f"{path} is valid UTF-8, and is read as that in spite of --encoding.")
-        return "utf-8"
-    if named in ("utf-16", "utf-32"):
-        return f"{named}-le" if b"\0" in start or not start.isascii() else "utf-8"
-    return named.removesuffix("-sig") or "utf-8"
-
-
-def _decode_start(start: bytes, encoding: str) -> str:
-    """The text, less a character that was cut in two; empty if the encoding does not fit."""
-    try:
-        return codecs.getincrementaldecoder(encoding)().decode(start)
-    except UnicodeError:
-        return ""
-
-
-def _unmarked_wide_encoding(start: bytes) -> str | None:
-    """UTF-16 and UTF-32 show in the zero bytes of their line ends and other ASCII characters."""
-    texts = {encoding: _decode_start(start, encoding) for encoding in _UNICODE[1:]}
-    in_ascii = {e: len(t.encode("ascii", "ignore")) * ("\0" not in t) for e, t in texts.items()}
-    text = texts[best := max(texts, key=in_ascii.__getitem__)]
-    # In UTF-8 with stray zero bytes, hardly any line end is next to one.
-    has_wide_ends = 4 * sum(map(text.count, "\r\n")) > sum(map(start.count, b"\r\n"))
-    fits = has_wide_ends or 2 * in_ascii[best] > len(text)
-    return best if fits and in_ascii[best] > 1 else None
+    finally:
+        if file:
+            file.close()
