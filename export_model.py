@@ -4,9 +4,10 @@ python export_model.py --init_checkpoint=mrpc --format=saved_model --output_dir=
 python export_model.py --init_checkpoint=mrpc --format=onnx --int8 --output_dir=mrpc-onnx
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
 from bertlib.export import destination, huggingface, onnx, saved_model
 from bertlib.export.source import Source, failed_check
+from bertlib.frameworks import tf
 from bertlib.nn import pretrained
 from bertlib.nn.head import NEXT_SENTENCE, POOLER  # noqa: F401  (released here)
 from bertlib.storage import model_folder, weights
@@ -152,6 +154,17 @@ def _description(source: Source, settings: Settings) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A GPU's TF32 keeps 10 bits of a factor, and so would fail the check of a sound export."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
 def _run(settings: Settings) -> None:
     _, format_name, output_dir = require(settings, "init_checkpoint", "format", "output_dir")
     if settings.int8 and settings.format != "onnx":
@@ -172,7 +185,7 @@ def _run(settings: Settings) -> None:
         "onnx": functools.partial(onnx.export, int8=settings.int8),
         "checkpoint": _write_checkpoint,
     }
-    with output.draft() as folder:
+    with output.draft() as folder, _without_tf32():
         verdict = writers[format_name](source, folder)
         destination.write_manifest(folder, _description(source, settings))
         megabytes = destination.size_of(folder) / 1e6

@@ -10,8 +10,14 @@ from bertlib import console
 from bertlib.cli.settings import BaseSettings, setting
 from bertlib.errors import UserError
 from bertlib.frameworks import tf, warn_of_unused_gpu
+from bertlib.io import files
 from bertlib.nn.head import Head
 from bertlib.nn.shapes import Shapes
+
+_LOST_WORKER = (
+    *(tf.errors.UnavailableError, tf.errors.DeadlineExceededError),
+    *(tf.errors.AbortedError, tf.errors.CancelledError),
+)
 
 
 class DeviceSettings(BaseSettings):
@@ -91,7 +97,7 @@ def connect(settings: DeviceSettings) -> Iterator[Cluster]:
             "try --precision=mixed_bfloat16 or --jit_compile; or lower --max_seq_length, "
             "--train_batch_size or --eval_batch_size."
         ) from error
-    except tf.errors.OpError as error:
+    except _LOST_WORKER as error:
         if cluster.workers == 1:
             raise
         raise UserError(
@@ -116,13 +122,15 @@ def _all_devices(settings: DeviceSettings) -> Cluster:
     if settings.use_tpu:
         return Cluster(_tpu_strategy(settings), "TPU")
     warn_of_unused_gpu()
-    device_type = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
+    device_type = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     if (workers := _worker_count()) > 1:
         console.say(f"Waiting for all {workers} workers in TF_CONFIG.")
-        return Cluster(tf.distribute.MultiWorkerMirroredStrategy(), device_type)
+        # Left to itself, TensorFlow takes its ring over gRPC for GPUs too.
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        kind = kinds.NCCL if device_type == "GPU" else kinds.AUTO
+        options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
+        return Cluster(tf.distribute.MultiWorkerMirroredStrategy(None, options), device_type)
     devices = [device.name for device in tf.config.list_logical_devices(device_type)]
-    if not devices:  # the program has hidden its GPUs
-        return Cluster(tf.distribute.get_strategy())
     if len(devices) == 1:
         return Cluster(tf.distribute.get_strategy(), device_type)
     reduction = tf.distribute.ReductionToOneDevice() if device_type == "CPU" else None
@@ -156,26 +164,34 @@ def _worker_count() -> int:
 
 
 def _tpu_strategy(settings: DeviceSettings) -> tf.distribute.Strategy:
+    name = settings.tpu_name or settings.master
+    _require_shared_output(settings, name)
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(
-            settings.tpu_name or settings.master,
-            zone=settings.tpu_zone,
-            project=settings.gcp_project,
+            name, zone=settings.tpu_zone, project=settings.gcp_project
         )
+        _require_shared_output(settings, resolver.master())
         tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
+    except UserError:
+        raise
     except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
         raise UserError(
-            f"The TPU cannot be reached: {error} Check --tpu_name, --tpu_zone and --gcp_project, "
-            "or leave out --use_tpu."
+            f"The TPU cannot be used: {error} TensorFlow 2.22's wheel has no TPU kernels, so a TPU "
+            "VM needs a build that has them. For a remote TPU, check --tpu_name, --tpu_zone and "
+            "--gcp_project. Or leave out --use_tpu."
         ) from error
     strategy = tf.distribute.TPUStrategy(resolver)
-    if (
-        "num_tpu_cores" in settings.given
-        and settings.num_tpu_cores != strategy.num_replicas_in_sync
-    ):
-        console.warn(
-            f"--num_tpu_cores is {settings.num_tpu_cores}, "
-            f"but all {strategy.num_replicas_in_sync} cores of the TPU are used."
-        )
+    asked, cores = settings.num_tpu_cores, strategy.num_replicas_in_sync
+    if "num_tpu_cores" in settings.given and asked != cores:
+        console.warn(f"--num_tpu_cores is {asked}, but all {cores} cores of the TPU are used.")
     return strategy
+
+
+def _require_shared_output(settings: DeviceSettings, address: str | None) -> None:
+    folder = settings.values().get("output_dir")
+    if str(address).startswith("grpc://") and folder and not files.is_remote(folder):
+        raise UserError(
+            f"The TPU at {address} writes the checkpoints itself, and cannot reach the local "
+            f"--output_dir={folder}. Give a folder in a bucket (gs://...)."
+        )

@@ -92,12 +92,37 @@ class NoLog(contextlib.nullcontext):
     def flush(self) -> None: ...
 
 
+class _Summaries:
+    """TensorBoard's scalars. They wait here, since a writer flushes each time that it is used."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._writer: tf.summary.SummaryWriter | None = None
+        self._pending: list[tuple[int, str, float]] = []
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        self._pending += [(step, name, value) for name, value in values.items()]
+
+    def flush(self, close: bool = False) -> None:
+        scalars, self._pending = self._pending, []
+        # A full disk is reported by the log or the checkpoint, in better words.
+        with contextlib.suppress(tf.errors.OpError):
+            if scalars:
+                self._writer = self._writer or tf.summary.create_file_writer(self._folder, 2**30)
+                with self._writer.as_default():
+                    for step, name, value in scalars:
+                        tf.summary.scalar(name, value, step)
+            if close and self._writer:
+                self._writer.close()
+
+
 class RunLog(contextlib.AbstractContextManager):
     def __init__(self, folder: str, first_step: int, last_step: int, batch_size: int) -> None:
-        self._folder, self._last_step = folder, last_step
+        self._last_step = last_step
         self._train_log = _JsonLines(os.path.join(folder, TRAIN_LOG_NAME), first_step)
         self._eval_log = _JsonLines(os.path.join(folder, EVAL_LOG_NAME), first_step)
-        self._writers: dict[str, tf.summary.SummaryWriter] = {}
+        self._eval_folder = eval_folder = os.path.join(folder, "eval")
+        self._train_summaries, self._eval_summaries = _Summaries(folder), _Summaries(eval_folder)
         self._progress = Progress(first_step, last_step, batch_size)
         self._flush_seconds = _REMOTE_FLUSH_SECONDS if files.is_remote(folder) else _FLUSH_SECONDS
         self._flushed_at = 0.0
@@ -105,7 +130,7 @@ class RunLog(contextlib.AbstractContextManager):
     def add_step(self, step: int, values: Mapping[str, float]) -> None:
         self._train_log.add(step, values)
         if step == 1 or step % _SUMMARY_STEPS == 0 or step == self._last_step:
-            self._summarize(self._folder, step, values)
+            self._train_summaries.add(step, values)
         self._progress.update(step, values["loss"], values["learning_rate"])
         if time.monotonic() - self._flushed_at > self._flush_seconds:
             self.flush()
@@ -114,32 +139,18 @@ class RunLog(contextlib.AbstractContextManager):
         results = {key: float(value) for key, value in results.items() if key != "global_step"}
         # JSON has no NaN, which is what the correlation of constant predictions is.
         self._eval_log.add(step, {k: v if v == v else None for k, v in results.items()})
-        self._summarize(os.path.join(self._folder, "eval"), step, results)
+        files.remove_link(self._eval_folder)
+        self._eval_summaries.add(step, results)
         figures = ", ".join(f"{key} {value:.4f}" for key, value in sorted(results.items()))
         console.say(f"Evaluation at step {step}: {figures}")
 
-    def _summarize(self, folder: str, step: int, values: Mapping[str, float]) -> None:
-        # A full disk is reported by the log or the checkpoint, in better words.
-        with contextlib.suppress(tf.errors.OpError):
-            if folder not in self._writers:
-                if folder != self._folder:
-                    files.remove_link(folder)
-                self._writers[folder] = tf.summary.create_file_writer(folder)
-            with self._writers[folder].as_default(step):
-                for name, value in values.items():
-                    tf.summary.scalar(name, value)
-
-    def flush(self) -> None:
+    def flush(self, close: bool = False) -> None:
         self._train_log.flush()
         self._eval_log.flush()
-        for writer in self._writers.values():
-            with contextlib.suppress(tf.errors.OpError):
-                writer.flush()
+        self._train_summaries.flush(close)
+        self._eval_summaries.flush(close)
         self._flushed_at = time.monotonic()
 
     def __exit__(self, *exception: object) -> None:
         self._progress.close()
-        self.flush()
-        for writer in self._writers.values():
-            with contextlib.suppress(tf.errors.OpError):
-                writer.close()
+        self.flush(close=True)

@@ -14,6 +14,8 @@ from training_helpers import tensors
 
 import export_model
 import run_classifier
+from bertlib.export.source import Source
+from bertlib.frameworks import tf
 from bertlib.storage import huggingface, weights
 
 
@@ -158,3 +160,10 @@ def test_what_transformers_cannot_represent(model, tmp_path, refused):
     assert "one class" in refused(**flags, vocab_file=MICRO / "vocab.txt")
     (tmp_path / "few.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\na\n")
     assert "lacks [MASK]" in refused(**flags, vocab_file=tmp_path / "few.txt")
+
+
+def test_the_check_runs_without_tf32(model, tmp_path, monkeypatch):
+    has_tf32, run, seen = tf.config.experimental.tensor_float_32_execution_enabled, Source.run, []
+    monkeypatch.setattr(Source, "run", lambda *a: seen.append(has_tf32()) or run(*a))
+    export(model, "checkpoint", tmp_path / "out")
+    assert set(seen) == {False} and has_tf32()

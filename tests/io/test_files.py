@@ -12,6 +12,7 @@ import pytest
 from helpers import ROOT
 
 from bertlib.errors import UserError
+from bertlib.frameworks import tf
 from bertlib.io import files, lock, output_files, tfrecords
 from bertlib.training import record_order, run_log
 
@@ -57,6 +58,18 @@ def test_logs_and_summaries_stay_inside_their_folder(tmp_path):
     assert {path.name: path.read_text() for path in elsewhere.iterdir()} == {"precious": "mine\n"}
     assert (out / "eval_log.jsonl").read_text() == '{"step": 1, "loss": 0.25}\n'
     assert names_in(out / "eval")[0].startswith("events")
+
+
+def test_summaries_wait_for_the_logs_own_flush(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_log, "_FLUSH_SECONDS", float("inf"))
+
+    with run_log.RunLog(str(tmp_path), 0, 200, 8) as log:
+        for step in range(1, 201):
+            log.add_step(step, {"loss": 0.5, "learning_rate": 0.1})
+        assert names_in(tmp_path) == []
+    with tfrecords.Reader(next(tmp_path.glob("events*"))) as reader:
+        steps = [tf.compat.v1.Event.FromString(event).step for event in reader]
+    assert steps[1:] == sorted([1, *range(10, 201, 10)] * 2)  # the first names the format
 
 
 def test_an_output_that_the_user_names_may_be_a_link_or_a_pipe(tmp_path):

@@ -23,7 +23,9 @@ from training_helpers import (
 )
 
 import run_pretraining
+from bertlib.errors import UserError
 from bertlib.frameworks import tf
+from bertlib.training import devices
 
 OPTIONS = {"dynamic_masking": True, "do_eval": True, "eval_batch_size": 5, "max_eval_steps": 3}
 TWO_DEVICES = """
@@ -169,3 +171,47 @@ def test_the_tpu_flags_reach_the_resolver(alone, tmp_path):
     for step in (connect, initialize, strategy):
         step.assert_called_once_with(resolver.return_value)
     assert_same_run(tmp_path / "out", alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "address", "words"),
+    [
+        ("grpc://127.0.0.1:1", "", "cannot reach the local --output_dir"),
+        ("name", "grpc://127.0.0.1:1", "cannot reach the local --output_dir"),
+        ("local", "", "has no TPU kernels"),
+    ],
+)
+def test_a_tpu_that_cannot_work_is_refused_at_the_start(tmp_path, capsys, name, address, words):
+    with (
+        mock.patch.object(tf.distribute.cluster_resolver, "TPUClusterResolver") as resolver,
+        mock.patch.object(tf.config, "experimental_connect_to_cluster"),
+        mock.patch.object(tf.tpu.experimental, "initialize_tpu_system") as initialize,
+    ):
+        resolver.return_value.master.return_value = address
+        initialize.side_effect = tf.errors.NotFoundError(None, None, "No kernel.")
+        flags = pretraining_flags(tmp_path, use_tpu=True, tpu_name=name)
+        assert words in refusal(capsys, run_pretraining, **flags)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def two_mock_workers(monkeypatch):
+    monkeypatch.setattr(devices, "_worker_count", lambda: 2)
+    monkeypatch.setattr(devices, "Cluster", lambda *_: mock.Mock(workers=2))
+    with mock.patch.object(tf.distribute, "MultiWorkerMirroredStrategy") as strategy:
+        yield strategy
+
+
+@pytest.mark.parametrize(("gpus", "kind"), [([], "AUTO"), (["GPU:0"], "NCCL")])
+def test_workers_with_gpus_use_nccl(two_mock_workers, monkeypatch, gpus, kind):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: gpus)
+    with devices.connect(devices.DeviceSettings()):
+        assert two_mock_workers.call_args.args[1].implementation.name == kind
+
+
+def test_an_ops_own_error_is_no_lost_connection(two_mock_workers):
+    settings = devices.DeviceSettings()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Matrix"), devices.connect(settings):
+        tf.matmul(tf.ones([2, 3]), tf.ones([2, 3]))
+    with pytest.raises(UserError, match="another worker"), devices.connect(settings):
+        raise tf.errors.UnavailableError(None, None, "Socket closed")
