@@ -186,4 +186,4 @@ def heads_of(found: FoundModel) -> list[Any]:
     """
     classes = found.read(lambda stored: [c for c in MODEL_CLASSES.values() if c.is_in(stored)])
     rank = {"pretraining": 1, found.metadata.head: -1}
-    return sorted(classes, key=lambda model_class: rank.get(model_class.HEAD.name, 0))
+    return sorted(classes, key=lambda cls: (rank.get(cls.HEAD.name, 0), cls.HEAD.name))
