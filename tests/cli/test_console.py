@@ -70,3 +70,12 @@ def test_a_gpu_that_goes_unused_is_named(monkeypatch, capsys, has_driver, visibl
     monkeypatch.setattr(frameworks.tf.config, "list_physical_devices", lambda _: gpus)
     frameworks.warn_of_unused_gpu.__wrapped__()
     assert ('pip install ".[cuda]"' in capsys.readouterr().err) == warns
+
+
+def test_a_users_own_module_that_hides_ours_is_named(tmp_path):
+    (tmp_path / "tokenization.py").write_text("")
+    arguments = [sys.executable, "-m", "create_pretraining_data"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert f"The tokenization.py in {tmp_path} hides" in done.stderr
