@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -9,11 +11,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import EXPECTED, MICRO, refusal, run
+from helpers import EXPECTED, MICRO, ROOT, refusal, run
 
+import export_model
 import extract_features
 import modeling
 import run_classifier
+import run_inference
 import run_pretraining
 import run_squad
 import run_tagger
@@ -197,6 +201,35 @@ def test_a_saved_model_as_init_checkpoint(unpacked, tmp_path):
     assert find_model(output).metadata.do_lower_case is False
 
 
+@pytest.mark.parametrize("name", ["hub_exact_gelu", "preset_classifier"])
+def test_an_archive_of_each_format_predicts_and_exports(unpacked, tmp_path, name):
+    inputs, expected = recorded(folder := unpacked(name))
+    packed, output = FILES / f"{name}.tar.xz", tmp_path / "export"
+    run(export_model, init_checkpoint=packed, format="checkpoint", output_dir=output)
+    if "classifier" not in expected:
+        return assert_encodes(output, folder)
+    model = run_classifier.BertClassifier.from_pretrained(output)
+    assert_close(model(inputs), expected["classifier"])
+    (result,) = run_inference.Predictor(packed).classify(["dogs"])
+    probabilities = tf.nn.softmax(model({"input_ids": [[2, 7, 11, 3]]})[0]).numpy()
+    assert_close(list(result["probabilities"].values()), probabilities)
+
+
+def test_finding_a_model_needs_no_tensorflow(unpacked, tmp_path):
+    names = (
+        MICRO,
+        unpacked("h5_tagger"),
+        unpacked("preset_backbone"),
+        zipped(tmp_path / "a.zip", ""),
+    )
+    program = (
+        "import sys; from bertlib.storage.model_finder import find_model\n"
+        "for found in map(find_model, sys.argv[1:]): found.config(), found.casing()\n"
+        "assert not {'tensorflow', 'keras'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program, *names], cwd=ROOT, check=True)
+
+
 def test_a_config_with_other_heads_is_refused(unpacked, tmp_path, capsys):
     folder = unpacked("garden_23")
     edit_json(folder / "bert_config.json", lambda config: config.update(num_attention_heads=2))
@@ -309,6 +342,26 @@ def test_a_release_in_its_zip(tmp_path, name, inner):
 def test_a_saved_model_in_its_tar_gz(unpacked, tmp_path):
     folder = unpacked("hub_23")
     assert_encodes(shutil.make_archive(tmp_path / "3", "gztar", folder), folder)
+
+
+def test_an_archive_is_not_overwritten(tmp_path, capsys):
+    path = zipped(tmp_path / "model.zip", "")
+    flags = {"init_checkpoint": path, "input_file": MICRO / "vocab.txt", "output_file": path}
+    assert "is also an input" in refusal(capsys, extract_features, **flags)
+
+
+def test_nothing_leaves_an_archives_folder(tmp_path, monkeypatch):
+    (scratch := tmp_path / "a" / "b").mkdir(parents=True)
+    monkeypatch.setattr(archive, "scratch_folder", lambda: str(scratch))
+    with tarfile.open(tmp_path / "up.tar", "w") as packed:
+        packed.add(MICRO / "vocab.txt", "first.txt")
+        packed.add(MICRO / "vocab.txt", "../../left.txt")
+    with pytest.raises(UserError, match="outside the destination"):
+        find_model(tmp_path / "up.tar")
+    assert not list((tmp_path / "a").iterdir())
+    found = find_model(zipped(tmp_path / "...zip", "../../"))
+    assert list((tmp_path / "a").iterdir()) == [scratch]
+    assert Path(found.folder).resolve() == scratch
 
 
 def test_archives_that_are_refused(tmp_path, monkeypatch):
