@@ -153,6 +153,7 @@ def test_tensorflows_formats_come_from_the_hub_too(hub, tmp_path, name):
         packed.extractall(tmp_path, filter="data")
     hub.models["bert"] = {"main": tmp_path / "model"}
     fetched, local = find_model("us/bert"), find_model(tmp_path / "model")
+    local.metadata.base_model = "us/bert"
     assert (fetched.config(), fetched.metadata) == (local.config(), local.metadata)
     assert fetched.read(lambda stored: stored.shapes) == local.read(lambda stored: stored.shapes)
     assert fetched.vocab_file

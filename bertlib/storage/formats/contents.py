@@ -39,7 +39,7 @@ class Description:
 def scratch_folder() -> str:
     """A folder that lasts until this process ends, and not just until a forked child does."""
     folder, owner = tempfile.mkdtemp(), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder
 
 
@@ -97,5 +97,6 @@ def require_bert(tensors: Tensors, strangers: list[str], place: str, format_name
 def unreadable(place: str, format_name: str, cause: str) -> UserError:
     return UserError(
         f"{place} is {format_name} that cannot be run faithfully: {cause}. "
-        "Choose a plain BERT encoder, as its own library saves it."
+        "Choose a plain BERT encoder, as its own library saves it. For an export, give the "
+        "model that it was made from."
     )
