@@ -215,6 +215,7 @@ def _run(settings: Settings) -> dict[str, float]:
         tokenizer, jobs = folder.tokenizer(tokenization.FullTokenizer), {}
         if settings.do_train:
             _, pairs = _read_pairs(settings, "train", tokenizer)
+            pairs.show(tokenizer)
             folder.metadata.train_data = pairs.summary()
         if settings.needs_dev_data:
             dev_source, dev = _read_pairs(settings, "eval", tokenizer)

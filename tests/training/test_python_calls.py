@@ -74,18 +74,36 @@ def test_tagging_from_a_dataset_and_a_data_frame():
     assert_like_the_script("tagger", metrics)
 
 
-def test_squad():
+def as_dataset(rows):
+    """A list or a DataFrame must give training the very lines that the Dataset gives."""
+    import datasets
+
+    dataset = datasets.Dataset.from_list(rows)
+    for data in rows, pd.DataFrame(rows), dataset, dataset.to_pandas():
+        assert rows_in(data) == rows
+    return dataset
+
+
+def test_squad_from_rows(capsys):
+    rows = []
+    for e in run_squad.read_squad_examples("data/squad.json", False):
+        given = {"text": [a.text for a in e.answers], "answer_start": [a.start for a in e.answers]}
+        rows.append({"context": e.context, "question": e.question_text, "answers": given})
     settings = settings_of("squad", "train_file", "eval_file")
-    metrics = run_squad.fine_tune(train="data/squad.json", eval="data/squad.json", **settings)
+    metrics = run_squad.fine_tune(train=as_dataset(rows), eval="data/squad.json", **settings)
     assert_like_the_script("squad", metrics)
 
 
-def test_translation_from_rows_and_from_a_pair_of_files():
+def test_translation_from_rows_and_from_a_pair_of_files(capsys):
     paths = "data/source.txt", "data/target.txt"
-    frame = pd.DataFrame({path[5:-4]: list(text_files.read_lines(path)) for path in paths})
-    files = (f"{kind}_{side}_file" for kind in ("train", "eval") for side in frame)
-    metrics = run_translation.train(train=frame, eval=paths, **settings_of("translation", *files))
+    pairs = zip(*map(text_files.read_lines, paths), strict=True)
+    rows = [{"source": source, "target": target} for source, target in pairs]
+    files = (f"{kind}_{side}_file" for kind in ("train", "eval") for side in rows[0])
+    settings = settings_of("translation", *files)
+    metrics = run_translation.train(train=as_dataset(rows), eval=paths, **settings)
     assert_like_the_script("translation", metrics)
+    shown = capsys.readouterr().err
+    assert "8 pairs, of 9.0 and 7.0 pieces" in shown and "##s old -> a old d ##o ##g\n" in shown
 
 
 def test_pretraining_raises_on_a_signal_and_goes_on(monkeypatch):

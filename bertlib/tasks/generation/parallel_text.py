@@ -5,7 +5,7 @@ import itertools
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from bertlib.io import text_files
 from bertlib.io.files import MemoryFile
 from bertlib.tables import table_files
 from bertlib.tables.sniffing import Hints
+from bertlib.tasks import overview
 from bertlib.tokenizer.interface import Tokenizer
 
 MAX_PIECES = 1024  # in a line to translate; attention's cost grows with the square
@@ -121,6 +122,18 @@ class Pairs:
 
     def __len__(self) -> int:
         return len(self._lines)
+
+    def show(self, tokenizer: Tokenizer) -> None:
+        sides: Any = self._source, self._target
+        means = " and ".join(f"{side.lengths[self._lines].mean():.1f}" for side in sides)
+        facts = [
+            ("rows", f"{len(self):,} pairs, of {means} pieces on average"),
+            ("cut", f"none; {1 - len(self) / len(self._source):.1%} of the lines are left out"),
+        ]
+        for line in self._lines[0], self._lines[-1]:  # files that drift apart do so by the end
+            texts = (overview.tokens(side, line, tokenizer) for side in sides)
+            facts.append(("example", " -> ".join(texts)))
+        overview.show(facts)
 
     def summary(self) -> str:
         checksum = zlib.crc32(self._target.ids.data, zlib.crc32(self._source.ids.data))

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertlib import console
 from bertlib.errors import UserError
 from bertlib.features import windows
 from bertlib.features.sequences import Sequences
+from bertlib.tasks import overview
 from bertlib.tasks.squad.reading import SquadExample, single_spaced
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -92,6 +94,32 @@ class QuestionWindows:
         features = {"unique_ids": (FIRST_UNIQUE_ID + rows).astype(np.int32)}
         targets = zip(TARGETS, self._targets[rows].T, strict=True) if self.is_training else ()
         return features | self.sequences.batch(rows) | dict(targets)
+
+    def show(self, tokenizer: Tokenizer) -> None:
+        """Prints what training will see. An example is the first window that holds an answer."""
+        count, starts = len(self.examples), self._targets[:, 0]
+        impossible = sum(bool(example.is_impossible) for example in self.examples)
+        shown = {self.rows[row].example_index: row for row in np.flatnonzero(starts)[::-1]}
+        passages = len({example.context for example in self.examples})
+        facts = [
+            ("rows", f"{count:,} questions on {passages:,} passages, in {len(self):,} windows"),
+            ("answers", f"{count - impossible:,} questions have one, and {impossible:,} none"),
+            ("cut", f"{self.truncated_questions / count:.1%} of the questions"),
+        ]
+        for index in sorted(shown)[: overview.EXAMPLE_COUNT]:
+            first, last, _ = self._targets[row := shown[index]]
+            answer = tokenizer.convert_ids_to_tokens(self.sequences[row][first : last + 1])
+            tokens = overview.tokens(self.sequences, row, tokenizer)
+            facts.append(("example", f"{tokens} -> {' '.join(answer)}"))
+        overview.show(facts)
+        if lost := count - impossible - len(shown):
+            console.warn(
+                f"{lost:,} of {count:,} answers lie whole in no window, and train as no answer. "
+                "Raise --max_seq_length, or lower --doc_stride."
+            )
+        longest = max(self.examples, key=lambda example: len(example.question_text))
+        words, remedy = len(longest.question_text.split()), "Is it the context, by mistake?"
+        overview.check_length(words, f"The id {longest.qas_id!r}", "question", remedy)
 
     def summary(self) -> str:
         """Tells one set of questions from another, in the record of a run."""

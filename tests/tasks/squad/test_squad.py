@@ -181,6 +181,22 @@ def test_of_an_answer_that_a_word_repeats_the_one_at_the_offset_counts(
     assert first == 2 + len(TOKENIZER.tokenize(before))
 
 
+def test_the_overview_shows_targets_and_warns_of_lost_answers(capsys):
+    examples = [
+        SquadExample("a", "the", "the baker", (GivenAnswer("baker", 4),)),
+        SquadExample("b", "the", "the baker", is_impossible=True),
+        SquadExample("c", "the " * 2000, "the " * 9, (GivenAnswer("the " * 8, 0),)),
+    ]
+    QuestionWindows(examples, TOKENIZER, 12, 5, 4, True).show(TOKENIZER)
+    shown, baker = capsys.readouterr().err, " ".join(TOKENIZER.tokenize("baker"))
+    for fact in (
+        *("3 questions on 2 passages, in 4 windows", "2 questions have one, and 1 none", "33.3%"),
+        f"[CLS] the [SEP] the {baker} [SEP] -> {baker}\n",
+        *("1 of 3 answers lie whole in no window", "'c': this question has 2,000 words"),
+    ):
+        assert fact in shown
+
+
 def test_each_token_belongs_to_exactly_one_window():
     rng = random.Random(0)
     for _ in range(300):
