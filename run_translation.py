@@ -174,8 +174,8 @@ def _prepare(settings: Settings, source: EncodedLines, reference_file: str | Non
     if reference_file is None:
         return _ToTranslate(source, None)
     references = list(text_files.read_lines(reference_file, encoding=settings.encoding))
-    parallel_text.require_parallel(source.name, len(source), reference_file, len(references))
-    return _ToTranslate(source, references)
+    count = parallel_text.shared_lines(source, reference_file, [len(r.strip()) for r in references])
+    return _ToTranslate(source, references[:count])
 
 
 def evaluate(forward: Forward, pairs: Pairs) -> dict[str, float]:
@@ -244,7 +244,9 @@ def _run(settings: Settings) -> dict[str, float]:
             results_name, name = _OUTPUTS.predict if suffix else _OUTPUTS.eval
             texts, results = translator.translate_encoded(source), {} if suffix else dev_results
             if references is not None and bleu.is_available():
-                results |= bleu.scores(texts, references, settings.bleu_tokenizer)
+                results |= bleu.scores(
+                    texts[: len(references)], references, settings.bleu_tokenizer
+                )
             if results:
                 trainer.report(results, suffix, name)
             else:

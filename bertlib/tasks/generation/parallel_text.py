@@ -82,12 +82,15 @@ def read(path: str, tokenizer: Tokenizer, encoding: str | None) -> EncodedLines:
     return lines
 
 
-def require_parallel(source: str, source_lines: int, target: str, target_lines: int) -> None:
-    if source_lines != target_lines:
+def shared_lines(source: EncodedLines, target: str, target_lengths: Any) -> int:
+    """How many lines both files have. Either may go on with blank ones."""
+    count = min(len(source), len(target_lengths))
+    if any(source.lengths[count:]) or any(target_lengths[count:]):
         raise UserError(
-            f"{source} has {source_lines} lines, but {target} has {target_lines}. Each "
+            f"{source.name} has {len(source)} lines, but {target} has {len(target_lengths)}. Each "
             "line of one must translate the same line of the other. Blank lines count too."
         )
+    return count
 
 
 class Pairs:
@@ -96,11 +99,11 @@ class Pairs:
     def __init__(
         self, source: EncodedLines, target: EncodedLines, tokenizer: Tokenizer, max_length: int
     ) -> None:
-        require_parallel(source.name, len(source), target.name, len(target))
+        count = shared_lines(source, target.name, target.lengths)
         self._source, self._target, self._width = source, target, max_length
         self._start_id, self._end_id = map(tokenizer.special_id, ("cls", "sep"))
-        lengths = np.maximum(source.lengths, target.lengths) + 1
-        is_blank = (source.lengths == 0) | (target.lengths == 0)
+        both = np.stack([source.lengths[:count], target.lengths[:count]])
+        lengths, is_blank = both.max(axis=0) + 1, both.min(axis=0) == 0
         self._lines = np.flatnonzero(~is_blank & (lengths <= max_length))
         self.lengths = lengths[self._lines]
         self.target_tokens = int(target.lengths[self._lines].sum()) + len(self)

@@ -149,7 +149,7 @@ def _check_trainable(example: SquadExample, place: str, allows_negative: bool) -
             '--version_2_with_negative and mark it with "is_impossible": true or empty lists.'
         )
     if not example.is_impossible and example.answers[0].start is None:
-        raise UserError(f'{place}.answers[0]: "answer_start" is missing. Training needs it.')
+        raise UserError(f'{place}, answers[0]: "answer_start" is missing. Training needs it.')
 
 
 def _with_usable_answers(examples: list[SquadExample], path: files.Path) -> list[SquadExample]:
@@ -238,7 +238,7 @@ def _entries(place: str, value: Any, joint: str = ", ") -> Iterator[tuple[str, A
 def _answers(entry: dict[str, Any], place: str) -> Iterator[GivenAnswer]:
     given = entry.get("answers")
     if isinstance(given, dict):  # a list of texts and one of offsets, or a single answer
-        texts = _as_list(_field(given, "text", object, f"{place}.answers"))
+        texts = _as_list(_field(given, "text", object, f"{place}, answers"))
         starts = _as_list(given.get("answer_start")) or [None] * len(texts)
         if len(texts) != len(starts) and texts:
             raise _misshapen(place, '"text" and "answer_start" are lists of different lengths')
@@ -247,7 +247,7 @@ def _answers(entry: dict[str, Any], place: str) -> Iterator[GivenAnswer]:
         _field(entry, "answers", list, place)
     for number, answer in enumerate(given or ()):
         answer = {"text": answer} if isinstance(answer, str) else answer
-        at = f"{place}.answers[{number}]"
+        at = f"{place}, answers[{number}]"
         yield GivenAnswer(_field(answer, "text", str, at), _offset(answer, at))
 
 

@@ -273,3 +273,12 @@ def test_detokenizing_restores_ordinary_text(text):
 )
 def test_a_continuation_joins_its_text(before, pieces, added):
     assert detokenizing.continuation(before, pieces) == added
+
+
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_one_file_may_end_in_blank_lines(data, trained, tmp_path, side):
+    lines = (data / f"dev.{side}").read_text().splitlines()
+    paths = {"source": data / "dev.source", "target": data / "dev.target"}
+    paths[side] = write_lines(tmp_path / "longer", [*lines, "", " "])
+    metrics = run_translation.train(trained, tmp_path / "out", eval=tuple(paths.values()))
+    assert metrics == pytest.approx(results_of(trained) | {"global_step": 0}, rel=1e-4)
