@@ -11,7 +11,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import EXPECTED, ROOT, as_flags, command, refusal, run
+from helpers import EXPECTED, MICRO, ROOT, as_flags, command, refusal, run
+from released_runs import V1
 from training_helpers import (
     NO_DROPOUT,
     assert_same_tensors,
@@ -55,6 +56,11 @@ def on_replica():
 keys = strategy.experimental_local_results(tf.function(lambda: strategy.run(on_replica))())
 print(json.dumps([np.array(keys).tolist(), optimizer.moments(variable)[0].numpy().tolist()]))
 """
+SEVERAL_SCRIPTS = """
+import importlib, json, sys
+for name, flags in {"run_pretraining": sys.argv[2:], **json.loads(sys.argv[1])}.items():
+    importlib.import_module(name).main(flags)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +97,7 @@ def test_two_logical_devices(alone, tmp_path):
 def start_workers():
     started = []
 
-    def start(*flags_of_each):
+    def start(*flags_of_each, then=None):
         with socket.socket() as first, socket.socket() as second:
             first.bind(("127.0.0.1", 0))
             second.bind(("127.0.0.1", 0))
@@ -100,8 +106,12 @@ def start_workers():
             setting = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
             environment = os.environ | {"TF_CONFIG": setting, "no_grpc_proxy": "127.0.0.1"}
             arguments = command("run_pretraining", **flags)
+            if then:
+                arguments[1:2] = "-c", SEVERAL_SCRIPTS, json.dumps(then)
             started.append(
-                subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, text=True)
+                subprocess.Popen(
+                    arguments, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True
+                )
             )
         return started[-2:]
 
@@ -127,10 +137,27 @@ def test_two_workers_give_the_weights_of_one_and_only_the_chief_writes(
     alone, tmp_path, start_workers
 ):
     flags = pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS)
-    codes, messages = finish(start_workers(flags, flags | {"output_dir": tmp_path / "second"}))
+    # SQuAD and the tagger gather outputs for each token, which pre-training does not.
+    squad = {"predict_file": MICRO / "squad_v1.json", "n_best_size": 64, "max_answer_length": 8}
+    squad |= {"max_seq_length": 64, "doc_stride": 24, "max_query_length": 16, "do_predict": True}
+    tagger = {"eval_file": V1 / "data" / "tags.conll", "do_eval": True}
+    then = {
+        "run_squad": as_flags(init_checkpoint=MICRO, output_dir=tmp_path / "squad", **squad),
+        "run_tagger": as_flags(
+            init_checkpoint=V1 / "tagger", output_dir=tmp_path / "tags", **tagger
+        ),
+    }
+    second = flags | {"output_dir": tmp_path / "second"}
+    codes, messages = finish(start_workers(flags, second, then=then))
     assert codes == [0, 0], messages
     assert_same_run(tmp_path / "out", alone)
     assert not (tmp_path / "second").exists()
+    answers = (
+        folder / "predictions.json" for folder in (tmp_path / "squad", EXPECTED / "squad_v1")
+    )
+    assert next(answers).read_text() == next(answers).read_text()
+    expected = results_of(V1 / "tagger") | {"global_step": 0}
+    assert results_of(tmp_path / "tags") == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_dead_worker_ends_the_other_and_a_restart_resumes(tmp_path, start_workers):
