@@ -56,9 +56,7 @@ def run(flags: command.Flags) -> None:
     settings = command.read(Settings, flags)
     require(settings, "data_dir")
     if files.is_remote(settings.data_dir):
-        raise UserError(
-            "--data_dir must be a local folder. Copy it to the object store afterwards."
-        )
+        raise UserError("--data_dir must be a local folder. Copy it to the store afterwards.")
     if not settings.base_url.startswith(("http://", "https://")):
         raise UserError(f"--base_url is {settings.base_url!r}. Start it with http:// or https://.")
     folders = choose_folders(settings.tasks)
@@ -71,9 +69,7 @@ def run(flags: command.Flags) -> None:
             console.warn(f"{folder}: {error}")
             failed.append(folder)
     if failed:
-        raise UserError(
-            f"Not downloaded: {', '.join(failed)}. The same command again fetches only these."
-        )
+        raise UserError(f"Not downloaded: {', '.join(failed)}. A rerun fetches only these.")
 
 
 def choose_folders(names: list[str]) -> list[str]:
@@ -111,8 +107,7 @@ def install(folder: str, flags: command.Flags | Settings) -> None:
 
         staged = os.path.join(scratch, "staged")
         if folder == DIAGNOSTIC:
-            source = fetch(GLUE_PATH, "AX.tsv")
-            read_table(source, width=3)
+            read_table(source := fetch(GLUE_PATH, "AX.tsv"), width=3)
             files.make_dirs(staged)
             files.publish(source, os.path.join(staged, "diagnostic.tsv"))
         elif folder == "MRPC":
@@ -126,10 +121,8 @@ def install(folder: str, flags: command.Flags | Settings) -> None:
             archive = ARCHIVES.get(folder, f"{folder}.zip")
             downloads.unzip(fetch(GLUE_PATH, archive), staged, archive)
             inside = files.list_dir(staged)
-            if folder in inside:
-                staged = os.path.join(staged, folder)
-            elif len(inside) == 1:
-                staged = os.path.join(staged, inside[0])
+            if folder in inside or len(inside) == 1:
+                staged = os.path.join(staged, folder if folder in inside else inside[0])
         if missing := missing_files(folder, staged):
             raise UserError(f"the download lacks {', '.join(missing)}. Check --base_url.")
         files.remove_link(target)

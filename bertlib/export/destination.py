@@ -15,80 +15,60 @@ MANIFEST_NAME = "export.json"
 
 class ExportFolder:
     def __init__(self, path: str, overwrite: bool) -> None:
-        if files.is_remote(path):
-            raise UserError(
-                f"--output_dir: {path} is in an object store, where a folder cannot appear in one "
-                "step. Export to a local folder, and copy that."
-            )
         self._name, self._overwrite = path, overwrite
-        self._path = os.path.realpath(os.path.expanduser(path))
-        if self._path == os.path.realpath(os.curdir) or os.path.ismount(self._path):
-            raise UserError(
-                f"--output_dir: {path} is the working folder or a mount point, which an export "
-                "cannot take the place of. Name a new folder inside it."
+        self._path = pathlib.Path(os.path.realpath(os.path.expanduser(path)))
+        if files.is_remote(path):
+            raise self._error(
+                "is in an object store, where a folder cannot appear in one step",
+                "Export to a local folder, and copy that.",
             )
+        if self._path == pathlib.Path.cwd() or self._path.is_mount():
+            raise self._error("is the working folder or a mount point, which cannot be replaced")
         self._require_replaceable()
 
-    def require_apart(self, sources: Iterable[str | None]) -> None:
-        for source in filter(None, sources):
+    def require_apart(self, sources: Iterable[str]) -> None:
+        for source in map(pathlib.Path, sources):
             # A link and the file that it leads to must both stay.
-            places = (os.path.realpath(os.path.dirname(source)), os.path.realpath(source))
-            if any(pathlib.Path(place).is_relative_to(self._path) for place in places):
-                raise UserError(
-                    f"--output_dir: {self._name} holds {source}, which the export is made from. "
-                    "Choose a new folder."
-                )
+            if any(place.resolve().is_relative_to(self._path) for place in (source, source.parent)):
+                raise self._error(f"holds {source}, which the export is made from")
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[str]:
         """An empty folder that gets the real name once the block has ended well."""
-        draft = files.temporary_name(self._path)
+        draft, earlier = files.temporary_name(self._path), files.temporary_name(self._path)
         files.make_dirs(draft)
         try:
             yield draft
-            self._publish(draft)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-    def _publish(self, draft: str) -> None:
-        for name in _files_in(draft):
-            with open(os.path.join(draft, name), "rb+") as file:
-                os.fsync(file.fileno())
-        self._require_replaceable()  # again, since files may have come in the meantime
-        earlier = files.temporary_name(self._path)
-        try:
-            if os.path.exists(self._path):
+            for name in _files_in(draft):
+                with open(os.path.join(draft, name), "rb+") as file:
+                    os.fsync(file.fileno())
+            self._require_replaceable()  # again, since files may have come in the meantime
+            if self._path.exists():
                 os.rename(self._path, earlier)
             os.rename(draft, self._path)
-        except BaseException:
-            if os.path.exists(earlier) and not os.path.exists(self._path):
+        finally:
+            if os.path.exists(earlier) and not self._path.exists():
                 os.rename(earlier, self._path)
-            raise
-        shutil.rmtree(earlier, ignore_errors=True)
+            for folder in (draft, earlier):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _require_replaceable(self) -> None:
-        if os.path.exists(self._path) and not os.path.isdir(self._path):
-            raise UserError(f"--output_dir: {self._name} is a file. Choose a new folder.")
-        present = _files_in(self._path)
-        foreign = sorted(set(present) - self._exported_files())
-        if foreign:
-            more = f" and {len(foreign) - 3} more" if len(foreign) > 3 else ""
-            raise UserError(
-                f"--output_dir: {self._name} holds {', '.join(foreign[:3])}{more}, which no export "
-                "wrote, and which even --overwrite leaves alone. Choose a new folder."
-            )
+        if self._path.exists() and not self._path.is_dir():
+            raise self._error("is a file")
+        present, exported = set(_files_in(self._path)), set()
+        with contextlib.suppress(UserError, KeyError, TypeError):
+            manifest = text_files.read_json(self._path / MANIFEST_NAME)
+            exported = {MANIFEST_NAME, *manifest["exported_files"]}
+        if foreign := sorted(present - exported):
+            names = ", ".join(foreign[:3]) + f" and {len(foreign) - 3} more" * (len(foreign) > 3)
+            raise self._error(f"holds {names}, which no export wrote and --overwrite leaves alone")
         if present and not self._overwrite:
-            raise UserError(
-                f"--output_dir: {self._name} already holds an export. "
-                "Choose a new folder, or give --overwrite."
+            raise self._error(
+                "already holds an export", "Choose a new folder, or give --overwrite."
             )
 
-    def _exported_files(self) -> set[str]:
-        try:
-            listed = text_files.read_json(os.path.join(self._path, MANIFEST_NAME))["exported_files"]
-            return {MANIFEST_NAME, *listed}
-        except (UserError, KeyError, TypeError):
-            return set()
+    def _error(self, cause: str, remedy: str = "Choose a new folder.") -> UserError:
+        return UserError(f"--output_dir: {self._name} {cause}. {remedy}")
 
 
 def write_manifest(folder: str, description: Mapping[str, Any]) -> None:
@@ -101,10 +81,6 @@ def size_of(folder: str) -> int:
     return sum(os.path.getsize(os.path.join(folder, name)) for name in _files_in(folder))
 
 
-def _files_in(folder: str) -> list[str]:
-    paths = pathlib.Path(folder).rglob("*")
-    return sorted(
-        path.relative_to(folder).as_posix()
-        for path in paths
-        if path.is_symlink() or not path.is_dir()
-    )
+def _files_in(folder: files.Path) -> list[str]:
+    paths = (p for p in pathlib.Path(folder).rglob("*") if p.is_symlink() or not p.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import html
-import importlib.resources
 import json
 import math
+import pathlib
 import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -57,10 +57,11 @@ def require_room(shapes: Sequence[tuple[int, int, int]], what: str) -> None:
 
 
 def write(path: str, model_name: str, text: str, views: Sequence[View]) -> None:
-    style, script = _part("css"), _part("js")
+    parts = (pathlib.Path(__file__).with_suffix(suffix) for suffix in (".html", ".css", ".js"))
+    template, style, script = (part.read_text("utf-8") for part in parts)
     # json escapes all beyond ASCII, U+2028 too. Without "<", nothing can end the script element.
     data = json.dumps({"levels": _LEVELS, "views": list(map(_as_json, views))})
-    page = string.Template(_part("html")).substitute(
+    page = string.Template(template).substitute(
         model=html.escape(model_name),
         text=html.escape(text),
         data=data.replace("<", "\\u003c"),
@@ -75,19 +76,9 @@ def write(path: str, model_name: str, text: str, views: Sequence[View]) -> None:
 
 def _as_json(view: View) -> dict[str, Any]:
     fields = view._asdict()
-    probabilities = fields.pop("probabilities")
-    levels = np.rint(probabilities * _LEVELS).astype("<u2")
-    return fields | {
-        "layers": levels.shape[0],
-        "heads": levels.shape[1],
-        "values": base64.b64encode(levels.tobytes()).decode(),
-    }
-
-
-def _part(suffix: str) -> str:
-    return (importlib.resources.files("bertlib.visualize") / f"attention_page.{suffix}").read_text(
-        "utf-8"
-    )
+    levels = np.rint(fields.pop("probabilities") * _LEVELS).astype("<u2")
+    values = base64.b64encode(levels.tobytes()).decode()
+    return fields | {"layers": levels.shape[0], "heads": levels.shape[1], "values": values}
 
 
 def _hash(source: str) -> str:

@@ -1,7 +1,6 @@
 """A run's logs, read back as curves. The run may be under way, or may have been killed."""
 
 import json
-import math
 import os
 from typing import Any, NamedTuple
 
@@ -34,11 +33,9 @@ class History(NamedTuple):
 def read_history(path: str) -> History:
     """Reads a training log or the one in a folder, and the evaluations beside it."""
     if files.is_dir(path):
-        folder, path = path, os.path.join(path, TRAIN_LOG_NAME)
-        if not files.exists(path):
-            raise UserError(
-                f"{folder} has no {TRAIN_LOG_NAME}. Give the --output_dir of a training run."
-            )
+        if TRAIN_LOG_NAME not in files.list_dir(path):
+            raise UserError(f"{path} has no {TRAIN_LOG_NAME}. Give a training run's --output_dir.")
+        path = os.path.join(path, TRAIN_LOG_NAME)
     entries = _read_entries(path)
     if not entries:
         raise UserError(f"{path} holds no steps. If the run has just begun, try again later.")
@@ -69,28 +66,20 @@ def _read_entries(path: str) -> Entries:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        place = f"{path}, line {number}"
         try:
             entry = json.loads(line)
         except (ValueError, RecursionError) as error:
             if number == len(lines) and line.startswith("{"):  # it has no line end yet
-                console.warn(f"{place} is cut short, and is left out.")
+                console.warn(f"{path}, line {number} is cut short, and is left out.")
                 break
-            raise UserError(
-                f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
-                "Mend or delete the line, or check that this is a run's log."
-            ) from error
+            cause = f"this is not valid JSON ({getattr(error, 'msg', error)})"
+            raise _bad_line(path, number, cause) from error
         step = entry.get("step") if isinstance(entry, dict) else None
-        if not isinstance(step, int) or isinstance(step, bool) or not 0 <= step < _MAX_STEP:
-            raise UserError(
-                f'{place}: {line[:60]!r} has no whole number as its "step". '
-                "Mend or delete the line, or check that this is a run's log."
-            )
+        if type(step) is not int or not 0 <= step < _MAX_STEP:
+            raise _bad_line(path, number, f'{line[:60]!r} has no whole number as its "step"')
         if step <= last_step:
-            raise UserError(
-                f"{place}: step {step} follows step {last_step}, but steps must rise. "
-                "If the file joins several runs, split it there."
-            )
+            cause = f"step {step} follows step {last_step}, as if the file joined several runs"
+            raise _bad_line(path, number, cause)
         entries[number], last_step = entry, step
     return entries
 
@@ -108,16 +97,15 @@ def _curve(entries: Entries, key: str, path: str) -> Curve:
 
 def _number(entry: dict[str, Any], key: str, path: str, number: int) -> float:
     if key not in entry:
-        raise UserError(
-            f'{path}, line {number} has no "{key}". Mend or delete the line, '
-            f"or check that this is a run's {TRAIN_LOG_NAME}."
-        )
-    value = entry[key]
-    if value is None:  # how a log writes NaN
-        return math.nan
-    if type(value) not in (int, float):
-        raise UserError(
-            f"{path}, line {number}: {key} is {value!r:.60}, but must be a number. "
-            "Mend or delete the line."
-        )
+        raise _bad_line(path, number, f'it has no "{key}"')
+    value = "nan" if entry[key] is None else entry[key]  # a log writes NaN as null
+    if type(entry[key]) not in (int, float, type(None)):
+        raise _bad_line(path, number, f"{key} is {value!r:.60}, but must be a number")
     return float(str(value))  # by way of text, a huge whole number gives infinity and no error
+
+
+def _bad_line(path: str, number: int, cause: str) -> UserError:
+    return UserError(
+        f"{path}, line {number}: {cause}. Mend or delete the line, or check that this is one "
+        "run's log."
+    )
