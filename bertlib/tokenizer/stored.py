@@ -68,6 +68,12 @@ def extract_vocab(folder: str) -> str | None:
     ids = _read_if_there(folder, "tokenizer.json").get("model", {}).get("vocab")
     if not ids:
         return None
+    most = len(ids) + 100_000  # each unused id becomes a line
+    if not isinstance(ids, dict) or not all(type(i) is int and 0 <= i < most for i in ids.values()):
+        raise UserError(
+            f"{os.path.join(folder, 'tokenizer.json')}: its vocab must give each token an id from "
+            f"0 to below {most:,}. Mend the file, or put a vocab.txt beside it."
+        )
     tokens = {index: token for token, index in ids.items()}
     scratch = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
