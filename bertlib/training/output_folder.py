@@ -63,8 +63,8 @@ class OutputFolder(contextlib.ExitStack):
     def __enter__(self) -> Self:
         names = self._outputs._replace(train=(*self._outputs.train, *_ALWAYS_TRAINED))._asdict()
         for action, own in names.items():
-            if getattr(self._settings, f"do_{action}", False):
-                output_files.require_apart(map(self.path, own), self._inputs, "output_dir")
+            for name in own if getattr(self._settings, f"do_{action}", False) else ():
+                output_files.require_apart([self.path(name)], self._inputs, "output_dir")
         if self._settings.do_train and self.is_chief:
             self.enter_context(lock.training_lock(self.name))
             checkpoints.remove_unfinished(self.name)
