@@ -103,7 +103,7 @@ def _write_features(
     if settings.pooling:
         function = functools.partial(vectors.text_vectors, bert, settings.pooling, layers)
     shapes = cluster.shapes(settings, length, bert.HEAD)
-    forward = Forward(function, shapes, settings.batch_size, cluster, config.type_vocab_size)
+    forward = Forward(function, shapes, settings.batch_size, cluster, config.segment_count())
     truncated = LineCounter()
 
     def groups() -> Iterator[Sequences]:

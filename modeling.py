@@ -8,10 +8,13 @@ Shapes are given in these dimensions:
 
 Between layers a batch is one [T, H] matrix. A layout says which sequence and position each row
 belongs to, and may leave the padding out. It supplies the positions and the attention masks.
+
+BERT's descendants run on these layers too. `config.option` reads the few keys that they add.
 """
 
 import copy
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -42,8 +45,9 @@ from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLaye
 from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
 from bertlib.nn.model_inputs import as_tokens, check_length, read_inputs
+from bertlib.nn.positions import RelativeBias, rotate
 from bertlib.nn.pretrained import PretrainedModel
-from bertlib.storage import config_checks, huggingface
+from bertlib.storage import config_checks, families, huggingface
 
 __all__ = [
     "AttentionLayer", "Batch", "BertConfig", "BertModel", "EmbeddingLookup",
@@ -78,7 +82,7 @@ class BertConfig:
     _: dataclasses.KW_ONLY  # The original has none of the keys below.
     layer_norm_eps: float = 1e-12
     exact_gelu: bool = False  # what "gelu" means in a Hugging Face model
-    position_embedding_type: str = "absolute"  # learned; or "sinusoidal", or "none"
+    position_embedding_type: str = "absolute"  # learned; or sinusoidal, relative, rotary or none
     is_decoder: bool = False  # no token sees a later one
 
     def __post_init__(self) -> None:
@@ -88,8 +92,8 @@ class BertConfig:
 
     @classmethod
     def from_dict(cls, json_object: Mapping[str, Any]) -> Self:
-        config = cls(json_object.get("vocab_size"))  # type: ignore[arg-type]
-        vars(config).update(json_object)
+        config = cls(None)  # type: ignore[arg-type]
+        vars(config).update(families.unmarked(json_object))
         return config
 
     @classmethod
@@ -98,22 +102,45 @@ class BertConfig:
         return cls.from_dict(huggingface.read_config(os.fspath(json_file)))
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(vars(self))
+        return families.marked(copy.deepcopy(vars(self)))
 
     def to_json_string(self) -> str:
-        return json.dumps(vars(self), indent=2, sort_keys=True) + "\n"
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     def check(self, place: str) -> None:
-        config_checks.check(self.to_dict(), place)
+        config_checks.check(vars(self), place)
+
+    @property
+    def family(self) -> families.Family:
+        return families.of(vars(self))
+
+    def option(self, key: str) -> Any:
+        """A key that a descendant has, or else the value that gives BERT."""
+        is_own = key in self.family.defaults | self.family.constants or key == "rope_theta"
+        default = config_checks.OPTIONS.get(key)
+        return vars(self).get(key, default) if is_own else default
+
+    def embedding_width(self) -> int:
+        return self.option("embedding_size") or self.hidden_size
+
+    def first_position(self) -> int:
+        """The first row of the table of positions that is used."""
+        return self.option("pad_token_id") + 1 if self.option("positions_follow_padding") else 0
+
+    def segment_count(self) -> int:
+        """Descendants that learned no second segment read a pair by its separator alone."""
+        is_bert = self.family.model_type == "bert"
+        return self.type_vocab_size if is_bert else max(self.type_vocab_size, 2)
 
     def length_limit(self) -> float:
         """Only a learned table of positions has an end."""
         is_learned = self.position_embedding_type == "absolute"
-        return self.max_position_embeddings if is_learned else math.inf
+        return self.max_position_embeddings - self.first_position() if is_learned else math.inf
 
-    def activation(self) -> Callable | None:
-        activation = get_activation(self.hidden_act)
-        return exact_gelu if activation is gelu and self.exact_gelu else activation
+    def activation(self, of_head: str | None = None) -> Callable | None:
+        """The layers' own, unless a descendant's head names one."""
+        activation = get_activation(of_head or self.hidden_act)
+        return exact_gelu if activation is gelu and (self.exact_gelu or of_head) else activation
 
 
 def gelu(x: tf.Tensor) -> tf.Tensor:
@@ -155,7 +182,7 @@ def sinusoidal_position_encoding(length: int | tf.Tensor, width: int) -> tf.Tens
 
 def _spread_and_scale(config: BertConfig) -> tuple[float, float]:
     """How widely a fresh table of embeddings spreads, and what its rows are multiplied by."""
-    if config.position_embedding_type == "sinusoidal":
+    if config.position_embedding_type == "sinusoidal" or vars(config).get("is_encoder_decoder"):
         # Sines and cosines are of size 1, and would drown vectors that start out smaller.
         return config.hidden_size**-0.5, config.hidden_size**0.5
     return config.initializer_range, 1.0
@@ -166,7 +193,7 @@ class EmbeddingLookup(ScopedLayer):
 
     def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
         super().__init__(scope, name="embedding_lookup")
-        shape = (config.vocab_size, config.hidden_size)
+        shape = (config.vocab_size, config.embedding_width())
         spread, self.scale = _spread_and_scale(config)
         self.table = self.new_weight("word_embeddings", shape, create_initializer(spread))
 
@@ -180,18 +207,20 @@ class EmbeddingPostprocessor(ScopedLayer):
     def __init__(self, config: BertConfig, scope: str = "bert/embeddings") -> None:
         super().__init__(scope, name="embedding_postprocessor")
         spread, self.scale = _spread_and_scale(config)
-        width, initializer = config.hidden_size, create_initializer(spread)
+        width, initializer = config.embedding_width(), create_initializer(spread)
         self.has_segments = config.type_vocab_size > 0
         if self.has_segments:
             self.segment_table = self.new_weight(
                 "token_type_embeddings", (config.type_vocab_size, width), initializer
             )
+        self.reads_segments = config.segment_count() == config.type_vocab_size
         self.position_type = config.position_embedding_type
+        self.first_position = config.first_position()
         if self.position_type == "absolute":
             self.position_table = self.new_weight(
                 "position_embeddings", (config.max_position_embeddings, width), initializer
             )
-        self.norm = LayerNorm(scope, width, config.layer_norm_eps)
+        self.norm = LayerNorm.of(config, scope, width)
         self.dropout_rate = config.hidden_dropout_prob
 
     def call(
@@ -199,8 +228,12 @@ class EmbeddingPostprocessor(ScopedLayer):
     ) -> tf.Tensor:
         summed = ops.cast(words, "float32")
         if self.has_segments:
+            segment_ids = segment_ids if self.reads_segments else ops.zeros_like(segment_ids)
             summed += self.look_up(self.segment_table, segment_ids) * self.scale
-        if self.position_type == "absolute":
+        if self.position_type == "absolute" and self.first_position:
+            rows = layout.unpadded_positions() + self.first_position
+            summed += self.look_up(self.position_table, rows)
+        elif self.position_type == "absolute":
             summed += self.look_up(self.position_table, layout.positions())
         elif self.position_type == "sinusoidal":
             table = sinusoidal_position_encoding(layout.end, int(words.shape[-1]))
@@ -217,12 +250,15 @@ class AttentionLayer(ScopedLayer):
         super().__init__(scope)
         width, initializer = config.hidden_size, create_initializer(config.initializer_range)
         from_width, to_width = input_widths or (width, width)
-        self.query = Dense(f"{scope}/query", (from_width, width), initializer)
-        self.key = Dense(f"{scope}/key", (to_width, width), initializer)
-        self.value = Dense(f"{scope}/value", (to_width, width), initializer)
+        dense = functools.partial(Dense, has_bias=config.option("attention_bias"))
+        self.query = dense(f"{scope}/query", (from_width, width), initializer)
+        self.key = dense(f"{scope}/key", (to_width, width), initializer)
+        self.value = dense(f"{scope}/value", (to_width, width), initializer)
         self.heads = config.num_attention_heads
         self.scale = 1 / math.sqrt(config.hidden_size // self.heads)
         self.dropout_rate = config.attention_probs_dropout_prob
+        is_rotary = config.position_embedding_type == "rotary"
+        self.rope_theta = config.option("rope_theta") if is_rotary else None
 
     def call(
         self,
@@ -234,20 +270,30 @@ class AttentionLayer(ScopedLayer):
         to_layout: Layout,
         mode: Mode,
     ) -> tf.Tensor:
+        def by_head(tokens: tf.Tensor, layout: Layout, theta: float | None = None) -> tf.Tensor:
+            return layout.to_heads(rotate(tokens, layout, self.heads, theta), self.heads)
+
         # [B, N, L, D] each
-        queries = from_layout.to_heads(self.query(from_tokens) * self.scale, self.heads)
+        queries = by_head(self.query(from_tokens) * self.scale, from_layout, self.rope_theta)
         keys = values = None
         if to_tokens is not None:
-            keys = to_layout.to_heads(self.key(to_tokens), self.heads)
-            values = to_layout.to_heads(self.value(to_tokens), self.heads)
+            keys = by_head(self.key(to_tokens), to_layout, self.rope_theta)
+            values = by_head(self.value(to_tokens), to_layout)
         keys, values = mode.with_cached(self.scope, keys, values)
-
-        scores = tf.matmul(queries, keys, transpose_b=True)  # [B, N, from L, to L]
         penalty = (1 - ops.cast(attention_mask, "float32")[:, None]) * -10000.0
-        probabilities = self.cast(tf.nn.softmax(ops.cast(scores, "float32") + penalty))
-        mode.note_attention(self.scope, probabilities)
-        probabilities = mode.dropout(probabilities, self.dropout_rate, self.scope)
-        return from_layout.from_heads(tf.matmul(probabilities, values))  # [T, H]
+        if mode.attention_bias is not None:
+            penalty += mode.attention_bias
+
+        def attend(
+            queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, penalty: tf.Tensor
+        ) -> tf.Tensor:
+            scores = tf.matmul(queries, keys, transpose_b=True)  # [B, N, from L, to L]
+            probabilities = self.cast(tf.nn.softmax(ops.cast(scores, "float32") + penalty))
+            mode.note_attention(self.scope, probabilities)
+            return tf.matmul(mode.dropout(probabilities, self.dropout_rate, self.scope), values)
+
+        context = mode.over_heads(attend, queries, keys, values, penalty)
+        return from_layout.from_heads(context)  # [T, H]
 
 
 class ResidualOutput(ScopedLayer):
@@ -273,6 +319,8 @@ class TransformerLayer(ScopedLayer):
         self.attention_output = ResidualOutput(
             config, f"{scope}/attention/output", config.hidden_size
         )
+        if (rate := config.option("attention_output_dropout")) is not None:
+            self.attention_output.dropout_rate = rate
         self.intermediate = Dense(
             f"{scope}/intermediate/dense",
             (config.hidden_size, config.intermediate_size),
@@ -308,6 +356,7 @@ class TransformerModel(ScopedLayer):
             TransformerLayer(config, f"{scope}/layer_{index}")
             for index in range(config.num_hidden_layers)
         ]
+        self.relative_bias = RelativeBias.of(config, scope)
 
     def call(
         self,
@@ -319,12 +368,14 @@ class TransformerModel(ScopedLayer):
         mode: Mode,
     ) -> list[tf.Tensor]:
         """With `last_tokens`, the last layer computes only the tokens of those numbers."""
-        outputs = []
+        outputs, from_layout = [], layout
         for layer in self.stack:
-            asking, from_layout = tokens, layout
+            asking = tokens
             if layer is self.stack[-1] and last_tokens is not None:
                 asking = tf.gather(tokens, last_tokens)
                 from_layout = layout.select(last_tokens, last_layout)
+            if self.relative_bias and (not outputs or from_layout is not layout):
+                mode = self.relative_bias.added_to(mode, from_layout, layout)
             mask = from_layout.attention_mask(layout, self.is_causal)
             tokens = layer(
                 asking, tokens, mask, from_layout=from_layout, to_layout=layout, mode=mode
@@ -368,16 +419,18 @@ class BertModel(PretrainedModel):
         )
         config.check("The config")
         self.config = config
+        width, spread = config.hidden_size, config.initializer_range
         with v1.model_scope(scope, "bert") as scope:
             self.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
             self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
-            self.transformer_model = TransformerModel(config, f"{scope}/encoder")
-            self.pooler = Dense(
-                f"{scope}/pooler/dense",
-                (config.hidden_size, config.hidden_size),
-                create_initializer(config.initializer_range),
-                ops.tanh,
-            )
+            self.projection = self.pooler = None
+            if config.embedding_width() != width:
+                shape, initializer = (config.embedding_width(), width), create_initializer(spread)
+                self.projection = Dense(f"{scope}/embeddings_project", shape, initializer)
+            self.transformer_model = _stack_class(config)(config, f"{scope}/encoder")
+            if config.family.has_pooler:
+                initializer = create_initializer(spread)
+                self.pooler = Dense(f"{scope}/pooler/dense", (width, width), initializer, ops.tanh)
         self.scope, self.dropout_seeds = scope, seed_generator()
         self.finish_building()
 
@@ -400,8 +453,7 @@ class BertModel(PretrainedModel):
             "embedding_output": layout.to_rows(embedded),  # [B, L, H]
             "all_encoder_layers": layers,  # [B, L, H] each
             "sequence_output": layers[-1],
-            "pooled_output": self.pooler(summary),  # [B, H]
-        }
+        } | ({"pooled_output": self.pooler(summary)} if self.pooler else {})  # [B, H]
 
     def encode(
         self, inputs: Batch, mode: Mode, positions: tf.Tensor, is_needed: tf.Tensor | None = None
@@ -422,6 +474,8 @@ class BertModel(PretrainedModel):
 
     def pool(self, inputs: Batch, mode: Mode) -> tf.Tensor:
         """The pooled output [B, H] alone."""
+        if self.pooler is None:
+            raise UserError(f"The family {self.config.family.model_type} has no pooler.")
         return self.pooler(self.encode(inputs, mode, self.summary_position(inputs))[:, 0])
 
     def summary_position(self, inputs: Batch) -> tf.Tensor:
@@ -449,10 +503,16 @@ class BertModel(PretrainedModel):
                 f"{layer_count} layers cannot be frozen: the model has "
                 f"{self.config.num_hidden_layers}. Lower --freeze_layers."
             )
-        lower_layers = self.transformer_model.stack[:layer_count]
-        embeddings = [self.embedding_lookup, self.embedding_postprocessor] if layer_count else []
-        for layer in (*embeddings, *lower_layers):
-            layer.trainable = False
+        encoder = self.transformer_model
+        under = [self.embedding_lookup, self.embedding_postprocessor, self.projection]
+        for layer in (*under, encoder.relative_bias, *encoder.stack[:layer_count]):
+            if layer and layer_count:
+                layer.trainable = False
+
+    def freeze_pooler(self) -> None:
+        """Under a head that does not read it, it gets no gradient, and so needs no moments."""
+        if self.pooler:
+            self.pooler.trainable = False
 
     def embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
         """The first layer's input [T, H], and where its tokens lie."""
@@ -460,7 +520,8 @@ class BertModel(PretrainedModel):
         layout = mode.layout(mask)
         words = self.embedding_lookup(layout.from_rows(ids))
         segments = layout.from_rows(segment_ids)
-        return self.embedding_postprocessor(words, segments, layout=layout, mode=mode), layout
+        embedded = self.embedding_postprocessor(words, segments, layout=layout, mode=mode)
+        return self.projection(embedded) if self.projection else embedded, layout
 
     def get_pooled_output(self) -> tf.Tensor:
         return self._given_output("pooled_output")
@@ -483,6 +544,8 @@ class BertModel(PretrainedModel):
         self.__dict__.update(self._call_on_given())  # past Keras, which would try to save them
 
     def _given_output(self, name: str) -> Any:
+        if name == "pooled_output" and self.pooler is None:
+            raise UserError(f"The family {self.config.family.model_type} has no pooler.")
         if name not in vars(self):
             raise UserError(f"This model was made without input_ids. Use model(inputs)[{name!r}].")
         return vars(self)[name]
@@ -495,6 +558,14 @@ class BertModel(PretrainedModel):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"scope": self.scope}
+
+
+def _stack_class(config: BertConfig) -> Any:
+    if config.family.model_type != "modernbert":
+        return TransformerModel
+    import modeling_modern  # which is built from this module
+
+    return modeling_modern.ModernStack
 
 
 def as_encoder(config: BertConfig | Mapping[str, Any] | BertModel) -> BertModel:

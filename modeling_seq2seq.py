@@ -20,6 +20,7 @@ from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
 from bertlib.nn.model_inputs import read_inputs
+from bertlib.nn.positions import RelativeBias
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage import config_checks
 from bertlib.tasks.generation import decoder_steps
@@ -51,7 +52,7 @@ class Seq2SeqConfig(modeling.BertConfig):
         return super().from_dict({"num_decoder_layers": layers, **json_object})
 
     def check(self, place: str) -> None:
-        config_checks.check(self.to_dict(), place, is_encoder_decoder=True)
+        config_checks.check(vars(self), place, is_encoder_decoder=True)
 
 
 class DecoderLayer(modeling.TransformerLayer):
@@ -60,6 +61,7 @@ class DecoderLayer(modeling.TransformerLayer):
     def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
         super().__init__(config, scope)
         self.cross_attention = modeling.AttentionLayer(config, f"{scope}/cross_attention/source")
+        self.cross_attention.rope_theta = None  # two texts have no distances between them
         self.cross_output = modeling.ResidualOutput(
             config, f"{scope}/cross_attention/output", config.hidden_size
         )
@@ -80,6 +82,7 @@ class DecoderLayer(modeling.TransformerLayer):
         tokens = self.attention_output(context, tokens, mode=mode)
 
         source_mask = layout.attention_mask(source_layout)  # [B, 1, S]
+        mode = dataclasses.replace(mode, attention_bias=None)
         context = self.cross_attention(
             tokens, source, source_mask, from_layout=layout, to_layout=source_layout, mode=mode
         )
@@ -93,6 +96,7 @@ class SharedEmbedding(ScopedLayer):
     def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
         super().__init__(scope)
         self.lookup = modeling.EmbeddingLookup(config, scope)  # scales by the root of the width
+        self.is_sinusoidal = config.position_embedding_type == "sinusoidal"
         self.dropout_rate = config.hidden_dropout_prob
 
     def call(
@@ -100,9 +104,10 @@ class SharedEmbedding(ScopedLayer):
     ) -> tf.Tensor:
         """`ids` [B, L], to [T, H]. `first` is added to the layout's positions."""
         words = self.lookup(layout.from_rows(ids))
-        table = modeling.sinusoidal_position_encoding(first + layout.end, words.shape[-1])
-        summed = words + self.cast(tf.gather(table, first + layout.positions()))
-        return mode.dropout(summed, self.dropout_rate, f"{self.scope}/{side}")
+        if self.is_sinusoidal:
+            table = modeling.sinusoidal_position_encoding(first + layout.end, words.shape[-1])
+            words += self.cast(tf.gather(table, first + layout.positions()))
+        return mode.dropout(words, self.dropout_rate, f"{self.scope}/{side}")
 
     def logits(self, tokens: tf.Tensor) -> tf.Tensor:
         """[T, H] to [T, words]."""
@@ -143,6 +148,7 @@ class Seq2SeqModel(TaskModel):
             DecoderLayer(config, f"transformer/decoder/layer_{index}")
             for index in range(config.num_decoder_layers)
         ]
+        self.relative_bias = RelativeBias.of(config, "transformer/decoder")
         self.dropout_seeds = seed_generator()
         self.finish_building()
 
@@ -171,6 +177,8 @@ class Seq2SeqModel(TaskModel):
         layout = mode.layout(mask[:, cached:], first=cached)
         tokens = self.embedding(ids, layout=layout, side="target", mode=mode)
         causal_mask = layout.attention_mask(Layout(mask), is_causal=True)
+        if self.relative_bias:
+            mode = self.relative_bias.added_to(mode, layout, Layout(mask))
         for layer in self.decoder:
             tokens = layer(
                 tokens, source, causal_mask, layout=layout, source_layout=source_layout, mode=mode

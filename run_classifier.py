@@ -31,7 +31,8 @@ from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
 from bertlib.io import example_encoding, files, tfrecords
-from bertlib.nn.head import Head
+from bertlib.nn.head import POOLER, Head
+from bertlib.nn.head_forms import HeadTransform, text_vector
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
@@ -71,7 +72,7 @@ __all__ = [
     "run",
 ]
 
-# The head's own settings, whatever the config says.
+# The head's own settings, whatever BERT's config says.
 _HEAD_DROPOUT = 0.1
 _HEAD_INITIALIZER_RANGE = 0.02
 
@@ -256,6 +257,10 @@ class BertClassifier(LabelledModel):
         self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
+        self.transform = HeadTransform(self.config, "classifier", "classifier", _HEAD_DROPOUT)
+        if self.transform.dense:  # a descendant's head has that layer in the pooler's place
+            self.bert.freeze_pooler()
+            self.HEAD = dataclasses.replace(self.HEAD, optional_weights=(POOLER,))
         initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
         self.head = OutputLayer("", (self.num_labels, self.config.hidden_size), initializer)
         self.finish_building()
@@ -264,7 +269,7 @@ class BertClassifier(LabelledModel):
         return self.logits(inputs, self.bert.keras_mode(training))
 
     def logits(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        return self.head(mode.dropout(self.bert.pool(inputs, mode), _HEAD_DROPOUT, "classifier"))
+        return self.head(self.transform(text_vector(self.bert, inputs, mode), mode=mode))
 
     def scores(self, logits: tf.Tensor) -> tf.Tensor:
         """Probabilities, or for regression the value itself."""
@@ -367,7 +372,7 @@ def _read_splits(
             if not len(examples):
                 raise UserError(f"The {kind} split of {source.name} has no examples. Add some.")
             sequences = examples.sequences
-            require_segments(sequences.has_second_segment, folder.choice.config.type_vocab_size)
+            require_segments(sequences.has_second_segment, folder.choice.config.segment_count())
             console.say(
                 f"Read {len(examples)} {kind}{suffix} examples; {sequences.is_truncated.sum()} "
                 f"truncated to {length} tokens."

@@ -5,6 +5,7 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
     --num_train_steps=300 --num_warmup_steps=30
 """
 
+import dataclasses
 import functools
 import os
 import random
@@ -26,11 +27,13 @@ from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn import v1
 from bertlib.nn.head import NEXT_SENTENCE, POOLER, Head
-from bertlib.nn.layers import Dense, LayerNorm, OutputLayer, ScopedLayer, add_bias
+from bertlib.nn.head_forms import transform_dense
+from bertlib.nn.layers import LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
 from bertlib.tasks.generation.predicting import TextGenerator
@@ -58,14 +61,10 @@ class MaskedLmHead(ScopedLayer):
 
     def __init__(self, config: modeling.BertConfig, scope: str = "cls/predictions") -> None:
         super().__init__(scope)
-        width, initializer = (
-            config.hidden_size,
-            modeling.create_initializer(config.initializer_range),
-        )
-        self.dense = Dense(
-            f"{scope}/transform/dense", (width, width), initializer, config.activation()
-        )
-        self.norm = LayerNorm(f"{scope}/transform", width, config.layer_norm_eps)
+        form, width = config.family.heads["pretraining"], config.embedding_width()
+        inner = f"{scope}/transform" if form.scope != TRANSFORM else form.scope
+        self.dense = transform_dense(config, inner, width, form.activation)
+        self.norm = LayerNorm.of(config, inner, width)
         self.output_bias = self.new_weight("output_bias", (config.vocab_size,), "zeros")
 
     def call(self, tokens: tf.Tensor, embedding_table: tf.Tensor) -> tf.Tensor:
@@ -80,7 +79,8 @@ class BertPretrainer(TaskModel):
     Called on a batch of records, it gives `masked_lm_logits` [B, P, words] for the P
     `masked_lm_positions` (for every position without them), and `next_sentence_logits` [B, 2].
     With the objective "causal_lm", the first head guesses the token after each position instead,
-    and the model gives `next_token_logits` [B, L, words] alone.
+    and the model gives `next_token_logits` [B, L, words] alone. BERT's descendants have no next
+    sentence head, so for them "mlm_nsp" is "mlm".
     """
 
     HEAD = Head(
@@ -110,17 +110,22 @@ class BertPretrainer(TaskModel):
     ) -> None:
         super().__init__(**kwargs)
         self.bert = modeling.as_encoder(config)
-        self.config, self.objective = self.bert.config, objective
+        self.config = self.bert.config
+        self.objective = objective = _usable(objective, self.config)
         _check_objective(objective, self.config)
         self.masked_lm = MaskedLmHead(self.config)
         self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
-        self.next_sentence = OutputLayer(
-            "cls/seq_relationship",
-            (2, self.config.hidden_size),
-            modeling.create_initializer(self.config.initializer_range),
-        )
-        if objective != "mlm_nsp":  # they are still saved, so that the checkpoint is complete
-            self.bert.pooler.trainable = self.next_sentence.trainable = False
+        self.next_sentence: Any = None
+        if _has_next_sentence(self.config):
+            self.next_sentence = OutputLayer(
+                "cls/seq_relationship",
+                (2, self.config.hidden_size),
+                modeling.create_initializer(self.config.initializer_range),
+            )
+            # Unused, it is still saved with the pooler, so that the checkpoint is complete.
+            self.next_sentence.trainable = objective == "mlm_nsp"
+        if objective != "mlm_nsp":
+            self.bert.freeze_pooler()
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> dict[str, tf.Tensor]:
@@ -131,10 +136,8 @@ class BertPretrainer(TaskModel):
         word_logits, next_logits = self._logits(inputs, mode, positions, ops.ones_like(positions))
         if self.objective == "causal_lm":
             return {"next_token_logits": mode.layout(positions).to_rows(word_logits)}
-        return {
-            "masked_lm_logits": mode.layout(positions).to_rows(word_logits),
-            "next_sentence_logits": next_logits,
-        }
+        outputs = {"masked_lm_logits": mode.layout(positions).to_rows(word_logits)}
+        return outputs | ({"next_sentence_logits": next_logits} if self.next_sentence else {})
 
     def _logits(
         self, inputs: Tensors, mode: Mode, positions: tf.Tensor, is_masked: tf.Tensor
@@ -146,7 +149,7 @@ class BertPretrainer(TaskModel):
         masked = mode.layout(is_masked).from_rows(rows[:, 1:])
         return (
             self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table())),
-            self.next_sentence(self.bert.pooler(rows[:, 0])),
+            self.next_sentence and self.next_sentence(self.bert.pooler(rows[:, 0])),
         )
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
@@ -164,12 +167,14 @@ class BertPretrainer(TaskModel):
         def sum_by_row(values: tf.Tensor) -> tf.Tensor:
             return ops.sum(layout.to_rows(values) * weights, axis=1)
 
-        return {
+        outputs = {
             f"{self._word_term}_loss": sum_by_row(cross_entropy(word_ids, word_logits)),
             f"{self._word_term}_accuracy": sum_by_row(_is_right(word_ids, word_logits)),
-            "next_sentence_loss": cross_entropy(next_labels, next_logits),
-            "next_sentence_accuracy": _is_right(next_labels, next_logits),
         }
+        if self.next_sentence:
+            outputs["next_sentence_loss"] = cross_entropy(next_labels, next_logits)
+            outputs["next_sentence_accuracy"] = _is_right(next_labels, next_logits)
+        return outputs
 
     def loss_weights(self, batch: Tensors) -> Tensors:
         if self.objective == "causal_lm":
@@ -192,11 +197,25 @@ class BertPretrainer(TaskModel):
         return "generate" if self.objective == "causal_lm" else "fill_mask"
 
     @classmethod
+    def is_in(cls, stored: Weights) -> bool:
+        """ModernBERT's heads all begin with one layer, so only the last one tells them apart."""
+        names = {f"{TRANSFORM}/LayerNorm/gamma", "cls/predictions/output_bias"}
+        return super().is_in(stored) or names <= stored.shapes.keys()
+
+    @classmethod
     def stored_arguments(
         cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         is_causal_lm = record.get("objective") == "causal_lm"
         return {"objective": "causal_lm"} | given if is_causal_lm else given
+
+
+def _has_next_sentence(config: modeling.BertConfig) -> bool:
+    return NEXT_SENTENCE.rstrip("/") in config.family.heads["pretraining"].names
+
+
+def _usable(objective: str, config: modeling.BertConfig) -> str:
+    return "mlm" if objective == "mlm_nsp" and not _has_next_sentence(config) else objective
 
 
 def _check_objective(objective: str, config: modeling.BertConfig) -> None:
@@ -320,6 +339,11 @@ def _run(settings: Settings) -> dict[str, float]:
     ):
         settings = settings.following(choice := folder.choose_model(modeling.BertConfig))
         folder.claim(BertPretrainer.HEAD.name)
+        if (usable := _usable(settings.objective, choice.config)) != settings.objective:
+            if "objective" in settings.given:
+                raise UserError("Only BERT has a next sentence head. Give --objective=mlm.")
+            console.say("Using --objective=mlm, as this model has no next sentence head.")
+            settings = dataclasses.replace(settings, objective=usable)
         _check_objective(settings.objective, choice.config)
         _warn_of_mismatch(settings, choice)
         folder.metadata.do_lower_case = choice.stated_casing()

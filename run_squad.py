@@ -26,6 +26,7 @@ from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn import v1
 from bertlib.nn.head import POOLER, Head
+from bertlib.nn.head_forms import HeadTransform
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
@@ -98,6 +99,7 @@ class BertQuestionAnswerer(TokenModel):
                 'for "no answer", which would see none of the text. Choose a two-way model.'
             )
         self.version_2_with_negative = version_2_with_negative
+        self.transform = HeadTransform(self.config, "squad", site="squad")
         initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
         self.head = OutputLayer("cls/squad", (2, self.config.hidden_size), initializer)
         self.finish_building()
@@ -106,7 +108,7 @@ class BertQuestionAnswerer(TokenModel):
         return self.row_outputs(inputs, self.bert.keras_mode(training))
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
-        logits = self.head(self.token_vectors(batch, mode))  # [B, L, 2]
+        logits = self.head(self.transform(self.token_vectors(batch, mode), mode=mode))  # [B, L, 2]
         return {"start_logits": logits[:, :, 0], "end_logits": logits[:, :, 1]}
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
@@ -245,7 +247,7 @@ def _run(settings: Settings) -> dict[str, float]:
             raise UserError(f"{dev_file} has no answers to score by. Give another --eval_file.")
         for questions in filter(None, (train, dev, test)):
             has_segments = questions.sequences.has_second_segment
-            require_segments(has_segments, folder.choice.config.type_vocab_size)
+            require_segments(has_segments, folder.choice.config.segment_count())
 
         steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
         recipe = functools.partial(

@@ -24,6 +24,7 @@ from bertlib.frameworks import keras, ops, tf
 from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn.head import POOLER, Head
+from bertlib.nn.head_forms import HeadTransform
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
@@ -74,6 +75,7 @@ class BertTagger(TokenModel, LabelledModel):
     ) -> None:
         super().__init__(modeling.as_encoder(config), **kwargs)
         self.set_labels(num_labels, labels)
+        self.transform = HeadTransform(self.config, "tagging", "tagger", _HEAD_DROPOUT)
         shape = (self.num_labels, self.config.hidden_size)
         self.head = OutputLayer("cls/tagger", shape, modeling.create_initializer())
         self.finish_building()
@@ -83,7 +85,7 @@ class BertTagger(TokenModel, LabelledModel):
 
     def logits(self, inputs: Tensors, mode: Mode, is_needed: tf.Tensor | None = None) -> tf.Tensor:
         vectors = self.token_vectors(inputs, mode, is_needed)
-        return self.head(mode.dropout(vectors, _HEAD_DROPOUT, "tagger"))
+        return self.head(self.transform(vectors, mode=mode))
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
         return {"logits": self.logits(batch, mode)}

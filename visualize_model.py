@@ -110,7 +110,7 @@ def _encoder_views(
 
     config = choice.config
     row = tokenizer.frame(first, second, len(first) + len(second) + tokenizer.special_count(True))
-    require_segments(row.first_length < len(row.ids), config.type_vocab_size)
+    require_segments(row.first_length < len(row.ids), config.segment_count())
     length, heads = len(row.ids), config.num_hidden_layers * config.num_attention_heads
     if length > config.length_limit():
         raise UserError(
@@ -185,10 +185,12 @@ def draw_positions(flags: Settings | command.Flags) -> None:
     plots.check_request(output_file)
     choice = _choose_model(flags, output_file)
     config = choice.config
-    count = flags.num_positions or min(config.max_position_embeddings, MAX_POSITIONS)
-    if config.position_embedding_type == "none":
+    count = flags.num_positions or min(
+        config.max_position_embeddings - config.first_position(), MAX_POSITIONS
+    )
+    if (kind := config.position_embedding_type) not in ("absolute", "sinusoidal"):
         raise UserError(
-            f"{name} has no positions to draw: its position_embedding_type is 'none'. "
+            f"{name} has no positions to draw: its position_embedding_type is {kind!r}. "
             "Choose a model with 'absolute' or 'sinusoidal' positions."
         )
     if config.position_embedding_type == "sinusoidal":
@@ -214,7 +216,7 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
         raise UserError(
             f"{name} describes learned positions, which only weights hold. Give --init_checkpoint."
         )
-    shape = (choice.config.max_position_embeddings, choice.config.hidden_size)
+    shape = (choice.config.max_position_embeddings, choice.config.embedding_width())
 
     def read(stored: weights.Weights) -> np.ndarray:
         if stored.shapes.get(_POSITION_TABLE) != shape:
@@ -224,7 +226,7 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
             )
         return np.asarray(stored.read(_POSITION_TABLE), np.float32)
 
-    table = choice.initial.read(read)
+    table = choice.initial.read(read)[choice.config.first_position() :]
     require_finite([table])
     return table
 

@@ -16,6 +16,7 @@ __all__ = [
     "export_model",
     "extract_features",
     "modeling",
+    "modeling_modern",
     "modeling_seq2seq",
     "optimization",
     "run_classifier",

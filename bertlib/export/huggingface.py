@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -17,21 +16,15 @@ from bertlib.export import text_settings, transformers_outputs
 from bertlib.export.source import Source, compare, failed_check
 from bertlib.io import files
 from bertlib.nn.head import NEXT_SENTENCE, POOLER
-from bertlib.storage import config_checks, huggingface
+from bertlib.storage import config_checks, families, huggingface
+from bertlib.storage.families.family import grouped
 
 _PROBLEM_TYPES = {
     CLASSIFICATION: "single_label_classification",
     MULTI_LABEL: "multi_label_classification",
     REGRESSION: "regression",
 }
-_HEAD_MODULES = {
-    "": "classifier",
-    "cls/tagger/": "classifier",
-    "cls/squad/": "qa_outputs",
-    "cls/predictions/": "cls.predictions",
-    NEXT_SENTENCE: "cls.seq_relationship",
-}
-_WITH_POOLER = ("BertModel", "BertForSequenceClassification", "BertForPreTraining")
+_WITH_POOLER = ("BertForSequenceClassification", "BertForPreTraining")  # and bare encoders
 _HEAD_DROPOUT = 0.1
 
 
@@ -51,7 +44,7 @@ def _require_representable(source: Source) -> None:
     if source.head.hugging_face_class is None:
         raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
     if difference := config_checks.differences(
-        model.config.to_dict(), {}, ("position_embedding_type", "is_decoder")
+        vars(model.config), model.config.family.constants, ("position_embedding_type", "is_decoder")
     ):
         raise UserError(
             f"transformers would not run {source.name} as it is run here: its {difference}. "
@@ -62,61 +55,71 @@ def _require_representable(source: Source) -> None:
             f"{source.name} is a classifier with one class, which transformers would take for "
             "a regression. Choose another --format."
         )
-    if not source.head.weights and not source.has(POOLER):
+    if not source.head.weights and model.pooler and not source.has(POOLER):
         console.warn(f"{source.name} has no pooler. Load it with add_pooling_layer=False.")
 
 
 def _architecture(source: Source) -> str:
     lacks_part = NEXT_SENTENCE in source.head.optional_weights and not source.has(NEXT_SENTENCE)
-    return "BertForMaskedLM" if lacks_part else f"Bert{source.head.hugging_face_class}"
+    suffix = "ForMaskedLM" if lacks_part else source.head.hugging_face_class
+    return f"{source.model.config.family.class_name}{suffix}"
 
 
 def _config(source: Source) -> dict[str, Any]:
-    own = config_checks.EXTRA_DEFAULTS | source.model.config.to_dict()
-    activation = (own["hidden_act"] or "linear").lower()
-    config = {
-        **{key: own[key] for key in (*config_checks.SIZES, "initializer_range", "layer_norm_eps")},
-        **{key: float(own[key] or 0) for key in config_checks.DROPOUT_RATES},
-        "architectures": [_architecture(source)],
-        "model_type": "bert",
-        # There, plain "gelu" is the exact function.
-        "hidden_act": "gelu_new" if activation == "gelu" and not own["exact_gelu"] else activation,
-        "pad_token_id": source.tokenizer.special_id("pad"),
-    }
+    family, special_id = source.model.config.family, source.tokenizer.special_id
+    own = config_checks.EXTRA_DEFAULTS | vars(source.model.config)
+    own |= {key: float(own[key] or 0) for key in config_checks.DROPOUT_RATES}
+    config = {"architectures": [_architecture(source)], "pad_token_id": special_id("pad")}
+    if family is not families.bert.BERT:  # where the defaults are ids of another vocabulary
+        config |= dict.fromkeys(("bos_token_id", "cls_token_id"), special_id("cls"))
+        config |= dict.fromkeys(("eos_token_id", "sep_token_id"), special_id("sep"))
+    config |= family.their_config(own)
     if "labels" in source.head.arguments:
         labels = source.model.labels or [f"LABEL_{n}" for n in range(source.model.num_labels)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
-        config["classifier_dropout"] = _HEAD_DROPOUT
+        if family is families.bert.BERT:
+            config["classifier_dropout"] = _HEAD_DROPOUT
     if "problem_type" in source.head.arguments:
         config["problem_type"] = _PROBLEM_TYPES[source.model.problem_type]
     return config
 
 
 def _tensors(source: Source) -> dict[str, np.ndarray]:
-    has_pooler = _architecture(source) in _WITH_POOLER
-    tensors = {}
-    for name, weight in source.weights.items():
-        if has_pooler or not name.startswith(POOLER):
-            values = weight.numpy().T if name.endswith("/kernel") else weight.numpy()
-            key = _their_name(name).removeprefix("" if source.head.weights else "bert.")
-            tensors[key] = np.ascontiguousarray(values)
-    return tensors
+    config, head = source.model.config, source.head.name if source.head.weights else None
+    has_pooler = head is None or _architecture(source) in _WITH_POOLER
+    names = {
+        ours: name
+        for ours, name in config.family.their_names(head, config.num_hidden_layers).items()
+        if ours in source.weights and (has_pooler or not ours.startswith(POOLER))
+    }
 
+    def theirs(name: str) -> np.ndarray:
+        values = source.weights[name].numpy()
+        return values.T if name.endswith("/kernel") else values
 
-def _their_name(name: str) -> str:
-    """The reverse of huggingface.original_name."""
-    if head := re.fullmatch(r"(.*)output_(weight|bias)s?", name):
-        return f"{_HEAD_MODULES[head[1]]}.{head[2]}"
-    name = re.sub(r"/(kernel|gamma)$|(?<=_embeddings)$", "/weight", name)
-    return name.replace("/beta", "/bias").replace("/layer_", "/layer/").replace("/", ".")
+    return {
+        name: np.ascontiguousarray(np.concatenate(list(map(theirs, parts))))
+        for name, parts in grouped(names).items()
+    }
 
 
 def check_in_transformers(source: Source, folder: str) -> float | None:
     """The largest difference from the model, or None if transformers or PyTorch is missing."""
     if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
         return None
-    inputs, expected = source.samples[0]
+    config, inputs = source.model.config, dict(source.samples[0][0])
+    is_token = inputs["input_mask"] > 0
+    if first := config.first_position():  # there, the padding's id gets no position wherever it is
+        inputs["input_ids"] = np.where(inputs["input_ids"] == first - 1, first, inputs["input_ids"])
+
+    def at_tokens(outputs: Any) -> dict[str, np.ndarray]:
+        shapes = {name: axes for name, axes in source.head.outputs.items() if name in outputs}
+        shapes.pop("probabilities", None)
+        return {
+            n: outputs[n][is_token] if "L" in axes else outputs[n] for n, axes in shapes.items()
+        }
+
     with tempfile.TemporaryDirectory() as scratch:
         exchange = os.path.join(scratch, "arrays.npz")
         np.savez(exchange, allow_pickle=False, **inputs)
@@ -127,5 +130,4 @@ def check_in_transformers(source: Source, folder: str) -> float | None:
             last_line = process.stderr.strip().rpartition("\n")[2]
             raise failed_check(f"transformers could not run it ({last_line})")
         with np.load(exchange) as actual:
-            raw = {name: values for name, values in expected.items() if name != "probabilities"}
-            return compare(raw, dict(actual))
+            return compare(at_tokens(source.run(inputs)), at_tokens(actual))

@@ -61,7 +61,7 @@ def _text_signatures(source: Source, from_ids: Callable) -> dict[str, Any]:
     signatures = {}
     if not source.head.needs_pairs:
         signatures["text"] = _traced(from_text, strings("text"))
-    if source.model.config.type_vocab_size > 1:
+    if source.model.config.segment_count() > 1:
         signatures["text_pair"] = _traced(from_pair, strings("text_a", "text_b"))
     return signatures
 

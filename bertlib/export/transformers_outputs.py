@@ -28,11 +28,10 @@ def main(folder: str, exchange: str) -> None:
     if unmatched := sorted([*missing, *report["unexpected_keys"]]):
         sys.exit(f"missing or unused weights: {', '.join(unmatched)}")
     with np.load(exchange) as inputs, torch.no_grad():
-        outputs = model.eval()(
-            input_ids=torch.tensor(inputs["input_ids"]).long(),
-            attention_mask=torch.tensor(inputs["input_mask"]).long(),
-            token_type_ids=torch.tensor(inputs["segment_ids"]).long(),
-        )
+        given = {"input_ids": inputs["input_ids"], "attention_mask": inputs["input_mask"]}
+        if getattr(model.config, "type_vocab_size", 0) > 1:
+            given["token_type_ids"] = inputs["segment_ids"]
+        outputs = model.eval()(**{name: torch.tensor(ids).long() for name, ids in given.items()})
     names = _OUR_NAMES | ({"logits": "masked_lm_logits"} if "MaskedLM" in architecture else {})
     np.savez(exchange, **{names.get(name, name): out.numpy() for name, out in outputs.items()})
 

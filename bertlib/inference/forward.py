@@ -16,6 +16,10 @@ from bertlib.training.devices import Cluster
 
 Arrays = dict[str, np.ndarray]
 
+# Attention's memory grows with the square of the length, so a batch is counted in rows of at most
+# the first length, and beyond the second its heads take turns.
+_FULL_ROW, _LONG_ROW = 512, 2048
+
 
 def require_finite(outputs: Iterable[np.ndarray]) -> None:
     if not all(np.isfinite(values).all() for values in outputs):
@@ -28,7 +32,8 @@ def require_finite(outputs: Iterable[np.ndarray]) -> None:
 class Forward:
     """A function such as a model's `row_outputs`, traced once and shared out over all replicas.
 
-    `batch_size` counts rows of the full length. Outputs by token may be wider than the batch.
+    `batch_size` counts rows of the full length, or of 512 tokens if that is less.
+    Outputs by token may be wider than the batch.
     """
 
     def __init__(
@@ -41,7 +46,9 @@ class Forward:
     ) -> None:
         self._shapes, self._batch_size, self._type_vocab_size = shapes, batch_size, type_vocab_size
         self._cluster = cluster or Cluster(tf.distribute.get_strategy())
-        self._outputs: Callable = lambda batch: function(batch, Mode(not shapes.is_static))
+        self._outputs: Callable = lambda batch, is_long: function(
+            batch, Mode(not shapes.is_static, head_by_head=is_long)
+        )
         if shapes.is_static:
             self._outputs = tf.function(self._outputs, autograph=False, jit_compile=True)
         self._traces: dict[tuple, Callable] = {}
@@ -53,8 +60,8 @@ class Forward:
 
     def rows_at(self, length: int) -> int:
         """How many rows of this length make a batch."""
-        scale = length if self._shapes.is_static else self._shapes.max_length
-        return self._batch_size * scale // length
+        scale = length if self._shapes.is_static else min(self._shapes.max_length, _FULL_ROW)
+        return max(self._batch_size * scale // length, self._cluster.replicas)
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         sequences.require_segments(bool(np.any(batch.get("segment_ids"))), self._type_vocab_size)
@@ -63,8 +70,10 @@ class Forward:
             name: tf.TensorSpec(self._open_shape(name, values.shape), values.dtype)
             for name, values in own.items()
         }
-        if (key := tuple(signature.items())) not in self._traces:
-            self._traces[key] = tf.function(self._on_all_replicas, [signature], autograph=False)
+        is_long = own["input_ids"].shape[1] > _LONG_ROW
+        if (key := (is_long, *signature.items())) not in self._traces:
+            run = lambda batch: self._on_all_replicas(batch, is_long)  # noqa: E731
+            self._traces[key] = tf.function(run, [signature], autograph=False)
         try:
             outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
@@ -92,9 +101,11 @@ class Forward:
             return shape
         return (None, None) if name in self._shapes.token_inputs else (None, *shape[1:])
 
-    def _on_all_replicas(self, batch: Tensors) -> Tensors:
+    def _on_all_replicas(self, batch: Tensors, is_long: bool) -> Tensors:
         strategy = self._cluster.strategy
-        on_replica = tf.autograph.experimental.do_not_convert(lambda part: self._outputs(part))
+        on_replica = tf.autograph.experimental.do_not_convert(
+            lambda part: self._outputs(part, is_long)
+        )
         outputs = strategy.run(on_replica, (self._cluster.split(batch),))
         if self._cluster.replicas == 1:
             return outputs

@@ -31,7 +31,7 @@ class Serving:
         return length_limit(self.config, self.given_length, trained)
 
     def forward(self, function: Callable, length: int) -> Forward:
-        return Forward(function, Shapes(length), self.batch_size, None, self.config.type_vocab_size)
+        return Forward(function, Shapes(length), self.batch_size, None, self.config.segment_count())
 
 
 def with_truncation(results: list[Result], rows: Sequences) -> list[Result]:

@@ -1,7 +1,7 @@
 """The smallest layers, whose weights carry the names that they have in a checkpoint."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from bertlib.frameworks import keras, ops, tf
 from bertlib.nn import v1
@@ -68,14 +68,17 @@ class Dense(ScopedLayer):
         shape: tuple[int, int],
         initializer: keras.Initializer,
         activation: Callable | None = None,
+        has_bias: bool = True,
     ) -> None:
         super().__init__(scope)
         self.kernel = self.new_weight("kernel", shape, initializer)
-        self.bias = self.new_weight("bias", shape[1:], "zeros")
+        self.bias = self.new_weight("bias", shape[1:], "zeros") if has_bias else None
         self.activation = activation
 
     def call(self, inputs: tf.Tensor, *, mode: Mode = PLAIN) -> tf.Tensor:
-        outputs = add_bias(tf.matmul(inputs, self.cast(self.kernel)), self.cast(self.bias))
+        outputs = tf.matmul(inputs, self.cast(self.kernel))
+        if self.bias is not None:
+            outputs = add_bias(outputs, self.cast(self.bias))
         if self.activation is None:
             return outputs
         # In 16 bits, each of an activation's steps and constants would add a rounding error.
@@ -96,15 +99,21 @@ class OutputLayer(ScopedLayer):
 
 
 class LayerNorm(ScopedLayer):
-    def __init__(self, scope: str, width: int, epsilon: float) -> None:
+    def __init__(self, scope: str, width: int, epsilon: float, has_bias: bool = True) -> None:
         super().__init__(f"{scope}/LayerNorm")
         self.gamma = self.new_weight("gamma", (width,), "ones")
-        self.beta = self.new_weight("beta", (width,), "zeros")
+        self.beta = self.new_weight("beta", (width,), "zeros") if has_bias else None
         self.epsilon = epsilon
         self.autocast = False  # an input in float32 stays so
+
+    @classmethod
+    def of(cls, config: Any, scope: str, width: int | None = None) -> Self:
+        width = width or config.hidden_size
+        return cls(scope, width, config.layer_norm_eps, config.option("norm_bias"))
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         values = ops.cast(inputs, "float32")  # 16 bits cannot hold an epsilon of 1e-12
         centered = values - ops.mean(values, axis=-1, keepdims=True)
         variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
-        return self.cast(centered * ops.rsqrt(variance + self.epsilon) * self.gamma + self.beta)
+        scaled = centered * ops.rsqrt(variance + self.epsilon) * self.gamma
+        return self.cast(scaled if self.beta is None else scaled + self.beta)

@@ -49,15 +49,28 @@ class Layout:
         """[B, L]: each slot's place in its sequence."""
         return self._row_positions
 
+    def unpadded_positions(self) -> tf.Tensor:
+        """[T]: each token's place, if padding before it takes up none."""
+        skipped = tf.cumsum(1 - tf.cast(self.mask, tf.int32), axis=1, exclusive=True)
+        return self.from_rows(self.row_positions() - skipped)
+
+    def distances(self, to_layout: "Layout") -> tf.Tensor:
+        """[B, L, to L]: by how much each slot of the other layout lies after each of this one."""
+        return to_layout.row_positions()[:, None, :] - self.row_positions()[:, :, None]
+
     def last_positions(self) -> tf.Tensor:
         """[B, 1]: the place of each sequence's last real token."""
         return ops.max(ops.where(self.mask, self.row_positions(), 0), axis=1, keepdims=True)
 
-    def attention_mask(self, to_layout: "Layout", is_causal: bool = False) -> tf.Tensor:
+    def attention_mask(
+        self, to_layout: "Layout", is_causal: bool = False, radius: int | None = None
+    ) -> tf.Tensor:
         """[B, L or 1, to L]: true where a token of this layout may look at one of the other."""
         mask = to_layout.mask[:, None, :]
         if is_causal:
             mask &= to_layout.row_positions()[:, None, :] <= self.row_positions()[:, :, None]
+        if radius is not None:
+            mask &= tf.abs(self.distances(to_layout)) <= radius
         return mask
 
     def select(self, token_numbers: tf.Tensor, grid: "Layout") -> "Layout":
@@ -131,6 +144,47 @@ class UnpaddedLayout(Layout):
             to_tokens = (slot // self.length * heads + head) * self.length + slot % self.length
             self._head_indices[heads] = tf.reshape(to_grid, [-1]), tf.reshape(to_tokens, [-1])
         return self._head_indices[heads]
+
+
+class Blocks(Layout):
+    """Another layout's rows, cut into blocks that attention takes for rows of their own.
+
+    Each block has `size` slots, and a `margin` of its neighbours' slots on either side.
+    """
+
+    def __init__(self, whole: Layout, size: tf.Tensor, margin: tf.Tensor | int) -> None:
+        self._whole, count = whole, (whole.length + size - 1) // size
+        columns = tf.range(count)[:, None] * size + tf.range(-margin, size + margin)
+        inside = tf.maximum(tf.minimum(columns, whole.length - 1), 0)  # [blocks in a row, slots]
+        self.batch_size, self.length = whole.batch_size * count, size + 2 * margin
+        self.end, shape = whole.end, (self.batch_size, self.length)
+
+        def cut(rows: tf.Tensor) -> tf.Tensor:
+            return tf.gather(rows, inside, axis=1)
+
+        is_token = cut(tf.cast(whole.mask, tf.int32)) > 0
+        self.mask = tf.reshape(is_token & tf.equal(columns, inside), shape)
+        self._row_positions = tf.reshape(cut(whole.row_positions()), shape)
+        self._tokens = tf.reshape(cut(whole.token_at(tf.range(whole.length)[None])), [-1])
+
+    @classmethod
+    def pair(cls, whole: Layout, radius: int) -> tuple["Blocks", "Blocks"]:
+        """For queries, and for the keys within `radius` of them, at a cost linear in the length."""
+        step = max(radius, 1)
+        is_long = tf.cast(whole.length > 3 * step, tf.int32)  # a short row is cheaper as one block
+        size = is_long * step + (1 - is_long) * whole.length
+        return cls(whole, size, 0), cls(whole, size, is_long * radius)
+
+    def positions(self) -> tf.Tensor:
+        return self._whole.positions()
+
+    def to_heads(self, tokens: tf.Tensor, heads: int) -> tf.Tensor:
+        return super().to_heads(tf.gather(tokens, self._tokens), heads)
+
+    def from_heads(self, by_head: tf.Tensor) -> tf.Tensor:
+        slots, whole = super().from_heads(by_head), self._whole
+        rows = tf.reshape(slots, [whole.batch_size, -1, slots.shape[-1]])
+        return whole.from_rows(rows[:, : whole.length])
 
 
 PaddedLayout = Layout

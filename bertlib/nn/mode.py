@@ -16,6 +16,8 @@ class Mode:
     # Given one of these, each attention layer fills in its own entry.
     cache: dict[str, tuple[tf.Tensor, tf.Tensor]] | None = None  # keys and values, [B, N, L, D]
     attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
+    attention_bias: tf.Tensor | None = None  # added to the scores, [B, N, from L, to L]
+    head_by_head: bool = False  # for long rows, where all heads' scores would fill the memory
 
     def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
         return (UnpaddedLayout if self.unpadded else Layout)(mask, first)
@@ -38,6 +40,17 @@ class Mode:
             old_keys, old_values = self.cache[site]
             self.cache[site] = tf.concat([old_keys, keys], 2), tf.concat([old_values, values], 2)
         return self.cache[site]
+
+    def over_heads(self, attend: Callable, *by_head: tf.Tensor) -> tf.Tensor:
+        """`attend` of tensors [B, N or 1, ...], for all heads at once or for each in turn."""
+        if not self.head_by_head:
+            return attend(*by_head)
+        results: list[tf.Tensor] = []
+        for head in range(by_head[0].shape[1]):
+            with tf.control_dependencies(results[-1:]):  # or all would be started at once
+                parts = (x if x.shape[1] == 1 else x[:, head : head + 1] for x in by_head)
+                results.append(attend(*parts))
+        return tf.concat(results, 1)
 
     def note_attention(self, site: str, probabilities: tf.Tensor) -> None:
         if self.attention is not None:

@@ -48,7 +48,7 @@ class TokenModel(TaskModel):
     def __init__(self, encoder: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.bert, self.config = encoder, encoder.config
-        self.bert.pooler.trainable = False  # it gets no gradient, and so needs no moments
+        self.bert.freeze_pooler()
 
     def token_vectors(
         self, inputs: Tensors, mode: Mode, is_needed: tf.Tensor | None = None

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
-from bertlib.storage import config_checks
+from bertlib.storage import families
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.tokenizer import stored
 
@@ -20,51 +19,19 @@ CONFIG_NAME = "config.json"
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 _ANY_WEIGHTS = (*WEIGHT_FILES, "tf_model.h5", "tf_model.h5.index.json")
-_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate")
-_KEPT_KEYS = (
-    *config_checks.SIZES,
-    *config_checks.DROPOUT_RATES,
-    "hidden_act",
-    "initializer_range",
-    "layer_norm_eps",
-)
-_HEAD_NAMES = {
-    "cls.predictions.bias": "cls/predictions/output_bias",
-    "cls.predictions.decoder.bias": "cls/predictions/output_bias",
-    "cls.seq_relationship.weight": "cls/seq_relationship/output_weights",
-    "cls.seq_relationship.bias": "cls/seq_relationship/output_bias",
-    "qa_outputs.weight": "cls/squad/output_weights",
-    "qa_outputs.bias": "cls/squad/output_bias",
-    "classifier.weight": "output_weights",
-    "classifier.bias": "output_bias",
-}
+_HEADS = {"TokenClassification": "tagging", "QuestionAnswering": "squad"}
 
 
 def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
     """The content of a config.json, as that of a bert_config.json."""
-    for key, value in (
-        ("model_type", "bert"),
-        ("is_decoder", False),
-        ("position_embedding_type", "absolute"),
-        ("tie_word_embeddings", True),
-    ):
-        if config.get(key) not in (None, value):
-            raise UserError(
-                f"{place}: {key} is {config[key]!r}, and in a Hugging Face config only {value!r} "
-                "can be run faithfully. Choose a plain BERT model."
-            )
-    translated = {"vocab_size": 30522, "type_vocab_size": 2, "hidden_act": "gelu"}
-    translated |= {key: config[key] for key in _KEPT_KEYS if config.get(key) is not None}
-    if translated["hidden_act"] in ("gelu", "gelu_python"):
-        translated |= {"hidden_act": "gelu", "exact_gelu": True}
-    elif translated["hidden_act"] in _TANH_GELUS:
-        translated["hidden_act"] = "gelu"
-    return translated
+    return families.marked(families.of(config, place).our_config(config, place))
 
 
 def read_config(path: str) -> dict[str, Any]:
     """A config file of either kind, as the content of a bert_config.json."""
     config = _read_object(path)
+    if families.of(config, path) is not families.bert.BERT and "exact_gelu" not in config:
+        return translate_config(config, path)  # whatever the file is called
     return translate_config(config, path) if _is_hugging_face(config, path) else config
 
 
@@ -83,7 +50,8 @@ def has_model_config(folder: str) -> bool:
     if any(files.exists(os.path.join(folder, name)) for name in _ANY_WEIGHTS):
         return files.exists(path)
     try:
-        return {"vocab_size", "num_attention_heads"} <= _read_object(path).keys()
+        keys = _read_object(path).keys()
+        return "vocab_size" in keys and bool(keys & {"num_attention_heads", "n_heads"})
     except UserError:
         return False
 
@@ -100,8 +68,10 @@ def _read_if_there(folder: str, name: str) -> dict[str, Any]:
     return _read_object(path) if files.exists(path) else {}
 
 
-def _is_tagger(config: dict[str, Any]) -> bool:
-    return "BertForTokenClassification" in (config.get("architectures") or [])
+def _head(config: dict[str, Any]) -> str:
+    """Which head the weights named "classifier" belong to."""
+    suffixes = (str(name).rpartition("For")[2] for name in config.get("architectures") or [])
+    return next((_HEADS[suffix] for suffix in suffixes if suffix in _HEADS), "classifier")
 
 
 def read_metadata(folder: str) -> ModelMetadata:
@@ -115,8 +85,10 @@ def read_metadata(folder: str) -> ModelMetadata:
     labels = _read_labels(config, os.path.join(folder, CONFIG_NAME))
     if labels and labels != [f"LABEL_{index}" for index in range(len(labels))]:
         metadata.labels = labels
-    if _is_tagger(config):
+    if _head(config) == "tagging":
         metadata.problem_type = "tagging"
+    elif _head(config) == "squad":
+        metadata.labels = None
     elif config.get("problem_type") == "multi_label_classification":
         metadata.problem_type = "multi_label"
     elif config.get("problem_type") == "regression" or len(labels) == 1:
@@ -140,18 +112,6 @@ def is_weights_file(path: str) -> bool:
     return path.endswith((".safetensors", ".safetensors.index.json"))
 
 
-def original_name(name: str, is_tagger: bool = False) -> str:
-    if name in _HEAD_NAMES:
-        is_tagger_head = is_tagger and name.startswith("classifier.")
-        return ("cls/tagger/" if is_tagger_head else "") + _HEAD_NAMES[name]
-    name = re.sub(r"^(?=embeddings|encoder|pooler)", "bert.", name)
-    name = re.sub(r"\.layer\.(\d+)", r".layer_\1", name)
-    name = name.replace("LayerNorm.weight", "LayerNorm.gamma")
-    name = name.replace("LayerNorm.bias", "LayerNorm.beta")
-    name = name.replace("_embeddings.weight", "_embeddings")
-    return re.sub(r"\.weight$", ".kernel", name).replace(".", "/")
-
-
 def open_tensors(path: str) -> tuple[dict[str, tuple[int, ...]], Callable[[str], np.ndarray]]:
     """The shapes of the tensors in safetensors files, and a reader, by the original's names."""
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
@@ -162,19 +122,22 @@ def open_tensors(path: str) -> tuple[dict[str, tuple[int, ...]], Callable[[str],
     if path.endswith(".json"):
         names = sorted(set(_read_object(path)["weight_map"].values()))
         parts = [os.path.join(folder, os.path.basename(name)) for name in names]
-    is_tagger = _is_tagger(_read_if_there(folder, CONFIG_NAME))
+    opened = [safetensors.safe_open(_local_copy(part), framework="numpy") for part in parts]
+    file_of = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  (no dict)
+    config = _read_if_there(folder, CONFIG_NAME)
     places, shapes = {}, {}
-    for part in parts:
-        file = safetensors.safe_open(_local_copy(part), framework="numpy")
-        for stored_name in file.keys():  # noqa: SIM118  (not a dict)
-            name = original_name(stored_name, is_tagger)
-            shape = tuple(file.get_slice(stored_name).get_shape())
-            places[name] = file, stored_name
+    for theirs, ours in families.of(config, folder).our_names([*file_of], _head(config)).items():
+        shape = tuple(file_of[theirs].get_slice(theirs).get_shape())
+        if len(ours) > 1:
+            shape = (shape[0] // len(ours), *shape[1:])
+        for index, name in enumerate(ours):
+            places[name] = theirs, index, len(ours)
             shapes[name] = shape[::-1] if name.endswith("/kernel") else shape
 
     def read(name: str) -> np.ndarray:
-        file, stored_name = places[name]
-        values = file.get_tensor(stored_name).astype(np.float32, copy=False)
+        theirs, index, count = places[name]
+        values = file_of[theirs].get_tensor(theirs).astype(np.float32, copy=False)
+        values = np.split(values, count)[index] if count > 1 else values
         return values.T if name.endswith("/kernel") else values
 
     return shapes, read

@@ -28,7 +28,7 @@ _ARCHITECTURE = (
 _SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
 _BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
 _LONGEST = 1 << 20
-_ARITHMETIC = tuple(config_checks.EXTRA_DEFAULTS)
+_ARITHMETIC = (*config_checks.EXTRA_DEFAULTS, *config_checks.OPTIONS)
 
 
 class ModelSettings(BaseSettings):

@@ -10,6 +10,7 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.io import files
 from bertlib.storage import checkpoints, config_checks, hub, huggingface, model_folder
+from bertlib.storage.families import electra
 from bertlib.storage.formats import archive, contents, readers, saved_model, transformers_h5
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights, reading
@@ -155,6 +156,10 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
         config_file = _merged_config(name, own.config, config_file)
         metadata = metadata or ModelMetadata.from_dict(own.metadata, name)
         vocab_file = own.vocab_file or vocab_file
+    elif not metadata and weight_paths and (shown := _google_electra(weight_paths[0])):
+        stated = huggingface.read_config(config_file) if config_file else {}
+        if stated.get("model_type") != "electra":
+            config_file = _scratch_config(shown | stated | {"model_type": "electra"})
     if not metadata and (has_hub_config or first_of("tokenizer_config.json")):
         if config_file:
             huggingface.read_config(config_file)  # another model type is the clearer refusal
@@ -184,9 +189,23 @@ def _merged_config(name: str, shown: dict[str, Any], config_file: str | None) ->
             f"{name} does not state its activation. Taking the tanh form of GELU, as in Google's "
             f"models. For another, put a {model_folder.CONFIG_NAME} beside it."
         )
+    return _scratch_config(stated | shown)
+
+
+def _scratch_config(config: dict[str, Any]) -> str:
     path = os.path.join(contents.scratch_folder(), model_folder.CONFIG_NAME)
-    files.write_json(path, stated | shown)
+    files.write_json(path, config)
     return path
+
+
+def _google_electra(prefix: str) -> dict[str, Any] | None:
+    """The config of such a checkpoint. A look at the index spares all others the opening."""
+    index = prefix + ".index"
+    if not (files.exists(index) and b"electra/" in files.read_bytes(index)):
+        return None
+    with reading(prefix):
+        shapes = readers.open_tensors(prefix)[0]
+        return electra.google_config(shapes) if electra.is_from_google(shapes) else None
 
 
 def _casing_by_name(folder: str) -> bool | None:

@@ -13,6 +13,7 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.io import files
 from bertlib.storage import huggingface
+from bertlib.storage.families import electra
 from bertlib.storage.formats import readers
 
 DATA_SUFFIX = ".data-00000-of-00001"
@@ -22,7 +23,8 @@ _DEPTHS = ("num_hidden_layers", "num_decoder_layers")
 _SMALL_SIZE = 1024
 # Not any name in a layer will do, since other optimizers' moments may lie beside the weights.
 _SIGN_OF_SIZE = re.compile(
-    r"(bert|transformer)/((en|de)coder/layer_.*/kernel|embeddings/position_embeddings)"
+    r"(bert|transformer)/((en|de)coder/(layer_.*/kernel|relative_attention_bias)"
+    r"|embeddings/position_embeddings|embeddings_project/kernel)"
 )
 
 
@@ -74,7 +76,13 @@ class Weights:
     def require_sizes(self, config: Mapping[str, Any]) -> None:
         """Refuses a config that is far too large before it is built. `load_into` finds the rest."""
         present = {size for shape in self.shapes.values() for size in shape}
-        keys = ["vocab_size", "hidden_size", "intermediate_size", "type_vocab_size"]
+        keys = [
+            "vocab_size",
+            "hidden_size",
+            "embedding_size",
+            "intermediate_size",
+            "type_vocab_size",
+        ]
         if config.get("position_embedding_type", "absolute") == "absolute":
             keys.append("max_position_embeddings")
         limits = dict.fromkeys(keys, _SMALL_SIZE) | dict.fromkeys(_DEPTHS, len(self.shapes) // 4)
@@ -88,13 +96,17 @@ class Weights:
 
     def without_prefix(self) -> "Weights":
         """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
+        if electra.is_from_google(self.shapes):
+            return self._renamed(electra.google_names(self.shapes), "electra/")
         prefixes = [name.removesuffix(_WORDS) for name in self.shapes if name.endswith(_WORDS)]
         if len(prefixes) != 1 or not prefixes[0].endswith("/"):
             return self
         inner_last = sorted(self.shapes, key=lambda name: name.startswith(prefixes[0]))
-        stored = {name.removeprefix(prefixes[0]): name for name in inner_last}
+        return self._renamed({n.removeprefix(prefixes[0]): n for n in inner_last}, prefixes[0])
+
+    def _renamed(self, stored: dict[str, str], prefix: str) -> "Weights":
         shapes = {name: self.shapes[whole] for name, whole in stored.items()}
-        return Weights(self.path, shapes, lambda name: self._read(stored[name]), prefixes[0])
+        return Weights(self.path, shapes, lambda name: self._read(stored[name]), prefix)
 
 
 def open_weights(path: str) -> Weights:
@@ -134,7 +146,7 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 
 def is_encoder(name: str) -> bool:
-    return bool(re.search(r"/(embeddings|encoder|decoder/layer_\d+)/", name))
+    return bool(re.search(r"/(embeddings(_project)?/|encoder/|decoder/(layer_\d+/|rel))", name))
 
 
 def load_into(

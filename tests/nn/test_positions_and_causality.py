@@ -158,7 +158,7 @@ def test_a_causal_classifier_reads_the_last_real_token():
 
 
 def test_what_would_be_blind_or_would_cheat_is_refused():
-    with pytest.raises(ValueError, match="causal.*CLS"):
+    with pytest.raises(ValueError, match="causal.*first token"):
         make(run_squad.BertQuestionAnswerer, is_decoder=True)
     with pytest.raises(ValueError, match="would see the tokens"):
         make(run_pretraining.BertPretrainer, "causal_lm")
@@ -173,7 +173,7 @@ def test_attention_probabilities_sum_to_one_over_what_may_be_seen(is_decoder):
     assert ((layers > 0) == may_see).all()
 
 
-@pytest.mark.parametrize("keys", [{"position_embedding_type": "rotary"}, {"is_decoder": "false"}])
+@pytest.mark.parametrize("keys", [{"position_embedding_type": "alibi"}, {"is_decoder": "false"}])
 def test_an_unknown_value_is_refused(keys):
     with pytest.raises(ValueError, match=next(iter(keys))):
         make(**keys)

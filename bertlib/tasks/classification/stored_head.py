@@ -2,6 +2,7 @@
 
 from bertlib import console
 from bertlib.storage import weights
+from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.weights import Weights
 
 NAMES = ("output_weights", "output_bias")
@@ -11,9 +12,11 @@ def size(stored: Weights) -> int | None:
     """The number of classes; None where the head has another shape, or reads every token."""
     pooler, shapes = "bert/pooler/dense/kernel", stored.shapes
     matrix, bias = (shapes.get(name, ()) for name in NAMES)
-    width = shapes.get("bert/embeddings/LayerNorm/gamma", matrix[1:])
+    width = shapes.get("bert/encoder/layer_0/output/dense/kernel", matrix)[1:]
     if len(bias) != 1 or matrix != (*bias, *width):
         return None
+    if f"{TRANSFORM}/dense/kernel" in shapes:  # a descendant's, which reads no pooler
+        return bias[0]
     # Only what gets a gradient has moments, and a head on tokens gives the pooler none.
     trained = {name.rpartition("/")[0] for name in shapes} & shapes.keys()
     skips_pooler = pooler not in trained and any(map(weights.is_encoder, trained))

@@ -40,7 +40,7 @@ class BatchParser:
             "input_ids": vocabulary,
             "masked_lm_ids": vocabulary,
             "input_mask": (2, "padding or token"),
-            "segment_ids": (config.type_vocab_size, "the config's type_vocab_size"),
+            "segment_ids": (config.segment_count(), "the config's type_vocab_size"),
             "masked_lm_positions": (max_seq_length, "the sequence's positions"),
             "next_sentence_labels": (2, "next or random"),
         }
