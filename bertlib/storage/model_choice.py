@@ -14,6 +14,7 @@ from bertlib.storage import (
     model_finder,
     model_folder,
 )
+from bertlib.storage.formats import transformers_h5
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_finder import FoundModel
 from bertlib.tokenizer import vocabulary
@@ -113,6 +114,7 @@ class ModelChoice:
             console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
         # Training would replace the metadata, and the folder would come to mean the new model.
         finished = (f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES)
+        finished += transformers_h5.FILE_NAMES
         is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
         has_head = output.metadata.head is not None
         if self._do_train and is_finished and has_head and not output.weight_paths:

@@ -186,8 +186,9 @@ def _merged_config(name: str, shown: dict[str, Any], config_file: str | None) ->
         )
     if not config_file and "hidden_act" not in shown:
         console.warn(
-            f"{name} does not state its activation. Taking the tanh form of GELU, as in Google's "
-            f"models. For another, put a {model_folder.CONFIG_NAME} beside it."
+            f"{name} does not state its activation or where its layers normalize. It is taken for "
+            f"a plain BERT with the tanh form of GELU. A {model_folder.CONFIG_NAME} beside it can "
+            "name another activation."
         )
     return _scratch_config(stated | shown)
 

@@ -230,6 +230,13 @@ def test_finding_a_model_needs_no_tensorflow(unpacked, tmp_path):
     subprocess.run([sys.executable, "-c", program, *names], cwd=ROOT, check=True)
 
 
+def test_training_leaves_a_finished_models_folder_alone(unpacked, capsys):
+    flags = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "init_checkpoint": MICRO}
+    output = unpacked("h5_classifier")
+    message = refusal(capsys, run_classifier, "--do_train", output_dir=output, **flags)
+    assert "a finished one" in message
+
+
 def test_a_config_with_other_heads_is_refused(unpacked, tmp_path, capsys):
     folder = unpacked("garden_23")
     edit_json(folder / "bert_config.json", lambda config: config.update(num_attention_heads=2))
