@@ -181,7 +181,9 @@ def _read(
         f"Read {len(examples)} questions from {path}, in {len(questions)} windows; "
         f"{questions.truncated_questions} truncated to {settings.max_query_length} tokens."
     )
-    if not is_training:
+    if is_training:
+        questions.show(tokenizer)
+    else:
         _warn_about_scoring(path, examples, settings.version_2_with_negative)
     return questions
 

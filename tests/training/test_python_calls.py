@@ -92,6 +92,7 @@ def test_squad_from_rows(capsys):
     settings = settings_of("squad", "train_file", "eval_file")
     metrics = run_squad.fine_tune(train=as_dataset(rows), eval="data/squad.json", **settings)
     assert_like_the_script("squad", metrics)
+    assert "7 questions have one, and 4 none" in capsys.readouterr().err
 
 
 def test_translation_from_rows_and_from_a_pair_of_files(capsys):

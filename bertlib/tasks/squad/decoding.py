@@ -150,7 +150,8 @@ def write_answers(
     """Writes the original's files, or those of FILE_NAMES that have a path."""
     ids = [example.qas_id for example in examples]
     texts, odds = [a.chosen.text for a in answers], [a.null_odds for a in answers]
-    for path, values in zip(paths, (texts, map(_listed, answers), odds), strict=False):
+    columns: list[Iterable[Any]] = [texts, map(_listed, answers), odds]
+    for path, values in zip(paths, columns, strict=False):
         if path:
             text = json.dumps(dict(zip(ids, values, strict=True)), indent=4)
             files.write_text(path, text + "\n")
