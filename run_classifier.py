@@ -12,7 +12,7 @@ Your own table:
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,12 @@ from bertlib.cli import command
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.features import record_features
-from bertlib.features.sequences import Sequences, require_segments
+from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
-from bertlib.io import example_encoding, files, tfrecords
+from bertlib.io import files
+from bertlib.nn import v1
 from bertlib.nn.head import POOLER, Head
 from bertlib.nn.head_forms import HeadTransform, text_vector
 from bertlib.nn.layers import OutputLayer
@@ -38,8 +38,24 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors
 from bertlib.storage.weights import Weights
-from bertlib.tasks.classification import glue, reports, sources, stored_head
+from bertlib.tasks.classification import reports, sources, stored_head
 from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.original import (
+    ColaProcessor,
+    DataProcessor,
+    InputExample,
+    InputFeatures,
+    MnliProcessor,
+    MrpcProcessor,
+    PaddingInputExample,
+    XnliProcessor,
+    classifier_dataset,
+    convert_examples_to_features,
+    convert_single_example,
+    file_based_convert_examples_to_features,
+    file_based_input_fn_builder,
+    input_fn_builder,
+)
 from bertlib.tasks.classification.predicting import TextClassifier
 from bertlib.tasks.classification.sources import Source
 from bertlib.training import devices
@@ -48,181 +64,17 @@ from bertlib.training.python_data import Data, data_settings
 from bertlib.training.trainer import Trainer, Validation
 
 __all__ = [
-    "BertClassifier",
-    "CLASSIFICATION",
-    "ColaProcessor",
-    "DataProcessor",
-    "InputExample",
-    "InputFeatures",
-    "MULTI_LABEL",
-    "MnliProcessor",
-    "MrpcProcessor",
-    "PROBLEM_TYPES",
-    "REGRESSION",
-    "Settings",
-    "XnliProcessor",
-    "classifier_dataset",
-    "convert_examples_to_features",
-    "convert_single_example",
-    "create_model",
-    "define_flags",
-    "file_based_convert_examples_to_features",
-    "fine_tune",
-    "main",
-    "run",
-]
+    "BertClassifier", "CLASSIFICATION", "ColaProcessor", "DataProcessor", "InputExample",
+    "InputFeatures", "MULTI_LABEL", "MnliProcessor", "MrpcProcessor", "PROBLEM_TYPES",
+    "PaddingInputExample", "REGRESSION", "Settings", "XnliProcessor", "classifier_dataset",
+    "convert_examples_to_features", "convert_single_example", "create_model", "define_flags",
+    "file_based_convert_examples_to_features", "file_based_input_fn_builder", "fine_tune",
+    "input_fn_builder", "main", "run",
+]  # fmt: skip
 
 # The head's own settings, whatever BERT's config says.
 _HEAD_DROPOUT = 0.1
 _HEAD_INITIALIZER_RANGE = 0.02
-
-
-@dataclasses.dataclass(eq=False)
-class InputExample:
-    guid: Any
-    text_a: str
-    text_b: str | None = None
-    label: Any = None
-
-
-@dataclasses.dataclass(eq=False)
-class InputFeatures:
-    input_ids: list[int]
-    input_mask: list[int]
-    segment_ids: list[int]
-    label_id: int
-    is_real_example: bool = True
-
-
-class DataProcessor:
-    """Reads one task's examples. Subclass it, and name the class in --processor=module:Class."""
-
-    def get_train_examples(self, data_dir: str) -> list[InputExample]:
-        raise NotImplementedError
-
-    def get_dev_examples(self, data_dir: str) -> list[InputExample]:
-        raise NotImplementedError
-
-    def get_test_examples(self, data_dir: str) -> list[InputExample]:
-        raise NotImplementedError
-
-    def get_labels(self) -> list[str]:
-        raise NotImplementedError
-
-    @classmethod
-    def _read_tsv(cls, input_file: files.Path, quotechar: str | None = None) -> list[list[str]]:
-        return glue.read_tsv(input_file, quotechar)
-
-
-class _GlueProcessor(DataProcessor):
-    task_name: str
-    language = "zh"
-
-    def get_train_examples(self, data_dir: str) -> list[InputExample]:
-        return self._examples("train", data_dir)
-
-    def get_dev_examples(self, data_dir: str) -> list[InputExample]:
-        return self._examples("dev", data_dir)
-
-    def get_test_examples(self, data_dir: str) -> list[InputExample]:
-        return self._examples("test", data_dir)
-
-    def get_labels(self) -> list[str]:
-        return list(glue.find_task(self.task_name).labels)
-
-    def _examples(self, kind: str, data_dir: str) -> list[InputExample]:
-        # A subclass may bring labels of its own.
-        task = dataclasses.replace(glue.find_task(self.task_name), labels=tuple(self.get_labels()))
-        split = task.splits(kind, data_dir)[0]
-        if hasattr(self, "_create_examples"):  # which subclasses of the original's often replace
-            return self._create_examples(self._read_tsv(task.path(split, data_dir)), kind)
-        rows = enumerate(
-            task.read(split, data_dir, language=self.language), split.layout.has_header
-        )
-        return [
-            InputExample(f"{kind}-{number:d}", row.text_a, row.text_b, row.label or task.labels[0])
-            for number, row in rows
-        ]
-
-
-class ColaProcessor(_GlueProcessor):
-    task_name = "cola"
-
-
-class MnliProcessor(_GlueProcessor):
-    task_name = "mnli"
-
-
-class MrpcProcessor(_GlueProcessor):
-    task_name = "mrpc"
-
-
-class XnliProcessor(_GlueProcessor):
-    task_name = "xnli"
-
-
-def convert_examples_to_features(
-    examples: Iterable[InputExample],
-    label_list: Sequence[Any],
-    max_seq_length: int,
-    tokenizer: tokenization.FullTokenizer,
-) -> list[InputFeatures]:
-    """An example without a label gets the first one."""
-    examples = list(examples)
-    label_ids = {None: 0} | {label: index for index, label in enumerate(label_list)}
-    sequences = Sequences.from_texts(
-        ((e.text_a, e.text_b) for e in examples), tokenizer, max_seq_length
-    )
-    columns = (values.tolist() for values in sequences.batch(np.arange(len(examples))).values())
-    return [
-        InputFeatures(ids, mask, segment_ids, label_ids[example.label])
-        for example, ids, mask, segment_ids in zip(examples, *columns, strict=True)
-    ]
-
-
-def convert_single_example(
-    ex_index: int,
-    example: InputExample,
-    label_list: Sequence[Any],
-    max_seq_length: int,
-    tokenizer: tokenization.FullTokenizer,
-) -> InputFeatures:
-    return convert_examples_to_features([example], label_list, max_seq_length, tokenizer)[0]
-
-
-def file_based_convert_examples_to_features(
-    examples: Iterable[InputExample],
-    label_list: Sequence[Any],
-    max_seq_length: int,
-    tokenizer: tokenization.FullTokenizer,
-    output_file: files.Path,
-) -> None:
-    def records() -> Iterator[bytes]:
-        remaining = iter(examples)
-        while chunk := list(itertools.islice(remaining, 4096)):
-            rows = convert_examples_to_features(chunk, label_list, max_seq_length, tokenizer)
-            features = {name: np.array([vars(row)[name] for row in rows]) for name in vars(rows[0])}
-            features["label_ids"] = features.pop("label_id")
-            yield from example_encoding.encode_examples(features)
-
-    tfrecords.write(output_file, records(), follow_link=True)
-
-
-def classifier_dataset(
-    input_files: record_features.Paths,
-    max_seq_length: int = 128,
-    problem_type: str = CLASSIFICATION,
-    num_labels: int | None = None,
-) -> tf.data.Dataset:
-    """The records of train.tf_record and its like, in order. Multi-label needs `num_labels`."""
-    ints = record_features.ints
-    label = record_features.floats() if problem_type == REGRESSION else ints()
-    if problem_type == MULTI_LABEL:
-        label = ints(num_labels or 0)
-    features = record_features.token_features(max_seq_length)
-    return record_features.dataset(
-        input_files, features | {"label_ids": label, "is_real_example": ints()}
-    )
 
 
 @keras.saving.register_keras_serializable("bert")
@@ -310,32 +162,6 @@ class BertClassifier(LabelledModel):
         if cls.is_in(stored):
             stored_head.warn_of_other_layers(stored)
         return super().stored_arguments(record, stored, given)
-
-
-def create_model(
-    bert_config: modeling.BertConfig,
-    is_training: bool,
-    input_ids: tf.Tensor,
-    input_mask: tf.Tensor | None,
-    segment_ids: tf.Tensor | None,
-    labels: tf.Tensor,
-    num_labels: int,
-    use_one_hot_embeddings: bool,
-    model: BertClassifier | None = None,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The mean loss, each example's loss, the logits and the probabilities for one batch.
-
-    `model` owns the weights. Without it, every call makes fresh, random weights.
-    """
-    if model is None:
-        model = BertClassifier(bert_config, num_labels)
-    if model.num_labels != num_labels:
-        raise UserError(f"num_labels is {num_labels}, but the model has {model.num_labels}.")
-    given = {"input_ids": input_ids, "input_mask": input_mask, "segment_ids": segment_ids}
-    inputs = {name: tf.convert_to_tensor(ids) for name, ids in given.items() if ids is not None}
-    logits = model(inputs, training=is_training)
-    losses = model.example_losses(tf.convert_to_tensor(labels), logits)
-    return ops.mean(losses), losses, logits, model.scores(logits)
 
 
 class Settings(sources.SourceSettings):
@@ -477,6 +303,33 @@ def run(flags: command.Flags) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     command.run(__doc__, define_flags, run, argv)
+
+
+# The script ends here. What follows is for programs that were written for the original.
+
+
+def create_model(
+    bert_config: modeling.BertConfig,
+    is_training: bool,
+    input_ids: tf.Tensor,
+    input_mask: tf.Tensor | None,
+    segment_ids: tf.Tensor | None,
+    labels: tf.Tensor,
+    num_labels: int,
+    use_one_hot_embeddings: bool,
+    model: BertClassifier | None = None,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The mean loss, each example's loss, the logits and the probabilities for one batch.
+
+    `model` owns the weights. Without it they are a graph's variables, or outside one fresh.
+    """
+    if model is None:
+        model = BertClassifier(bert_config, num_labels)
+    if model.num_labels != num_labels:
+        raise UserError(f"num_labels is {num_labels}, but the model has {model.num_labels}.")
+    logits = model(v1.token_inputs(input_ids, input_mask, segment_ids), training=is_training)
+    losses = model.example_losses(tf.convert_to_tensor(labels), logits)
+    return ops.mean(losses), losses, logits, model.scores(logits)
 
 
 if __name__ == "__main__":
