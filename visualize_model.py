@@ -25,7 +25,7 @@ from bertlib.features.sequences import Sequences, require_segments, split_pair
 from bertlib.io import output_files
 from bertlib.storage import huggingface, weights
 from bertlib.storage.model_choice import ModelChoice, ModelSettings
-from bertlib.visualize import attention_page, log_reading, plots
+from bertlib.visualize import attention_page, curves, plots
 from bertlib.visualize.attention_page import View
 
 __all__ = [
@@ -97,10 +97,8 @@ def draw_attention(flags: Settings | command.Flags) -> None:
     if not first:
         raise UserError("--text has no tokens. Give a text, or two as 'A ||| B'.")
     is_translator = getattr(choice.config, "is_encoder_decoder", False)
-    views = (_translation_views if is_translator else _encoder_views)(
-        choice, tokenizer, first, second
-    )
-    attention_page.write(output_file, name, text, views)
+    views = _translation_views if is_translator else _encoder_views
+    attention_page.write(output_file, name, text, views(choice, tokenizer, first, second))
 
 
 def _encoder_views(
@@ -134,7 +132,7 @@ def _translation_views(
 
     start_id, end_id = map(tokenizer.special_id, ("cls", "sep"))
     source_ids, target_ids = [*first, end_id], [start_id, *second]
-    _require_room_for_both(choice.config, len(source_ids), len(target_ids), "--text")
+    _require_room(choice.config, source_ids, target_ids, "--text")
     model = _load(modeling_seq2seq.Seq2SeqModel, choice)
     origin = "The target is the given one."
     if not second:
@@ -145,8 +143,7 @@ def _translation_views(
             origin = f"The model's own translation had not ended after {len(written)} tokens."
             console.warn(f"{origin} To choose the target, write --text='SOURCE ||| TARGET'.")
         target_ids += written
-        what = "--text with its translation"
-        _require_room_for_both(choice.config, len(source_ids), len(target_ids), what)
+        _require_room(choice.config, source_ids, target_ids, "--text with its translation")
 
     found = model.attention_probabilities(
         {"input_ids": np.array([source_ids]), "target_ids": np.array([target_ids])}
@@ -161,20 +158,19 @@ def _translation_views(
     ]
 
 
-def _require_room_for_both(config: Any, source: int, target: int, what: str) -> None:
-    encoder = config.num_hidden_layers * config.num_attention_heads
-    decoder = config.num_decoder_layers * config.num_attention_heads
+def _require_room(config: Any, source_ids: list[int], target_ids: list[int], what: str) -> None:
+    source, target, heads = len(source_ids), len(target_ids), config.num_attention_heads
+    encoder, decoder = config.num_hidden_layers * heads, config.num_decoder_layers * heads
     shapes = [(encoder, source, source), (decoder, target, target), (decoder, target, source)]
     attention_page.require_room(shapes, what)
 
 
 def _stack(layers: Sequence[Any]) -> np.ndarray:
-    """Each layer's batch of one, as [layers, heads, queries, keys]."""
+    """Finite arrays joined: each layer's batch of one gives [layers, heads, queries, keys]."""
     from bertlib.inference.forward import require_finite
 
-    probabilities = np.concatenate(layers)
-    require_finite([probabilities])
-    return probabilities
+    require_finite([values := np.concatenate(layers)])
+    return values
 
 
 def draw_positions(flags: Settings | command.Flags) -> None:
@@ -185,9 +181,8 @@ def draw_positions(flags: Settings | command.Flags) -> None:
     plots.check_request(output_file)
     choice = _choose_model(flags, output_file)
     config = choice.config
-    count = flags.num_positions or min(
-        config.max_position_embeddings - config.first_position(), MAX_POSITIONS
-    )
+    available = config.max_position_embeddings - config.first_position()
+    count = flags.num_positions or min(available, MAX_POSITIONS)
     if (kind := config.position_embedding_type) not in ("absolute", "sinusoidal"):
         raise UserError(
             f"{name} has no positions to draw: its position_embedding_type is {kind!r}. "
@@ -210,8 +205,6 @@ def draw_positions(flags: Settings | command.Flags) -> None:
 
 
 def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
-    from bertlib.inference.forward import require_finite
-
     if choice.initial is None:
         raise UserError(
             f"{name} describes learned positions, which only weights hold. Give --init_checkpoint."
@@ -226,15 +219,13 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
             )
         return np.asarray(stored.read(_POSITION_TABLE), np.float32)
 
-    table = choice.initial.read(read)[choice.config.first_position() :]
-    require_finite([table])
-    return table
+    return _stack([choice.initial.read(read)[choice.config.first_position() :]])
 
 
 def draw_training(flags: Settings | command.Flags) -> None:
     train_log, output_file = require(flags, "train_log", "output_file")
     plots.check_request(output_file)
-    history = log_reading.read_history(os.path.expanduser(train_log))
+    history = curves.read_history(os.path.expanduser(train_log))
     output_files.require_apart([output_file], history.paths, "output_file")
     window = flags.smoothing_steps or max(len(history.loss.steps) // 25, 5)
     plots.write_training(output_file, f"Training of {train_log}", history, window)
@@ -247,11 +238,8 @@ def _choose_kind(settings: Settings) -> str:
     if kind is None:
         raise UserError("Say what to draw: give --text, --kind=positions or --train_log.")
     for owner, names in _KIND_FLAGS.items():
-        for name in names:
-            if name in settings.given and name not in _KIND_FLAGS[kind]:
-                raise UserError(
-                    f"--{name} belongs to {owner}, but the kind is {kind}. Leave it out."
-                )
+        for name in sorted(settings.given.intersection(names) - {*_KIND_FLAGS[kind]}):
+            raise UserError(f"--{name} belongs to {owner}, but the kind is {kind}. Leave it out.")
     return kind
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.io import files
-from bertlib.visualize.log_reading import Curve, History
+from bertlib.visualize.curves import Curve, History
 
 FORMATS = ("png", "svg", "pdf")
 
