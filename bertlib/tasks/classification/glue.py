@@ -40,6 +40,11 @@ class Task:
     def metric(self) -> str:
         return self.metrics[0]
 
+    def own_labels(self, names: list[str]) -> list[str]:
+        """Published models name the labels for which the task's files have 0 and 1."""
+        numbers = dict(zip(_NAMES_OF_NUMBERS.get(self.folder, ()), self.labels, strict=False))
+        return [numbers.get(name.lower(), name) for name in names]
+
     def splits(self, kind: str, data_dir: files.Path) -> list[Split]:
         """The main split, and then the others whose files are there."""
         found: dict[str, Split] = {}
@@ -91,6 +96,13 @@ def _usual(labelled: Layout, test_texts: tuple[int, ...] | None = None) -> tuple
 
 
 _BINARY = ("0", "1")
+_NAMES_OF_NUMBERS = {
+    "CoLA": ("unacceptable", "acceptable"),
+    "SST-2": ("negative", "positive"),
+    "MRPC": ("not_equivalent", "equivalent"),
+    "QQP": ("not_duplicate", "duplicate"),
+    "WNLI": ("not_entailment", "entailment"),
+}
 _TWO_WAY = ("entailment", "not_entailment")
 _THREE_WAY = ("contradiction", "entailment", "neutral")
 _ACCURACY = ("eval_accuracy",)

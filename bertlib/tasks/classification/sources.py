@@ -161,6 +161,8 @@ def choose_source(settings: SourceSettings, choice: ModelChoice) -> Source:
         source = _ProcessorSource(settings, settings.processor)
     elif settings.task_name or earlier_task in [task.name for task in glue.TASKS]:
         source = _GlueSource(settings, settings.task_name or str(earlier_task))
+        if trained.labels:  # the stored head is then known to fit
+            trained.labels = glue.find_task(source.name).own_labels(trained.labels)
     else:
         raise UserError(
             "No data is given. Give --task_name with --data_dir, or your own tables as "

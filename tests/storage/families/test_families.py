@@ -232,6 +232,17 @@ def test_an_unknown_family_or_option_is_refused_by_name(folders, tmp_path, famil
         load(changed(folders / family / "encoder", tmp_path / "encoder", **{key: value}))
 
 
+def test_published_names_of_glue_labels_are_matched_in_any_order(folders, tmp_path):
+    start, scores = tmp_path / "start", []
+    load(folders / "distilbert" / "classifier", num_labels=2).save_pretrained(start)
+    for labels in (["not_equivalent", "equivalent"], ["EQUIVALENT", "NOT_EQUIVALENT"]):
+        (start / "bert_record.json").write_text(json.dumps({"format_version": 1, "labels": labels}))
+        folder = tmp_path / labels[0]
+        run(run_classifier, init_checkpoint=start, output_dir=folder, do_eval=True, **MRPC)
+        scores.append(results_of(folder)["eval_accuracy"])
+    assert sum(scores) == pytest.approx(1) and scores[0] != scores[1]
+
+
 def test_a_config_of_another_family_is_refused(folders, tmp_path, capsys):
     source = folders / "roberta" / "encoder"
     keys = families.unmarked(huggingface.read_config(f"{source}/config.json"))
