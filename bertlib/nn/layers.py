@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from bertlib.frameworks import keras, ops, tf
-from bertlib.nn import v1
+from bertlib.nn import fusion, v1
 from bertlib.nn.mode import PLAIN, Mode
 
 
@@ -113,6 +113,9 @@ class LayerNorm(ScopedLayer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         values = ops.cast(inputs, "float32")  # 16 bits cannot hold an epsilon of 1e-12
+        if fusion.is_converting.get():
+            weights = (weight.value for weight in self.weights)
+            return fusion.onnx_op("LayerNormalization", values, *weights, epsilon=self.epsilon)
         centered = values - ops.mean(values, axis=-1, keepdims=True)
         variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
         scaled = centered * ops.rsqrt(variance + self.epsilon) * self.gamma

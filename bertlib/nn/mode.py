@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from bertlib.frameworks import tf
-from bertlib.nn import compiled_rows
+from bertlib.nn import compiled_rows, fusion
 from bertlib.nn.dropout import dropout
 from bertlib.nn.layout import Layout, UnpaddedLayout
 
@@ -26,6 +26,7 @@ class Mode:
         return dropout(values, rate or 0.0, self.dropout_key, site)
 
     def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
+        activation = fusion.activation(activation)
         return compiled_rows.apply(activation, tokens) if self.unpadded else activation(tokens)
 
     def with_cached(
