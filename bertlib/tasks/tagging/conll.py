@@ -183,9 +183,7 @@ def _is_raw_text(spaced: list[list[str]], has_columns: bool, trained_width: int)
         return False
     if _most([end.endswith((".", "!", "?")) for end in ends]):
         return True
-    if width == 2 or (is_even and (len(spaced) >= 20 or trained_width - width in (0, 1))):
-        return False
-    return len(spaced) < 3 or _most([columns.tag_style(e) == "word" and e != "_" for e in ends])
+    return width > 2 and not (is_even and (len(spaced) > 2 or trained_width - width in (0, 1)))
 
 
 def _without_comments(rows: list[Row], lines: list[_Line], width: int) -> list[Row]:

@@ -29,7 +29,8 @@ def encode(
     elif file.tag_places():
         console.say(
             f"{file.path} has no column of this model's tags, and is not scored. "
-            f"The words are those in column {file.columns.word}."
+            f"The words are those in column {file.columns.word}. If each line is a text, give "
+            "--delimiter=none."
         )
     label_ids = {label: index for index, label in enumerate(labels)}
     ids = [label_ids.get(tag, NO_LABEL) for sentence in file.sentences for tag in sentence.tags]
