@@ -201,6 +201,7 @@ def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) ->
     for label in labels:
         if list_cells.parse(label, places[label]) is not None:
             return label
+    names = {label.strip("[]{}()") for label in labels}
     for mark in _SEPARATORS + " /+&#:_-":
         parts = {
             label: {part.strip(" []{}()") for part in label.split(mark)} - {""} for label in labels
@@ -209,7 +210,7 @@ def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) ->
         for label, own in parts.items():
             # Names often share a word, but hardly ever what stands between their commas.
             is_shared = mark in _SEPARATORS and not is_multi and any(uses[p] > 1 for p in own)
-            if len(own) > 1 and (is_shared or own <= places.keys()):
+            if len(own) > 1 and (is_shared or own <= names):
                 return label
     return None
 

@@ -1,4 +1,4 @@
-"""A list that JSON, Python or numpy has printed into one cell."""
+"""A list that JSON, Python, numpy or R has printed into one cell."""
 
 import ast
 import json
@@ -23,6 +23,8 @@ def parse(cell: str, place: str) -> list[str] | None:
     """The items of a list, tuple, set or array. None if the cell holds something else."""
     if not cell.endswith(("]", ")", "}")):
         return None
+    if cell.startswith('c("'):
+        cell = f"[{cell[2:-1]}]"
     if call := _CALL.fullmatch(cell):
         cell = call[1] or "[]"
     if cell.startswith("[[") and cell.endswith("]]"):  # a matrix of one row

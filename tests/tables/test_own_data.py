@@ -416,6 +416,7 @@ def test_printed_lists_are_read_back(load, seed):
         (["(none)", "[deleted]", "(1)"], [("(none)",), ("[deleted]",), ("(1)",)]),
         (["[a],[b]", "[a]"], [("[a]", "[b]"), ("[a]",)]),
         (["[0, 1]", "[1]", "[0]"], [("0", "1"), ("1",), ("0",)]),
+        (['c("b", "a")', "a"], [("a", "b"), ("a",)]),
         (["10", "11"], [("10",), ("11",)]),
     ],
 )
@@ -431,7 +432,17 @@ def test_a_yes_or_no_for_each_class_is_refused(load, form):
 
 
 @pytest.mark.parametrize(
-    "cells", ["a,b/a", "2;7/7;9", "a|b/b", "['a']/['b']", "('a',)/()", "a b/a/b", "0 1/1 0"]
+    "cells",
+    [
+        "a,b/a",
+        "2;7/7;9",
+        "a|b/b",
+        "['a']/['b']",
+        "('a',)/()",
+        "a b/a/b",
+        "[a b]/[a]/[b]",
+        "0 1/1 0",
+    ],
 )
 def test_several_labels_without_the_flag_are_named(load, capsys, cells):
     rows(load(with_labels(cells.split("/"))))

@@ -114,6 +114,8 @@ def choose(
         tag = named([trained.tag_name if trained else "", *_TAGS], word)
     names = [*(table.names or [""] * width), ""]
     later = [at for at in range(word + 1, width) if not _ID.fullmatch(heading(names[at]))]
+    if later[1:] and _are_tags(cells(later[-2])) and _are_numbered_runs(cells(later[-1])):
+        later.pop()
     if tag is None and later:
         tag = later[-1]
         is_misc = word > 0 and all(cell == "_" or "=" in str(cell) for cell in cells(tag))
@@ -147,6 +149,16 @@ def _last_number(cell: Any) -> int | None:
     return int(digits[-1]) if digits else None
 
 
+def _are_runs(cells: list[Any]) -> bool:
+    """Whether values come in runs and never again, as the ids of sentences do."""
+    runs = [cell for cell, _ in itertools.groupby(map(str, cells))]
+    return 1 < len(runs) == len(set(runs)) <= len(cells) / 2
+
+
+def _are_numbered_runs(cells: list[Any]) -> bool:
+    return _are_runs(cells) and None not in map(_last_number, cells)
+
+
 def _is_id(cells: list[Any], is_sure: bool) -> bool:
     """Whether a column counts words or sentences. With `is_sure`, only if it has no letters."""
     if all(re.fullmatch(r"[\d.-]*|\d[\d._-]*", str(cell)) for cell in cells):
@@ -157,7 +169,7 @@ def _is_id(cells: list[Any], is_sure: bool) -> bool:
     for before, cell in itertools.pairwise(cells):
         last = _last_number(before) or 0
         steps += not cell or _last_number(cell) in (0, 1, last, last + 1)
-    return 3 * steps > 2 * (len(cells) - 1)
+    return 3 * steps > 2 * (len(cells) - 1) or _are_runs(cells)
 
 
 def sentences(table: Table, rows: list[Row], columns: Columns) -> list[list[Row]]:
@@ -169,8 +181,10 @@ def sentences(table: Table, rows: list[Row], columns: Columns) -> list[list[Row]
     if named or not starts:
         by_ids: set[int] = set()
         for at in others:
-            if at in named or at < columns.word or _ID.fullmatch(headings[at]):
-                by_ids |= _starts([row[at] for _, row in rows], at in named)
+            cells = [row[at] for _, row in rows]
+            is_id = at in named or _ID.fullmatch(headings[at]) or _are_numbered_runs(cells)
+            if is_id or at < columns.word:
+                by_ids |= _starts(cells, at in named)
         starts = by_ids or starts
     edges = [0, *sorted(starts), len(rows)]
     blocks = [rows[start:end] for start, end in itertools.pairwise(edges)]

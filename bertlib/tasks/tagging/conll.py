@@ -17,7 +17,7 @@ from bertlib.tasks.tagging.columns import Row
 
 _DOCUMENT_START = "-DOCSTART-"
 _SETTING = re.compile(r"# ?\w[\w. -]* = |# new(doc|par)$")  # as in "# sent_id = 4"
-_JOINING_MARKS = [mark * count for count in (3, 2, 1) for mark in "/|_\\#:^~@=+*§"]
+_JOINING_MARKS = [mark * count for count in (3, 2, 1) for mark in "/|_\\#:^~@=+*§-"]
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _MOST_TITLE_LINES = 20
 
@@ -60,15 +60,19 @@ def open_text(
     sure = [line for _, line in lines if not line.startswith("#")] or [line for _, line in lines]
     if not sure:
         return Lines(path, [])
-    has_tabs = any("\t" in line for line in sure)
+    has_tabs = _has_tabs(sure)
     is_csv = table_files.extension(path) == ".csv"
     spaced = [_cells(line, has_tabs) for line in sure]
     delimiter = options.delimiter or _table_delimiter(sure, spaced, has_tabs, is_csv, needs_tags)
     if delimiter or options.quoting:
         options = dataclasses.replace(options, delimiter=delimiter)
         return table_files.Delimited(path, read_lines, options, hints)
-    if not has_tabs and (joined := _joined_rows(lines, spaced, needs_tags)):
+    if joined := _joined_rows(lines, spaced, has_tabs, needs_tags):
         return Lines(path, joined)
+    if needs_tags and not (has_tabs or _is_even(spaced)):  # as in "Zoe left ||| B-PER O"
+        halves = [(number, re.split(r" *\|+ *(?=[^|]*$)", line)) for number, line in lines]
+        if all(len(cells) == 2 for _, cells in halves):
+            return Lines(path, halves)
     if not (has_tabs or needs_tags) and _is_raw_text(spaced, has_columns, trained_width):
         return Lines(path, [(number, [line]) for number, line in lines], ["text"])
 
@@ -98,12 +102,22 @@ def _filled(lines: list[str]) -> list[_Line]:
     return filled
 
 
+def _has_tabs(lines: list[str]) -> bool:
+    """Whether tabs separate the columns. A few may be stray, unless numpy has wrapped its lists."""
+    is_sure = "\t" in lines[0] or any('\t"[' in line for line in lines)
+    return is_sure or not _most(["\t" not in line for line in lines])
+
+
 def _cells(line: str, has_tabs: bool, unquotes: bool = False) -> list[str]:
     """Where a file has tabs, a word may hold spaces."""
     cells = [cell.strip() for cell in (line.split("\t") if has_tabs else re.findall("[^ ]+", line))]
     if unquotes:
         return [c[1:-1].replace('""', '"') if _QUOTED.fullmatch(c) else c for c in cells]
     return cells
+
+
+def _is_even(rows: list[list[str]]) -> bool:
+    return len(set(map(len, rows))) == 1
 
 
 def _most(findings: Sequence[object]) -> bool:
@@ -121,13 +135,18 @@ def _table_delimiter(
     lines: list[str], spaced: list[list[str]], has_tabs: bool, is_csv: bool, needs_tags: bool
 ) -> str | None:
     """The delimiter of a file that follows the rules of CSV, and not those of CoNLL."""
-    if has_tabs:  # numpy breaks a long list into lines
-        return "\t" if any(re.search(r'(^|\t)"\[[^\]]*$', line) for line in lines) else None
     for mark in ",;|":
         top = delimited.split_leniently(lines[:_MOST_TITLE_LINES], mark)
         if any(columns.is_header(cells, []) for _, cells in top[: None if needs_tags else 1]):
             return mark
-    is_conll = all(len(cells) == len(spaced[0]) > 1 for cells in spaced)
+    if has_tabs:  # only quotes around tabs or line breaks can make uneven lines into even rows
+        has_texts = not set(map(columns.heading, spaced[0])).isdisjoint(columns.TEXTS)
+        if _is_even(spaced) or (not has_texts and any('"' in cells for cells in spaced)):
+            return None
+        return (
+            "\t" if _is_even([row for _, row in delimited.split_leniently(lines, "\t")]) else None
+        )
+    is_conll = _is_even(spaced) and len(spaced[0]) > 1
     if is_csv and columns.heading(lines[0].strip('"')) in columns.WORDS:
         return ","
     if is_csv or (needs_tags and not is_conll):
@@ -138,9 +157,13 @@ def _table_delimiter(
     return None
 
 
-def _joined_rows(lines: list[_Line], spaced: list[list[str]], needs_tags: bool) -> list[Row]:
+def _joined_rows(
+    lines: list[_Line], spaced: list[list[str]], has_tabs: bool, needs_tags: bool
+) -> list[Row]:
     """The rows of a file like Zoe/B-PER left/O, with a sentence or a word on each line."""
     tokens = [token for cells in spaced[:1000] for token in cells]
+    if has_tabs and _is_even(spaced):
+        return []
     for mark in _JOINING_MARKS:
         if 10 * sum(mark in token[1:-1] for token in tokens) >= 9 * len(tokens):
             break
@@ -150,9 +173,10 @@ def _joined_rows(lines: list[_Line], spaced: list[list[str]], needs_tags: bool) 
     endings = {token.rpartition(mark)[2] for token in tokens}
     if is_a_word_a_line and not needs_tags and 2 * len(endings) > len(tokens):
         return []  # a list of addresses, say
-    # An underscore may be part of a tag too, as in Zoe_B_PER, Zoe_PER_B or Up_B-creative_work.
-    marked = re.compile(r"(.+?)_([BIESMLU][-_].+)|(.+)_([^_]+_[BIESMLU])").fullmatch
-    may_hold_mark = mark == "_" and OUTSIDE in endings
+    # The mark may be part of a tag too, as in Zoe-B-PER, Zoe_PER_B or Up_B-creative_work.
+    pattern = r"(.+?)@([BIESMLU][-_].+)|(.+)@([^@]+@[BIESMLU])"
+    marked = re.compile(pattern.replace("@", re.escape(mark))).fullmatch
+    may_hold_mark = mark in ("_", "-") and OUTSIDE in endings
     cuts = min(token[1:].count(mark) or 1 for token in tokens)  # several, as in Zoe|NNP|B-PER
 
     def split(token: str) -> list[str]:
@@ -162,7 +186,7 @@ def _joined_rows(lines: list[_Line], spaced: list[list[str]], needs_tags: bool) 
 
     rows: list[Row] = []
     for number, line in lines:
-        words = list(map(split, _cells(line, has_tabs=False)))
+        words = list(map(split, _cells(line, has_tabs)))
         if not line.startswith("#") or all(word[0] and word[-1] for word in words):
             is_word = is_a_word_a_line and len(words) == 1
             rows.append(

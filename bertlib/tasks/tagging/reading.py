@@ -103,8 +103,11 @@ def read(
         raise UserError(f"{path} holds no words. Give a file with a word on each line.")
     chosen = columns.choose(table, rows, word_column, tag_column, trained, needs_tags)
     sentences = list(_sentences(table, rows, chosen, needs_tags, find_words))
-    if not any(sentence.words for sentence in sentences):
-        raise UserError(f"{path} holds no words in column {chosen.word}. Check --word_column.")
+    words = [word for sentence in sentences for word in sentence.words]
+    if 2 * words.count("") > len(words) or not words:
+        raise UserError(
+            f"{path} holds hardly any words in column {chosen.word}. Check --word_column."
+        )
     file = TaggedFile(table, sentences, chosen)
     if needs_tags and (place := file.tag_places().get("")):
         raise UserError(f"{place}: the tag is empty. Add it.")
@@ -132,12 +135,12 @@ def _sentences(
 ) -> Iterator[Sentence]:
     """A row may hold a word, a sentence's words, or a text."""
     has_tags = chosen.tag < chosen.width
-    word_cells = _with_lists(table, rows, chosen.word)
-    tag_cells = _with_lists(table, rows, chosen.tag) if has_tags else [None] * len(rows)
-    if has_tags and spans.are_in(tag_cells):
-        yield from _from_texts(table, rows, tag_cells, chosen.word, find_words)
+    if has_tags and spans.are_in(annotations := [cells[chosen.tag] for _, cells in rows]):
+        yield from _from_texts(table, rows, annotations, chosen.word, find_words)
         return
 
+    word_cells = _with_lists(table, rows, chosen.word)
+    tag_cells = _with_lists(table, rows, chosen.tag) if has_tags else [None] * len(rows)
     has_lists = any(isinstance(cell, list) for cell in word_cells + tag_cells)
     pairs = list(map(_words_and_tags, word_cells, tag_cells))
     several = [len(words) == len(tags) for words, tags in pairs if len(words) + len(tags) > 2]

@@ -49,11 +49,11 @@ def _spans(value: Any) -> Iterator[_Span]:
             except json.JSONDecodeError:
                 yield from _spans(ast.literal_eval(value))
         case [str() | int() as start, str() | int() as end, str() | int() as kind]:
-            yield _Span(int(start), int(end), str(kind))
+            yield _Span(int(start), int(end), str(kind).strip())
         case {"start": start, "end": end} | {"start_offset": start, "end_offset": end}:
             kinds = next(filter(None, map(value.get, ("label", "labels", "type", "entity", "tag"))))
             for kind in kinds if isinstance(kinds, list) else [kinds]:
-                yield _Span(int(start), int(end), str(kind), value.get("text"))
+                yield _Span(int(start), int(end), str(kind).strip(), value.get("text"))
         case {"type": "relation" | "choices" | "textarea" | "rating"}:
             return  # Label Studio keeps its other results among the spans
         case dict():

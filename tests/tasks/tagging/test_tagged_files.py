@@ -77,6 +77,12 @@ FORMS = {
     "CoNLL-U with long ids": lambda s: by_word(s, "s{s}-{n}\t{w}\t_\t{t}" + "\t_" * 6),
     "counted words": lambda s: by_word(s, "{n} {w} {t}").replace("\n\n", "\n"),
     "ids without a header": lambda s: by_word(s, "{s}\t{w}\t{t}").replace("\n\n", "\n"),
+    "ids last without a header": lambda s: by_word(s, "{w}\t{t}\t{s}").replace("\n\n", "\n"),
+    "ids of letters": lambda s: re.sub(
+        r"(?m)^\n?(\d)", lambda m: "xqzkwvy"[int(m[1]) - 1], by_word(s, "{s}\t{w}\t{t}")
+    ),
+    "halves": lambda s: "".join(f"{' '.join(w)} ||| {' '.join(t)}\n" for w, t in s),
+    "joined between tabs": lambda s: joined(s, "/").replace(" ", "\t"),
     "ids": lambda s: word_rows(s).to_csv(),
     "ids last": lambda s: word_rows(s).iloc[:, ::-1].to_csv(index=False, sep=";"),
     "ids between tabs": lambda s: word_rows(s).to_csv(index=False, sep="\t"),
@@ -95,7 +101,10 @@ FORMS = {
     "JSON Lines": lambda s: sentence_rows(s).to_json(orient="records", lines=True),
     "JSON array": lambda s: sentence_rows(s).to_json(orient="records"),
     "Parquet": lambda s: saved(sentence_rows(s).to_parquet),
-    **{f"a{mark}O": lambda s, mark=mark: joined(s, mark) for mark in ("/", "|", "_", "\\", "::")},
+    **{
+        f"a{mark}O": lambda s, mark=mark: joined(s, mark)
+        for mark in ("/", "|", "_", "\\", "::", "-")
+    },
 }
 
 
@@ -172,6 +181,30 @@ def test_spans_become_tags(row, capsys):
     assert contents(read(json.dumps(row), name="a.jsonl")) == [expected]
     assert contents(read(json.dumps([row, row], indent=1))) == [expected] * 2
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "tsv"])
+def test_random_spans_are_read_back(form):
+    rng = random.Random(form)
+    for _ in range(30):
+        rows, expected = [], []
+        for _ in range(3):
+            text, spans, tags = "", [], []
+            for kind in ["a b", *rng.choices(["PER", None], k=rng.randrange(5))]:
+                words = rng.choices(["Zoë", "😀", '"', ",", "北", "7"], k=rng.randint(1, 3))
+                phrase = rng.choice([" ", "\t", "\n", "\xa0"]).join(words)
+                spans += [[len(text), len(text + phrase), kind]] if kind else []
+                tags += [f"{'BI'[at > 0]}-{kind}" if kind else "O" for at in range(len(words))]
+                text += phrase + " "
+            rows.append({"text": text, "label": spans})
+            expected.append((text.split(), tags))
+        frame = pd.DataFrame(rows)
+        content = frame.to_json(orient="records", lines=True, force_ascii=False)
+        if form != "jsonl":
+            content = frame.to_csv(index=False, sep="," if form == "csv" else "\t")
+        content = content.replace("\n", rng.choice(["\n", "\r\n"]))
+        encoded = content.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        assert contents(read(encoded, name=f"a.{form}")) == expected, content
 
 
 def test_spans_that_do_not_fit_are_reported(capsys):

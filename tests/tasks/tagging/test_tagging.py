@@ -86,6 +86,7 @@ def test_conllu_gives_forms_and_parts_of_speech(tmp_path):
         ("a O\n", {"tag_column": 2}, "--tag_column is 2"),
         ("a O\n", {"word_column": 2}, "--word_column is 2"),
         ("a O\n", {"tag_column": 0}, "both word and tag"),
+        ("a\tO\n\tO\n\tO\n", {}, "hardly any words"),
         ("a\nb\n", {}, "no column of tags"),
         ("1 a B O\n2 b O O\n", {}, "could hold the tags. Give --tag_column"),
         ("a b\tO O\nc d\tO O\ne f\tO\n", {}, "line 3: the sentence has 2 word.*1 tag"),
