@@ -39,7 +39,7 @@ from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors
 from bertlib.storage.weights import Weights
 from bertlib.tasks.classification import reports, sources, stored_head
-from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.examples import Examples, check_held_out
 from bertlib.tasks.classification.original import (
     ColaProcessor,
     DataProcessor,
@@ -191,6 +191,8 @@ def _read_splits(
     """Encodes every split that the command needs, so that none can fail after training."""
     tokenizer, length = folder.tokenizer(tokenization.FullTokenizer), settings.max_seq_length
     splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
+    if settings.needs_dev_data:
+        check_held_out(source, tokenizer, folder.choice.metadata)
     is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
     for kind in itertools.compress(splits, is_needed):
         for suffix, rows in source.splits(kind).items():

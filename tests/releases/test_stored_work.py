@@ -8,12 +8,13 @@ import shutil
 
 import pytest
 import released_runs
-from helpers import run
+from helpers import refusal, run
 from released_runs import RUNS, SHARDS, V1
 from training_helpers import assert_same_tensors, log_of, results_of
 
 import create_pretraining_data
 import export_model
+import run_classifier
 import run_translation  # noqa: F401  (with export_model, it shows Keras every class)
 from bertlib.frameworks import keras
 
@@ -59,6 +60,14 @@ def test_a_finished_run_keeps_its_held_out_rows(here, capsys):
     messages = capsys.readouterr().err
     assert "Nothing was trained" in messages and "hanged" not in messages
     assert results_of(here / "classifier") == pytest.approx(results_of(V1 / "classifier"), rel=1e-5)
+
+
+def test_a_sorted_training_file_holds_out_nothing(here, capsys):
+    flags = {"train_file": "data/moods.csv", "output_dir": "classifier"}
+    run(run_classifier, "--do_eval", max_seq_length=8, eval_fraction=0.125, **flags)
+    header, *rows = (path := here / "data/moods.csv").read_text().splitlines(keepends=True)
+    path.write_text("".join([header, *sorted(rows)]))
+    assert "another order" in refusal(capsys, run_classifier, "--do_eval", **flags)
 
 
 def test_a_stopped_run_goes_on_to_the_same_weights(here, capsys):

@@ -9,9 +9,10 @@ import numpy as np
 from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.features.sequences import Sequences
+from bertlib.storage.metadata import ModelMetadata
 from bertlib.tables.labelled_text import Row
 from bertlib.tasks import overview
-from bertlib.tasks.classification.sources import Source
+from bertlib.tasks.classification.sources import Source, TableSource
 from bertlib.tokenizer.interface import Tokenizer
 
 
@@ -104,4 +105,12 @@ class Examples:
     def write(self, path: str) -> None:
         self.sequences.write(
             path, lambda rows: self.batch(rows) | {"is_real_example": np.ones(len(rows), np.int32)}
+        )
+
+
+def check_held_out(source: Source, tokenizer: Tokenizer, trained: ModelMetadata) -> None:
+    if isinstance(source, TableSource) and trained.train_data:
+        length = trained.trained_with("max_seq_length")
+        source.check_older_split(
+            lambda rows: Examples(rows, source, tokenizer, length).summary() == trained.train_data
         )

@@ -1,9 +1,10 @@
 """Examples from a user's own tables, and what a model must remember of them."""
 
 import functools
+import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -149,9 +150,25 @@ class OwnData:
         if not self._eval_fraction or (kind == "dev" and self._settings.eval_file):
             return self._matched(kind)
         if kind == "dev":
-            self._check_split()
-        rows = zip(self._matched("train"), self._is_held_out, strict=True)
-        return (row for row, is_held_out in rows if is_held_out == (kind == "dev"))
+            count, checksum = self._fingerprint
+            earlier = self._stored.get("split_rows", count)
+            if (earlier, self._stored.get("split_checksum", checksum)) != self._fingerprint:
+                raise self._changed_split()
+        return self._part(self._eval_fraction, is_held_out=kind == "dev")
+
+    def check_older_split(self, were_trained_on: Callable[[Iterator[Row]], bool]) -> None:
+        """The first release kept no checksum of the file, but one of the encoded training rows."""
+        is_older = "split_rows" in self._stored and "split_checksum" not in self._stored
+        is_used = is_older and self.has("dev") and not self._settings.eval_file
+        if is_used and not were_trained_on(self._part(self._stored["eval_fraction"], False)):
+            raise self._changed_split()
+
+    def _changed_split(self) -> UserError:
+        return UserError(
+            f"{self._settings.train_file} has other rows, or another order, than in training, so "
+            "the rows that are held out now would include some that the model was trained on. "
+            "Give the file as it was, or an --eval_file, or train in a new --output_dir."
+        )
 
     def _setting(self, name: str) -> Any:
         return getattr(self._settings, name) or self._stored.get(name)
@@ -179,27 +196,17 @@ class OwnData:
             count, checksum = count + 1, zlib.crc32(f"{text}\n".encode(), checksum)
         return count, checksum
 
-    def _check_split(self) -> None:
-        count, checksum = self._fingerprint
-        earlier = (
-            self._stored.get("split_rows", count),
-            self._stored.get("split_checksum", checksum),
-        )
-        if earlier != self._fingerprint:
-            raise changed_split(str(self._settings.train_file))
-
-    @functools.cached_property
-    def _is_held_out(self) -> np.ndarray:
-        path = self._settings.train_file
+    def _part(self, fraction: float, is_held_out: bool) -> Iterator[Row]:
         total = self._fingerprint[0]
-        count = round(total * (self._eval_fraction or 0))
-        if not 0 < count < total:
+        if not 0 < (count := round(total * fraction)) < total:
             raise UserError(
-                f"--eval_fraction={self._eval_fraction} holds out {count} of the {total} rows of "
-                f"{path}. Choose a share that leaves rows on both sides, or give --eval_file."
+                f"--eval_fraction={fraction} holds out {count} of the {total} rows of "
+                f"{self._settings.train_file}. Choose a share that leaves rows on both sides, or "
+                "give --eval_file."
             )
         # RandomState, unlike numpy's newer generators, draws the same in every release.
-        return np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total) < count
+        ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
+        return itertools.compress(self._matched("train"), (ranks < count) == is_held_out)
 
     def _open(self, kind: str) -> tuple[Table, Columns]:
         if kind not in self._opened:
@@ -240,7 +247,7 @@ class OwnData:
         """A file's rows, with labels as the file spells them."""
         table, columns = self._open(kind)
         text_count, may_skip = len(columns.texts), self._setting("empty_labels") == "skip"
-        count, skipped, empty = 0, _Tally(), _Tally()
+        count, skipped, empty = 0, [], []
         used = columns.texts + columns.labels
         nameless = column_choice.nameless_after_texts(table, columns)
         for number, cells in table.rows(used + nameless):
@@ -258,7 +265,7 @@ class OwnData:
             if columns.labels:
                 label = self._label(kind, cells[text_count:], columns, place)
                 if may_skip and (label is None or cells[text_count:] == [""]):
-                    skipped.add(place)
+                    skipped.append(place)
                     continue
                 if label is None:
                     raise UserError(
@@ -266,15 +273,16 @@ class OwnData:
                         "to leave out such rows."
                     )
             if not texts[0]:
-                empty.add(place)
+                empty.append(place)
             count += 1
             yield Row(texts[0], texts[1] if text_count > 1 else None, label, place)
         if not count:
             raise UserError(f"{table.path} has no examples. Check that it is the right file.")
-        if skipped.count:
-            table.warn_once("skipped", f"{skipped} left out for an empty label.")
-        if empty.count:
-            table.warn_once("empty", f"{empty} kept with an empty text.")
+        fates = {"left out for an empty label": skipped, "kept with an empty text": empty}
+        for fate, places in fates.items():
+            if places:
+                more = f"and {len(places) - 1:,} more are" if places[1:] else "is"
+                table.warn_once(fate, f"{places[0]}: this row {more} {fate}.")
 
     def _label(self, kind: str, cells: list[Cell], columns: Columns, place: str) -> Label:
         if len(cells) > 1:
@@ -302,27 +310,6 @@ class OwnData:
             elif isinstance(label, tuple):
                 label = tuple(sorted({match(name, place) for name in label}, key=order.__getitem__))
             yield Row(text_a, text_b, label, place)
-
-
-def changed_split(path: str) -> UserError:
-    return UserError(
-        f"{path} has other rows, or another order, than in training, so the rows that are held "
-        "out now would include some that the model was trained on. Give the file as it was, "
-        "or an --eval_file, or train in a new --output_dir."
-    )
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.count, self._first_place = 0, ""
-
-    def add(self, place: str) -> None:
-        self.count += 1
-        self._first_place = self._first_place or place
-
-    def __str__(self) -> str:
-        rows = f"this row and {self.count - 1:,} more are" if self.count > 1 else "this row is"
-        return f"{self._first_place}: {rows}"
 
 
 def _names(label: Label) -> tuple[str, ...]:
