@@ -88,16 +88,16 @@ class OwnData:
         self._eval_fraction = self._choose_eval_fraction()
         # A later command must hold out the same rows, whatever its own seed.
         self._split_seed = self._stored.get("split_seed", seed)
-        self._opened: dict[str, tuple[Table, Columns]] = {}
-        self._forms: dict[str, Any] = {}
+        self._open = functools.cache(self._open_table)
+        self._form = functools.cache(self._find_form)
+        self.labels: tuple[str, ...] = self._find_labels()
 
     def has(self, kind: str) -> bool:
         if kind == "dev" and self._eval_fraction and self.has("train"):
             return True
         return bool(getattr(self._settings, _FILE_FLAGS[kind]))
 
-    @functools.cached_property
-    def labels(self) -> tuple[str, ...]:
+    def _find_labels(self) -> tuple[str, ...]:
         if self.problem_type == REGRESSION:
             return ()
         if self._stored.get("labels"):
@@ -208,36 +208,30 @@ class OwnData:
         ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
         return itertools.compress(self._matched("train"), (ranks < count) == is_held_out)
 
-    def _open(self, kind: str) -> tuple[Table, Columns]:
-        if kind not in self._opened:
-            trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
-            if kind != "train" and self.has("train"):
-                trained = self._open("train")[1]
-            label = self._settings.label_column or ""
-            labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
-            request = column_choice.Request(
-                [name.strip() for name in self._settings.text_columns or ()],
-                [name.strip() for name in labels if name.strip()],
-                trained,
-                with_labels=kind != "test",
-            )
-            known = self.labels if kind == "dev" else self._stored.get("labels", ())
-            path = getattr(self._settings, _FILE_FLAGS[kind])
-            self._opened[kind] = column_choice.open_table(path, self._options, request, known)
-        return self._opened[kind]
+    def _open_table(self, kind: str) -> tuple[Table, Columns]:
+        trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
+        if kind != "train" and self.has("train"):
+            trained = self._open("train")[1]
+        label = self._settings.label_column or ""
+        labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
+        request = column_choice.Request(
+            [name.strip() for name in self._settings.text_columns or ()],
+            [name.strip() for name in labels if name.strip()],
+            trained,
+            with_labels=kind != "test",
+        )
+        known = self.labels if kind == "dev" else self._stored.get("labels", ())
+        path = getattr(self._settings, _FILE_FLAGS[kind])
+        return column_choice.open_table(path, self._options, request, known)
 
-    def _form(self, kind: str) -> Any:
+    def _find_form(self, kind: str) -> Any:
         """A file's decimal mark or form of lists, for which all its labels are looked at."""
-        if kind not in self._forms:
-            table, columns = self._open(kind)
-            cells = ((row[0], table.place(number)) for number, row in table.rows(columns.labels))
-            if self.problem_type == REGRESSION:
-                given = _DECIMAL_MARKS.get(self._settings.decimal_mark or "")
-                self._forms[kind] = given or label_cells.find_decimal_mark(cells)
-            else:
-                separator = self._setting("label_separator")
-                self._forms[kind] = label_cells.find_list_form(cells, separator)
-        return self._forms[kind]
+        table, columns = self._open(kind)
+        cells = ((row[0], table.place(number)) for number, row in table.rows(columns.labels))
+        if self.problem_type == MULTI_LABEL:
+            return label_cells.find_list_form(cells, self._setting("label_separator"))
+        given = _DECIMAL_MARKS.get(self._settings.decimal_mark or "")
+        return given or label_cells.find_decimal_mark(cells)
 
     @staticmethod
     def _tick_names(columns: Columns) -> list[str]:
