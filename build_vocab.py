@@ -19,7 +19,7 @@ from bertlib.io import files
 from bertlib.storage import huggingface, model_finder, model_folder
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import ModelSettings
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer import stored, vocabulary
 
 __all__ = ["MODEL_SIZES", "Settings", "define_flags", "main", "named_config", "run"]
 
@@ -123,7 +123,7 @@ def _write_vocabulary(
     if config and not old_config:
         files.write_json(config_path, config)
     if not files.exists(vocab_path):
-        model_folder.write_vocab(folder, tokens)
+        stored.StoredTokenizer(tokens).write(folder)
 
 
 def _extend_model(settings: Settings, name: str, folder: str) -> None:
@@ -140,21 +140,23 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
     )
     config = huggingface.read_config(config_file) if config_file else model.config()
     do_lower_case = model.casing(settings.do_lower_case, vocab_file)
+    old = stored.read(vocab_file)
+    if old.pipeline:
+        raise UserError(f"{vocab_file} is not WordPiece, and only that can be given new words.")
     tokenizer = tokenization.FullTokenizer(vocab_file, do_lower_case)
     vocabulary.require_tokens(tokenizer.vocab, [tokenizer.special.unk], vocab_file)
 
     words = _new_words(settings, tokenizer)
     pieces = list(map(tokenizer.wordpiece_tokenizer.tokenize, words))
     spellings = list(map(tokenizer.convert_tokens_to_ids, pieces))
-    old_tokens = vocabulary.read_tokens(vocab_file)
     tensors = model.read(
-        lambda weights: vocab_extension.extended_tensors(weights, len(old_tokens), spellings)
+        lambda weights: vocab_extension.extended_tensors(weights, len(old.tokens), spellings)
     )
     model_folder.save(
         folder,
         tensors,
         config | {"vocab_size": len(tensors[vocab_extension.EMBEDDINGS])},
-        old_tokens + words,
+        dataclasses.replace(old, tokens=old.tokens + words),
         dataclasses.replace(model.metadata, do_lower_case=do_lower_case),
     )
     console.say(

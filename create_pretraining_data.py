@@ -26,7 +26,8 @@ from bertlib.corpus.word_cache import WordCache
 from bertlib.errors import UserError
 from bertlib.io import files, output_files
 from bertlib.storage import model_finder, model_folder
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer import interface, vocabulary
+from bertlib.tokenizer.interface import PLAIN, Tokenizer
 
 __all__ = [
     "MaskedLmInstance",
@@ -44,6 +45,8 @@ __all__ = [
     "truncate_seq_pair",
     "write_instance_to_example_files",
 ]
+
+_BERT = interface.adapt(None)  # the original's special tokens, where no tokenizer is given
 
 
 class Settings(EncodingSettings):
@@ -102,11 +105,14 @@ class Recipe:
         vocab_words: Sequence[str],
         rng: random.Random,
         share: slice = slice(None),  # of the visits to documents, for shards that pool their text
+        tokenizer: Tokenizer = _BERT,
     ) -> Iterator[TrainingInstance]:
         texts = [document.sentences for document in documents]
         numbers = [document.number for document in documents]
         for visit in range(self.dupe_factor * len(documents))[share]:
-            yield from self._of_document(texts, numbers, visit % len(texts), vocab_words, rng)
+            yield from self._of_document(
+                texts, numbers, visit % len(texts), vocab_words, rng, tokenizer
+            )
 
     def _of_document(
         self,
@@ -115,10 +121,11 @@ class Recipe:
         index: int,
         vocab_words: Sequence[str],
         rng: random.Random,
+        tokenizer: Tokenizer = _BERT,
     ) -> Iterator[TrainingInstance]:
         """Walks through a document, pairing each A with what follows it or with a random B."""
-        document = documents[index]
-        budget = self.max_seq_length - 3  # [CLS] and two [SEP]
+        document, style = documents[index], tokenizer.style
+        budget = self.max_seq_length - tokenizer.special_count(is_pair=True)
         target = rng.randint(2, budget) if rng.random() < self.short_seq_prob else budget
         start = 0
         while start < len(document):
@@ -135,15 +142,17 @@ class Recipe:
                 b = _joined(chunk[in_a:])
                 start += len(chunk)
             truncate_seq_pair(a, b, budget, rng)
+            first = [style.special.cls, *a, *[style.special.sep] * style.separators]
             tokens, positions, labels = create_masked_lm_predictions(
-                ["[CLS]", *a, "[SEP]", *b, "[SEP]"],
+                [*first, *b, style.special.sep],
                 self.masked_lm_prob,
                 self.max_predictions_per_seq,
                 vocab_words,
                 rng,
                 self.do_whole_word_mask,
+                tokenizer,
             )
-            segment_ids = [0] * (len(a) + 2) + [1] * (len(b) + 1)
+            segment_ids = [0] * len(first) + [int(style.has_segments)] * (len(b) + 1)
             yield TrainingInstance(tokens, segment_ids, positions, labels, is_random_next)
 
 
@@ -190,15 +199,17 @@ def create_masked_lm_predictions(
     vocab_words: Sequence[str],
     rng: random.Random,
     do_whole_word_mask: bool = False,
+    tokenizer: Tokenizer = _BERT,
 ) -> tuple[list[str], list[int], list[str]]:
     """The tokens after masking, the chosen positions in order, and the tokens that were there."""
     # A candidate is a first position, and under whole-word masking its word's later pieces too.
-    candidates = [at for at, token in enumerate(tokens) if token not in {"[CLS]", "[SEP]"}]
+    unmasked = tokenizer.unmasked_tokens()
+    candidates = [at for at, token in enumerate(tokens) if token not in unmasked]
     later_pieces: dict[int, list[int]] = {}
     if do_whole_word_mask:
         pieces, candidates = candidates, candidates[:1]
         for position in pieces[1:]:
-            if tokens[position].startswith("##"):
+            if tokenizer.continues_word(tokens[position]):
                 later_pieces.setdefault(candidates[-1], []).append(position)
             else:
                 candidates.append(position)
@@ -216,7 +227,7 @@ def create_masked_lm_predictions(
     masked = list(tokens)
     for position in chosen:
         if rng.random() < 0.8:
-            masked[position] = "[MASK]"
+            masked[position] = tokenizer.special.mask
         elif rng.random() >= 0.5:  # the other half of the rest stays as it is
             masked[position] = vocab_words[rng.randint(0, len(vocab_words) - 1)]
     chosen.sort()
@@ -226,20 +237,20 @@ def create_masked_lm_predictions(
 def _make_records(
     recipe: Recipe,
     documents: list[Document],
-    tokenizer: tokenization.FullTokenizer,
+    tokenizer: Tokenizer,
     rng: random.Random,
     summary: Summary,
     share: slice = slice(None),
 ) -> Iterator[bytes]:
     length, predictions = recipe.max_seq_length, recipe.max_predictions_per_seq
-    summary.count_text(documents, length)
-    instances = recipe.instances(documents, list(tokenizer.vocab), rng, share)
+    summary.count_text(documents, length, tokenizer.special.unk)
+    instances = recipe.instances(documents, tokenizer.random_tokens(), rng, share, tokenizer)
     counted = summary.count_instances(instances, length)
-    return records.serialize(counted, tokenizer.vocab, length, predictions)
+    return records.serialize(counted, tokenizer.vocab, length, predictions, tokenizer.pad_id)
 
 
 def _exact_records(
-    settings: Settings, inputs: list[str], tokenizer: tokenization.FullTokenizer, summary: Summary
+    settings: Settings, inputs: list[str], tokenizer: Tokenizer, summary: Summary
 ) -> Iterator[bytes]:
     """The original's records: one generator makes every draw, and all is shuffled in memory."""
     sizes = settings.max_seq_length, settings.dupe_factor
@@ -263,13 +274,14 @@ def _write_shards(
     settings: Settings,
     inputs: list[str],
     folder: ShardFolder,
-    load_tokenizer: Callable[[], tokenization.FullTokenizer],
+    load_tokenizer: Callable[[], Tokenizer],
     compress: bool,
 ) -> Summary:
     output_files.require_apart(folder.existing_shards(), inputs, "output_file")
     recipe, tokenizer = _recipe(settings), load_tokenizer()
     names = [*vars(recipe), "split_sentences", "random_seed", "num_shards"]
-    tokens = "\n".join(vocabulary.read_tokens(tokenizer.vocab_file))
+    own = tokenizer.stored
+    tokens = "\n".join(own.tokens) + (repr((own.style, own.pipeline)) if own.style != PLAIN else "")
     made_with = {f"--{name}": getattr(settings, name) for name in names} | {
         "--do_lower_case": tokenizer.do_lower_case,
         "--gzip_output": compress,
@@ -298,10 +310,11 @@ def _create_data(settings: Settings) -> None:
     output_files.require_apart(
         outputs, [*inputs, vocab_file, *model_folder.own_files(model.folder)], "output_file"
     )
-    _check_vocabulary(vocab_file)
-
-    do_lower_case = model.casing(settings.do_lower_case)
-    load_tokenizer = functools.partial(tokenization.FullTokenizer, vocab_file, do_lower_case)
+    tokenizer = model.tokenizer(tokenization.FullTokenizer, settings.do_lower_case)
+    _check_tokenizer(tokenizer, settings.max_seq_length)
+    load_tokenizer = functools.partial(
+        tokenizer.stored.build, tokenization.FullTokenizer, tokenizer.do_lower_case
+    )
     compress = output.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
     if settings.num_shards:
         folder = ShardFolder(output, settings.num_shards)
@@ -309,7 +322,7 @@ def _create_data(settings: Settings) -> None:
         output += f"-*-of-{settings.num_shards:05d}"
     else:
         summary = Summary()
-        serialized = _exact_records(settings, inputs, load_tokenizer(), summary)
+        serialized = _exact_records(settings, inputs, tokenizer, summary)
         records.write_round_robin(serialized, outputs, compress)
     summary.report(output, settings.split_sentences)
 
@@ -319,7 +332,7 @@ def _find_model(settings: Settings) -> model_finder.FoundModel:
     path, name = settings.vocab_file, settings.init_checkpoint
     if path and (path.endswith(".txt") or files.exists(path) and not files.is_dir(path)):
         model = model_finder.find_model(name, False) if name else model_finder.beside_vocab(path)
-        return dataclasses.replace(model, vocab_file=path)
+        return model.with_vocab(path)
     if not (name := path or name):
         raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
     return model_finder.find_model(name, weights=False)
@@ -336,9 +349,12 @@ def _check_settings(settings: Settings, outputs: list[str]) -> None:
         raise UserError("--beam_options has no effect without Beam. Add --use_beam.")
 
 
-def _check_vocabulary(path: str) -> None:
-    counts = collections.Counter(vocabulary.read_tokens(path))
-    vocabulary.require_tokens(counts, ["[CLS]", "[SEP]", "[MASK]", "[UNK]"], path)
+def _check_tokenizer(tokenizer: Tokenizer, max_seq_length: int) -> None:
+    path, counts = tokenizer.vocab_file, collections.Counter(tokenizer.stored.tokens)
+    special = tokenizer.special
+    vocabulary.require_tokens(counts, [special.cls, special.sep, special.mask, special.unk], path)
+    if max_seq_length < (least := tokenizer.special_count(is_pair=True) + 2):
+        raise UserError(f"--max_seq_length={max_seq_length} holds no pair. Give {least} or more.")
     # Released vocabularies have white space as tokens, which reads as a repeated blank line.
     if repeated := [token for token, count in counts.items() if token and count > 1]:
         console.warn(
@@ -383,7 +399,8 @@ def create_training_instances(
     recipe = Recipe(*lengths, masked_lm_prob, short_seq_prob, dupe_factor, do_whole_word_mask)
     documents = reading.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
     rng.shuffle(documents)
-    instances = list(recipe.instances(documents, list(tokenizer.vocab), rng))
+    own = interface.adapt(tokenizer)
+    instances = list(recipe.instances(documents, own.random_tokens(), rng, tokenizer=own))
     rng.shuffle(instances)
     return instances
 
@@ -413,7 +430,11 @@ def write_instance_to_example_files(
     output_files: Sequence[files.Path],
 ) -> None:
     serialized = records.serialize(
-        instances, tokenizer.vocab, max_seq_length, max_predictions_per_seq
+        instances,
+        tokenizer.vocab,
+        max_seq_length,
+        max_predictions_per_seq,
+        getattr(tokenizer, "pad_id", 0),
     )
     records.write_round_robin(serialized, output_files, compress=False)
 

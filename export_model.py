@@ -53,9 +53,9 @@ class Settings(FinishedModelSettings):
 def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> Source:
     found = choice.require_initial()
     tokenizer, lower_case = None, choice.stated_casing()
-    if choice.vocab_file:
+    if choice.stored:
         lower_case = choice.casing()
-        tokenizer = tokenization.FullTokenizer(choice.vocab_file, lower_case)
+        tokenizer = choice.stored.build(tokenization.FullTokenizer, lower_case)
     length = length_limit(
         choice.config, max_seq_length, found.metadata.trained_with("max_seq_length")
     )
@@ -72,9 +72,7 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     tensors = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, tensors)
     metadata = dataclasses.replace(found.metadata, do_lower_case=lower_case)
-    return Source(
-        found, loaded.model, tensors, other_heads, metadata, choice.tokens, tokenizer, length
-    )
+    return Source(found, loaded.model, tensors, other_heads, metadata, tokenizer, length)
 
 
 def _stored_variables(loaded: pretrained.Loaded) -> dict[str, Any]:
@@ -118,7 +116,9 @@ def _other_heads(stored: weights.Weights, loaded: dict[str, Any]) -> dict[str, n
 def _write_checkpoint(source: Source, folder: str) -> str:
     tensors = source.weights | source.other_heads
     config = source.model.config.to_dict()
-    model_folder.save(folder, tensors, config, source.tokens, source.metadata)
+    model_folder.save(
+        folder, tensors, config, source.tokenizer and source.tokenizer.stored, source.metadata
+    )
     sentence_settings.copy(source.found, folder)
     return _read_back(source, folder)
 

@@ -39,7 +39,7 @@ from bertlib.nn.pretrained import heads_of, load_model
 from bertlib.storage import weights
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import FinishedModelSettings, ModelChoice, ModelSettings
-from bertlib.storage.model_finder import FoundModel, casing_of_vocab
+from bertlib.storage.model_finder import FoundModel, beside_vocab
 from bertlib.tasks.embedding import vectors
 from bertlib.tasks.embedding.predicting import TextEmbedder
 from bertlib.tokenizer.vocabulary import SPECIAL
@@ -196,10 +196,11 @@ def _tokenizer_for(
     origin: FoundModel | None, vocab_file: files.Path | None, do_lower_case: bool | None
 ) -> tokenization.Tokenizer:
     if vocab_file:
-        return tokenization.FullTokenizer(vocab_file, casing_of_vocab(vocab_file, do_lower_case))
+        path = os.fspath(vocab_file)
+        origin = beside_vocab(path).with_vocab(path)
     if origin is None:
         raise UserError("This model came without a vocabulary. Give a tokenizer.")
-    return tokenization.FullTokenizer(origin.require_vocab(), origin.casing(do_lower_case))
+    return origin.tokenizer(tokenization.FullTokenizer, do_lower_case)
 
 
 class Settings(FinishedModelSettings, EncodingSettings):

@@ -16,6 +16,7 @@ import numpy as np
 
 import modeling
 import optimization
+import tokenization
 from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import require, setting
@@ -39,7 +40,6 @@ from bertlib.storage.weights import Weights
 from bertlib.tasks.generation.predicting import TextGenerator
 from bertlib.tasks.pretraining import record_batches
 from bertlib.tasks.pretraining.predicting import MaskFiller
-from bertlib.tokenizer.vocabulary import SPECIAL
 from bertlib.training import devices, record_order
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.python_data import Files, data_settings
@@ -309,9 +309,9 @@ def _masker(settings: Settings, choice: ModelChoice) -> Masker | None:
     if settings.objective == "causal_lm":
         console.warn("--dynamic_masking has no effect with causal_lm, which masks nothing.")
         return None
-    choice.require_tokens(SPECIAL.cls, SPECIAL.sep, SPECIAL.mask)
+    tokenizer = choice.require_tokens("cls", "sep", "mask").build(tokenization.FullTokenizer, None)
     rules = settings.masked_lm_prob, settings.do_whole_word_mask
-    return Masker(choice.tokens or [], choice.config.vocab_size, *rules)
+    return Masker(tokenizer, choice.config.vocab_size, *rules)
 
 
 def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:

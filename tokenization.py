@@ -5,14 +5,14 @@ Importing this module does not import TensorFlow.
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.io.files import Path
-from bertlib.tokenizer import characters, detokenizing, fast_wordpiece, offsets, vocabulary
+from bertlib.tokenizer import characters, fast_wordpiece, interface, offsets, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
 __all__ = [
@@ -92,7 +92,7 @@ class FullTokenizer(Tokenizer):
     """A BasicTokenizer, then a WordpieceTokenizer. Adds neither [CLS] nor [SEP]."""
 
     def __init__(self, vocab_file: Path, do_lower_case: bool = True) -> None:
-        self.vocab_file = os.fspath(vocab_file)
+        self.vocab_file = os.fsdecode(vocab_file)
         self.vocab = load_vocab(vocab_file)
         self.inv_vocab = dict(zip(self.vocab.values(), self.vocab, strict=True))
         self.basic_tokenizer = BasicTokenizer(do_lower_case)
@@ -100,12 +100,14 @@ class FullTokenizer(Tokenizer):
         self._kernels = fast_wordpiece.KernelCache()
 
     @classmethod
-    def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Self:
-        """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing."""
+    def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Any:
+        """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing.
+
+        For a model with BPE, Unigram or added tokens, that is a Tokenizer of another class.
+        """
         from bertlib.storage.model_finder import find_model
 
-        model = find_model(os.fspath(name), weights=False)
-        return cls(model.require_vocab(), model.casing(do_lower_case))
+        return find_model(os.fsdecode(name), weights=False).tokenizer(cls, do_lower_case)
 
     @property
     def do_lower_case(self) -> bool:
@@ -124,19 +126,19 @@ class FullTokenizer(Tokenizer):
 
         Offsets count characters, also where the text is given as bytes.
         """
+        if getattr(self.tokenize, "__func__", None) is not FullTokenizer.tokenize:
+            return super().tokenize_with_offsets(convert_to_unicode(text))
         return offsets.tokenize_with_offsets(self, convert_to_unicode(text))
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return offsets.word_spans(self, text)
+        return offsets.word_spans(self.basic_tokenizer.tokenize(text), text, self.do_lower_case)
 
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        before, tokens = map(self.convert_ids_to_tokens, (after, ids))
-        return detokenizing.continuation(before, tokens)
+    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
+        """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""
+        ids, row_splits = self.encode_flat(texts)
+        return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
 
     def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
-        """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
-        if isinstance(texts, str | bytes):
-            raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
         ids, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
         for chunk in _chunks(texts):
             chunk_ids, chunk_lengths = self._encode_chunk(chunk)
@@ -160,6 +162,7 @@ class FullTokenizer(Tokenizer):
             self.do_lower_case,
             pieces.unk_token,
             pieces.max_input_chars_per_word,
+            self.style,
         )
 
     def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
@@ -183,21 +186,23 @@ class FullTokenizer(Tokenizer):
 
     def _is_standard(self) -> bool:
         """False once a user has swapped in a step, which only the plain path would follow."""
-        steps = [
-            (self.tokenize, FullTokenizer.tokenize),
-            (self.convert_tokens_to_ids, FullTokenizer.convert_tokens_to_ids),
-            (self.basic_tokenizer.tokenize, BasicTokenizer.tokenize),
-            (self.wordpiece_tokenizer.tokenize, WordpieceTokenizer.tokenize),
-        ]
+
+        def is_own(part: Any, owner: type, step: str = "tokenize") -> bool:
+            return getattr(getattr(part, step), "__func__", None) is getattr(owner, step)
+
         return (
-            all(getattr(step, "__func__", None) is standard for step, standard in steps)
+            is_own(self, FullTokenizer)
+            and is_own(self, FullTokenizer, "convert_tokens_to_ids")
+            and is_own(self.basic_tokenizer, BasicTokenizer)
+            and is_own(self.wordpiece_tokenizer, WordpieceTokenizer)
             and self.wordpiece_tokenizer.vocab is self.vocab
+            and hasattr(self, "_kernels")  # a subclass may have a constructor of its own
         )
 
 
 def _chunks(texts: Iterable[str | bytes]) -> Iterator[list[str]]:
     chunk, size = [], 0
-    for text in map(convert_to_unicode, texts):
+    for text in interface.as_texts(texts):
         chunk.append(text)
         size += len(text) + 1
         if size >= _CHUNK_CHARACTERS:
@@ -209,7 +214,13 @@ def _chunks(texts: Iterable[str | bytes]) -> Iterator[list[str]]:
 
 def load_vocab(vocab_file: Path) -> dict[str, int]:
     """Each token's id, which is its line number from 0. A repeated token keeps the last."""
-    return dict(zip(vocabulary.read_tokens(vocab_file), itertools.count()))
+    if not (path := os.fsdecode(vocab_file)).endswith((".json", ".model")):
+        return dict(zip(vocabulary.read_tokens(path), itertools.count()))
+    if (found := stored.read(path)).pipeline:
+        raise UserError(
+            f"{path} is not WordPiece. Give its folder to FullTokenizer.from_pretrained."
+        )
+    return dict(zip(found.tokens, itertools.count()))
 
 
 def convert_by_vocab(vocab: Mapping[Key, Value], items: Iterable[Key]) -> list[Value]:
@@ -231,11 +242,7 @@ def whitespace_tokenize(text: str) -> list[str]:
 
 def convert_to_unicode(text: str | bytes) -> str:
     """Reads bytes as UTF-8, dropping invalid ones as the original does. A str passes through."""
-    if isinstance(text, bytes):
-        return text.decode(errors="ignore")
-    if not isinstance(text, str):
-        raise UserError(f"A text must be str or bytes, not {type(text).__name__}: {text!r:.60}")
-    return text
+    return interface.as_text(text)
 
 
 def printable_text(text: str | bytes) -> str:

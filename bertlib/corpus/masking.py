@@ -4,10 +4,10 @@ The rules are those of create_pretraining_data.py. B = rows, L = their length, P
 predictions in a row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from bertlib.frameworks import tf
-from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.tokenizer.interface import Tokenizer
 
 Tensors = Mapping[str, tf.Tensor]
 
@@ -27,16 +27,16 @@ def restored_ids(batch: Tensors) -> tf.Tensor:
 
 class Masker:
     def __init__(
-        self, tokens: Sequence[str], vocab_size: int, masked_lm_prob: float, whole_words: bool
+        self, tokenizer: Tokenizer, vocab_size: int, masked_lm_prob: float, whole_words: bool
     ) -> None:
-        tokens = tokens[:vocab_size]  # beyond it there can be only blank lines
-        ids = {token: index for index, token in enumerate(tokens)}
-        self._first, self._separator, self._mask = (
-            ids[token] for token in (SPECIAL.cls, SPECIAL.sep, SPECIAL.mask)
-        )
-        self._replacements = tf.constant(list(ids.values()))
-        continues = [token.startswith("##") for token in tokens]
-        self._continues_word = tf.constant(continues + [False] * (vocab_size - len(tokens)))
+        tokens = [tokenizer.inv_vocab.get(index, "") for index in range(vocab_size)]
+        unmasked = tokenizer.unmasked_tokens()
+        self._mask = tokenizer.special_id("mask")
+        self._is_maskable = tf.constant([token not in unmasked for token in tokens])
+        self._continues_word = tf.constant(list(map(tokenizer.continues_word, tokens)))
+        # Beyond the model's table there can be only blank lines.
+        ids = tokenizer.convert_tokens_to_ids(tokenizer.random_tokens())
+        self._replacements = tf.constant([index for index in ids if index < vocab_size])
         self._share, self._whole_words = masked_lm_prob, whole_words
 
     def __call__(self, batch: Tensors, draws: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -46,7 +46,7 @@ class Masker:
         most = batch["masked_lm_ids"].shape[1]
         length = tf.cast(tf.reduce_sum(batch["input_mask"], axis=1), tf.float64)
         quota = tf.clip_by_value(tf.cast(tf.round(length * self._share), tf.int32), 1, most)  # [B]
-        is_candidate = (batch["input_mask"] > 0) & (ids != self._first) & (ids != self._separator)
+        is_candidate = (batch["input_mask"] > 0) & tf.gather(self._is_maskable, ids)
         if self._whole_words:
             is_chosen = self._choose_words(ids, is_candidate, choice, quota)
         else:

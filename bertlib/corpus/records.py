@@ -18,7 +18,11 @@ _BATCH_SIZE = 256
 
 
 def serialize(
-    instances: Iterable[Any], vocab: Mapping[str, int], length: int, predictions: int
+    instances: Iterable[Any],
+    vocab: Mapping[str, int],
+    length: int,
+    predictions: int,
+    pad_id: int = 0,
 ) -> Iterator[bytes]:
     """A record for each TrainingInstance, padded to `length` tokens and so many `predictions`."""
     instances = iter(instances)
@@ -27,7 +31,7 @@ def serialize(
         is_masked = _padding_mask(batch, "masked_lm_labels", predictions, "max_predictions_per_seq")
         yield from encode_examples(
             {
-                "input_ids": _padded(batch, "tokens", is_token, vocab),
+                "input_ids": _padded(batch, "tokens", is_token, vocab) + ~is_token * pad_id,
                 "input_mask": is_token,
                 "segment_ids": _padded(batch, "segment_ids", is_token),
                 "masked_lm_positions": _padded(batch, "masked_lm_positions", is_masked),

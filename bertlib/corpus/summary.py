@@ -28,11 +28,11 @@ class Summary:
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Summary(*map(sum, pairs))
 
-    def count_text(self, documents: Iterable[Document], max_seq_length: int) -> None:
+    def count_text(self, documents: Iterable[Document], max_seq_length: int, unk: str) -> None:
         for document in documents:
             lengths = list(map(len, document.sentences))
             self.text_tokens += sum(lengths)
-            self.unknown_tokens += sum(sentence.count("[UNK]") for sentence in document.sentences)
+            self.unknown_tokens += sum(sentence.count(unk) for sentence in document.sentences)
             self.overlong_tokens += sum(length for length in lengths if length > max_seq_length)
             self.lone_tokens += lengths[0] if len(lengths) == 1 else 0
 

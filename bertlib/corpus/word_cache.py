@@ -29,6 +29,9 @@ class WordCache:
         self._token_count = 0
 
     def tokenize(self, texts: list[str]) -> list[list[str]]:
+        if self._tokenizer.style.added:  # as BPE and Unigram have too: spaces may matter
+            ids = self._tokenizer.encode_within(texts)
+            return list(map(self._tokenizer.convert_ids_to_tokens, ids))
         if len(self._pieces) > _MAX_WORDS or self._token_count > _MAX_TOKENS:
             self._pieces, self._token_count = {}, 0
         rows = list(map(_words, texts))

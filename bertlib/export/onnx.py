@@ -17,7 +17,6 @@ from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import keras, tf
 from bertlib.io import files
 from bertlib.nn.layers import by_checkpoint_name
-from bertlib.storage import model_folder
 
 MODEL_NAME = "model.onnx"
 OPSET = 17
@@ -51,8 +50,8 @@ def export(source: Source, folder: str, int8: bool = False) -> str:
     if int8:
         quantize(path, path)
         verdict += f" in float32; int8 moves its outputs by {_int8_error(source, path):.1%}"
-    if source.tokens is not None:
-        model_folder.write_vocab(folder, source.tokens)
+    if source.tokenizer:
+        source.tokenizer.stored.write(folder, source.tokenizer.do_lower_case)
     return f"{verdict}."
 
 

@@ -30,7 +30,16 @@ def export(source: Source, folder: str) -> str:
     if source.tokenizer is None:
         console.warn(f"{source.name} has no vocabulary: for raw strings, give --vocab_file.")
     else:
-        signatures |= _text_signatures(source, signatures["serving_default"])
+        try:
+            tokenizer = source.tokenizer.graph_tokenizer()
+        except UserError as error:
+            console.warn(
+                f"{error} This SavedModel takes ids alone. Make them with its tokenizer, whose "
+                "files lie beside it."
+            )
+            source.tokenizer.stored.write(folder, source.tokenizer.do_lower_case)
+        else:
+            signatures |= _text_signatures(source, tokenizer, signatures["serving_default"])
     # Only the variables are tracked. Saving the Keras model too would store each of them twice.
     module = tf.Module()
     module.weights = list(signatures["serving_default"].variables)
@@ -45,9 +54,7 @@ def _traced(function: Callable, specs: list[tf.TensorSpec]) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
-def _text_signatures(source: Source, from_ids: Callable) -> dict[str, Any]:
-    tokenizer = source.tokenizer.graph_tokenizer()
-
+def _text_signatures(source: Source, tokenizer: Any, from_ids: Callable) -> dict[str, Any]:
     def from_pair(text_a: tf.Tensor, text_b: tf.Tensor | None) -> dict[str, tf.Tensor]:
         inputs = tokenizer.pack(text_a, text_b, source.max_seq_length, pad_to_longest=True)
         return from_ids(**inputs) | _shown(source, inputs)
@@ -61,7 +68,7 @@ def _text_signatures(source: Source, from_ids: Callable) -> dict[str, Any]:
     signatures = {}
     if not source.head.needs_pairs:
         signatures["text"] = _traced(from_text, strings("text"))
-    if source.model.config.segment_count() > 1:
+    if source.model.config.segment_count() > 1 or not source.tokenizer.style.has_segments:
         signatures["text_pair"] = _traced(from_pair, strings("text_a", "text_b"))
     return signatures
 

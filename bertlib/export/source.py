@@ -27,7 +27,6 @@ class Source:
     weights: dict[str, Any]  # by checkpoint name; only those that the checkpoint had
     other_heads: dict[str, np.ndarray]  # which only a checkpoint has room for
     metadata: ModelMetadata
-    tokens: list[str] | None
     tokenizer: Any  # None without a vocabulary
     max_seq_length: int
 

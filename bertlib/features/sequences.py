@@ -10,7 +10,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.io import example_encoding, tfrecords
-from bertlib.tokenizer.interface import Row, Tokenizer
+from bertlib.tokenizer.interface import Row, Tokenizer, adapt
 
 Pair = tuple[str, str]  # a single text has an empty second part
 
@@ -35,12 +35,13 @@ class Sequences:
     """Many encoded inputs, stored without their padding."""
 
     def __init__(self, rows: Iterable[Row], max_length: int) -> None:
-        self.max_length = max_length
+        self.max_length, self._pad_id = max_length, 0
         ids, facts = array.array("H"), array.array("q")
         for row in rows:
             if ids.typecode == "H" and max(row.ids) >= 1 << 16:  # most vocabularies need 16 bits
                 ids = array.array("i", ids)
             ids.extend(row.ids)
+            self._pad_id = row.pad_id
             facts.extend((len(row.ids), row.first_length, row.is_truncated))
         self._ids = np.frombuffer(ids, ids.typecode)
         self.lengths, self._first_lengths, is_cut = np.array(facts, np.int64).reshape(-1, 3).T
@@ -51,6 +52,8 @@ class Sequences:
     def from_texts(
         cls, pairs: Iterable[tuple[str, str | None]], tokenizer: Tokenizer, max_length: int
     ) -> Self:
+        tokenizer = adapt(tokenizer)
+
         def rows() -> Iterator[Row]:
             remaining = iter(pairs)
             while chunk := list(itertools.islice(remaining, _CHUNK_ROWS)):
@@ -80,7 +83,8 @@ class Sequences:
         position = np.arange(width or self.max_length)
         mask = position < self.lengths[rows, None]
         ids = self._ids.take(self._starts[rows, None] + position, mode="clip")
-        columns = ids * mask, mask, mask & (position >= self._first_lengths[rows, None])
+        ids = np.where(mask, ids.astype(np.int32), self._pad_id)
+        columns = ids, mask, mask & (position >= self._first_lengths[rows, None])
         return {name: c.astype(np.int32) for name, c in zip(TOKEN_FEATURES, columns, strict=True)}
 
     def chunks(self) -> Iterator[np.ndarray]:

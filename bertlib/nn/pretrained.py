@@ -16,7 +16,7 @@ from bertlib.storage import model_folder, weights
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_finder import FoundModel, find_model
 from bertlib.storage.weights import Weights
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer.stored import StoredTokenizer
 
 Tensors = Mapping[str, tf.Tensor]
 Record = dict[str, Any]  # metadata as it is stored, which is how users' subclasses are shown it
@@ -86,18 +86,18 @@ class PretrainedModel(keras.Model):
     ) -> None:
         """Writes a folder that the scripts, `from_pretrained` and the original all read.
 
-        The vocabulary and casing are the tokenizer's, or else those that the model came with.
+        The tokenizer is the one given, or else the one that the model came with.
         """
-        vocab_file, casing = None, None
+        own, casing = None, None
         if tokenizer is not None:
-            vocab_file, casing = tokenizer.vocab_file, tokenizer.do_lower_case
+            own, casing = StoredTokenizer.of(tokenizer), tokenizer.do_lower_case
         elif self.origin is not None:
-            vocab_file, casing = self.origin.vocab_file, self.origin.stated_casing(None)
+            own, casing = self.origin.stored_tokenizer(), self.origin.stated_casing(None)
         model_folder.save(
             folder,
             self.named_weights(),
             self.config.to_dict(),
-            vocabulary.read_tokens(vocab_file) if vocab_file else None,
+            own,
             ModelMetadata(casing).updated(self.head_record()),
             overwrite,
         )

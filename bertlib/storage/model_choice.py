@@ -17,7 +17,7 @@ from bertlib.storage import (
 from bertlib.storage.formats import transformers_h5
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_finder import FoundModel
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer import stored, vocabulary
 
 _ARCHITECTURE = (
     *config_checks.SIZES,
@@ -91,10 +91,12 @@ class ModelChoice:
         self.source = self.output if self.is_continued else self.initial
         self._models = [self.output] if self.is_continued else []
         self._models += [self.initial] if self.initial else []
-        self.vocab_file = settings.vocab_file or next(
-            (model.vocab_file for model in self._models if model.vocab_file), None
-        )
-        self.tokens = vocabulary.read_tokens(self.vocab_file) if self.vocab_file else None
+        owner = next((model for model in self._models if model.vocab_file), None)
+        if settings.vocab_file and owner:
+            owner = owner.with_vocab(settings.vocab_file)
+        self.vocab_file = owner.vocab_file if owner else settings.vocab_file
+        self.stored = stored.read(self.vocab_file) if self.vocab_file else None
+        self.tokens = self.stored.tokens if self.stored else None
         self.config = self._choose_config()
         self._check_vocab()
 
@@ -143,8 +145,8 @@ class ModelChoice:
 
     def _asked_config(self) -> tuple[Any, str]:
         """The config, and where it comes from."""
-        stored = (model.config_file for model in self._models if model.config_file)
-        path = self._settings.bert_config_file or next(stored, None)
+        beside = (model.config_file for model in self._models if model.config_file)
+        path = self._settings.bert_config_file or next(beside, None)
         if path is None and self.source:
             raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
         if path is None and (self._config_flags is None or self.tokens is None):
@@ -197,7 +199,7 @@ class ModelChoice:
         )
 
     def _check_vocab(self) -> None:
-        if self.tokens is None:
+        if self.stored is None or self.tokens is None:
             return
         if len(self.tokens) > self.config.vocab_size and any(self.tokens[self.config.vocab_size :]):
             raise UserError(
@@ -205,37 +207,44 @@ class ModelChoice:
                 f"{self.config.vocab_size}. Use the vocabulary and config of one model."
             )
 
-        def differs(model: FoundModel | None) -> bool:
-            if model is None or model.vocab_file in (None, self.vocab_file):
-                return False
-            return vocabulary.read_tokens(model.require_vocab()) != self.tokens
+        def other(model: FoundModel | None) -> stored.StoredTokenizer | None:
+            own = model and model.vocab_file != self.vocab_file and model.stored_tokenizer()
+            return own if own and own != self.stored else None
 
-        if (self.is_continued or self._do_train) and differs(self.output):
+        if (self.is_continued or self._do_train) and other(self.output):
             raise self._another_model(f"its vocabulary is not {self.vocab_file}")
-        if self.initial and differs(self.initial):
-            if not self._settings.vocab_file:
+        if self.initial and (own := other(self.initial)):
+            if (own.tokens, own.pipeline) == (self.tokens, self.stored.pipeline):
+                console.warn(
+                    f"The tokenizer of {self.initial.name} has other settings. "
+                    f"The run follows {self.vocab_file}."
+                )
+            elif self._settings.vocab_file:
+                console.warn(
+                    f"{self.vocab_file} differs from the vocabulary of {self.initial.name}."
+                )
+            else:
                 raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
-            console.warn(f"{self.vocab_file} differs from the vocabulary of {self.initial.name}.")
 
     def changed_dropout(self) -> str:
         """How the output folder's stored config differs from this run's, in words."""
         if not (self.is_continued and self.output.config_file):
             return ""
-        stored = self._read_config(self.output.config_file).to_dict()
-        return config_checks.differences(self.config.to_dict(), stored, config_checks.DROPOUT_RATES)
+        own = self._read_config(self.output.config_file).to_dict()
+        return config_checks.differences(self.config.to_dict(), own, config_checks.DROPOUT_RATES)
 
-    def require_tokens(self, *names: str) -> str:
-        """The vocabulary's path, once it is known to hold these special tokens."""
-        if self.vocab_file is None or self.tokens is None:
-            raise UserError("No vocab.txt lies beside the model. Give --vocab_file.")
-        vocabulary.require_tokens(dict.fromkeys(self.tokens, 0), names, self.vocab_file)
-        return self.vocab_file
+    def require_tokens(self, *roles: str) -> stored.StoredTokenizer:
+        """The tokenizer, once it is known to hold these special tokens: "cls", "mask" and so on."""
+        if self.stored is None:
+            raise UserError(f"No {stored.NEEDED} lies beside the model. Give --vocab_file.")
+        names = [getattr(self.stored.style.special, role) for role in roles]
+        vocabulary.require_tokens(self.stored.tokens, names, self.stored.path)
+        return self.stored
 
     def tokenizer(self, wordpiece_class: Any) -> Any:
-        """The model's tokenizer. WordPiece's class is handed in, since it lies above this room."""
-        special = vocabulary.SPECIAL
-        vocab_file = self.require_tokens(special.cls, special.sep, special.unk)
-        return wordpiece_class(vocab_file, self.casing())
+        if (own := self.require_tokens()).pipeline:
+            return own.build(wordpiece_class, self._settings.do_lower_case)
+        return self.require_tokens("cls", "sep", "unk").build(wordpiece_class, self.casing())
 
     def require_initial(self) -> FoundModel:
         if self.initial is None:

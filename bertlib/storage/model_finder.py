@@ -1,10 +1,11 @@
 """The one way from a name (a checkpoint, folder, archive or hub model) to a model's files."""
 
+import contextlib
 import dataclasses
 import os
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from bertlib import console
 from bertlib.errors import UserError
@@ -15,6 +16,7 @@ from bertlib.storage.formats import archive, contents, readers, saved_model, tra
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.weights import DamagedCheckpoint, Weights, open_weights, reading
 from bertlib.tokenizer import stored, vocabulary
+from bertlib.tokenizer.interface import PLAIN
 
 Result = TypeVar("Result")
 
@@ -39,10 +41,32 @@ class FoundModel:
     def require_vocab(self) -> str:
         if self.vocab_file is None:
             raise UserError(
-                f"{self.name} has no {model_folder.VOCAB_NAME} beside it. "
-                "Put it there, or give --vocab_file."
+                f"{self.name} has no {stored.NEEDED} beside it. Put it there, or give --vocab_file."
             )
         return self.vocab_file
+
+    def stored_tokenizer(self) -> stored.StoredTokenizer | None:
+        return stored.read(self.vocab_file) if self.vocab_file else None
+
+    def tokenizer(self, wordpiece_class: Any, do_lower_case: bool | None = None) -> Any:
+        own = stored.read(self.require_vocab())
+        return own.build(
+            wordpiece_class, do_lower_case if own.pipeline else self.casing(do_lower_case)
+        )
+
+    def with_vocab(self, path: str) -> Self:
+        """With --vocab_file in place of its own. A bare copy of its own keeps its settings."""
+        given, own = stored.read(path), None
+        with contextlib.suppress(UserError):  # for which the flag may be the remedy
+            own = self.stored_tokenizer()
+        if own and own.style != PLAIN and given.style == PLAIN and own.tokens == given.tokens:
+            return self
+        if own and own.pipeline and not given.pipeline:
+            raise UserError(
+                f"--vocab_file={path} is a WordPiece vocabulary, but {self.name} has a tokenizer "
+                "of another kind. Leave the flag out."
+            )
+        return dataclasses.replace(self, vocab_file=path)
 
     def stated_casing(self, flag: bool | None) -> bool | None:
         """Whether text is lower-cased, where the metadata or the flag says. They must agree."""
@@ -61,7 +85,9 @@ class FoundModel:
         if stated is not None and self.metadata.do_lower_case is not None:
             return stated
         vocab_file = vocab_file or self.require_vocab()
-        inferred = vocabulary.looks_lower_cased(vocabulary.read_tokens(vocab_file))
+        if (own := stored.read(vocab_file)).pipeline:
+            return own.pipeline_casing(flag)
+        inferred = vocabulary.looks_lower_cased(own.tokens)
         looks = f"the vocabulary looks {'lower-cased' if inferred else 'cased'}"
         if stated is None:
             console.say(f"No casing is recorded and {looks}: using --do_lower_case={inferred}.")
@@ -125,14 +151,9 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
 def beside_vocab(vocab_file: str) -> FoundModel:
     """The model that a vocabulary lies beside, without its weights."""
     beside = describe_folder(vocab_file, os.path.dirname(vocab_file), [])
-    if os.path.basename(vocab_file) != model_folder.VOCAB_NAME:
-        beside.metadata = ModelMetadata()  # which speaks of vocab.txt alone
+    if os.path.basename(vocab_file) not in stored.FILE_NAMES:
+        beside.metadata = ModelMetadata()  # which speaks of the folder's own alone
     return beside
-
-
-def casing_of_vocab(vocab_file: files.Path, flag: bool | None) -> bool:
-    """Whether to lower-case text for a vocabulary."""
-    return beside_vocab(os.fspath(vocab_file)).casing(flag, os.fspath(vocab_file))
 
 
 def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundModel:
@@ -147,7 +168,7 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
         config_names.reverse()
     config_file = first_of(*config_names)
     metadata = ModelMetadata.read(folder)
-    vocab_file = first_of(model_folder.VOCAB_NAME)
+    vocab_file = stored.find(folder)
     if reader not in (None, transformers_h5):
         with reading(weight_paths[0]):
             own = reader.describe(weight_paths[0])
@@ -167,7 +188,6 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> FoundMod
     metadata = metadata or ModelMetadata()
     if metadata.do_lower_case is None:
         metadata.do_lower_case = _casing_by_name(folder)
-    vocab_file = vocab_file or stored.extract_vocab(folder)
     return FoundModel(name, folder, weight_paths, config_file, vocab_file, metadata)
 
 

@@ -1,4 +1,4 @@
-"""What lies beside a model's weights: its config, its vocabulary and its metadata."""
+"""What lies beside a model's weights: its config, its tokenizer and its metadata."""
 
 import os
 import re
@@ -9,9 +9,11 @@ from bertlib.errors import UserError
 from bertlib.io import files
 from bertlib.storage import weights
 from bertlib.storage.metadata import ModelMetadata
+from bertlib.tokenizer import stored
+from bertlib.tokenizer.stored import StoredTokenizer
 
 CONFIG_NAME = "bert_config.json"
-VOCAB_NAME = "vocab.txt"
+VOCAB_NAME = stored.VOCAB
 TRAIN_LOG_NAME = "train_log.jsonl"
 EVAL_LOG_NAME = "eval_log.jsonl"
 RELEASE_PREFIX = "bert_model.ckpt"
@@ -24,31 +26,38 @@ _OWN_NAME = re.compile(
 )
 
 
-def write_vocab(folder: str, tokens: list[str]) -> None:
-    files.write_text(os.path.join(folder, VOCAB_NAME), "".join(f"{token}\n" for token in tokens))
-
-
 def describe(
     folder: str,
     config: Mapping[str, Any],
-    tokens: list[str] | None,
+    tokenizer: StoredTokenizer | list[str] | None,
     metadata: ModelMetadata,
     overwrite: bool = False,
 ) -> None:
-    """Writes the metadata, and the config and vocabulary unless the folder has them already."""
-    config_path, vocab_path = os.path.join(folder, CONFIG_NAME), os.path.join(folder, VOCAB_NAME)
+    """Writes the metadata, and the config and tokenizer unless the folder has them already."""
+    config_path, earlier = os.path.join(folder, CONFIG_NAME), stored.find(folder)
     if overwrite or not files.exists(config_path):
         files.write_json(config_path, dict(config))
-    if tokens is not None and (overwrite or not files.exists(vocab_path)):
-        write_vocab(folder, tokens)
+    tokenizer = StoredTokenizer(tokenizer) if isinstance(tokenizer, list) else tokenizer
+    if tokenizer and (overwrite or not earlier):
+        if earlier and not _holds(earlier, tokenizer):  # its settings would apply to the new one
+            for name in set(files.list_dir(folder)).intersection(stored.FILE_NAMES):
+                files.remove(os.path.join(folder, name))
+        tokenizer.write(folder)
     metadata.write(folder)
+
+
+def _holds(vocab_file: str, tokenizer: StoredTokenizer) -> bool:
+    try:
+        return stored.read(vocab_file) == tokenizer
+    except UserError:
+        return False
 
 
 def save(
     folder: files.Path,
     tensors: Mapping[str, Any],
     config: Mapping[str, Any],
-    tokens: list[str] | None,
+    tokenizer: StoredTokenizer | list[str] | None,
     metadata: ModelMetadata,
     overwrite: bool = False,
 ) -> None:
@@ -57,16 +66,13 @@ def save(
     names = files.list_dir(folder)
     if any(name.startswith("model.ckpt-") for name in names):
         raise UserError(f"{folder} holds the checkpoints of a training run. Choose a new folder.")
-    taken = [
-        name
-        for name in (f"{RELEASE_PREFIX}.index", CONFIG_NAME, VOCAB_NAME, "model.safetensors")
-        if name in names
-    ]
+    own = (f"{RELEASE_PREFIX}.index", CONFIG_NAME, "model.safetensors", *stored.FILE_NAMES)
+    taken = [name for name in own if name in names]
     if taken and not overwrite:
         raise UserError(f"{folder} already holds {', '.join(taken)}. Choose a new folder.")
     files.make_dirs(folder)
     weights.write_checkpoint(os.path.join(folder, RELEASE_PREFIX), tensors)
-    describe(folder, config, tokens, metadata, overwrite)
+    describe(folder, config, tokenizer, metadata, overwrite)
 
 
 def own_files(folder: str) -> list[str]:

@@ -5,8 +5,7 @@ from bertlib.frameworks import tf
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.graph_wordpiece import PieceCutter
 from bertlib.tokenizer.graph_words import WordSplitter
-
-_FRAME_TOKENS = _CLS, _SEP = vocabulary.SPECIAL.cls, vocabulary.SPECIAL.sep
+from bertlib.tokenizer.interface import PLAIN, Style
 
 
 class GraphTokenizer(tf.Module):
@@ -19,11 +18,15 @@ class GraphTokenizer(tf.Module):
         lower_case: bool,
         unk_token: str,
         max_word_length: int,
+        style: Style = PLAIN,
     ) -> None:
         super().__init__()
         vocabulary.require_tokens(vocab, [unk_token], vocab_file)
-        self._vocab_file = vocab_file
-        self._frame_ids = {name: vocab[name] for name in _FRAME_TOKENS if name in vocab}
+        if style.separators > 1 or style.cuts_left:
+            raise UserError("A graph frames texts only as BERT does, and cuts them at the end.")
+        self._vocab_file, self._frame_tokens = vocab_file, (style.special.cls, style.special.sep)
+        self._has_segments, self._favours_longer = style.has_segments, style.favours_longer
+        self._frame_ids = {name: vocab[name] for name in self._frame_tokens if name in vocab}
         with tf.init_scope(), tf.device("CPU"):
             self._split = WordSplitter(lower_case)
             self._cut = PieceCutter(vocab, unk_token, max_word_length)
@@ -52,7 +55,7 @@ class GraphTokenizer(tf.Module):
 
         A `text_b` without tokens makes a single text.
         """
-        vocabulary.require_tokens(self._frame_ids, _FRAME_TOKENS, self._vocab_file)
+        vocabulary.require_tokens(self._frame_ids, self._frame_tokens, self._vocab_file)
         if max_seq_length < 3:
             raise UserError(f"max_seq_length is {max_seq_length}, but must be at least 3.")
         text_a = _as_strings(text_a)
@@ -82,8 +85,8 @@ class GraphTokenizer(tf.Module):
         """[CLS] A [SEP] B [SEP], from rows that are A and B in turn."""
         starts = tf.cast(ids.row_starts(), tf.int32)[:, None]
         lengths = tf.cast(ids.row_lengths(), tf.int32)[:, None]
-        kept_a, kept_b = _fit_pair(lengths[::2], lengths[1::2], max_length)  # [B, 1] each
-        first_of_b = kept_a + 2
+        kept_a, kept_b = _fit_pair(lengths[::2], lengths[1::2], max_length, self._favours_longer)
+        first_of_b = kept_a + 2  # [B, 1]
         end = first_of_b + kept_b + tf.sign(kept_b)
         position = tf.range(tf.maximum(tf.reduce_max(end), 2) if pad_to_longest else max_length)
         in_a = (position > 0) & (position <= kept_a)  # [B, L]
@@ -91,21 +94,24 @@ class GraphTokenizer(tf.Module):
         places = tf.where(in_a, starts[::2] + position - 1, starts[1::2] + position - first_of_b)
         # Special tokens and padding read a zero in front, which is there even if no text has ids.
         words = tf.gather(tf.pad(ids.values, [[1, 0]]), tf.where(in_a | in_b, places + 1, 0))
-        frame = tf.where(position > 0, self._frame_ids[_SEP], self._frame_ids[_CLS])
+        frame = tf.where(position == 0, *map(self._frame_ids.get, self._frame_tokens))
         mask = tf.cast(position < end, tf.int32)
         return {
             "input_ids": tf.where(in_a | in_b, words, frame) * mask,
             "input_mask": mask,
-            "segment_ids": tf.cast(position >= first_of_b, tf.int32) * mask,
+            "segment_ids": tf.cast(position >= first_of_b, tf.int32)
+            * mask
+            * int(self._has_segments),
         }
 
 
 def _fit_pair(
-    length_a: tf.Tensor, length_b: tf.Tensor, max_length: int
+    length_a: tf.Tensor, length_b: tf.Tensor, max_length: int, favours_longer: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """interface.fit_pair, for tensors."""
     budget = max_length - 3
-    room_for_a = tf.maximum(budget - length_b, (budget + 1) // 2)
+    odd_token = tf.cast(length_a > length_b, tf.int32) if favours_longer else 1
+    room_for_a = tf.maximum(budget - length_b, (budget + odd_token) // 2)
     kept_a = tf.minimum(length_a, tf.where(length_b > 0, room_for_a, max_length - 2))
     return kept_a, tf.minimum(length_b, tf.maximum(budget - kept_a, 0))
 

@@ -71,5 +71,5 @@ def looks_lower_cased(tokens: Iterable[str]) -> bool:
 
 def release_casing(checkpoint_path: Path) -> bool | None:
     """Whether the release that the checkpoint's folder names is lower-cased; None if no release."""
-    release = _RELEASE_CHECKPOINT.search(os.fspath(checkpoint_path))
+    release = _RELEASE_CHECKPOINT.search(os.fsdecode(checkpoint_path))
     return _RELEASE_IS_LOWER_CASED.get(release[1]) if release else None

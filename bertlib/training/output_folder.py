@@ -131,8 +131,8 @@ class OutputFolder(contextlib.ExitStack):
     def save(self, step: int, tensors: Mapping[str, Any], state: checkpoints.LoopState) -> None:
         if not self._is_described:
             self.set_aside(*self._outputs.eval, *self._outputs.predict)  # of the earlier weights
-            config, tokens = self.choice.config.to_dict(), self.choice.tokens
-            model_folder.describe(self.name, config, tokens, self.metadata)
+            config = self.choice.config.to_dict()
+            model_folder.describe(self.name, config, self.choice.stored, self.metadata)
             self._is_described = True
         checkpoints.save(self.name, step, tensors, state)
 

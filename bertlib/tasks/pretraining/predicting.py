@@ -1,4 +1,4 @@
-"""The likeliest tokens for each [MASK] in raw text."""
+"""The likeliest tokens for each mask token in raw text."""
 
 import itertools
 import re
@@ -56,7 +56,7 @@ class MaskFiller:
 
     def _questions(self, number: int, text: str) -> list[_Question]:
         """In a text that is too long, each mask is seen in the middle of a window of its own."""
-        ids, *later_parts = self._tokenizer.encode_batch(text.split(self._mask))
+        ids, *later_parts = self._tokenizer.encode_around_masks(text)
         masks, room = [], self._length - self._tokenizer.special_count()
         for part in later_parts:
             masks.append(len(ids))
@@ -82,13 +82,13 @@ class MaskFiller:
             own[: len(question.positions)] = question.positions
         rows = Sequences((question.row for question in questions), self._length)
         vectors = batching.outputs_in_order(self._forward, rows, slots=slots)["vectors"][slots > 0]
-        top_k, tokens = min(top_k, self._is_token.sum()), self._tokenizer.inv_vocab
+        top_k = min(top_k, self._is_token.sum())
         candidates = []
         for start in range(0, len(vectors), _MASKS_AT_ONCE):
             best = self._best(vectors[start : start + _MASKS_AT_ONCE], np.int32(top_k))
             for probabilities, ids in zip(*(part.numpy().tolist() for part in best), strict=True):
-                both = zip(ids, probabilities, strict=True)
-                candidates.append([{"token": tokens[i], "probability": p} for i, p in both])
+                both = zip(self._tokenizer.readable(ids), probabilities, strict=True)
+                candidates.append([{"token": token, "probability": p} for token, p in both])
         return candidates
 
     def _vectors(self, batch: Tensors, mode: Mode) -> Tensors:

@@ -21,7 +21,7 @@ from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import TARGETS, QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
 from bertlib.tokenizer import characters
-from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.interface import Tokenizer, adapt
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +77,7 @@ def convert_examples_to_features(
     output_fn: Callable[[InputFeatures], Any],
 ) -> None:
     """Hands each window of each example to `output_fn`, in order."""
+    tokenizer = adapt(tokenizer)
     questions = QuestionWindows(
         examples, tokenizer, max_seq_length, doc_stride, max_query_length, is_training
     )

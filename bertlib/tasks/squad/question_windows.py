@@ -12,7 +12,7 @@ from bertlib.features import windows
 from bertlib.features.sequences import Sequences
 from bertlib.tasks import overview
 from bertlib.tasks.squad.reading import SquadExample, single_spaced
-from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.interface import PLAIN, Tokenizer
 
 FIRST_UNIQUE_ID = 1_000_000_000
 TARGETS = ("start_positions", "end_positions", "is_impossible")
@@ -140,6 +140,10 @@ def _answer_pieces(example: SquadExample, passage: Passage, tokenizer: Tokenizer
     if region is None:
         return None
     words, text = _pieces_in(passage, *region), example.orig_answer_text or ""
+    if tokenizer.style != PLAIN and text and example.answers:  # not the original's: by offsets
+        at = example.answers[0].start or 0
+        at = at if example.context.startswith(text, at) else example.context.find(text, *region)
+        return _pieces_in(passage, at, at + len(text)) if at >= 0 else words
     wanted = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
     runs = (range(start, start + len(wanted)) for start in words if wanted)
     found = [r for r in runs if r.stop <= words.stop and passage.ids[r.start : r.stop] == wanted]

@@ -19,6 +19,7 @@ from training_helpers import (
 )
 
 import run_pretraining
+import tokenization
 from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.frameworks import tf
 from bertlib.io import tfrecords
@@ -117,12 +118,14 @@ def test_an_incomplete_set_of_shards_is_reported(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("whole_words", [False, True])
-def test_dynamic_masking_follows_the_originals_rules(whole_words):
+def test_dynamic_masking_follows_the_originals_rules(whole_words, tmp_path):
     tokens = vocabulary.read_tokens(MICRO / "vocab.txt")
+    (tmp_path / "vocab.txt").write_text("\n".join([*tokens, "", ""]))
+    tokenizer = tokenization.FullTokenizer(tmp_path / "vocab.txt")
     special, mask_id = [tokens.index("[CLS]"), tokens.index("[SEP]")], tokens.index("[MASK]")
     batch = next(iter(run_pretraining.pretraining_dataset(RECORDS, 48, 7).repeat().batch(3000)))
     draws = tf.random.stateless_uniform([3000, 48, 3], [1, 2])
-    masked = Masker([*tokens, ""], 198, 0.15, whole_words)(batch, draws)
+    masked = Masker(tokenizer, 198, 0.15, whole_words)(batch, draws)
     text = restored_ids(batch).numpy()
     assert mask_id not in text and masked["input_ids"].numpy().max() < 198
     np.testing.assert_array_equal(restored_ids(masked), text)
