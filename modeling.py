@@ -389,6 +389,7 @@ class BertModel(PretrainedModel):
     """The encoder and its pooler.
 
     Call it on a dict of `input_ids` and, optionally, `input_mask` and `segment_ids`, each [B, L].
+    Where a row packs several documents, `document_starts` gives each token its document's column.
     Or, as in the original, give the inputs to the constructor and use the getters, or the
     attributes of the same names. That works in a `tf.compat.v1` graph too.
     `use_one_hot_embeddings` is accepted and changes nothing.
@@ -517,7 +518,7 @@ class BertModel(PretrainedModel):
     def embed(self, inputs: Batch, mode: Mode) -> tuple[tf.Tensor, Layout]:
         """The first layer's input [T, H], and where its tokens lie."""
         ids, mask, segment_ids = read_inputs(inputs, self.config.length_limit())
-        layout = mode.layout(mask)
+        layout = mode.layout(mask).packed(inputs.get("document_starts"))
         words = self.embedding_lookup(layout.from_rows(ids))
         segments = layout.from_rows(segment_ids)
         embedded = self.embedding_postprocessor(words, segments, layout=layout, mode=mode)

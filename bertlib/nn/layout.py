@@ -17,11 +17,18 @@ class Layout:
     `first` is the position of the first column: the number of tokens that a cache holds.
     """
 
+    _starts: tf.Tensor | None = None  # [B, L]: in packed rows, where each slot's document begins
+
     def __init__(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> None:
         self.mask = ops.cast(mask, "bool")  # [B, L], false at padding
         self.batch_size, self.length = ops.shape(self.mask)
         self.end = first + self.length  # all positions are below it
         self._row_positions = ops.tile(first + ops.arange(self.length)[None], (self.batch_size, 1))
+
+    def packed(self, document_starts: tf.Tensor | None) -> "Layout":
+        """Several documents share a row. Each counts its own positions, and sees only itself."""
+        self._starts = document_starts
+        return self
 
     def from_rows(self, rows: tf.Tensor) -> tf.Tensor:
         """[B, L, ...] to [T, ...]."""
@@ -43,7 +50,10 @@ class Layout:
 
     def positions(self) -> tf.Tensor:
         """[T]: each token's place in its sequence."""
-        return self.from_rows(self.row_positions())
+        return self._in_document(self.row_positions())
+
+    def _in_document(self, columns: tf.Tensor) -> tf.Tensor:
+        return self.from_rows(columns if self._starts is None else columns - self._starts)
 
     def row_positions(self) -> tf.Tensor:
         """[B, L]: each slot's place in its sequence."""
@@ -52,7 +62,7 @@ class Layout:
     def unpadded_positions(self) -> tf.Tensor:
         """[T]: each token's place, if padding before it takes up none."""
         skipped = tf.cumsum(1 - tf.cast(self.mask, tf.int32), axis=1, exclusive=True)
-        return self.from_rows(self.row_positions() - skipped)
+        return self._in_document(self.row_positions() - skipped)
 
     def distances(self, to_layout: "Layout") -> tf.Tensor:
         """[B, L, to L]: by how much each slot of the other layout lies after each of this one."""
@@ -67,6 +77,8 @@ class Layout:
     ) -> tf.Tensor:
         """[B, L or 1, to L]: true where a token of this layout may look at one of the other."""
         mask = to_layout.mask[:, None, :]
+        if self._starts is not None and to_layout._starts is not None:
+            mask &= tf.equal(self._starts[:, :, None], to_layout._starts[:, None, :])
         if is_causal:
             mask &= to_layout.row_positions()[:, None, :] <= self.row_positions()[:, :, None]
         if radius is not None:
@@ -75,10 +87,13 @@ class Layout:
 
     def select(self, token_numbers: tf.Tensor, grid: "Layout") -> "Layout":
         """The layout of some of the tokens, which lie as in `grid` but keep their positions."""
+
+        def chosen(rows: tf.Tensor) -> tf.Tensor:
+            return grid.to_rows(tf.gather(self.from_rows(rows), token_numbers))
+
         selection = copy.copy(grid)
-        selection.end = self.end
-        selection._row_positions = grid.to_rows(tf.gather(self.positions(), token_numbers))
-        return selection
+        selection.end, selection._row_positions = self.end, chosen(self.row_positions())
+        return selection.packed(None if self._starts is None else chosen(self._starts))
 
     def token_at(self, positions: tf.Tensor) -> tf.Tensor:
         """For [B, P] places in the sequences, the [B, P] numbers of the tokens there."""
@@ -165,6 +180,7 @@ class Blocks(Layout):
         is_token = cut(tf.cast(whole.mask, tf.int32)) > 0
         self.mask = tf.reshape(is_token & tf.equal(columns, inside), shape)
         self._row_positions = tf.reshape(cut(whole.row_positions()), shape)
+        self._starts = None if whole._starts is None else tf.reshape(cut(whole._starts), shape)
         self._tokens = tf.reshape(cut(whole.token_at(tf.range(whole.length)[None])), [-1])
 
     @classmethod
