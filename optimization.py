@@ -1,4 +1,4 @@
-"""The original's optimizer: Adam without bias correction, weight decay, clipping and schedule."""
+"""The original's Adam with its weight decay, clipping and schedule; and AdamW and Muon."""
 
 import contextlib
 import re
@@ -13,11 +13,15 @@ from bertlib.nn.layers import checkpoint_name
 
 __all__ = [
     "AdamWeightDecayOptimizer",
+    "Muon",
     "WarmupInverseSqrtDecay",
     "WarmupLinearDecay",
+    "create_named_optimizer",
     "create_optimizer",
     "create_seq2seq_optimizer",
 ]
+
+_ROUNDS = [(3.4445, -4.775, 2.0315)] * 5
 
 
 def _create_train_op(
@@ -54,37 +58,55 @@ def create_optimizer(
     In a `tf.compat.v1` graph, `create_optimizer(loss, init_lr, num_train_steps, num_warmup_steps,
     use_tpu)` gives the op that trains for one step and advances the global step.
     """
-    return AdamWeightDecayOptimizer(
-        WarmupLinearDecay(init_lr, num_train_steps, num_warmup_steps or 0),
-        weight_decay_rate=0.01,
+    schedule = WarmupLinearDecay(init_lr, num_train_steps, num_warmup_steps or 0)
+    return create_named_optimizer("bert_adam", schedule)
+
+
+def create_named_optimizer(
+    name: str, learning_rate: Any, weight_decay_rate: float = 0.01
+) -> "AdamWeightDecayOptimizer":
+    """What --optimizer names, for a rate or a schedule. All decay and clip as BERT's does."""
+    kinds = {"bert_adam": AdamWeightDecayOptimizer, "adamw": AdamWeightDecayOptimizer, "muon": Muon}
+    return kinds[name](
+        learning_rate,
+        weight_decay_rate,
+        beta_2=0.999 if name == "bert_adam" else 0.98,
         exclude_from_weight_decay=["LayerNorm", "layer_norm", "bias"],
         max_gradient_norm=1.0,
+        bias_correction=name != "bert_adam",
     )
 
 
-def create_seq2seq_optimizer(peak_lr: float, num_warmup_steps: int) -> "AdamWeightDecayOptimizer":
-    """The recipe of "Attention Is All You Need": plain Adam, without decay or clipping."""
-    return AdamWeightDecayOptimizer(
-        WarmupInverseSqrtDecay(peak_lr, num_warmup_steps),
-        beta_2=0.98,
-        epsilon=1e-9,
-        bias_correction=True,
-    )
+def create_seq2seq_optimizer(
+    peak_lr: float, num_warmup_steps: int, name: str = "bert_adam"
+) -> "AdamWeightDecayOptimizer":
+    """By default as in "Attention Is All You Need": plain Adam, without decay or clipping."""
+    schedule = WarmupInverseSqrtDecay(peak_lr, num_warmup_steps)
+    if name != "bert_adam":
+        return create_named_optimizer(name, schedule)
+    return AdamWeightDecayOptimizer(schedule, beta_2=0.98, epsilon=1e-9, bias_correction=True)
 
 
 @keras.saving.register_keras_serializable("bert")
 class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
-    """Rises from 0 during warm-up, then joins the line from the peak at step 0 to 0 at the end."""
+    """Rises from 0 during warm-up, then joins the line from the peak at step 0 to 0 at the end.
 
-    def __init__(self, peak: float, num_train_steps: int, num_warmup_steps: int) -> None:
+    With a `decay_proportion` below 1, it stays at the peak until that share of the steps is left.
+    """
+
+    def __init__(
+        self, peak: float, num_train_steps: int, num_warmup_steps: int, decay_proportion: float = 1
+    ) -> None:
         self.peak = peak
         self.num_train_steps = num_train_steps
         self.num_warmup_steps = num_warmup_steps
+        self.decay_proportion = decay_proportion
 
     def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
         step = ops.cast(step, "float32")
         rising = step / max(self.num_warmup_steps, 1)
         falling = ops.maximum(1 - step / max(self.num_train_steps, 1), 0.0)
+        falling = ops.minimum(falling / max(self.decay_proportion, 1e-30), 1.0)
         return self.peak * ops.where(step < self.num_warmup_steps, rising, falling)
 
     def get_config(self) -> dict[str, Any]:
@@ -155,11 +177,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
         self._means = [self.add_variable_from_reference(v, "adam_m") for v in variables]
         self._squares = [self.add_variable_from_reference(v, "adam_v") for v in variables]
-        self._decays = [self._is_decayed(variable) for variable in variables]
-
-    def _is_decayed(self, variable: keras.Variable) -> bool:
-        name = checkpoint_name(variable).removesuffix(":0")
-        return not any(re.search(pattern, name) for pattern in self.decay_exclusions)
+        self._names = list(map(checkpoint_name, variables))
 
     def moments(self, variable: keras.Variable) -> tuple[keras.Variable, keras.Variable]:
         """The running means of a variable's gradient and of its square."""
@@ -174,28 +192,31 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         step: tf.Tensor | None = None,  # updates done so far; by default as Keras has counted them
     ) -> None:
         mean, square = self.moments(variable)
-        is_decayed = self._decays[self._get_variable_index(variable)]
-        new_mean, new_square, update = self._adam(
-            gradient, variable, mean, square, is_decayed, step
-        )
+        name = self._names[self._get_variable_index(variable)]
+        new_mean, new_square, update = self._adam(gradient, variable, mean, square, name, step)
         self.assign(mean, new_mean)
         self.assign(square, new_square)
         self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * update)
 
     def _adam(
-        self, gradient: tf.Tensor, variable: Any, mean: Any, square: Any, decays: bool, step: Any
+        self, gradient: tf.Tensor, variable: Any, mean: Any, square: Any, name: str, step: Any
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """The new moments, and the update at a learning rate of 1."""
         gradient = ops.cast(gradient, variable.dtype)
         new_mean = self.beta_1 * mean + (1 - self.beta_1) * gradient
         new_square = self.beta_2 * square + (1 - self.beta_2) * ops.square(gradient)
-        update = new_mean / (ops.sqrt(new_square) + self.epsilon)
-        if self.bias_correction:
-            count = ops.cast(self.iterations if step is None else step, variable.dtype) + 1
-            update *= ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
-        if self.weight_decay_rate and decays:
+        name = name.removesuffix(":0")
+        update = self._direction(name, gradient, new_mean, new_square, step)
+        if self.weight_decay_rate and not any(re.search(p, name) for p in self.decay_exclusions):
             update += self.weight_decay_rate * variable
         return new_mean, new_square, update
+
+    def _direction(self, name: str, gradient: Any, mean: Any, square: Any, step: Any) -> tf.Tensor:
+        update = mean / (ops.sqrt(square) + self.epsilon)
+        if self.bias_correction:
+            count = ops.cast(self.iterations if step is None else step, mean.dtype) + 1
+            update *= ops.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
+        return update
 
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple], global_step: Any = None, name: str | None = None
@@ -214,7 +235,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
             mean, square = v1.get_slot(variable, "adam_m"), v1.get_slot(variable, "adam_v")
             gradient, value = tf.convert_to_tensor(gradient), tf.identity(variable)
             new_mean, new_square, update = self._adam(
-                gradient, value, mean, square, self._is_decayed(variable), global_step
+                gradient, value, mean, square, checkpoint_name(variable), global_step
             )
             change = tf.cast(rate, update.dtype) * update
             updates += mean.assign(new_mean), square.assign(new_square), variable.assign_sub(change)
@@ -246,3 +267,33 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
             "max_gradient_norm": self.max_gradient_norm,
             "bias_correction": self.bias_correction,
         }
+
+
+@keras.saving.register_keras_serializable("bert")
+class Muon(AdamWeightDecayOptimizer):
+    """Muon (Jordan et al. 2024) for the matrices inside the layers, and Adam for the rest.
+
+    A matrix's update is its momentum with all singular values brought near 1, so that rare
+    directions move as far as common ones. It is scaled to the size that Adam's updates have, and
+    one learning rate serves both. Keras's Muon and AdamW count their own steps and cannot
+    tell variables by their checkpoint names, so they could not resume from our checkpoints.
+    """
+
+    ROOT_MEAN_SQUARE = 0.2
+
+    def _direction(self, name: str, gradient: Any, mean: Any, square: Any, step: Any) -> tf.Tensor:
+        if not re.search(r"layer_\d+/.*kernel$", name):
+            return super()._direction(name, gradient, mean, square, step)
+        ahead = self.beta_1 * mean + (1 - self.beta_1) * gradient  # Nesterov's momentum
+        return _orthogonalized(ahead) * (self.ROOT_MEAN_SQUARE * max(ahead.shape) ** 0.5)
+
+
+def _orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
+    """Newton-Schulz: each round puts the singular values through a polynomial that lifts them."""
+    if matrix.shape[0] > matrix.shape[1]:  # the products are then of the shorter side
+        return tf.transpose(_orthogonalized(tf.transpose(matrix)))
+    matrix /= tf.norm(matrix) + 1e-12
+    for linear, cubic, quintic in _ROUNDS:
+        gram = tf.matmul(matrix, matrix, transpose_b=True)
+        matrix = linear * matrix + (cubic * gram + quintic * (gram @ gram)) @ matrix
+    return matrix

@@ -241,9 +241,8 @@ def _run(settings: Settings) -> dict[str, float]:
         train, dev = splits["train"].get(""), splits["dev"].get("")
 
         steps, warmup = settings.steps(len(train or ()))
-        recipe = functools.partial(
-            optimization.create_optimizer, settings.learning_rate, steps, warmup
-        )
+        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
+        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
         head: Any = {"problem_type": source.problem_type, "labels": source.labels}
         trainer = Trainer(settings, cluster, folder, BertClassifier, recipe, **head)
         forward = Forward(

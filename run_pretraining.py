@@ -371,9 +371,8 @@ def _run(settings: Settings) -> dict[str, float]:
                 pass
 
         steps, warmup = settings.num_train_steps, settings.num_warmup_steps
-        recipe = functools.partial(
-            optimization.create_optimizer, settings.learning_rate, steps, warmup
-        )
+        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
+        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
         objective = settings.objective
         trainer = Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=objective)
         forward = Forward(

@@ -252,9 +252,8 @@ def _run(settings: Settings) -> dict[str, float]:
             require_segments(has_segments, folder.choice.config.segment_count())
 
         steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
-        recipe = functools.partial(
-            optimization.create_optimizer, settings.learning_rate, steps, warmup
-        )
+        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
+        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
         head = {"version_2_with_negative": may_abstain}
         trainer = Trainer(settings, cluster, folder, BertQuestionAnswerer, recipe, **head)
         forward = Forward(

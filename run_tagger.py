@@ -225,9 +225,8 @@ def _run(settings: Settings) -> dict[str, float]:
             splits.show(train, dev, labels, tokenizer)
 
         steps, warmup = settings.steps(len(train.windows) if train else 0)
-        recipe = functools.partial(
-            optimization.create_optimizer, settings.learning_rate, steps, warmup
-        )
+        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
+        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
         trainer = Trainer(settings, cluster, folder, BertTagger, recipe, labels=labels)
         forward = Forward(
             trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster

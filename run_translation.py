@@ -227,7 +227,9 @@ def _run(settings: Settings) -> dict[str, float]:
             jobs["_predict"] = _prepare(settings, source, settings.reference_file)
 
         peak, warmup = settings.learning_rate or 0.0, settings.num_warmup_steps
-        recipe = functools.partial(optimization.create_seq2seq_optimizer, peak, warmup)
+        recipe = functools.partial(
+            optimization.create_seq2seq_optimizer, peak, warmup, settings.optimizer
+        )
         model_class, smoothing = modeling_seq2seq.Seq2SeqModel, settings.label_smoothing
         trainer = Trainer(settings, cluster, folder, model_class, recipe, label_smoothing=smoothing)
         forward = Forward(

@@ -26,6 +26,11 @@ class TrainingSettings(DeviceSettings, LengthSettings):
     )
     eval_batch_size: int = setting(8, "Full-length examples evaluated at once.", most=_MOST_ROWS)
     learning_rate: float = setting(5e-5, "The peak learning rate.")
+    optimizer: str = setting(
+        "bert_adam",
+        "adamw corrects the moments' bias; muon also orthogonalizes the layers' updates.",
+        choices=("bert_adam", "adamw", "muon"),
+    )
     save_checkpoints_steps: int = setting(1000, "Steps between checkpoints; 0 for none.", least=0)
     iterations_per_loop: int = setting(1000, "Accepted for old scripts, and without effect.")
     random_seed: int = setting(12345, "Seeds new weights, data order and dropout.", least=0)

@@ -106,3 +106,37 @@ def test_plain_optimizer_neither_clips_nor_corrects_bias():
     optimizer.apply_gradients([(sparse, variable)])
     assert optimizer.moments(variable)[0].numpy().ravel() == pytest.approx([10, 0])
     assert variable.numpy().ravel() == pytest.approx([1 - 0.5 * 10 / 10**0.5, 2])
+
+
+def test_adamw_is_kerass():
+    ours, theirs = (keras.Variable([1.0, -2.0]) for _ in range(2))
+    optimizers = (
+        optimization.create_named_optimizer("adamw", 0.1, 0.05),
+        keras.optimizers.AdamW(0.1, 0.05, beta_2=0.98, epsilon=1e-6),
+    )
+    for gradient in ([0.3, 0.1], [-0.2, 0.4], [0.1, 0.1]):
+        for optimizer, variable in zip(optimizers, (ours, theirs), strict=True):
+            optimizer.apply([tf.constant(gradient)], [variable])
+    assert ours.numpy() == pytest.approx(theirs.numpy(), abs=1e-5)
+
+
+def test_muon_evens_out_the_layers_matrices_and_leaves_the_rest_to_adamw():
+    model, rng = modeling.BertModel.from_pretrained(MICRO), np.random.RandomState(0)
+    gradients = [tf.constant(rng.normal(size=w.shape), tf.float32) for w in model.weights]
+    before = model.get_weights()
+    optimization.create_named_optimizer("muon", 1.0, 0.0).apply(gradients, model.weights)
+    for weight, old, gradient in zip(model.weights, before, gradients, strict=True):
+        update, name = old - weight.numpy(), weight.checkpoint_name
+        if "/layer_" in name and name.endswith("kernel"):
+            left, _, right = np.linalg.svd(gradient, full_matrices=False)
+            values = left.T @ update @ right.T / (0.2 * max(update.shape) ** 0.5)
+            assert np.abs(values - np.diag(np.diag(values))).max() < 1e-3
+            assert 0.6 < np.diag(values)[:-3].min() < np.diag(values).max() < 1.3
+        else:
+            assert np.median(update * np.sign(gradient)) == pytest.approx(1, abs=0.02), name
+
+
+def test_the_rate_can_stay_at_its_peak():
+    schedule = optimization.WarmupLinearDecay(2.0, 10, 2, decay_proportion=0.4)
+    rates = [0, 1, 2, 2, 2, 2, 2, 1.5, 1, 0.5, 0]
+    assert [float(schedule(step)) for step in range(11)] == pytest.approx(rates, abs=1e-6)
