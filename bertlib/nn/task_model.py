@@ -1,6 +1,6 @@
 """The contract of an encoder with a head, and what several heads share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bertlib.errors import UserError
@@ -20,6 +20,8 @@ class TaskModel(PretrainedModel):
     the whole of it. By default the loss is the mean of the rows' "loss".
     """
 
+    TALLIES: tuple[str, ...] = ()  # those of `loss_sums` from which `figures` are made
+
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
         """What evaluation and prediction need, with a row for each row of the batch."""
         raise NotImplementedError
@@ -35,6 +37,10 @@ class TaskModel(PretrainedModel):
     def total_loss(self, sums: Tensors, weights: Tensors) -> tf.Tensor:
         """The loss. It must be linear in the sums, so that the parts of a batch add up."""
         return tf.add_n([sums[term] / weights[term] for term in sums])
+
+    def figures(self, tallies: Mapping[str, float]) -> dict[str, float]:
+        """What is logged beside the loss."""
+        return {}
 
     @property
     def inference_task(self) -> str | None:

@@ -16,6 +16,7 @@ class StepResult(NamedTuple):
     gradient_norm: float
     learning_rate: float
     must_stop: bool  # true on all workers if it was on any
+    figures: dict[str, float]  # the model's own, for the log
 
 
 def _traced(function: Callable, compiled: bool = False) -> Callable:
@@ -61,8 +62,10 @@ class TrainStep:
             scalars = [tf.TensorSpec((), dtype) for dtype in (tf.int64, tf.float32, tf.float32)]
             specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in batch.items()}
             self._function = tf.function(self._on_all_replicas, [specs, *scalars], autograph=False)
-        loss, norm, rate, stops = self._function(batch, step, loss_scale, float(must_stop)).numpy()
-        return StepResult(float(loss), float(norm), float(rate), bool(stops))
+        values = self._function(batch, step, loss_scale, float(must_stop)).numpy().tolist()
+        norm, rate, stops, loss, *tallies = values
+        figures = self._model.figures(dict(zip(self._model.TALLIES, tallies, strict=True)))
+        return StepResult(loss, norm, rate, bool(stops), figures)
 
     def _on_all_replicas(self, batch: Tensors, *scalars: tf.Tensor) -> tf.Tensor:
         strategy, parts = self._cluster.strategy, self._cluster.split(self._shapes.trim(batch))
@@ -74,11 +77,11 @@ class TrainStep:
         self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
     ) -> tf.Tensor:
         weights = _sum_over_replicas(dict(self._model.loss_weights(batch)))
-        loss, gradients = self._accumulate(batch, weights, step, loss_scale)
-        loss, must_stop, *gradients = _sum_over_replicas([loss, must_stop, *gradients])
+        totals, gradients = self._accumulate(batch, weights, step, loss_scale)
+        totals, must_stop, *gradients = _sum_over_replicas([totals, must_stop, *gradients])
         rate = self._optimizer.schedule(step)
         norm = self._compiled_update(gradients, rate, step, loss_scale)
-        return tf.stack([loss, norm, rate, must_stop])
+        return tf.concat([[norm, rate, must_stop], totals], 0)
 
     def _accumulate(
         self, batch: Tensors, weights: Tensors, step: tf.Tensor, loss_scale: tf.Tensor
@@ -95,7 +98,10 @@ class TrainStep:
             parts = gradients_of(micro_batch, weights, make_key(seed, step, index), loss_scale)
             return index + 1, tf.nest.map_structure(tf.add, sums, parts)
 
-        zeros = tf.zeros(()), [tf.zeros(variable.shape) for variable in self._variables]
+        zeros = (
+            tf.zeros(1 + len(self._model.TALLIES)),
+            [tf.zeros(variable.shape) for variable in self._variables],
+        )
         # One at a time, since the point is to hold only one micro-batch's activations.
         return tf.while_loop(
             lambda index, _: index < self._micro_batches,
@@ -107,13 +113,14 @@ class TrainStep:
     def _gradients(
         self, batch: Tensors, weights: Tensors, dropout_key: tf.Tensor, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """These rows' share of the global batch's loss, and of its gradients."""
+        """These rows' share of the global batch's loss and tallies, and of its gradients."""
         mode = Mode(unpadded=not self._shapes.is_static, dropout_key=dropout_key)
         with tf.GradientTape() as tape:
-            loss = self._model.total_loss(self._model.loss_sums(batch, mode), weights)
+            sums = self._model.loss_sums(batch, mode)
+            loss = self._model.total_loss(sums, weights)
             scaled_loss = loss * loss_scale if self.scales_loss else loss
         gradients = tape.gradient(scaled_loss, [variable.value for variable in self._variables])
-        return loss, [
+        return tf.stack([loss, *(sums[name] for name in self._model.TALLIES)]), [
             tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
             for gradient, variable in zip(gradients, self._variables, strict=True)
         ]

@@ -6,6 +6,7 @@ import math
 import random
 import signal
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ from bertlib.training.steps import TrainStep
 
 # Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
 Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
+
+_UNTIMED_STEPS, _TRIAL_SECONDS = 3, 15  # the first steps include tracing and compiling
 
 
 class Validation(NamedTuple):
@@ -177,12 +180,26 @@ class Trainer:
                 "rate never reaches its peak. Lower --num_warmup_steps, to a tenth of the steps."
             )
 
+    def _train_step(self) -> TrainStep:
+        options = self._settings.random_seed, self._settings.gradient_accumulation_steps
+        return TrainStep(self.model, self._optimizer, self._cluster, self.shapes, *options)
+
+    def steps_in(self, seconds: float, batches_from: Batches) -> int:
+        """How many steps fit, by the chief's clock. This trains the model, so discard it."""
+        train_step, trial = self._train_step(), min(seconds / 20, _TRIAL_SECONDS)
+        with contextlib.closing(batches_from(0)) as batches:
+            for step in range(_UNTIMED_STEPS):
+                train_step(next(batches), step)
+            start, count, is_over = time.monotonic(), 0, False
+            while not is_over:  # which all workers learn at the same step
+                is_late, count = time.monotonic() - start > trial, count + 1
+                is_over = train_step(next(batches), count, must_stop=is_late).must_stop
+            steps = round(seconds * count / (time.monotonic() - start))
+        return self._cluster.from_each_worker(max(steps, 1))[0]
+
     def _loop(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
         settings, state, cluster = self._settings, self._state, self._cluster
-        seed, micro_batches = settings.random_seed, settings.gradient_accumulation_steps
-        train_step = TrainStep(
-            self.model, self._optimizer, cluster, self.shapes, seed, micro_batches
-        )
+        train_step = self._train_step()
         is_alone, saved_step = cluster.workers == 1, self.step
         log: RunLog | NoLog = NoLog()
         if cluster.is_chief:
@@ -210,6 +227,7 @@ class Trainer:
                 if overflowed and not (train_step.scales_loss and state.loss_scale > 1):
                     raise self._diverged(f"The gradient norm is {result.gradient_norm}")
                 values = {"loss": result.loss, "learning_rate": result.learning_rate}
+                values |= result.figures
                 if train_step.scales_loss:
                     values["loss_scale"] = state.loss_scale
                     state.adjust_loss_scale(overflowed)
