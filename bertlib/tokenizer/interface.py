@@ -203,7 +203,8 @@ class Tokenizer(abc.ABC):
 
 class _Borrowed(Tokenizer):
     def __init__(self, own: Any) -> None:
-        self._own, self.inv_vocab = own, {}  # as far as it has shown
+        self._own, self.style = own, own.style if isinstance(own, Tokenizer) else PLAIN
+        self.inv_vocab = {}  # as far as it has shown
 
     def tokenize(self, text: str) -> list[str]:
         return list(self._own.tokenize(text))
@@ -219,4 +220,5 @@ class _Borrowed(Tokenizer):
 
 def adapt(tokenizer: Any) -> Tokenizer:
     """Programs for the original bring any object with `tokenize` and `convert_tokens_to_ids`."""
-    return tokenizer if isinstance(tokenizer, Tokenizer) else _Borrowed(tokenizer)
+    converter = getattr(type(tokenizer), "convert_tokens_to_ids", None)
+    return tokenizer if converter is Tokenizer.convert_tokens_to_ids else _Borrowed(tokenizer)

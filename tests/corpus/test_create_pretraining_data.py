@@ -11,7 +11,7 @@ from helpers import EXPECTED, MICRO, read_records, refusal, run
 import create_pretraining_data as script
 import tokenization
 from bertlib.corpus import memory, reading
-from bertlib.storage import huggingface
+from bertlib.storage import hub
 
 CORPUS = (MICRO / "corpus.txt").read_text(encoding="utf-8")
 VOCAB = MICRO / "vocab.txt"
@@ -182,7 +182,7 @@ def test_gzip_output(flags, expected, tmp_path, name, gzip_output):
 @pytest.mark.parametrize("flag", ["init_checkpoint", "vocab_file"])
 @pytest.mark.parametrize("name", [MICRO, MICRO / "bert_model.ckpt", "someone/micro"])
 def test_a_models_name_gives_the_vocabulary(flags, expected, monkeypatch, flag, name):
-    monkeypatch.setattr(huggingface, "download", lambda *_, **__: str(MICRO))
+    monkeypatch.setattr(hub, "download", lambda *_, **__: str(MICRO))
     run(script, **flags | {"vocab_file": None} | {flag: name})
     assert read_records(flags["output_file"]) == expected
 

@@ -118,7 +118,8 @@ def _ranked_spans(
     last_logits = end_logits[row.first_position + lasts].astype(float)
     for pair in np.argsort(-(first_logits + last_logits), kind="stable"):
         place = row.cut(context, firsts[pair], lasts[pair])
-        yield Span(*place, float(first_logits[pair]), float(last_logits[pair]))
+        if place[0]:  # BPE has tokens of white space alone
+            yield Span(*place, float(first_logits[pair]), float(last_logits[pair]))
 
 
 def _first_distinct(ranked: Iterator[Span], count: int) -> list[Span]:
