@@ -140,7 +140,7 @@ def find_model(name: files.Path, weights: bool = True) -> FoundModel:
     if weights:
         paths = _weights_in(folder, name)
     else:
-        has_vocab = files.exists(os.path.join(folder, model_folder.VOCAB_NAME))
+        has_vocab = not {stored.VOCAB, stored.SETTINGS}.isdisjoint(files.list_dir(folder))
         paths = [] if has_vocab else readers.with_vocabulary(folder)
     found = describe_folder(name, folder, paths)
     found.metadata.base_model = hub_name or found.metadata.base_model

@@ -136,7 +136,7 @@ def as_in_transformers(
         scheme = "never" if adds_space is False else "always"
         marker = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": scheme}
         splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marker]}
-    elif splitter.get("type") == "ByteLevel" and adds_space is not None:
+    elif class_name == "RobertaTokenizer" and adds_space is not None:
         splitter = splitter | {"add_prefix_space": bool(adds_space)}
     return pipeline | {
         "model": {key: value for key, value in pipeline["model"].items() if key != "dropout"},

@@ -222,6 +222,7 @@ def _interpret(path: str, settings: Json) -> StoredTokenizer:
             os.path.join(folder, _MERGES), limit=text_files.MAX_TOKENIZER_SIZE
         )
         pipeline = library.roberta_pipeline(pipeline, lines)
+        class_name = class_name or _PIPELINE_CLASSES["roberta"]
     is_wordpiece = name == VOCAB or _is_wordpiece(pipeline)
     if is_wordpiece:
         _wordpiece_casing(folder, settings, pipeline)

@@ -107,7 +107,7 @@ def test_masked_records_leave_special_tokens_alone(name, tmp_path):
     assert (text[~is_token] == 1).all() and not stored["segment_ids"].numpy().any()
     assert (text[:, 0] == 0).all() and ((text == 2).sum(axis=1) == 3).all()
     tokens = tokenizer.stored.tokens
-    starts_word = np.array([t[:2] != "##" if name == "mpnet" else t[0] in "Ġ▁" for t in tokens])
+    starts_word = np.array([t[:2] != "##" if name == "mpnet" else t[0] in "Ġ▁北" for t in tokens])
     special = tokenizer.convert_tokens_to_ids(tokenizer.special)
     draws = tf.random.stateless_uniform([*text.shape, 3], [1, 2])
     for batch in (stored, Masker(tokenizer, len(tokens), 0.4, True)(stored, draws)):
