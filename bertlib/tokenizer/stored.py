@@ -54,7 +54,7 @@ class StoredTokenizer:
         """WordPiece's class is handed in, since it lies above this room."""
         if self.pipeline:
             self.pipeline_casing(lower_case)
-            tokenizer = library.PipelineTokenizer(self.pipeline, self.style, self.path)
+            tokenizer: Any = library.PipelineTokenizer(self.pipeline, self.style, self.path)
         else:
             tokenizer = wordpiece_class(self.path, lower_case)
             if self.style != PLAIN:
