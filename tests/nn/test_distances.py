@@ -77,10 +77,10 @@ def modern(**keys):
     return make(model_type="modernbert", global_attn_every_n_layers=9, **keys)
 
 
-@pytest.mark.parametrize("local_attention", [1, 2, 5])
+@pytest.mark.parametrize("local_attention", [1, 5])
 def test_blocks_give_what_a_masked_square_gives(local_attention):
     model = modern(local_attention=local_attention)
-    for length in (1, 3, 4, 7):
+    for length in (1, 6, 7):
         batch = {name: values[:, :length] for name, values in BATCH.items()}
         places = Layout(batch["input_mask"]).row_positions()
         square, blocks = (

@@ -106,9 +106,18 @@ class Family:
         for name in stored:
             usual = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
             usual = re.sub(r"(?<=\.)decoder\.(?=bias$)", "", usual)  # one tensor with two names
-            other = re.sub(r"\.weight$", ".kernel", usual).replace(".", "/")
-            found[name] = known.get(usual, [other])
+            # A wrapper's own scope stays in front, as it does in a checkpoint.
+            wrapper = re.match(rf".*?\.(?=({self.scope}|cls)\.)|", usual)[0]  # type: ignore[index]
+            ours = known.get(inner := usual.removeprefix(wrapper)) or [self._stranger(inner)]
+            found[name] = [wrapper.replace(".", "/") + variable for variable in ours]
         return found
+
+    def _stranger(self, name: str) -> str:
+        """A tensor that is in no table keeps its place, so that one inside a layer is noticed."""
+        layer = next(theirs for theirs in self.names.values() if "#" in theirs).partition("#")[0]
+        name = re.sub(rf"^({self.scope}\.)?{layer}", "bert.encoder.layer_", name)
+        name = re.sub(rf"^({self.scope}\.)?(?=embeddings\.)", "bert.", name)
+        return re.sub(r"\.weight$", ".kernel", name).replace(".", "/")
 
 
 def grouped(their_names: Mapping[str, str]) -> dict[str, list[str]]:

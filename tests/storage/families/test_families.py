@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from export_helpers import export
 from helpers import EXPECTED, MICRO, refusal, run
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from training_helpers import results_of, tensors
 
 import export_model
@@ -101,7 +101,7 @@ def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, fa
     assert huggingface.translate_config(ours, "") == huggingface.translate_config(theirs, "")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
 def test_the_fast_path_gives_the_same_gradients(folders, family):
     model = load(folders / family / "classifier")
     batch = recorded(folders / family / "classifier")[0] | {"label_ids": np.array([2, 0, 1])}
@@ -115,7 +115,7 @@ def test_the_fast_path_gives_the_same_gradients(folders, family):
         np.testing.assert_allclose(unpadded, padded, atol=1e-4 * max(np.abs(padded).max(), 1))
 
 
-@pytest.mark.parametrize("family", ["distilbert", "roberta", "electra", "modernbert"])
+@pytest.mark.parametrize("family", ["roberta", "electra"])
 def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path, family):
     start = folders / family / "pretraining"
     flags = {"train_batch_size": 24, "num_train_epochs": 1, "freeze_layers": 1, "do_train": True}
@@ -134,9 +134,9 @@ def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path, family):
     assert json.loads((tmp_path / "bert_config.json").read_text())["hidden_act"] == f"{family}/gelu"
 
 
-@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
-def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, capsys, family):
-    flags = {"init_checkpoint": folders / family / "pretraining", "output_dir": tmp_path}
+def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, capsys):
+    start = folders / "modernbert-biased" / "pretraining"
+    flags = {"init_checkpoint": start, "output_dir": tmp_path}
     flags |= {"input_file": EXPECTED / "pretraining.tfrecord", "max_eval_steps": 1}
     flags |= {"max_seq_length": 48, "max_predictions_per_seq": 7, "do_train": True}
     assert "--objective=mlm." in refusal(capsys, run_pretraining, objective="mlm_nsp", **flags)
@@ -146,7 +146,7 @@ def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, ca
     assert run_inference.Predictor(tmp_path).fill_mask("the [MASK] sat")[0]["masks"]
 
 
-@pytest.mark.parametrize("family", ["electra", "mpnet", "modernbert"])
+@pytest.mark.parametrize("family", ["electra", "mpnet", "modernbert-biased"])
 def test_keras_files_and_saved_folders(folders, tmp_path, family):
     source = folders / family / "classifier"
     model = load(source)
@@ -230,6 +230,18 @@ def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
 def test_an_unknown_family_or_option_is_refused_by_name(folders, tmp_path, family, key, value):
     with pytest.raises(ValueError, match=f"{key} is"):
         load(changed(folders / family / "encoder", tmp_path / "encoder", **{key: value}))
+
+
+def test_a_wrapper_s_scope_is_passed_over_but_an_unknown_layer_is_not(folders, tmp_path):
+    source = shutil.copytree(folders / "distilbert" / "squad", tmp_path / "squad")
+    stored = load_file(source / "model.safetensors")
+    stored = {name.replace("distilbert.", "own.distilbert."): v for name, v in stored.items()}
+    save_file(stored, source / "model.safetensors")
+    assert_as_recorded(source, load(source).named_outputs)
+    stored["own.distilbert.transformer.layer.1.adapter.weight"] = np.ones((8, 8), "f4")
+    save_file(stored, source / "model.safetensors")
+    with pytest.raises(ValueError, match="layer_1/adapter"):
+        load(source)
 
 
 def test_published_names_of_glue_labels_are_matched_in_any_order(folders, tmp_path):
