@@ -368,7 +368,8 @@ class TransformerModel(ScopedLayer):
         mode: Mode,
     ) -> list[tf.Tensor]:
         """With `last_tokens`, the last layer computes only the tokens of those numbers."""
-        outputs, from_layout = [], layout
+        outputs: list[tf.Tensor] = []
+        from_layout = layout
         for layer in self.stack:
             asking = tokens
             if layer is self.stack[-1] and last_tokens is not None:
@@ -424,7 +425,8 @@ class BertModel(PretrainedModel):
         with v1.model_scope(scope, "bert") as scope:
             self.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
             self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
-            self.projection = self.pooler = None
+            self.projection: Any = None
+            self.pooler: Any = None
             if config.embedding_width() != width:
                 shape, initializer = (config.embedding_width(), width), create_initializer(spread)
                 self.projection = Dense(f"{scope}/embeddings_project", shape, initializer)

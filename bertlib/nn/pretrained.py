@@ -1,7 +1,7 @@
 """What the encoder and every model with a head share: loading, saving and Keras's config."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,7 +27,7 @@ MODEL_CLASSES: dict[str, Any] = {}  # by the names of their heads, as far as the
 class PretrainedModel(keras.Model):
     """A subclass takes a config first, keeps it as `config`, and ends with `finish_building`."""
 
-    HEAD: ClassVar[Head] = Head("unnamed")
+    HEAD: Head = Head("unnamed")
     config: Any
 
     def __init_subclass__(cls) -> None:

@@ -30,6 +30,7 @@ HEADS = ["encoder", "classifier", "regression", "tagging", "squad", "pretraining
 OUR_NAMES = {"last_hidden_state": "sequence_output", "pooler_output": "pooled_output"}
 INPUT_NAMES = {"input_ids": "input_ids", "attention_mask": "input_mask"}
 INPUT_NAMES |= {"token_type_ids": "segment_ids"}
+MPNET_TOKENS = {"[PAD]": "<pad>", "[CLS]": "<s>", "[SEP]": "</s>", "[MASK]": "<mask>"}
 MRPC = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "max_seq_length": 32}
 
 
@@ -39,8 +40,11 @@ def folders(tmp_path_factory):
     for family in FAMILIES:
         with tarfile.open(FILES / f"{family}.tar.xz") as archive:
             archive.extractall(root / family, filter="data")
+        vocab = (MICRO / "vocab.txt").read_text("utf-8")
+        for ours, theirs in MPNET_TOKENS.items() if family == "mpnet" else ():
+            vocab = vocab.replace(ours, theirs)
         for head in HEADS:
-            shutil.copy(MICRO / "vocab.txt", root / family / head)
+            (root / family / head / "vocab.txt").write_text(vocab, "utf-8")
             settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
             (root / family / head / "tokenizer_config.json").write_text(json.dumps(settings))
     return root
