@@ -115,6 +115,6 @@ class ModernStack(ScopedLayer):
         tokens, outputs = ops.cast(tokens, "float32"), []
         for layer in self.stack:
             kept = last_tokens if layer is self.stack[-1] else None
-            tokens = layer(tokens, kept, layout=layout, kept_layout=last_layout, mode=mode)
+            tokens = mode.run(layer, tokens, kept, layout=layout, kept_layout=last_layout)
             outputs.append(self.cast(tokens))
         return [*outputs[:-1], self.norm(tokens)]

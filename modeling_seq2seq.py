@@ -180,8 +180,8 @@ class Seq2SeqModel(TaskModel):
         if self.relative_bias:
             mode = self.relative_bias.added_to(mode, layout, Layout(mask))
         for layer in self.decoder:
-            tokens = layer(
-                tokens, source, causal_mask, layout=layout, source_layout=source_layout, mode=mode
+            tokens = mode.run(
+                layer, tokens, source, causal_mask, layout=layout, source_layout=source_layout
             )
         return tokens, layout
 

@@ -191,12 +191,17 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         learning_rate: tf.Tensor,
         step: tf.Tensor | None = None,  # updates done so far; by default as Keras has counted them
     ) -> None:
-        mean, square = self.moments(variable)
         name = self._names[self._get_variable_index(variable)]
+        self.update(gradient, variable, *self.moments(variable), name, learning_rate, step)
+
+    def update(
+        self, gradient: Any, variable: Any, mean: Any, square: Any, name: str, rate: Any, step: Any
+    ) -> None:
+        """It looks no variable up, so that one trace of it can serve many."""
         new_mean, new_square, update = self._adam(gradient, variable, mean, square, name, step)
         self.assign(mean, new_mean)
         self.assign(square, new_square)
-        self.assign_sub(variable, ops.cast(learning_rate, variable.dtype) * update)
+        self.assign_sub(variable, ops.cast(rate, variable.dtype) * update)
 
     def _adam(
         self, gradient: tf.Tensor, variable: Any, mean: Any, square: Any, name: str, step: Any

@@ -13,29 +13,37 @@ from bertlib.frameworks import tf
 _BLOCK_VALUES = 1 << 18
 
 
+def in_float32(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
+    """In 16 bits, each of an activation's steps and constants would add a rounding error."""
+    return tf.cast(function(tf.cast(matrix, tf.float32)), matrix.dtype)
+
+
 def apply(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
-    """`function(matrix)`, for a function that treats each row on its own."""
-    forward, backward = _compile(function, matrix.shape[1])
+    """`in_float32(function, matrix)`, for a function that treats each row on its own."""
+    forward, backward = _compile(function, matrix.shape[1], matrix.dtype)
 
     @tf.custom_gradient
     def differentiable(matrix: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        matrix = tf.stop_gradient(matrix)  # or a tape would trace the loop's gradient, in vain
         return forward(matrix), lambda gradient: backward(matrix, gradient)
 
     return differentiable(matrix)
 
 
 @functools.cache
-def _compile(function: Callable, width: int) -> tuple[Callable, Callable]:
+def _compile(function: Callable, width: int, dtype: tf.DType) -> tuple[Callable, Callable]:
+    forward = functools.partial(in_float32, function)
+
     def backward(block: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             tape.watch(block)
-            result = function(block)
+            result = forward(block)
         return tape.gradient(result, block, gradient)
 
-    return _in_blocks(function, width, 1), _in_blocks(backward, width, 2)
+    return _in_blocks(forward, width, dtype, 1), _in_blocks(backward, width, dtype, 2)
 
 
-def _in_blocks(function: Callable, width: int, arguments: int) -> Callable:
+def _in_blocks(function: Callable, width: int, dtype: tf.DType, arguments: int) -> Callable:
     rows = max(_BLOCK_VALUES // width, 1)
     compiled = tf.function(function, autograph=False, jit_compile=True)
 
@@ -47,8 +55,9 @@ def _in_blocks(function: Callable, width: int, arguments: int) -> Callable:
             return index + 1, results.write(index, result[:used])
 
         count = (tf.shape(matrices[0])[0] + rows - 1) // rows
-        results = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
+        results = tf.TensorArray(dtype, count, infer_shape=False, element_shape=[None, width])
         _, results = tf.while_loop(lambda index, _: index < count, add_block, (0, results))
         return tf.ensure_shape(results.concat(), [None, width])
 
-    return tf.function(on_matrices, [tf.TensorSpec([None, width])] * arguments, autograph=False)
+    signature = [tf.TensorSpec([None, width], dtype)] * arguments
+    return tf.function(on_matrices, signature, autograph=False)

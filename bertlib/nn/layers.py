@@ -79,10 +79,7 @@ class Dense(ScopedLayer):
         outputs = tf.matmul(inputs, self.cast(self.kernel))
         if self.bias is not None:
             outputs = add_bias(outputs, self.cast(self.bias))
-        if self.activation is None:
-            return outputs
-        # In 16 bits, each of an activation's steps and constants would add a rounding error.
-        return self.cast(mode.activate(self.activation, ops.cast(outputs, "float32")))
+        return outputs if self.activation is None else mode.activate(self.activation, outputs)
 
 
 class OutputLayer(ScopedLayer):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from bertlib.frameworks import tf
-from bertlib.nn import compiled_rows, fusion
+from bertlib.nn import compiled_rows, fusion, recompute
 from bertlib.nn.dropout import dropout
 from bertlib.nn.layout import Layout, UnpaddedLayout
 
@@ -18,16 +18,27 @@ class Mode:
     attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
     attention_bias: tf.Tensor | None = None  # added to the scores, [B, N, from L, to L]
     head_by_head: bool = False  # for long rows, where all heads' scores would fill the memory
+    recomputes: bool = False  # a layer's activations are not kept for the backward pass
 
     def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
         return (UnpaddedLayout if self.unpadded else Layout)(mask, first)
+
+    def run(self, layer: Callable, *inputs: tf.Tensor | None, **layouts: Layout) -> tf.Tensor:
+        """Calls a layer of a stack in this mode."""
+
+        def call(key: tf.Tensor | None, bias: tf.Tensor | None, *inputs: tf.Tensor) -> tf.Tensor:
+            mode = dataclasses.replace(self, dropout_key=key, attention_bias=bias)
+            return layer(*inputs, mode=mode, **layouts)
+
+        arguments = self.dropout_key, self.attention_bias, *inputs
+        return recompute.call(call, *arguments) if self.recomputes else call(*arguments)
 
     def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
         return dropout(values, rate or 0.0, self.dropout_key, site)
 
     def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
-        activation = fusion.activation(activation)
-        return compiled_rows.apply(activation, tokens) if self.unpadded else activation(tokens)
+        apply = compiled_rows.apply if self.unpadded else compiled_rows.in_float32
+        return apply(fusion.activation(activation), tokens)
 
     def with_cached(
         self, site: str, keys: tf.Tensor | None, values: tf.Tensor | None

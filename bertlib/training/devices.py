@@ -13,7 +13,9 @@ from bertlib.frameworks import tf, warn_of_unused_gpu
 from bertlib.io import files
 from bertlib.nn.head import Head
 from bertlib.nn.shapes import Shapes
+from bertlib.training.precision import BFLOAT16, FLOAT32, warn_if_slower_on_cpu
 
+_LEAST_BFLOAT16_WIDTH = 256  # in narrower models, a CPU loses more on casts than products gain
 _LOST_WORKER = (
     *(tf.errors.UnavailableError, tf.errors.DeadlineExceededError),
     *(tf.errors.AbortedError, tf.errors.CancelledError),
@@ -55,6 +57,16 @@ class Cluster:
         compiles = self.device_type == "GPU" if compiles is None else compiles
         return Shapes(max_length, compiles or is_tpu, is_tpu, head.token_inputs)
 
+    def precision(self, settings: DeviceSettings, width: int) -> str:
+        """What a model of this hidden size computes in."""
+        if self.device_type != "CPU":
+            return settings.precision
+        if settings.precision == BFLOAT16 and width < _LEAST_BFLOAT16_WIDTH:
+            console.say(f"Computing in float32: on a CPU, bfloat16 is slower at width {width}.")
+            return FLOAT32
+        warn_if_slower_on_cpu(settings.precision)
+        return settings.precision
+
     def own_rows(self, batch_size: int) -> slice:
         """This worker's part of a global batch."""
         share = batch_size // self.workers
@@ -93,8 +105,8 @@ def connect(settings: DeviceSettings) -> Iterator[Cluster]:
         cluster.from_each_worker(0)  # a worker that left early would look dead to the chief
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(
-            "Out of memory. Raise --gradient_accumulation_steps, which gives the same updates; "
-            "try --precision=mixed_bfloat16 or --jit_compile; or lower --max_seq_length, "
+            "Out of memory. Raise --gradient_accumulation_steps or add --recompute_activations, "
+            "which give the same updates; try --precision=mixed_bfloat16 or --jit_compile; or lower --max_seq_length, "
             "--train_batch_size or --eval_batch_size."
         ) from error
     except _LOST_WORKER as error:

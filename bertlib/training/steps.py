@@ -1,14 +1,19 @@
 """One training step, traced."""
 
+import collections
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from bertlib.frameworks import tf
 from bertlib.nn.dropout import make_key
+from bertlib.nn.layers import checkpoint_name
 from bertlib.nn.mode import Mode
 from bertlib.nn.shapes import Shapes
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.training.devices import Cluster
+
+_LAYER = re.compile(r"layer_\d+")
 
 
 class StepResult(NamedTuple):
@@ -34,7 +39,7 @@ def _sum_over_replicas(values: Any) -> Any:
 class TrainStep:
     """One update of the weights, from this worker's rows of a global batch.
 
-    The optimizer must offer `schedule`, `clip` and `update_step`.
+    The optimizer must offer `schedule`, `clip`, `moments` and `update`.
     """
 
     def __init__(
@@ -45,14 +50,16 @@ class TrainStep:
         shapes: Shapes,
         seed: int,
         micro_batches: int = 1,
+        recomputes: bool = False,
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._cluster, self._shapes = cluster, shapes
-        self._seed, self._micro_batches = seed, micro_batches
+        self._seed, self._micro_batches, self._recomputes = seed, micro_batches, recomputes
         self._variables = model.trainable_variables
         self.scales_loss = model.compute_dtype == "float16"
         self._compiled_gradients = _traced(self._gradients, compiled=True)
-        self._compiled_update = _traced(self._update, compiled=True)
+        self._compiled_update = _traced(self._update_layer, compiled=True)
+        self._compiled_norm = _traced(self._norm, compiled=True)
         self._function: Callable | None = None
 
     def __call__(
@@ -80,7 +87,7 @@ class TrainStep:
         totals, gradients = self._accumulate(batch, weights, step, loss_scale)
         totals, must_stop, *gradients = _sum_over_replicas([totals, must_stop, *gradients])
         rate = self._optimizer.schedule(step)
-        norm = self._compiled_update(gradients, rate, step, loss_scale)
+        norm = self._update(gradients, rate, step, loss_scale)
         return tf.concat([[norm, rate, must_stop], totals], 0)
 
     def _accumulate(
@@ -114,7 +121,7 @@ class TrainStep:
         self, batch: Tensors, weights: Tensors, dropout_key: tf.Tensor, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """These rows' share of the global batch's loss and tallies, and of its gradients."""
-        mode = Mode(unpadded=not self._shapes.is_static, dropout_key=dropout_key)
+        mode = Mode(not self._shapes.is_static, dropout_key, recomputes=self._recomputes)
         with tf.GradientTape() as tape:
             sums = self._model.loss_sums(batch, mode)
             loss = self._model.total_loss(sums, weights)
@@ -128,17 +135,34 @@ class TrainStep:
     def _update(
         self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor, loss_scale: tf.Tensor
     ) -> tf.Tensor:
-        if self.scales_loss:
-            gradients = [gradient / loss_scale for gradient in gradients]
-        norm = tf.linalg.global_norm(gradients)
+        norm = self._compiled_norm(gradients, loss_scale)
+        # Without their numbers the layers look alike, so XLA compiles for only one of them.
+        layers = collections.defaultdict(list)
+        for gradient, variable in zip(gradients, self._variables, strict=True):
+            name = checkpoint_name(variable)
+            state = [x.value for x in (variable, *self._optimizer.moments(variable))]
+            entry = gradient, *state, _LAYER.sub("layer_0", name)
+            layers[tuple(_LAYER.findall(name))].append(entry)
 
         def apply() -> None:
-            clipped = self._optimizer.clip(gradients, norm)
-            for gradient, variable in zip(clipped, self._variables, strict=True):
-                self._optimizer.update_step(gradient, variable, rate, step)
+            for entries in layers.values():
+                self._compiled_update(entries, norm, rate, step, loss_scale)
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
         else:
             apply()
         return norm
+
+    def _unscaled(self, gradient: tf.Tensor, loss_scale: tf.Tensor) -> tf.Tensor:
+        return gradient / loss_scale if self.scales_loss else gradient
+
+    def _norm(self, gradients: list[tf.Tensor], loss_scale: tf.Tensor) -> tf.Tensor:
+        return tf.linalg.global_norm([self._unscaled(each, loss_scale) for each in gradients])
+
+    def _update_layer(
+        self, entries: list, norm: tf.Tensor, rate: tf.Tensor, step: tf.Tensor, scale: tf.Tensor
+    ) -> None:
+        for gradient, *state in entries:
+            (clipped,) = self._optimizer.clip([self._unscaled(gradient, scale)], norm)
+            self._optimizer.update(clipped, *state, rate, step)

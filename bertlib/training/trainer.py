@@ -62,8 +62,9 @@ class Trainer:
                 f"{cluster.replicas} device(s) and --gradient_accumulation_steps="
                 f"{settings.gradient_accumulation_steps}. Make it a multiple of {parts}."
             )
+        precision = cluster.precision(settings, folder.choice.config.hidden_size)
         with _seeded(settings.random_seed), cluster.strategy.scope():
-            untrained = self._load(model_class, arguments | {"dtype": settings.precision})
+            untrained = self._load(model_class, arguments | {"dtype": precision})
         if len(set(steps := cluster.from_each_worker(self.step))) > 1:
             raise UserError(
                 f"The workers found checkpoints of different steps: {steps}. "
@@ -181,8 +182,11 @@ class Trainer:
             )
 
     def _train_step(self) -> TrainStep:
-        options = self._settings.random_seed, self._settings.gradient_accumulation_steps
-        return TrainStep(self.model, self._optimizer, self._cluster, self.shapes, *options)
+        settings = self._settings
+        return TrainStep(
+            *(self.model, self._optimizer, self._cluster, self.shapes, settings.random_seed),
+            *(settings.gradient_accumulation_steps, settings.recompute_activations),
+        )
 
     def steps_in(self, seconds: float, batches_from: Batches) -> int:
         """How many steps fit, by the chief's clock. This trains the model, so discard it."""
