@@ -7,21 +7,23 @@ python export_model.py --init_checkpoint=mrpc --format=onnx --int8 --output_dir=
 import contextlib
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import modeling
-import run_inference  # noqa: F401  (which makes every head known)
+import run_inference
 import tokenization
 from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import require, setting
-from bertlib.errors import UserError
+from bertlib.errors import UserError, require_extra
 from bertlib.export import destination, huggingface, onnx, saved_model
 from bertlib.export.source import Source, failed_check
 from bertlib.frameworks import tf
+from bertlib.inference import engines
 from bertlib.nn import pretrained
 from bertlib.nn.head import NEXT_SENTENCE, POOLER  # noqa: F401  (released here)
 from bertlib.storage import model_folder, weights
@@ -37,6 +39,8 @@ from bertlib.tasks.embedding import sentence_settings
 __all__ = ["FORMATS", "MODEL_CLASSES", "Settings", "define_flags", "main", "run"]
 
 FORMATS = ["saved_model", "huggingface", "onnx", "checkpoint"]
+for _script in run_inference.HEAD_SCRIPTS:
+    importlib.import_module(_script)
 MODEL_CLASSES = {name: cls for name, cls in pretrained.MODEL_CLASSES.items() if cls.HEAD.outputs}
 
 _TIED_COPY = "cls/predictions/decoder/kernel"  # of the word embeddings, in some Hugging Face files
@@ -46,7 +50,10 @@ class Settings(FinishedModelSettings):
     format: str | None = setting(None, "What to write.", choices=FORMATS)
     output_dir: str | None = setting(None, "The folder to create.")
     head: str | None = setting(None, "By default, the model's own.", choices=sorted(MODEL_CLASSES))
-    int8: bool = setting(False, "With --format=onnx, store the matrices in 8 bits.")
+    int8: bool = setting(False, "With --format=onnx, compute in 8 bits.")
+    calibration_file: str | None = setting(
+        None, "With --int8, texts like those to come, one a line."
+    )
     overwrite: bool = setting(False, "Replace an earlier export in --output_dir.")
 
 
@@ -144,14 +151,19 @@ def _read_back(source: Source, folder: str) -> str:
 
 def _description(source: Source, settings: Settings) -> dict[str, Any]:
     """What a program needs to prepare the export's inputs and to name its outputs."""
-    return source.model.head_record() | {
-        "format": settings.format,
-        "head": source.head.name,
-        "base_model": source.metadata.base_model,
-        "int8": settings.int8,
-        "do_lower_case": source.metadata.do_lower_case,
-        "max_seq_length": source.max_seq_length,
-    }
+    facts = onnx.serving_facts(source, settings.max_seq_length) if settings.format == "onnx" else {}
+    return (
+        source.model.head_record()
+        | facts
+        | {
+            "format": settings.format,
+            "head": source.head.name,
+            "base_model": source.metadata.base_model,
+            "int8": settings.int8,
+            "do_lower_case": source.metadata.do_lower_case,
+            "max_seq_length": source.max_seq_length,
+        }
+    )
 
 
 @contextlib.contextmanager
@@ -172,7 +184,9 @@ def _run(settings: Settings) -> None:
             f"--format={settings.format} has no int8. Give --format=onnx, or drop --int8."
         )
     if settings.format == "onnx":
-        onnx.require_packages()
+        require_extra("--format=onnx", "onnx", *engines.CONVERTERS)
+    if settings.calibration_file and not settings.int8:
+        raise UserError("--calibration_file serves int8 alone. Give --int8 too.")
     output = destination.ExportFolder(output_dir, settings.overwrite)
     choice = ModelChoice(settings, modeling.BertConfig)
     stored = choice.require_initial().weight_paths
@@ -182,7 +196,7 @@ def _run(settings: Settings) -> None:
     writers: dict[str, Callable[[Source, str], str]] = {
         "saved_model": saved_model.export,
         "huggingface": _write_huggingface,
-        "onnx": functools.partial(onnx.export, int8=settings.int8),
+        "onnx": functools.partial(onnx.export, settings=settings),
         "checkpoint": _write_checkpoint,
     }
     with output.draft() as folder, _without_tf32():

@@ -26,7 +26,7 @@ from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences, split_pair
-from bertlib.inference import batching
+from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.io import files, input_lines, output_files
 from bertlib.io.input_lines import LineCounter
@@ -40,7 +40,9 @@ from bertlib.tasks.embedding.original import (
     input_fn_builder,
     read_examples,
 )
+from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.training import devices
+from bertlib.training.precision import TENSORFLOW, EngineSettings
 
 __all__ = [
     "InputExample", "InputFeatures", "Settings", "convert_examples_to_features", "define_flags",
@@ -51,7 +53,7 @@ _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)
 
 
-class Settings(LengthSettings, devices.DeviceSettings, EncodingSettings):
+class Settings(LengthSettings, devices.DeviceSettings, EngineSettings, EncodingSettings):
     input_file: str | None = setting(None, "A text or 'A ||| B' a line; - for standard input.")
     output_file: str | None = setting(
         None, "JSON Lines, or .npy with --pooling; - for standard output."
@@ -61,7 +63,7 @@ class Settings(LengthSettings, devices.DeviceSettings, EncodingSettings):
         "Layers to write, with commas between: 0 is the first, -1 the last. By default "
         "-1,-2,-3,-4, and with --pooling -1.",
     )
-    pooling: str | None = setting(None, f"One vector a line: {', '.join(vectors.POOLINGS)}.")
+    pooling: str | None = setting(None, f"One vector a line: {', '.join(POOLINGS)}.")
     embedding_table_file: str | None = setting(None, "Write the word embeddings to this .npy file.")
     batch_size: int = setting(32, "Full-length lines computed at once.")
     use_one_hot_embeddings: bool = setting(False, "Accepted for old scripts, and without effect.")
@@ -69,7 +71,7 @@ class Settings(LengthSettings, devices.DeviceSettings, EncodingSettings):
 
 def _feature_lines(
     groups: Iterable[Sequences],
-    forward: Forward,
+    forward: batching.Model,
     tokenizer: tokenization.Tokenizer,
     layers: list[int],
     batch_size: int,
@@ -78,7 +80,8 @@ def _feature_lines(
     line_numbers = itertools.count()
     for group in groups:
         for rows in np.split(np.arange(len(group)), range(batch_size, len(group), batch_size)):
-            for row, padded in zip(rows, forward(group.batch(rows))["vectors"], strict=True):
+            batch = group.batch(rows, int(group.lengths[rows].max()))
+            for row, padded in zip(rows, forward(batch)["vectors"], strict=True):
                 tokens = tokenizer.convert_ids_to_tokens(group[row])
                 # A rounded float32 would print with many more digits.
                 values = padded[: len(tokens)].astype(np.float64).round(_DECIMALS)
@@ -99,11 +102,17 @@ def _write_features(
     layers = _choose_layers(settings, config.num_hidden_layers)
     given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
     length = length_limit(config, given_length, settings.max_seq_length)
-    function = functools.partial(vectors.token_vectors, bert, layers)
-    if settings.pooling:
-        function = functools.partial(vectors.text_vectors, bert, settings.pooling, layers)
-    shapes = cluster.shapes(settings, length, bert.HEAD)
-    forward = Forward(function, shapes, settings.batch_size, cluster, config.segment_count())
+    function: Any = vectors.text_vectors if settings.pooling else vectors.token_vectors
+    options: Any = {"layers": layers} | ({"pooling": settings.pooling} if settings.pooling else {})
+    forward: batching.Model
+    if settings.engine == TENSORFLOW:
+        shapes = cluster.shapes(settings, length, bert.HEAD)
+        bound = functools.partial(function, bert, **options)
+        forward = Forward(bound, shapes, settings.batch_size, cluster, config.segment_count())
+    else:
+        graph = converted.graph_of(converted.digest_of(bert), lambda: bert, function, **options)
+        limits = config.segment_count(), length, settings.batch_size
+        forward = converted.ConvertedForward(graph, settings, tokenizer, *limits)
     truncated = LineCounter()
 
     def groups() -> Iterator[Sequences]:
@@ -157,6 +166,7 @@ def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertMo
 
 def _check(settings: Settings) -> None:
     require(settings, "init_checkpoint")
+    settings.check_engine()
     table = settings.embedding_table_file
     if table and not table.endswith(".npy"):
         raise UserError(f"--embedding_table_file is {table}. Give a name that ends in .npy.")
@@ -165,8 +175,8 @@ def _check(settings: Settings) -> None:
     require(settings, "input_file", "output_file")
     input_lines.require_input(settings.input_file or "")
     is_npy = str(settings.output_file).endswith(".npy")
-    poolings = ", ".join(vectors.POOLINGS)
-    if settings.pooling not in (None, *vectors.POOLINGS):
+    poolings = ", ".join(POOLINGS)
+    if settings.pooling not in (None, *POOLINGS):
         raise UserError(f"--pooling={settings.pooling} is unknown. Choose one of {poolings}.")
     if settings.pooling and not is_npy:
         raise UserError("--pooling writes a NumPy file. Give an --output_file that ends in .npy.")
@@ -187,7 +197,7 @@ def _run(settings: Settings) -> None:
     if settings.pooling == "pooler":
         vectors.require_pooler(found)
     with cluster.strategy.scope():
-        bert = load_model(found, modeling.BertModel, choice.config, dtype=settings.precision).model
+        bert = load_model(found, modeling.BertModel, choice.config, dtype=settings.dtype).model
     if settings.input_file:
         _write_features(settings, choice, bert, cluster)
     if table:

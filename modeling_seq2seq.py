@@ -237,7 +237,7 @@ class Generator:
     def __init__(
         self, model: Seq2SeqModel, start_id: int, end_id: int, banned_ids: Collection[int] = ()
     ) -> None:
-        self._steps = decoder_steps.DecoderSteps(model, start_id, banned_ids)
+        self.steps = decoder_steps.DecoderSteps(model, start_id, banned_ids)
         self._end_id = end_id
 
     def __call__(
@@ -257,7 +257,7 @@ class Generator:
             raise UserError(f"beam_size is {beam_size}, but must be at least 1.")
         if not len(sources):
             return []
-        step = (self._steps.cached if use_cache else self._steps.uncached)(sources)
+        step = (self.steps.cached if use_cache else self.steps.uncached)(sources)
         limits = np.array([len(source) + extra_length for source in sources])
         if beam_size == 1:
             return search.one_by_one(step, limits, self._end_id)

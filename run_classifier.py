@@ -27,7 +27,7 @@ from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import batching
+from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn import v1
@@ -56,7 +56,6 @@ from bertlib.tasks.classification.original import (
     file_based_input_fn_builder,
     input_fn_builder,
 )
-from bertlib.tasks.classification.predicting import TextClassifier
 from bertlib.tasks.classification.sources import Source
 from bertlib.training import devices
 from bertlib.training.output_folder import OutputFolder, Outputs
@@ -90,7 +89,7 @@ class BertClassifier(LabelledModel):
         inputs={"label_ids": "B"},
         outputs={"logits": "BC", "probabilities": "BC"},
         hugging_face_class="ForSequenceClassification",
-        predictors={"classify": TextClassifier},
+        tasks=("classify",),
         arguments=("labels", "problem_type"),
     )
 
@@ -186,10 +185,10 @@ _OUTPUTS = Outputs(
 
 
 def _read_splits(
-    settings: Settings, source: Source, folder: OutputFolder
+    settings: Settings, source: Source, folder: OutputFolder, tokenizer: tokenization.Tokenizer
 ) -> dict[str, dict[str, Examples]]:
     """Encodes every split that the command needs, so that none can fail after training."""
-    tokenizer, length = folder.tokenizer(tokenization.FullTokenizer), settings.max_seq_length
+    length = settings.max_seq_length
     splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
     if settings.needs_dev_data:
         check_held_out(source, tokenizer, folder.choice.metadata)
@@ -210,12 +209,12 @@ def _read_splits(
     return splits
 
 
-def _predict(forward: Forward, examples: Examples) -> dict[str, np.ndarray]:
+def _predict(forward: batching.Model, examples: Examples) -> dict[str, np.ndarray]:
     return batching.outputs_in_order(forward, examples.sequences, label_ids=examples.targets)
 
 
 def _evaluate(
-    forward: Forward, source: Source, examples: Examples, batch_size: int
+    forward: batching.Model, examples: Examples, source: Source, batch_size: int
 ) -> tuple[dict, np.ndarray]:
     """The figures for eval_results.txt, and the scores that they come from."""
     outputs = _predict(forward, examples)
@@ -237,7 +236,8 @@ def _run(settings: Settings) -> dict[str, float]:
         source = sources.choose_source(settings, folder.choice)
         folder.claim(source.name)
         folder.metadata.own_data = source.record()
-        splits = _read_splits(settings, source, folder)
+        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        splits = _read_splits(settings, source, folder, tokenizer)
         train, dev = splits["train"].get(""), splits["dev"].get("")
 
         steps, warmup = settings.steps(len(train or ()))
@@ -248,9 +248,7 @@ def _run(settings: Settings) -> dict[str, float]:
         forward = Forward(
             trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
         )
-        evaluate = functools.partial(
-            _evaluate, forward, source, batch_size=settings.eval_batch_size
-        )
+        evaluate = functools.partial(_evaluate, source=source, batch_size=settings.eval_batch_size)
         for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
             for suffix, examples in splits[kind].items():
                 examples.write(folder.path(f"{name}{suffix}.tf_record"))
@@ -258,16 +256,19 @@ def _run(settings: Settings) -> dict[str, float]:
         if train:
             folder.metadata.train_data = train.summary()
             folder.metadata.dev_data = dev.summary() if dev else None
-            validation = Validation(lambda: evaluate(splits["dev"][""])[0], source.metrics[0])
+            validation = Validation(
+                lambda: evaluate(forward, splits["dev"][""])[0], source.metrics[0]
+            )
             trainer.train(trainer.shuffled(train), steps, validation)
+        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
         for suffix, examples in splits["dev"].items() if settings.do_eval else ():
-            results, scores = evaluate(examples)
+            results, scores = evaluate(finished, examples)
             trainer.report(results, suffix, *(name.format(suffix) for name in _CLASS_REPORTS))
             if cluster.is_chief and source.problem_type != REGRESSION:
                 facts = head | {"targets": examples.targets, "scores": scores}
                 console.say(reports.write_class_report(folder.name, suffix, **facts))
         for suffix, examples in splits["test"].items():
-            outputs = _predict(forward.with_batch_size(settings.predict_batch_size), examples)
+            outputs = _predict(finished.with_batch_size(settings.predict_batch_size), examples)
             if cluster.is_chief:
                 reports.write_predictions(folder.name, suffix, **head, scores=outputs["scores"])
                 written = folder.path(f"test_results{suffix}.tsv")

@@ -8,60 +8,65 @@ Without --text or --input_file, it answers each line of standard input as it arr
 In Python, use the class Predictor.
 """
 
+import dataclasses
 import functools
+import importlib
 import itertools
 import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import modeling
-import run_classifier  # noqa: F401  (importing a task's script makes its head known)
-import run_pretraining  # noqa: F401
-import run_squad  # noqa: F401
-import run_tagger  # noqa: F401
 import tokenization
 from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION  # noqa: F401  (released here)
-from bertlib.inference import text_input
-from bertlib.inference.serving import Result, Serving, require_positive
+from bertlib.inference import converted, onnx_export, served_model, text_input
+from bertlib.inference.served_model import EMBED, Heads, ServedModel
+from bertlib.inference.serving import PREDICTORS, Result, Serving, require_positive
 from bertlib.inference.text_input import Texts, TextsOrPairs
 from bertlib.io import files, input_lines, output_files, text_files
 from bertlib.io.input_lines import LineCounter
 from bertlib.nn import forks
-from bertlib.nn.pretrained import heads_of, load_model
+from bertlib.nn.head import MODEL_CLASSES
 from bertlib.storage import weights
-from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import FinishedModelSettings, ModelChoice, ModelSettings
 from bertlib.storage.model_finder import FoundModel, beside_vocab
-from bertlib.tasks.embedding import vectors
-from bertlib.tasks.embedding.predicting import TextEmbedder
+from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.training.precision import ENGINE_KEYS, FLOAT32, TENSORFLOW, EngineSettings
+
+if TYPE_CHECKING:  # a converted model is served without TensorFlow
+    import modeling
 
 __all__ = ["MASK", "TASKS", "Predictor", "Result", "Settings", "define_flags", "main", "run"]
 
 TASKS = ["classify", "fill_mask", "embed", "tag", "answer", "generate"]
 MASK = SPECIAL.mask
 
+# Importing a task's script makes its head known, and importing its room's `predicting` its task.
+HEAD_SCRIPTS = ("modeling", "run_classifier", "run_pretraining", "run_squad", "run_tagger")
+for _room in ("classification", "embedding", "generation", "pretraining", "squad", "tagging"):
+    importlib.import_module(f"bertlib.tasks.{_room}.predicting")
+
 
 class Predictor:
     """Loads a model once, and serves batches of raw text.
 
-    `name` is anything that --init_checkpoint takes, or a model in memory, with its `tokenizer`
-    unless it was loaded with one beside it. The other arguments match the script's flags. Each
-    method gives a list with a dict of plain values for each input, in order. `tasks` names the
-    methods that this model can serve, its own first.
+    `name` is anything that --init_checkpoint takes, an ONNX export's folder, or a model in memory,
+    with its `tokenizer` unless it was loaded with one beside it. The other arguments match the
+    script's flags. Each method gives a list with a dict of plain values for each input, in order.
+    `tasks` names the methods that this model can serve, its own first.
     """
 
     def __init__(
         self,
-        name: files.Path | modeling.PretrainedModel,
+        name: "files.Path | modeling.PretrainedModel",
         *,
         bert_config_file: files.Path | None = None,
         vocab_file: files.Path | None = None,
@@ -69,62 +74,57 @@ class Predictor:
         max_seq_length: int | None = None,
         batch_size: int = 8,
         tokenizer: tokenization.Tokenizer | None = None,
+        engine: str = TENSORFLOW,
+        precision: str = FLOAT32,
+        calibration_file: files.Path | None = None,
     ) -> None:
-        forks.require_unforked()
         require_positive(batch_size=batch_size)
-        self._lacks: dict[str, str] = {}  # for a task, what would have to run on random weights
-        self.text_files: list[str] = []
-        models: list[Any]
-        if isinstance(name, modeling.PretrainedModel):
-            if getattr(name.config, "is_encoder_decoder", False):
-                raise UserError("This is a translation model. Use run_translation.Translator.")
-            self.name, origin, models = f"The {type(name).__name__}", name.origin, [name]
-            self.tokenizer = tokenizer or _tokenizer_for(origin, vocab_file, do_lower_case)
-            if (
-                max(i for token, i in self.tokenizer.vocab.items() if token)
-                >= name.config.vocab_size
-            ):
-                raise UserError(f"{self.name} has fewer tokens than the tokenizer. Give its own.")
-        else:
-            self.name = os.fspath(name)
+        settings = EngineSettings.of(
+            {"engine": engine, "precision": precision, "calibration_file": calibration_file}
+        )
+        is_stored = isinstance(name, str | os.PathLike)
+        self.name = (
+            os.fspath(name) if isinstance(name, str | os.PathLike) else f"The {type(name).__name__}"
+        )
+        self._model: ServedModel
+        if is_stored and onnx_export.is_in(self.name):
+            self._model = onnx_export.OnnxExport(self.name, settings)
+            self._model.settings.check_engine()
+            self.text_files = [entry.path for entry in os.scandir(os.path.expanduser(self.name))]
+        elif is_stored:
+            settings.check_engine()
             given = {"bert_config_file": bert_config_file, "vocab_file": vocab_file}
-            given |= {"init_checkpoint": name}
-            settings = ModelSettings.of(given | {"do_lower_case": do_lower_case})
-            choice = ModelChoice(settings, modeling.BertConfig)
-            origin, self.text_files = choice.require_initial(), choice.model_files()
-            self.tokenizer = tokenizer or choice.tokenizer(tokenization.FullTokenizer)
-            models = self._load(choice)
-        encoder: Any = getattr(models[0], "bert", models[0])
-        self.config, metadata = encoder.config, origin.metadata if origin else ModelMetadata()
-        self._serving = Serving(self.config, self.tokenizer, metadata, batch_size, max_seq_length)
+            given |= {"init_checkpoint": self.name}
+            choice = ModelChoice(ModelSettings.of(given | {"do_lower_case": do_lower_case}), None)
+            self._model = _stored(choice, settings, bert_config_file)
+            self.text_files = choice.model_files()
+            tokenizer = tokenizer or choice.tokenizer(tokenization.FullTokenizer)
+        else:
+            settings.check_engine()
+            self._model, self.text_files = _in_memory(name, settings), []
+        description = self._model.description
+        self.tokenizer = tokenizer or _tokenizer_for(self._model.origin, vocab_file, do_lower_case)
+        self.tokenizer.may_import_tensorflow = False
+        if max(i for token, i in self.tokenizer.vocab.items() if token) >= description.vocab_size:
+            raise UserError(f"{self.name} has fewer tokens than the tokenizer. Give its own.")
+        self.task = next(iter(description.tasks))
+        self.tasks = [task for task in description.tasks if task not in description.lacks]
+        self._serving = Serving(self.task, self._model, self.tokenizer, batch_size, max_seq_length)
         self.max_seq_length = self._serving.length()
-        self._models = {model.inference_task: model for model in models if model.HEAD.predictors}
-        self._predictors: dict[str, Callable] = {
-            "embed": TextEmbedder(encoder, self._serving, origin)
-        }
-        self.task = next(iter(self._models), "embed")
-        self.tasks = [task for task in (*self._models, "embed") if task not in self._lacks]
+        self._predictors: dict[str, Callable] = {}
         self._has_warned = False
 
-    def _load(self, choice: ModelChoice) -> list[Any]:
-        """A model for each head, all on one encoder; or the encoder alone."""
-        found = choice.require_initial()
-        models: list[Any] = []
-        for model_class in heads_of(found) or [modeling.BertModel]:
-            encoder = models[0].bert if models else choice.config
-            loaded = load_model(found, model_class, encoder, dtype="float32")
-            if needed := loaded.needed_untrained():
-                self._lacks[loaded.model.inference_task] = weights.summarize(needed)
-            models.append(loaded.model)
-        return models
+    @property
+    def config(self) -> "modeling.BertConfig":
+        return self._model.heads.by_task()[EMBED].config
 
     def predict(self, task: str, *inputs: Any, **options: Any) -> list[Result]:
         """Serves a task by its name, such as that of a head of your own."""
-        forks.require_unforked()
+        if self._model.settings.engine == TENSORFLOW:
+            forks.require_unforked()
         self.require(task)
         if task not in self._predictors:
-            model = self._models[task]
-            self._predictors[task] = model.HEAD.predictors[task](model, self._serving)
+            self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
         results = self._predictors[task](*inputs, **options)
         if not self._has_warned and any(result.get("truncated") for result in results):
             self._has_warned = True
@@ -180,16 +180,54 @@ class Predictor:
 
     def require(self, task: str) -> None:
         """Raises a UserError unless the model can serve this task."""
-        if task in self._lacks:
+        if lacking := self._model.description.lacks.get(task):
             raise UserError(
-                f"{self.name} cannot {task}: it has no usable {self._lacks[task]}. "
-                "Choose a complete model."
+                f"{self.name} cannot {task}: it has no usable {lacking}. Choose a complete model."
             )
         if task not in self.tasks:
             raise UserError(
                 f"{self.name} has no head for {task}. It can serve: {', '.join(self.tasks)}. "
                 "Choose one of those, or a model that was trained for this task."
             )
+
+
+def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> ServedModel:
+    found = choice.require_initial()
+
+    def build() -> Heads:
+        forks.require_unforked()
+        bert = [importlib.import_module(script) for script in HEAD_SCRIPTS][0]
+        from bertlib.nn.pretrained import heads_of, load_model
+
+        choice.read_config(bert.BertConfig)
+        heads = Heads([], {})
+        for model_class in heads_of(found) or [bert.BertModel]:
+            encoder = heads.models[0].bert if heads.models else choice.config
+            loaded = load_model(found, model_class, encoder, dtype=settings.dtype)
+            if needed := loaded.needed_untrained():
+                heads.lacks[loaded.model.inference_task] = weights.summarize(needed)
+            heads.models.append(loaded.model)
+        return heads
+
+    @functools.cache
+    def digest(_weights: str) -> str:
+        served = {name: cls for name, cls in MODEL_CLASSES.items() if cls.HEAD.tasks}
+        own_heads = [name for name, cls in served.items() if cls.__module__ not in HEAD_SCRIPTS]
+        return served_model.digest_of_stored(found, config_file, sorted(own_heads))
+
+    # Damaged weights give way to earlier ones.
+    return ServedModel(settings, found, build, lambda: digest(found.weight_paths[0]))
+
+
+def _in_memory(model: Any, settings: EngineSettings) -> ServedModel:
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise UserError("This is a translation model. Use run_translation.Translator.")
+    if settings.engine == TENSORFLOW and settings.dtype not in (FLOAT32, model.dtype_policy.name):
+        other = type(model).from_config(model.get_config() | {"dtype": settings.dtype})
+        other.set_weights(model.get_weights())
+        other.origin, model = model.origin, other
+    digest = functools.cache(lambda: converted.digest_of(model))
+    return ServedModel(settings, model.origin, lambda: Heads([model], {}), digest)
 
 
 def _tokenizer_for(
@@ -203,7 +241,7 @@ def _tokenizer_for(
     return origin.tokenizer(tokenization.FullTokenizer, do_lower_case)
 
 
-class Settings(FinishedModelSettings, EncodingSettings):
+class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
     task: str | None = setting(None, "By default, the model's own.", choices=TASKS)
     text: list[str] | None = setting(None, "A text, or 'A ||| B'. May be repeated.", repeats=True)
     input_file: str | None = setting(None, "A text or 'A ||| B' a line. By default standard input.")
@@ -214,7 +252,7 @@ class Settings(FinishedModelSettings, EncodingSettings):
     batch_size: int = setting(8, "Full-length texts computed at once.")
     top_k: int = setting(5, "For fill_mask, the candidates for each mask.")
     pooling: str | None = setting(
-        None, "For embed. By default the model's, or mean.", choices=vectors.POOLINGS
+        None, "For embed. By default the model's, or mean.", choices=POOLINGS
     )
     normalize: bool | None = setting(None, "For embed, scale to length 1. Follows the model.")
     context: str | None = setting(None, "For answer, the passage that every question is about.")
@@ -297,14 +335,14 @@ def _run(settings: Settings) -> None:
         input_lines.require_input(path)
 
     names = ("bert_config_file", "vocab_file", "do_lower_case", "max_seq_length", "batch_size")
-    predictor = Predictor(model, **{name: getattr(settings, name) for name in names})
+    predictor = Predictor(model, **{key: getattr(settings, key) for key in names + ENGINE_KEYS})
     task, serve = _choose_task(settings, predictor)
     if output.endswith(".npy") and task != "embed":
         raise UserError(
             f"A .npy file holds embeddings, but the task is {task}. Give --task=embed, or an "
             "--output_file that ends in .jsonl."
         )
-    inputs = [source, settings.context_file, *predictor.text_files]
+    inputs = [source, settings.context_file, settings.calibration_file, *predictor.text_files]
     output_files.require_apart([output], inputs, "output_file")
     if source == "-" and sys.stdin.isatty():
         console.say(f"Ready to {task}. Type a text on each line.")

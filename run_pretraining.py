@@ -37,9 +37,7 @@ from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
-from bertlib.tasks.generation.predicting import TextGenerator
 from bertlib.tasks.pretraining import record_batches
-from bertlib.tasks.pretraining.predicting import MaskFiller
 from bertlib.training import devices, record_order
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.python_data import Files, data_settings
@@ -98,7 +96,7 @@ class BertPretrainer(TaskModel):
         optional_weights=(POOLER, NEXT_SENTENCE),
         optional_outputs=("next_sentence_logits",),
         hugging_face_class="ForPreTraining",
-        predictors={"fill_mask": MaskFiller, "generate": TextGenerator},
+        tasks=("fill_mask", "generate"),
         arguments=("objective",),
     )
 

@@ -22,6 +22,7 @@ from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
+from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn import v1
@@ -44,7 +45,7 @@ from bertlib.tasks.squad.original import (
     squad_dataset,
     write_predictions,
 )
-from bertlib.tasks.squad.predicting import USUAL_LENGTH, TextAnswerer
+from bertlib.tasks.squad.predicting import USUAL_LENGTH
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
 from bertlib.training import devices
@@ -82,7 +83,7 @@ class BertQuestionAnswerer(TokenModel):
         optional_weights=(POOLER,),
         needs_pairs=True,
         hugging_face_class="ForQuestionAnswering",
-        predictors={"answer": TextAnswerer},
+        tasks=("answer",),
         arguments=("version_2_with_negative",),
     )
 
@@ -206,7 +207,9 @@ def _has_answers(questions: QuestionWindows) -> bool:
     return any(map(metrics.is_scorable, questions.examples))
 
 
-def _answer(settings: Settings, forward: Forward, questions: QuestionWindows) -> list[Answer]:
+def _answer(
+    settings: Settings, forward: batching.Model, questions: QuestionWindows
+) -> list[Answer]:
     threshold = settings.null_score_diff_threshold if settings.version_2_with_negative else None
     limits = settings.n_best_size, settings.max_answer_length
     return decoding.find_answers(forward, questions, *limits, threshold)
@@ -260,7 +263,7 @@ def _run(settings: Settings) -> dict[str, float]:
             trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
         )
 
-        def evaluate() -> dict[str, float]:
+        def evaluate(forward: batching.Model = forward) -> dict[str, float]:
             answers = _answer(settings, forward, read(dev_file))
             return metrics.evaluate(read(dev_file).examples, answers, may_abstain)
 
@@ -272,10 +275,11 @@ def _run(settings: Settings) -> dict[str, float]:
             # The threshold is tuned after training, so checkpoints compete at their own best.
             validation = Validation(evaluate, "best_f1" if may_abstain else "eval_f1")
             trainer.train(trainer.shuffled(train), steps, validation)
+        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
         if settings.do_eval and dev is not test:
-            trainer.report(evaluate())
+            trainer.report(evaluate(finished))
         if test:
-            answers = _answer(settings, forward.with_batch_size(settings.predict_batch_size), test)
+            answers = _answer(settings, finished.with_batch_size(settings.predict_batch_size), test)
             if cluster.is_chief:
                 _write_answers(settings, folder, test, answers)
             if _has_answers(test):

@@ -21,6 +21,7 @@ from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
+from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn.head import POOLER, Head
@@ -33,7 +34,6 @@ from bertlib.storage.model_choice import ModelChoice
 from bertlib.tables.table_files import FormSettings
 from bertlib.tasks.tagging import reading, splits, tag_labels, word_windows
 from bertlib.tasks.tagging.columns import Columns
-from bertlib.tasks.tagging.predicting import TextTagger
 from bertlib.training import devices
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.python_data import Data, data_settings
@@ -61,7 +61,7 @@ class BertTagger(TokenModel, LabelledModel):
         outputs={"logits": "BLC", "probabilities": "BLC"},
         optional_weights=(POOLER,),
         hugging_face_class="ForTokenClassification",
-        predictors={"tag": TextTagger},
+        tasks=("tag",),
         arguments=("labels",),
     )
     problem_type = TASK
@@ -171,7 +171,7 @@ def _choose_labels(
     return stored
 
 
-def _tag(forward: Forward, split: splits.Split, labels: Sequence[str]) -> _Outcome:
+def _tag(forward: batching.Model, split: splits.Split, labels: Sequence[str]) -> _Outcome:
     tagging = word_windows.tag_words(forward, split.windows)
     tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
     if not split.has_tags:
@@ -240,10 +240,11 @@ def _run(settings: Settings) -> dict[str, float]:
                 lambda: _tag(forward, encoded["eval"], labels).results, "eval_f1"
             )
             trainer.train(trainer.shuffled(train.windows), steps, validation)
+        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
         if settings.do_eval:
-            _report(trainer, folder, _tag(forward, encoded["eval"], labels))
+            _report(trainer, folder, _tag(finished, encoded["eval"], labels))
         if test:
-            outcome = _tag(forward.with_batch_size(settings.predict_batch_size), test, labels)
+            outcome = _tag(finished.with_batch_size(settings.predict_batch_size), test, labels)
             if cluster.is_chief:
                 _write_predictions(folder, test.file, outcome, labels)
             _report(trainer, folder, outcome, "_predict")

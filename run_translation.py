@@ -31,10 +31,11 @@ from bertlib.inference.forward import Forward
 from bertlib.io import files, text_files
 from bertlib.nn import forks
 from bertlib.storage import huggingface
-from bertlib.tasks.generation import parallel_text
+from bertlib.tasks.generation import engine_steps, parallel_text
 from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
 from bertlib.training import devices
 from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.precision import ENGINE_KEYS, TENSORFLOW, EngineSettings
 from bertlib.training.python_data import Data, Files, as_file, data_settings
 from bertlib.training.settings import PredictionSettings, steps_setting
 from bertlib.training.trainer import Trainer, Validation
@@ -71,17 +72,24 @@ class Translator:
         beam_size: int = 4,
         length_penalty: float = 0.6,
         batch_size: int = 8,
+        **engine: Any,
     ) -> None:
+        """`engine` may give `engine`, `precision` and `calibration_file`, as for a `Predictor`."""
         self.model, self.tokenizer = model, tokenizer
         self.beam_size, self.length_penalty, self.batch_size = beam_size, length_penalty, batch_size
         start_id, self._end_id = map(tokenizer.special_id, ("cls", "sep"))
         banned = tokenizer.unwritten_ids(model.config.vocab_size)
         self.generator = modeling_seq2seq.Generator(model, start_id, self._end_id, banned)
+        if (settings := EngineSettings.of(engine)).engine != TENSORFLOW:
+            settings.check_engine()
+            engine_steps.move(self.generator.steps, model, tokenizer, settings)
 
     @classmethod
     def from_pretrained(cls, name: files.Path, **kwargs: Any) -> Self:
         """Loads an output folder of this script."""
-        model = modeling_seq2seq.Seq2SeqModel.from_pretrained(name, dtype="float32")
+        engine = EngineSettings.of({key: kwargs.get(key) for key in ENGINE_KEYS})
+        engine.check_engine()
+        model = modeling_seq2seq.Seq2SeqModel.from_pretrained(name, dtype=engine.dtype)
         return cls(model, tokenization.FullTokenizer.from_pretrained(name), **kwargs)
 
     def __call__(self, texts: text_input.Texts) -> list[str]:
@@ -241,7 +249,8 @@ def _run(settings: Settings) -> dict[str, float]:
 
         dev_results = evaluate(forward, dev) if settings.do_eval else {}
         search = settings.beam_size, settings.length_penalty, settings.predict_batch_size
-        translator = Translator(trainer.model, tokenizer, *search)
+        engine = {key: getattr(settings, key) for key in ENGINE_KEYS if jobs}
+        translator = Translator(trainer.model, tokenizer, *search, **engine)
         for suffix, (source, references) in jobs.items() if cluster.is_chief else ():
             results_name, name = _OUTPUTS.predict if suffix else _OUTPUTS.eval
             texts, results = translator.translate_encoded(source), {} if suffix else dev_results

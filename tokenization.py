@@ -171,7 +171,7 @@ class FullTokenizer(Tokenizer):
             rules = fast_wordpiece.Rules(
                 self.vocab, self.do_lower_case, pieces.unk_token, pieces.max_input_chars_per_word
             )
-            if kernel := self._kernels.get(rules, sum(map(len, texts))):
+            if kernel := self._kernels.get(rules, sum(map(len, texts)), self.may_import_tensorflow):
                 return kernel.encode(texts, self._encode_plainly)
         return self._encode_plainly(texts)
 

@@ -12,35 +12,47 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
 
 from benchmarks.arithmetic import TRAINING_PASSES, forward_flops
 from benchmarks.measuring import MARK, Job
+from bertlib.training.precision import BFLOAT16, ENGINES, FLOAT32, INT8
 
 ROOT = Path(__file__).resolve().parent.parent
-PEER_PACKAGES = ["torch==2.13.0", "transformers", "onnxruntime", "onnx", "onnxscript"]
+PEER_PACKAGES = [
+    "torch==2.13.0",
+    "sentence-transformers",
+    "onnxruntime",
+    "onnx",
+    "openvino",
+    "nncf",
+]
 # transformers holds this package back to an older and much slower release, so it goes apart.
 TOKENIZERS = "tokenizers>=1.0"
 MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert-base-uncased"}
-WORKS = ["tiny", "base", "pretrain", "predict", "long", "english", "other", "records"]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+WORKS = ["tiny", "base", "predict", "latency", "embed", "start", "many"]
+WORKS += ["pretrain", "long", "english", "other", "records"]
 SEED = 1
-PREDICTED_EXAMPLES = 128
-# The batch sizes that predicted fastest on 2 cores: in file order, and sorted by length.
-PEER_BATCHES = {"transformers": (4, 8), "ONNX Runtime": (1, 8)}
+PEER_BATCH_SIZES = [4, 8, 16]
 
 
 @dataclasses.dataclass
 class Contender:
     name: str
     job: Job
-    is_peer: bool = False  # runs in the peers' environment
+    side: str = "port"  # the module that runs it
     flops: float | None = None  # needed for one example
     results: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     def values(self, figure: str) -> list[float]:
         return [result[figure] for result in self.results if figure in result]
+
+
+Work = tuple[str, list[Contender]]
 
 
 class Bench:
@@ -52,11 +64,10 @@ class Bench:
         )
         self.vocab = huggingface_hub.hf_hub_download(MODELS["base"], "vocab.txt")
         self.shared: Job = {
-            "data": str(self.folder / "data.json"),
-            "onnx": str(self.folder / "base.onnx"),
+            "folder": str(self.folder),
             "device": "cuda" if options.gpu else "cpu",
-            "precision": options.precision,
-            "threads": options.threads,
+            "precision": FLOAT32,
+            "batch_sizes": [0],
             "vocab": self.vocab,
         }
         self.data = self._prepare()
@@ -67,6 +78,9 @@ class Bench:
         if not (environment / "installed").exists():
             subprocess.run([sys.executable, "-m", "venv", environment], check=True)
             subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
+            subprocess.run(
+                [python, "-m", "pip", "uninstall", "-y", "openvino-telemetry"], check=True
+            )
             (environment / "installed").touch()
         return python
 
@@ -77,14 +91,12 @@ class Bench:
             subprocess.run([*install, "--target", folder, TOKENIZERS], check=True)
         return str(folder)
 
-    def run(self, job: Job, is_peer: bool = False) -> dict[str, float]:
+    def run(self, job: Job, side: str = "port") -> dict[str, float]:
         shutil.rmtree(self.folder / "output", ignore_errors=True)
-        threads = str(self.options.threads)
-        names = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
-        environment = os.environ | dict.fromkeys(names, threads)
+        environment = os.environ | {"BERT_CACHE_DIR": str(self.folder / "cache")}
         if not self.options.gpu:
             environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        python, side = (self.peer_python, "peers") if is_peer else (sys.executable, "port")
+        python = sys.executable if side == "port" else self.peer_python
         argument = json.dumps(self.shared | job | {"launched": time.time()})
         process = subprocess.run(
             [python, "-m", f"benchmarks.{side}", argument],
@@ -98,15 +110,12 @@ class Bench:
         return json.loads(process.stdout.rpartition(MARK)[2])
 
     def _prepare(self) -> dict:
-        lines = (self.options.mrpc / "test.tsv").read_bytes().splitlines(keepends=True)
-        (self.folder / "test.tsv").write_bytes(b"".join(lines[: 1 + PREDICTED_EXAMPLES]))
         words = self.options.corpus.read_text().split()
         passages = (" ".join(words[n : n + 520]) for n in range(0, min(len(words), 520_000), 520))
         rows = (json.dumps({"text": text, "label": n % 2}) for n, text in enumerate(passages))
         (self.folder / "long.jsonl").write_text("\n".join(rows))
         self.run(self._records_job(self.folder / "records", dupe_factor=1))
-        places = {"mrpc": self.options.mrpc, "predict_dir": self.folder}
-        places["records"] = self.folder / "records"
+        places = {"mrpc": self.options.mrpc, "records": self.folder / "records"}
         self.run(
             {"kind": "prepare", "seed": SEED, **MODELS} | {k: str(v) for k, v in places.items()}
         )
@@ -121,22 +130,18 @@ class Bench:
             "corpus_megabytes": corpus.stat().st_size / 1e6,
         }
 
-    def _flags(self, size: str, *more: str) -> list[str]:
-        return [
-            f"--init_checkpoint={MODELS[size]}",
-            f"--output_dir={self.folder / 'output'}",
-            f"--precision={self.options.precision}",
-            f"--random_seed={SEED}",
-            *more,
-        ]
-
     def _training(self, script: str, size: str, steps: int, batch_size: int, *more: str) -> Job:
+        flags = [
+            "--do_train",
+            f"--init_checkpoint={MODELS[size]}",
+            f"--output_dir={self.folder}/output",
+        ]
         # An accelerator must first meet each of its few shapes.
         warm_up = 50 if self.options.gpu else max(steps // 10, 1)
         return {
             "kind": "train",
             "script": script,
-            "flags": self._flags(size, "--do_train", f"--train_batch_size={batch_size}", *more),
+            "flags": [*flags, f"--random_seed={SEED}", f"--train_batch_size={batch_size}", *more],
             "model": MODELS[size],
             "warm_up": warm_up,
             "steps": 200 if self.options.gpu else steps,
@@ -146,33 +151,111 @@ class Bench:
     def _mean_flops(self, size: str, shapes: list[list[int]]) -> float:
         return statistics.mean(forward_flops(self.data["configs"][size], *row) for row in shapes)
 
-    def _fine_tuning(self, size: str, steps: int) -> list[Contender]:
-        task = "--task_name=mrpc", f"--data_dir={self.options.mrpc}"
-        job = self._training("run_classifier", size, steps, 32, *task)
-        batches = self.data["batches"][job["warm_up"] :][: job["steps"]]
-        lengths = [[len(self.data["train"][row]["input_ids"])] for rows in batches for row in rows]
-        flops = TRAINING_PASSES * self._mean_flops(size, lengths)
-        peer = job | {"kind": "transformers_train"}
-        return [
-            Contender("This port", job, flops=flops),
-            Contender("transformers", peer | {"sorted": False}, True, flops),
-            Contender("transformers, grouped by length", peer | {"sorted": True}, True, flops),
+    def _fine_tuning(self, size: str, steps: int) -> Iterator[Work]:
+        for precision in [each for each in self.options.precisions if each != INT8]:
+            task = "--task_name=mrpc", f"--data_dir={self.options.mrpc}", f"--precision={precision}"
+            job = self._training("run_classifier", size, steps, 32, *task) | {
+                "precision": precision
+            }
+            batches = self.data["batches"][job["warm_up"] :][: job["steps"]]
+            lengths = [
+                [len(self.data["train"][row]["input_ids"])] for rows in batches for row in rows
+            ]
+            flops = TRAINING_PASSES * self._mean_flops(size, lengths)
+            peer = job | {"kind": "transformers_train"}
+            yield (
+                f"Fine-tune {size.title()}, {precision}, examples/s",
+                [
+                    Contender("This port", job, flops=flops),
+                    Contender("transformers", peer | {"sorted": False}, "peers", flops),
+                    Contender(
+                        "transformers, grouped by length", peer | {"sorted": True}, "peers", flops
+                    ),
+                ],
+            )
+
+    def tiny(self) -> Iterator[Work]:
+        return self._fine_tuning("tiny", 80)
+
+    def base(self) -> Iterator[Work]:
+        return self._fine_tuning("base", self.options.base_steps)
+
+    def _own_engines(self, kind: str, precision: str, model: str | None = None) -> list[Contender]:
+        job = {"kind": kind, "precision": precision, "model": model or f"{self.folder}/classifier"}
+        engines = [name for name in self.options.engines if precision in ENGINES[name]]
+        return [Contender(f"This port, {name}", job | {"engine": name}) for name in engines]
+
+    def _all_engines(self, kind: str, precision: str) -> list[Contender]:
+        peers = {
+            "transformers": {"engine": "transformers"} if precision != INT8 else None,
+            "ONNX Runtime": {"engine": "onnxruntime"} if precision != BFLOAT16 else None,
+            "OpenVINO": {"engine": "openvino"},
+            "OpenVINO, parallel streams": {"engine": "openvino", "hint": "THROUGHPUT"}
+            if kind == "predict"
+            else None,
+        }
+        job = {
+            "kind": kind,
+            "precision": precision,
+            "model": MODELS["base"],
+            "batch_sizes": PEER_BATCH_SIZES,
+        }
+        return self._own_engines(kind, precision) + [
+            Contender(name, job | own, "peer_engines") for name, own in peers.items() if own
         ]
 
-    def tiny(self) -> tuple[str, list[Contender]]:
-        return "Fine-tune Tiny, examples/s", self._fine_tuning("tiny", 80)
+    def predict(self) -> Iterator[Work]:
+        flops = self._mean_flops("base", [[len(row["input_ids"])] for row in self.data["predict"]])
+        for precision in self.options.precisions:
+            group = [
+                dataclasses.replace(c, flops=flops) for c in self._all_engines("predict", precision)
+            ]
+            yield f"Predict with Base, {precision}, examples/s", group
 
-    def base(self) -> tuple[str, list[Contender]]:
-        return "Fine-tune Base, examples/s", self._fine_tuning("base", self.options.base_steps)
+    def latency(self) -> Iterator[Work]:
+        for precision in self.options.precisions:
+            yield (
+                f"One text at a time, Base, {precision}, texts/s",
+                self._all_engines("latency", precision),
+            )
 
-    def pretrain(self) -> tuple[str, list[Contender]]:
+    def embed(self) -> Iterator[Work]:
+        peer = {
+            "kind": "sentence_transformers_embed",
+            "model": EMBEDDER,
+            "batch_sizes": [16, 32, 64],
+        }
+        for precision in self.options.precisions:
+            group = self._own_engines("embed", precision, EMBEDDER)
+            if precision != INT8:
+                group.append(
+                    Contender(
+                        "sentence-transformers", peer | {"precision": precision}, "peer_engines"
+                    )
+                )
+            yield f"Embed with MiniLM-L6, {precision}, sentences/s", group
+
+    def start(self) -> Iterator[Work]:
+        for precision in self.options.precisions:
+            yield (
+                f"Whole commands, Base, {precision}, 1/s",
+                self._own_engines("first_answer", precision),
+            )
+
+    def many(self) -> Iterator[Work]:
+        yield (
+            "Embed 100,000 texts with Tiny, texts/s",
+            self._own_engines("many_texts", FLOAT32, MODELS["tiny"]),
+        )
+
+    def pretrain(self) -> Iterator[Work]:
         job = self._training(
             "run_pretraining", "tiny", 25, 32, f"--input_file={self.folder}/records"
         )
         flops = TRAINING_PASSES * self._mean_flops("tiny", self.data["pretraining"])
-        return "Pre-train Tiny, examples/s", [Contender("This port", job, flops=flops)]
+        yield "Pre-train Tiny, examples/s", [Contender("This port", job, flops=flops)]
 
-    def long(self) -> tuple[str, list[Contender]]:
+    def long(self) -> Iterator[Work]:
         contenders = []
         for length, batch_size in ((128, 32), (512, 8)):
             more = f"--train_file={self.folder}/long.jsonl", f"--max_seq_length={length}"
@@ -181,28 +264,7 @@ class Bench:
             )
             flops = TRAINING_PASSES * self._mean_flops("tiny", [[length]])
             contenders.append(Contender(f"This port, {batch_size} × {length}", job, flops=flops))
-        return "Fine-tune Tiny on full rows, examples/s", contenders
-
-    def predict(self) -> tuple[str, list[Contender]]:
-        flags = self._flags("base", "--do_predict", "--task_name=mrpc", f"--data_dir={self.folder}")
-        flops = self._mean_flops("base", [[len(row["input_ids"])] for row in self.data["predict"]])
-        contenders = [Contender("This port", {"kind": "predict", "flags": flags}, flops=flops)]
-        peers = {"transformers": "transformers_predict"}
-        if not (self.options.gpu or self.options.no_peers):
-            self.run({"kind": "onnx_export", "model": MODELS["base"]}, is_peer=True)
-            peers["ONNX Runtime"] = "onnx_predict"
-        for name, kind in peers.items():
-            for is_sorted, size in enumerate((32, 32) if self.options.gpu else PEER_BATCHES[name]):
-                job = {
-                    "kind": kind,
-                    "model": MODELS["base"],
-                    "sorted": is_sorted,
-                    "batch_size": size,
-                }
-                contenders.append(
-                    Contender(name + ", sorted by length" * is_sorted, job, True, flops)
-                )
-        return "Predict with Base, examples/s", contenders
+        yield "Fine-tune Tiny on full rows, examples/s", contenders
 
     def _tokenizing(self, text: Path) -> list[Contender]:
         pipeline = huggingface_hub.hf_hub_download(MODELS["base"], "tokenizer.json")
@@ -212,42 +274,41 @@ class Bench:
             Contender("This port, `encode_flat`", job | {"method": "encode_flat"}),
             Contender("This port, `encode_batch`", job | {"method": "encode_batch"}),
             Contender("FastBertTokenizer (inexact)", job | {"kind": "fast_bert_tokenizer"}),
-            Contender("tokenizers", job | peer, True),
+            Contender("tokenizers", job | peer, "peers"),
         ]
 
-    def english(self) -> tuple[str, list[Contender]]:
-        return "Tokenize the corpus, MB/s", self._tokenizing(self.options.corpus)
+    def english(self) -> Iterator[Work]:
+        yield "Tokenize the corpus, MB/s", self._tokenizing(self.options.corpus)
 
-    def other(self) -> tuple[str, list[Contender]]:
+    def other(self) -> Iterator[Work]:
         text = self.options.other_text
-        return "Tokenize the other text, MB/s", self._tokenizing(text) if text else []
+        yield "Tokenize the other text, MB/s", self._tokenizing(text) if text else []
 
-    def records(self) -> tuple[str, list[Contender]]:
+    def records(self) -> Iterator[Work]:
         job = self._records_job(self.folder / "output" / "records", dupe_factor=5)
-        return "Exact records, whole process, MB/s", [Contender("This port", job)]
+        yield "Exact records, whole process, MB/s", [Contender("This port", job)]
 
 
-def print_table(works: list[tuple[str, list[Contender]]], limit: Contender) -> None:
-    rates = limit.values("rate")
-    gigaflops = statistics.median(rates)
-    print(
-        f"\nFloat32 matrix products: {gigaflops:.0f} GFLOP/s ({min(rates):.0f}–{max(rates):.0f})\n"
-    )
-    print("| Work | Who | Median | Range | First row ÷ this | Of the limit", end=" ")
-    print("| Peak MB | Start-up s | Compile s |")
-    print("|---|---|" + "--:|" * 7)
-    for title, contenders in works:
+def print_table(works: list[Work], limits: list[Contender]) -> None:
+    gigaflops = {each.name: statistics.median(each.values("rate")) for each in limits}
+    print("\n| Work | Who | Median | Range | ÷ best peer | Of the limit | Batch", end=" ")
+    print("| Peak MB | Growth MB | Start-up s | Compile s |\n|---|---|" + "--:|" * 9)
+    for title, contenders in [("Matrix products, GFLOP/s", limits), *works]:
+        peers = [statistics.median(c.values("rate")) for c in contenders if c.side != "port"]
         for contender in contenders:
-            rates = contender.values("rate")
-            rate, first = statistics.median(rates), statistics.median(contenders[0].values("rate"))
+            rate = statistics.median(rates := contender.values("rate"))
             cells = [title if contender is contenders[0] else "", contender.name, f"{rate:.4g}"]
-            cells += [f"{min(rates):.4g}–{max(rates):.4g}", f"{first / rate:.2f}"]
+            cells += [
+                f"{min(rates):.4g}–{max(rates):.4g}",
+                f"{rate / max(peers):.2f}" if peers else "",
+            ]
+            limit = gigaflops.get(contender.job.get("precision", FLOAT32))
             cells.append(
-                f"{rate * contender.flops / gigaflops / 1e9:.0%}" if contender.flops else ""
+                f"{rate * contender.flops / limit / 1e9:.0%}" if contender.flops and limit else ""
             )
-            for figure, digits in (("megabytes", 0), ("start_up", 1), ("compiling", 1)):
-                values = contender.values(figure)
-                cells.append(f"{statistics.median(values):.{digits}f}" if values else "")
+            for figure in ("batch_size", "megabytes", "growth", "start_up", "compiling"):
+                values = [value for value in contender.values(figure) if value]
+                cells.append(f"{round(statistics.median(values), 1):.4g}" if values else "")
             print(f"| {' | '.join(cells)} |")
 
 
@@ -263,9 +324,9 @@ def parse_options() -> argparse.Namespace:
     add("--works", nargs="+", choices=WORKS, default=WORKS)
     add("--rounds", type=int, default=3)
     add("--base_steps", type=int, default=3, help="timed steps of BERT-Base in each round")
-    add("--threads", type=int, default=os.cpu_count())
     add("--gpu", action="store_true", help="run the port and transformers on the GPU")
-    add("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
+    add("--precisions", nargs="+", choices=ENGINES["openvino"], default=ENGINES["openvino"])
+    add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="the port's")
     add("--work_dir", type=path, default=ROOT / "benchmarks" / ".peers")
     add("--peer_python", help="a Python that has the peers already")
     add("--no_peers", action="store_true", help="measure the port alone")
@@ -275,17 +336,18 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     bench = Bench(options)
-    works = [getattr(bench, name)() for name in options.works]
+    works = [work for name in options.works for work in getattr(bench, name)()]
     if options.no_peers:
-        works = [(title, [c for c in group if not c.is_peer]) for title, group in works]
-    limit = Contender("", {"kind": "matrix_rate"})
+        works = [(title, [c for c in group if c.side == "port"]) for title, group in works]
+    floats = [each for each in options.precisions if each != INT8]
+    limits = [Contender(each, {"kind": "matrix_rate", "precision": each}) for each in floats]
     for number in range(1, options.rounds + 1):
-        for title, contenders in [("Matrix products, GFLOP/s", [limit]), *works]:
+        for title, contenders in [("Matrix products, GFLOP/s", limits), *works]:
             for contender in contenders:
-                contender.results.append(bench.run(contender.job, contender.is_peer))
-                rate = contender.results[-1]["rate"]
-                print(f"Round {number}. {title}. {contender.name}: {rate:.4g}", file=sys.stderr)
-    print_table(works, limit)
+                contender.results.append(result := bench.run(contender.job, contender.side))
+                contender.job = contender.job | {"batch_sizes": [result.get("batch_size")]}
+                print(f"Round {number}. {title}. {contender.name}: {result}", file=sys.stderr)
+    print_table(works, limits)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ It needs only the standard library, since the peers run it in an environment of 
 import json
 import os
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -15,12 +16,35 @@ Job = dict[str, Any]
 MARK = "RESULT "
 
 
-def run_job(kinds: dict[str, Callable[[Job], None]]) -> None:
+def run_job(kinds: dict[str, Any]) -> None:
     job = json.loads(sys.argv[1])
     kinds[job["kind"]](job)
 
 
-def _peak_bytes() -> int:
+def job_data(job: Job) -> dict[str, Any]:
+    with open(f"{job['folder']}/data.json") as file:
+        return json.load(file)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    return statistics.median([seconds(work) for _ in range(120)][20:])
+
+
+def best_rate(job: Job, rows: int, work_at: Callable[[int], Callable[[], object]]) -> NoReturn:
+    """The first round tries several batch sizes. All then time a pass at the best, once warm."""
+    sizes = job["batch_sizes"]
+    work_at(sizes[0])()
+    size = min(sizes, key=lambda size: seconds(work_at(size))) if len(sizes) > 1 else sizes[0]
+    report(rate=rows / seconds(work_at(size)), batch_size=size)
+
+
+def peak_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, ru_maxrss starts at the peak of the process that launched this one.
@@ -30,7 +54,7 @@ def _peak_bytes() -> int:
 
 def report(**figures: float) -> NoReturn:
     """Prints the figures with this process's peak memory, and ends it."""
-    figures["megabytes"] = _peak_bytes() / 1e6
+    figures["megabytes"] = peak_bytes() / 1e6
     print(f"\n{MARK}{json.dumps(figures)}", flush=True)
     os._exit(0)
 
@@ -59,9 +83,5 @@ def time_tokenizer(job: Job, encode: Callable[[list[str]], object]) -> None:
     """From Python strings to ids, in MB a second, at the best of three passes."""
     with open(job["text"], encoding="utf-8") as file:
         lines = file.read().split("\n")
-    passes = []
-    for _ in range(3):
-        start = time.perf_counter()
-        encode(lines)
-        passes.append(time.perf_counter() - start)
-    report(rate=os.path.getsize(job["text"]) / 1e6 / min(passes))
+    best = min(seconds(lambda: encode(lines)) for _ in range(3))
+    report(rate=os.path.getsize(job["text"]) / 1e6 / best)

@@ -1,29 +1,22 @@
-"""The peers' side of compare.py. It runs in their own environment."""
+"""The peers that train and tokenize. They run in their own environment."""
 
-import json
-import os
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from benchmarks.measuring import Job, StepClock, report, run_job, time_tokenizer
+from benchmarks.measuring import Job, StepClock, job_data, run_job, time_tokenizer
+
+Batch = dict[str, np.ndarray]
 
 
-def _data(job: Job) -> dict[str, Any]:
-    with open(job["data"]) as file:
-        return json.load(file)
-
-
-def _length(row: dict[str, Any]) -> int:
+def row_length(row: dict[str, Any]) -> int:
     return len(row["input_ids"])
 
 
-def _padded(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+def padded(rows: list[dict[str, Any]]) -> Batch:
     """A batch, padded to its longest row."""
-    mask = np.arange(max(map(_length, rows))) < np.array(list(map(_length, rows)))[:, None]
+    mask = np.arange(max(map(row_length, rows))) < np.array(list(map(row_length, rows)))[:, None]
     batch = {"attention_mask": mask.astype(np.int64)}
     for name in ("input_ids", "token_type_ids"):
         batch[name] = np.zeros(mask.shape, np.int64)
@@ -31,14 +24,16 @@ def _padded(rows: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     return batch
 
 
-def _torch_model(job: Job) -> Any:
+def torch_model(job: Job, attention: str = "sdpa") -> Any:
     import transformers
 
     model_class = transformers.BertForSequenceClassification
-    return model_class.from_pretrained(job["model"], attn_implementation="sdpa").to(job["device"])
+    return model_class.from_pretrained(job["model"], attn_implementation=attention).to(
+        job["device"]
+    )
 
 
-def _forward(job: Job, model: Any, batch: dict[str, np.ndarray]) -> Any:
+def _forward(job: Job, model: Any, batch: Batch) -> Any:
     import torch
 
     is_mixed = job["precision"] != "float32"
@@ -49,12 +44,12 @@ def _forward(job: Job, model: Any, batch: dict[str, np.ndarray]) -> Any:
 def transformers_train(job: Job) -> None:
     import torch
 
-    data, size = _data(job), job["batch_size"]
+    data, size = job_data(job), job["batch_size"]
     rows = [data["train"][index] for batch in data["batches"] for index in batch]
     warm_up, timed = rows[: job["warm_up"] * size], rows[job["warm_up"] * size :]
     timed = timed[: job["steps"] * size]
-    rows = warm_up + (sorted(timed, key=_length) if job["sorted"] else timed)
-    model = _torch_model(job).train()
+    rows = warm_up + (sorted(timed, key=row_length) if job["sorted"] else timed)
+    model = torch_model(job).train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
@@ -65,54 +60,13 @@ def transformers_train(job: Job) -> None:
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]
         labels = np.array([row["label"] for row in batch])
-        loss = _forward(job, model, _padded(batch) | {"labels": labels}).loss
+        loss = _forward(job, model, padded(batch) | {"labels": labels}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
         clock.tick()
-
-
-def _time_predictions(job: Job, predict: Callable[[dict[str, np.ndarray]], object]) -> None:
-    rows, size = _data(job)["predict"], job["batch_size"]
-    rows = sorted(rows, key=_length) if job["sorted"] else rows
-    ready = time.time()
-    predict(_padded(rows[:size]))
-    start = time.time()
-    for first in range(0, len(rows), size):
-        predict(_padded(rows[first : first + size]))
-    rate = len(rows) / (time.time() - start)
-    compiling = max(start - ready - size / rate, 0)
-    report(rate=rate, start_up=ready - job["launched"], compiling=compiling)
-
-
-def transformers_predict(job: Job) -> None:
-    import torch
-
-    model = _torch_model(job).eval()
-    with torch.inference_mode():
-        _time_predictions(job, lambda batch: _forward(job, model, batch).logits.cpu())
-
-
-def onnx_export(job: Job) -> None:
-    if not os.path.exists(job["onnx"]):
-        import torch
-
-        example = {k: torch.from_numpy(v) for k, v in _padded(_data(job)["predict"][:2]).items()}
-        axes = dict.fromkeys(example, {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO})
-        model = _torch_model(job | {"device": "cpu"}).eval()
-        torch.onnx.export(model, (), job["onnx"], kwargs=example, dynamic_shapes=axes)
-    report()
-
-
-def onnx_predict(job: Job) -> None:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()  # all graph optimizations are on by default
-    options.intra_op_num_threads = job["threads"]
-    session = onnxruntime.InferenceSession(job["onnx"], options, ["CPUExecutionProvider"])
-    _time_predictions(job, lambda batch: session.run(None, batch))
 
 
 def tokenizers_encode(job: Job) -> None:
@@ -124,5 +78,4 @@ def tokenizers_encode(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    kinds = transformers_train, transformers_predict, onnx_export, onnx_predict, tokenizers_encode
-    run_job({kind.__name__: kind for kind in kinds})
+    run_job(globals())

@@ -3,11 +3,24 @@
 import importlib
 import itertools
 import json
+import random
 import time
-import types
 from typing import Any
 
-from benchmarks.measuring import Job, StepClock, report, run_job, time_tokenizer
+from benchmarks.measuring import (
+    Job,
+    StepClock,
+    best_rate,
+    job_data,
+    median_seconds,
+    peak_bytes,
+    report,
+    run_job,
+    time_tokenizer,
+)
+
+PREDICTED_PAIRS, EMBEDDED_SENTENCES = 256, 1024
+ONE_TEXT = "I went to the bank on Monday to deposit some money before it closed"  # 16 tokens
 
 
 def train(job: Job) -> None:
@@ -29,25 +42,44 @@ def train(job: Job) -> None:
     raise SystemExit("The data ran out before the last timed step.")
 
 
+def _predictor(job: Job) -> Any:
+    from run_inference import Predictor
+
+    return Predictor(job["model"], engine=job["engine"], precision=job["precision"])
+
+
 def predict(job: Job) -> None:
-    import run_classifier
-    from bertlib.inference import batching
+    predictor, pairs = _predictor(job), job_data(job)["pairs"]
+    best_rate(job, len(pairs), lambda _: lambda: predictor.classify(pairs))
 
-    outputs_in_order = batching.outputs_in_order
 
-    def timed(forward: Any, rows: Any, **extras: Any) -> Any:
-        ready, batch_size = time.time(), forward.rows_at(rows.max_length)
-        first_rows: Any = types.SimpleNamespace(lengths=rows.lengths[:batch_size], batch=rows.batch)
-        outputs_in_order(forward, first_rows, **extras)
-        start = time.time()
-        outputs_in_order(forward, rows, **extras)
-        rate = len(rows) / (time.time() - start)
-        report(
-            rate=rate, start_up=ready - job["launched"], compiling=start - ready - batch_size / rate
-        )
+def embed(job: Job) -> None:
+    predictor, texts = _predictor(job), job_data(job)["sentences"]
+    best_rate(job, len(texts), lambda _: lambda: predictor.embed(texts))
 
-    batching.outputs_in_order = timed
-    run_classifier.main(job["flags"])
+
+def latency(job: Job) -> None:
+    predictor = _predictor(job)
+    report(rate=1 / median_seconds(lambda: predictor.classify([ONE_TEXT])))
+
+
+def first_answer(job: Job) -> None:
+    import run_inference
+
+    flags = (f"--{name}={job[name]}" for name in ("engine", "precision"))
+    run_inference.main([f"--init_checkpoint={job['model']}", f"--text={ONE_TEXT}", *flags])
+    report(rate=1 / (time.time() - job["launched"]))
+
+
+def many_texts(job: Job) -> None:
+    """100,000 texts of 1 to 100 words, in calls of 1 to 200. It notes the peak after a tenth."""
+    predictor, rng = _predictor(job), random.Random(0)
+    words, done, early, start = " ".join(job_data(job)["sentences"]).split(), 0, 0, time.time()
+    while done < 100_000:
+        lengths = [rng.randint(1, 100) for _ in range(rng.randint(1, 200))]
+        done += len(predictor.embed([" ".join(rng.choices(words, k=n)) for n in lengths]))
+        early = early or (peak_bytes() if done > 10_000 else 0)
+    report(rate=done / (time.time() - start), growth=(peak_bytes() - early) / 1e6)
 
 
 def write_records(job: Job) -> None:
@@ -81,16 +113,13 @@ def fast_bert_tokenizer(job: Job) -> None:
 
 
 def matrix_rate(job: Job) -> None:
-    """GFLOP/s on the largest product of BERT-Base, at the median of 40."""
+    """GFLOP/s on the largest product of BERT-Base."""
     from bertlib.frameworks import tf
 
-    left, right = tf.random.normal([2048, 768]), tf.random.normal([768, 3072])
-    product, seconds = tf.function(lambda a, b: tf.matmul(a, b)[0, 0]), []
-    for _ in range(41):
-        start = time.perf_counter()
-        product(left, right).numpy()
-        seconds.append(time.perf_counter() - start)
-    report(rate=2 * 2048 * 768 * 3072 / sorted(seconds)[20] / 1e9)
+    dtype = job["precision"].removeprefix("mixed_")
+    left, right = (tf.random.normal(shape, dtype=dtype) for shape in ([2048, 768], [768, 3072]))
+    product = tf.function(lambda a, b: tf.matmul(a, b)[0, 0])
+    report(rate=2 * 2048 * 768 * 3072 / median_seconds(lambda: product(left, right).numpy()) / 1e9)
 
 
 def prepare(job: Job) -> None:
@@ -118,22 +147,27 @@ def prepare(job: Job) -> None:
     train_rows = encoded(processor.get_train_examples(job["mrpc"]))
     order = data_order.shuffled_rows(len(train_rows), 32, job["seed"], 0)
 
+    test = processor.get_test_examples(job["mrpc"])
+    classifier = run_classifier.BertClassifier.from_pretrained(job["base"], num_labels=2)
+    classifier.save_pretrained(f"{job['folder']}/classifier", overwrite=True)
     pretraining = run_pretraining.pretraining_dataset(job["records"])
     content = {
         "train": train_rows,
         "batches": [rows.tolist() for rows in itertools.islice(order, 400)],
-        "predict": encoded(processor.get_test_examples(job["predict_dir"])),
+        "predict": encoded(test[:PREDICTED_PAIRS]),
+        "pairs": [(pair.text_a, pair.text_b) for pair in test[:PREDICTED_PAIRS]],
+        "sentences": [pair.text_a for pair in test[:EMBEDDED_SENTENCES]],
+        "one_text": encoded([run_classifier.InputExample(0, ONE_TEXT)])[0],
         "pretraining": [
             [int(row["input_mask"].sum()), int(row["masked_lm_weights"].sum())]
             for row in pretraining.take(5000).as_numpy_iterator()
         ],
         "configs": {size: model_finder.find_model(job[size]).config() for size in ("tiny", "base")},
     }
-    with open(job["data"], "w") as file:
+    with open(f"{job['folder']}/data.json", "w") as file:
         json.dump(content, file)
     report()
 
 
 if __name__ == "__main__":
-    kinds = train, predict, write_records, tokenize, fast_bert_tokenizer, matrix_rate, prepare
-    run_job({kind.__name__: kind for kind in kinds})
+    run_job(globals())

@@ -1,5 +1,6 @@
 """The exceptions that users meet, and how a message shows their text."""
 
+import importlib.util
 from collections.abc import Sequence
 
 
@@ -13,6 +14,14 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__("Training was stopped and saved. The same call goes on from there.")
         self.signal_number = signal_number
+
+
+def require_extra(feature: str, extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(
+                f'{feature} needs {module}. In a checkout, run: pip install ".[{extra}]"'
+            )
 
 
 def quoted(cell: str) -> str:

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bertlib.errors import UserError
+from bertlib.inference.onnx_export import MANIFEST_NAME
 from bertlib.io import files, text_files
-
-MANIFEST_NAME = "export.json"
 
 
 class ExportFolder:

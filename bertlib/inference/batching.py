@@ -1,9 +1,11 @@
 """Runs a model over many rows. Rows of like length run together, short ones in larger batches."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from bertlib.errors import UserError
 
 Arrays = dict[str, np.ndarray]
 
@@ -14,10 +16,32 @@ class Model(Protocol):
     def rows_at(self, length: int) -> int: ...
 
 
+class Finished(NamedTuple):
+    """A model whose outputs then pass through `finish(outputs, batch)`."""
+
+    model: Model
+    finish: Callable[[Arrays, Mapping[str, np.ndarray]], Arrays]
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
+        return self.finish(self.model(batch), batch)
+
+    def rows_at(self, length: int) -> int:
+        return self.model.rows_at(length)
+
+
 class Rows(Protocol):
     lengths: np.ndarray
 
     def batch(self, rows: np.ndarray, width: int | None = None) -> Arrays: ...
+
+
+def require_finite(outputs: Arrays) -> Arrays:
+    if not all(np.isfinite(values).all() for values in outputs.values()):
+        raise UserError(
+            "The model's outputs are not finite. Its weights may come from a run that "
+            "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+        )
+    return outputs
 
 
 def by_length(lengths: np.ndarray, rows_at: Callable[[int], int]) -> Iterator[np.ndarray]:

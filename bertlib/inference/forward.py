@@ -1,7 +1,7 @@
 """The one way in which a finished model is run on a batch."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.features import sequences
 from bertlib.frameworks import tf
+from bertlib.inference.batching import require_finite
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 from bertlib.nn.shapes import Shapes
@@ -19,14 +20,6 @@ Arrays = dict[str, np.ndarray]
 # Attention's memory grows with the square of the length, so a batch is counted in rows of at most
 # the first length, and beyond the second its heads take turns.
 _FULL_ROW, _LONG_ROW = 512, 2048
-
-
-def require_finite(outputs: Iterable[np.ndarray]) -> None:
-    if not all(np.isfinite(values).all() for values in outputs):
-        raise UserError(
-            "The model's outputs are not finite. Its weights may come from a run that "
-            "diverged, or overflow 16 bits. Use another checkpoint, or float32."
-        )
 
 
 class Forward:
@@ -67,8 +60,8 @@ class Forward:
         sequences.require_segments(bool(np.any(batch.get("segment_ids"))), self._type_vocab_size)
         rows, own = len(batch["input_ids"]), self._own_part(batch)
         signature = {
-            name: tf.TensorSpec(self._open_shape(name, values.shape), values.dtype)
-            for name, values in own.items()
+            name: tf.TensorSpec(x.shape if self._shapes.is_fixed else [None] * x.ndim, x.dtype)
+            for name, x in own.items()
         }
         is_long = own["input_ids"].shape[1] > _LONG_ROW
         if (key := (is_long, *signature.items())) not in self._traces:
@@ -78,8 +71,7 @@ class Forward:
             outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise UserError("Out of memory. Lower the batch size or --max_seq_length.") from error
-        require_finite(outputs.values())
-        return outputs
+        return require_finite(outputs)
 
     def _own_part(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         """This worker's rows, at the whole batch's width, so that the outputs can be gathered."""
@@ -95,11 +87,6 @@ class Forward:
             kept = part[name][:, :width]
             part[name] = np.pad(kept, [(0, 0), (0, width - kept.shape[1])])
         return part
-
-    def _open_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int | None, ...]:
-        if self._shapes.is_fixed:
-            return shape
-        return (None, None) if name in self._shapes.token_inputs else (None, *shape[1:])
 
     def _on_all_replicas(self, batch: Tensors, is_long: bool) -> Tensors:
         strategy = self._cluster.strategy

@@ -1,37 +1,60 @@
-"""What a task is given, beside its model, to serve raw text."""
+"""What a task is given to serve raw text, whichever engine runs the model."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences
-from bertlib.inference.forward import Forward
-from bertlib.nn.shapes import Shapes
-from bertlib.storage.metadata import ModelMetadata
+from bertlib.inference import batching
+from bertlib.inference.served_model import ServedModel
 from bertlib.storage.model_choice import length_limit
 from bertlib.tokenizer.interface import Tokenizer
 
 Result = dict[str, Any]
+Class = TypeVar("Class", bound=Callable)
+
+PREDICTORS: dict[str, Callable] = {}  # by task, as far as they are imported
+
+
+def serves(task: str) -> Callable[[Class], Class]:
+    """Marks a class that is made from a `Serving`, and called on texts. A `Head` names its task."""
+
+    def register(predictor: Class) -> Class:
+        PREDICTORS[task] = predictor
+        return predictor
+
+    return register
 
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
-    config: Any
+    task: str
+    model: ServedModel
     tokenizer: Tokenizer
-    metadata: ModelMetadata
     batch_size: int
     given_length: int | None
 
+    @property
+    def head(self) -> dict[str, Any]:
+        """The head's arguments, such as its labels."""
+        return self.model.description.tasks[self.task]
+
     def length(self, default: int | None = None) -> int:
         """As given; or as the model was trained; or the default; or all that the model allows."""
-        trained = self.metadata.trained_with("max_seq_length", default)
-        return length_limit(self.config, self.given_length, trained)
+        trained = self.model.metadata.trained_with("max_seq_length", default)
+        return length_limit(self.model.description, self.given_length, trained)
 
-    def forward(self, function: Callable, length: int) -> Forward:
-        return Forward(function, Shapes(length), self.batch_size, None, self.config.segment_count())
+    def forward(self, function: Callable, length: int, **options: Any) -> batching.Model:
+        """Runs `function(model, batch, mode, **options)`. An ONNX export gives its own outputs."""
+        limits = length, self.batch_size
+        return self.model.forward(self.task, function, options, self.tokenizer, *limits)
+
+
+def row_outputs(model: Any, batch: Any, mode: Any) -> Any:
+    return model.row_outputs(batch, mode)
 
 
 def with_truncation(results: list[Result], rows: Sequences) -> list[Result]:

@@ -11,8 +11,8 @@ _has_lost_threads = False
 def _note_fork() -> None:
     global _has_lost_threads
     # No public call tells whether TensorFlow has started, without starting it.
-    context = sys.modules["tensorflow.python.eager.context"]
-    _has_lost_threads = getattr(context.context_safe(), "_initialized", False)
+    context = sys.modules.get("tensorflow.python.eager.context")
+    _has_lost_threads = getattr(context and context.context_safe(), "_initialized", False)
 
 
 def require_unforked() -> None:

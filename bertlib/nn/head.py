@@ -1,11 +1,14 @@
 """What a model declares of itself, once, for training, inference and export to read."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from bertlib.features.sequences import TOKEN_FEATURES
 
 POOLER, NEXT_SENTENCE = "bert/pooler/", "cls/seq_relationship/"
+
+MODEL_CLASSES: dict[str, Any] = {}  # by the names of their heads, as far as they are imported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +26,7 @@ class Head:
     optional_outputs: tuple[str, ...] = ()
     needs_pairs: bool = False
     hugging_face_class: str | None = None  # after the family's name, as in "ForMaskedLM"
-    # For each task of a Predictor, what serves it: called with the model and a Serving.
-    predictors: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
+    tasks: tuple[str, ...] = ()  # of a Predictor; see `serving.serves`
     # The constructor's arguments that are stored with the weights.
     arguments: tuple[str, ...] = ()
 

@@ -10,7 +10,7 @@ from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
 from bertlib.io import files
 from bertlib.nn import forks
-from bertlib.nn.head import Head
+from bertlib.nn.head import MODEL_CLASSES, Head
 from bertlib.nn.layers import by_checkpoint_name, checkpoint_name
 from bertlib.storage import model_folder, weights
 from bertlib.storage.metadata import ModelMetadata
@@ -20,8 +20,6 @@ from bertlib.tokenizer.stored import StoredTokenizer
 
 Tensors = Mapping[str, tf.Tensor]
 Record = dict[str, Any]  # metadata as it is stored, which is how users' subclasses are shown it
-
-MODEL_CLASSES: dict[str, Any] = {}  # by the names of their heads, as far as they are imported
 
 
 class PretrainedModel(keras.Model):

@@ -44,8 +44,8 @@ class TaskModel(PretrainedModel):
 
     @property
     def inference_task(self) -> str | None:
-        """Which of the head's predictors serves this model."""
-        return next(iter(self.HEAD.predictors), None)
+        """Which of the head's tasks this model serves."""
+        return next(iter(self.HEAD.tasks), None)
 
 
 class TokenModel(TaskModel):

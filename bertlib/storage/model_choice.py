@@ -84,7 +84,7 @@ class ModelChoice:
         do_train: bool = False,
     ) -> None:
         self._settings, self._output_dir, self._do_train = settings, output_dir, do_train
-        self._config_class, self._config_flags = config_class, config_flags
+        self._config_flags = config_flags
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
@@ -97,6 +97,12 @@ class ModelChoice:
         self.vocab_file = owner.vocab_file if owner else settings.vocab_file
         self.stored = stored.read(self.vocab_file) if self.vocab_file else None
         self.tokens = self.stored.tokens if self.stored else None
+        if config_class:
+            self.read_config(config_class)
+
+    def read_config(self, config_class: Any) -> None:
+        """Whoever gave the constructor no class calls this before using `config`."""
+        self._config_class = config_class
         self.config = self._choose_config()
         self._check_vocab()
 

@@ -118,9 +118,9 @@ class KernelCache:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return KernelCache, ()  # a copy starts empty, so unpickling needs no TensorFlow
 
-    def get(self, rules: Rules, size: int) -> Kernel | None:
+    def get(self, rules: Rules, size: int, may_import: bool = True) -> Kernel | None:
         """The kernel for `size` characters of text, or None if the plain path should do them."""
-        if size < CALL_COST:
+        if size < CALL_COST or not (may_import or "tensorflow" in sys.modules):
             return None
         with self._lock:
             # Users may edit a vocabulary in place, and only a comparison with a copy shows that.

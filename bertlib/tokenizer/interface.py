@@ -75,6 +75,7 @@ class Tokenizer(abc.ABC):
     vocab: dict[str, int]
     inv_vocab: dict[int, str]
     do_lower_case: bool
+    may_import_tensorflow = True  # for its faster kernels, once there is much text
     style = PLAIN
     stored: Any = None  # the StoredTokenizer that it was built from
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bertlib import console
-from bertlib.cli.settings import BaseSettings, setting
+from bertlib.cli.settings import setting
 from bertlib.errors import UserError
 from bertlib.frameworks import tf, warn_of_unused_gpu
 from bertlib.io import files
 from bertlib.nn.head import Head
 from bertlib.nn.shapes import Shapes
-from bertlib.training.precision import BFLOAT16, FLOAT32, warn_if_slower_on_cpu
+from bertlib.training.precision import BFLOAT16, FLOAT32, PrecisionSettings, warn_if_slower_on_cpu
 
 _LEAST_BFLOAT16_WIDTH = 256  # in narrower models, a CPU loses more on casts than products gain
 _LOST_WORKER = (
@@ -22,12 +22,7 @@ _LOST_WORKER = (
 )
 
 
-class DeviceSettings(BaseSettings):
-    precision: str = setting(
-        "float32",
-        "The format of numbers. Weights stay in float32.",
-        choices=("float32", "mixed_bfloat16", "mixed_float16"),
-    )
+class DeviceSettings(PrecisionSettings):
     jit_compile: bool | None = setting(None, "Compile with XLA. By default on GPUs and TPUs only.")
     use_tpu: bool = setting(False, "Run on a TPU.")
     tpu_name: str | None = setting(None, "The TPU's name or grpc:// address; 'local' on a TPU VM.")
@@ -57,15 +52,18 @@ class Cluster:
         compiles = self.device_type == "GPU" if compiles is None else compiles
         return Shapes(max_length, compiles or is_tpu, is_tpu, head.token_inputs)
 
-    def precision(self, settings: DeviceSettings, width: int) -> str:
-        """What a model of this hidden size computes in."""
-        if self.device_type != "CPU":
-            return settings.precision
-        if settings.precision == BFLOAT16 and width < _LEAST_BFLOAT16_WIDTH:
+    def training_dtype(self, settings: DeviceSettings, width: int) -> str:
+        """What a model of this hidden size is trained in."""
+        is_narrow = width < _LEAST_BFLOAT16_WIDTH
+        if self.device_type == "CPU" and settings.precision == BFLOAT16 and is_narrow:
             console.say(f"Computing in float32: on a CPU, bfloat16 is slower at width {width}.")
             return FLOAT32
-        warn_if_slower_on_cpu(settings.precision)
+        self.warn_if_slower(settings.precision)
         return settings.precision
+
+    def warn_if_slower(self, precision: str) -> None:
+        if self.device_type == "CPU":
+            warn_if_slower_on_cpu(precision)
 
     def own_rows(self, batch_size: int) -> slice:
         """This worker's part of a global batch."""
@@ -106,8 +104,8 @@ def connect(settings: DeviceSettings) -> Iterator[Cluster]:
     except (tf.errors.ResourceExhaustedError, MemoryError) as error:
         raise UserError(
             "Out of memory. Raise --gradient_accumulation_steps or add --recompute_activations, "
-            "which give the same updates; try --precision=mixed_bfloat16 or --jit_compile; or lower --max_seq_length, "
-            "--train_batch_size or --eval_batch_size."
+            "which give the same updates; try --precision=mixed_bfloat16 or --jit_compile; or "
+            "lower --max_seq_length, --train_batch_size or --eval_batch_size."
         ) from error
     except _LOST_WORKER as error:
         if cluster.workers == 1:

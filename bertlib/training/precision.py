@@ -1,13 +1,22 @@
-"""The formats of numbers, and which of them this processor is built for."""
+"""The formats of numbers: which engine has which, and which this processor is built for."""
 
 import functools
 import pathlib
 
 from bertlib import console
 from bertlib.cli.settings import BaseSettings, setting
+from bertlib.errors import UserError, require_extra
+from bertlib.io import input_lines
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"
 PRECISIONS = (FLOAT32, BFLOAT16, FLOAT16, INT8)
+TENSORFLOW, ONNXRUNTIME, OPENVINO = "tensorflow", "onnxruntime", "openvino"
+ENGINES = {
+    TENSORFLOW: (FLOAT32, BFLOAT16, FLOAT16),
+    ONNXRUNTIME: (FLOAT32, INT8),
+    OPENVINO: (FLOAT32, BFLOAT16, INT8),
+}
+ENGINE_KEYS = ("engine", "precision", "calibration_file")
 
 # As Linux names them, on x86 and on Arm.
 _INSTRUCTIONS = {
@@ -21,6 +30,33 @@ class PrecisionSettings(BaseSettings):
     precision: str = setting(
         FLOAT32, "The format of numbers. int8 needs another --engine.", choices=PRECISIONS
     )
+
+    @property
+    def dtype(self) -> str:
+        """What a model is built in. Another engine is given float32, and rounds it itself."""
+        return FLOAT32 if self.precision == INT8 else self.precision
+
+
+class EngineSettings(PrecisionSettings):
+    engine: str = setting(TENSORFLOW, "What runs the finished model.", choices=tuple(ENGINES))
+    calibration_file: str | None = setting(
+        None, "For int8, texts like those to come, one or 'A ||| B' a line."
+    )
+
+    def check_engine(self) -> None:
+        if self.precision not in ENGINES[self.engine]:
+            others = [name for name, own in ENGINES.items() if self.precision in own]
+            raise UserError(
+                f"--engine={self.engine} has no --precision={self.precision}. Choose the engine "
+                f"{' or '.join(others)}, or the precision {' or '.join(ENGINES[self.engine])}."
+            )
+        if self.calibration_file and self.precision != INT8:
+            raise UserError("--calibration_file serves int8 alone. Give --precision=int8 too.")
+        if self.calibration_file:
+            input_lines.require_input(self.calibration_file)
+        if self.engine != TENSORFLOW:
+            require_extra(f"--engine={self.engine}", self.engine, self.engine)
+            warn_if_slower_on_cpu(self.precision)
 
 
 @functools.cache

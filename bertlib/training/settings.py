@@ -8,6 +8,7 @@ from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
 from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
 from bertlib.training.devices import DeviceSettings
+from bertlib.training.precision import INT8, EngineSettings
 
 MOST_STEPS = 10**12
 _MOST_ROWS = 10**7
@@ -47,6 +48,11 @@ class TrainingSettings(DeviceSettings, LengthSettings):
         if not any(getattr(self, name) for name in actions):
             raise UserError(f"There is nothing to do. Give --{' or --'.join(actions)}.")
         require(self, "output_dir")
+        if self.precision == INT8 and (self.do_train or not isinstance(self, EngineSettings)):
+            raise UserError(
+                "--precision=int8 is for prediction alone. Train in another, and then predict with "
+                "--precision=int8 and an --engine that has it."
+            )
 
     def following(self, choice: ModelChoice) -> Self:
         """A model's path alone is enough to use it. The original's commands keep their defaults."""
@@ -68,7 +74,7 @@ class TrainingSettings(DeviceSettings, LengthSettings):
         return settled
 
 
-class PredictionSettings(TrainingSettings):
+class PredictionSettings(TrainingSettings, EngineSettings):
     do_predict: bool = setting(False, "Write predictions for the test data.")
     predict_batch_size: int = setting(8, "Full-length examples predicted at once.", most=_MOST_ROWS)
     early_stopping_patience: int = setting(
@@ -79,6 +85,7 @@ class PredictionSettings(TrainingSettings):
 
     def check(self) -> None:
         super().check()
+        self.check_engine()
         if self.early_stopping_patience and not self.eval_steps:
             raise UserError("--early_stopping_patience counts evaluations. Give --eval_steps too.")
 

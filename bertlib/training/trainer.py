@@ -62,9 +62,10 @@ class Trainer:
                 f"{cluster.replicas} device(s) and --gradient_accumulation_steps="
                 f"{settings.gradient_accumulation_steps}. Make it a multiple of {parts}."
             )
-        precision = cluster.precision(settings, folder.choice.config.hidden_size)
+        width = folder.choice.config.hidden_size
+        dtype = cluster.training_dtype(settings, width) if settings.do_train else settings.dtype
         with _seeded(settings.random_seed), cluster.strategy.scope():
-            untrained = self._load(model_class, arguments | {"dtype": precision})
+            untrained = self._load(model_class, arguments | {"dtype": dtype})
         if len(set(steps := cluster.from_each_worker(self.step))) > 1:
             raise UserError(
                 f"The workers found checkpoints of different steps: {steps}. "

@@ -102,7 +102,7 @@ def test_it_comes_back_from_a_folder_and_from_a_keras_file(model, tmp_path):
         assert float(loss(copy, batch)) == float(loss(model, batch))
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if MODEL_CLASSES[name].HEAD.predictors])
+@pytest.mark.parametrize("name", [name for name in HEADS if MODEL_CLASSES[name].HEAD.tasks])
 def test_a_predictor_serves_it_from_memory_as_from_disk(name, tmp_path):
     model = make(name)
     model.save_pretrained(tmp_path, TOKENIZER)

@@ -88,6 +88,6 @@ def test_the_flag_keeps_the_updates(tmp_path, monkeypatch, jit_compile):
 def test_bfloat16_where_it_is_slower(monkeypatch, capsys, device, features, width, used, said):
     monkeypatch.setattr(precision, "cpu_features", lambda: features)
     cluster = devices.Cluster(tf.distribute.get_strategy(), device)
-    assert cluster.precision(devices.DeviceSettings(precision="mixed_bfloat16"), width) == used
+    assert cluster.training_dtype(devices.DeviceSettings(precision="mixed_bfloat16"), width) == used
     output = "".join(capsys.readouterr())
     assert said in output and bool(output) == bool(said)

@@ -8,19 +8,42 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences
 from bertlib.inference import batching, text_input
-from bertlib.inference.forward import Forward
-from bertlib.inference.serving import Result, Serving, with_truncation
+from bertlib.inference.served_model import EMBED
+from bertlib.inference.serving import Result, Serving, serves, with_truncation
 from bertlib.storage.model_choice import length_limit
-from bertlib.tasks.embedding import sentence_settings, vectors
-from bertlib.tasks.embedding.sentence_settings import SentenceSettings
+from bertlib.tasks.embedding import sentence_settings
+from bertlib.tasks.embedding.sentence_settings import POOLINGS, SentenceSettings
 
 _SMALLEST_NORM = 1e-12
 
 
+def _text_vectors(bert: Any, batch: Any, mode: Any, pooling: str) -> Any:
+    from bertlib.tasks.embedding import vectors
+
+    if pooling == "pooler" and bert.origin:
+        vectors.require_pooler(bert.origin)
+    return vectors.text_vectors(bert, batch, mode, pooling, [-1])
+
+
+def _pooled(pooling: str, outputs: batching.Arrays, batch: Any) -> batching.Arrays:
+    """An export gives each token's vector, where our own graphs have pooled them already."""
+    if "vectors" in outputs:
+        return outputs
+    if pooling == "pooler":
+        if "pooled_output" not in outputs:
+            raise UserError("The export has no pooler. Choose --pooling=mean or --pooling=cls.")
+        return {"vectors": outputs["pooled_output"]}
+    tokens, is_real = outputs["sequence_output"], batch["input_mask"][:, :, None] > 0
+    if pooling == "max":
+        return {"vectors": tokens.max(axis=1, where=is_real, initial=-np.inf)}
+    return {"vectors": tokens[:, 0] if pooling == "cls" else tokens.mean(axis=1, where=is_real)}
+
+
+@serves(EMBED)
 class TextEmbedder:
-    def __init__(self, encoder: Any, serving: Serving, origin: Any) -> None:
-        self._encoder, self._serving, self._origin = encoder, serving, origin
-        self._forwards: dict[tuple[str, int], Forward] = {}
+    def __init__(self, serving: Serving) -> None:
+        self._serving, self._origin = serving, serving.model.origin
+        self._forwards: dict[tuple[str, int], batching.Model] = {}
 
     @functools.cached_property
     def _own_settings(self) -> SentenceSettings:
@@ -32,17 +55,17 @@ class TextEmbedder:
         pooling: str | None = None,
         normalize: bool | None = None,
     ) -> list[Result]:
-        if pooling not in (None, *vectors.POOLINGS):
-            raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(vectors.POOLINGS)}.")
+        if pooling not in (None, *POOLINGS):
+            raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(POOLINGS)}.")
         settings = SentenceSettings(pooling) if pooling else self._own_settings
         serving, length = self._serving, self._serving.length()
         if settings.max_length:
-            length = length_limit(serving.config, serving.given_length, settings.max_length)
+            length = length_limit(
+                serving.model.description, serving.given_length, settings.max_length
+            )
         if (key := (settings.pooling, length)) not in self._forwards:
-            if pooling == "pooler" and self._origin:
-                vectors.require_pooler(self._origin)
-            function = functools.partial(vectors.text_vectors, self._encoder, key[0], [-1])
-            self._forwards[key] = serving.forward(function, length)
+            forward = serving.forward(_text_vectors, length, pooling=key[0])
+            self._forwards[key] = batching.Finished(forward, functools.partial(_pooled, key[0]))
         pairs = map(settings.prepare, text_input.as_pairs(texts))
         if not len(rows := Sequences.from_texts(pairs, serving.tokenizer, length)):
             return []

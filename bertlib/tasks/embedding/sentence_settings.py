@@ -11,6 +11,8 @@ from bertlib.io import files, text_files
 from bertlib.storage import hub
 from bertlib.storage.model_finder import FoundModel
 
+POOLINGS = ["cls", "mean", "max", "pooler"]
+
 _FILES = ["modules.json", "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _REMEDY = "Give --pooling to set the model's own settings aside."

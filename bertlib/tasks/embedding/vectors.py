@@ -11,10 +11,8 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import Tensors
 from bertlib.storage.model_finder import FoundModel
 
-POOLINGS = ["cls", "mean", "max", "pooler"]
 
-
-def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) -> Tensors:
+def token_vectors(bert: Any, batch: Tensors, mode: Mode, layers: Sequence[int]) -> Tensors:
     """[B, L, layers * H]: these layers' outputs side by side. They mean nothing at padding."""
     embedded, layout = bert.embed(batch, mode)
     outputs = bert.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
@@ -23,14 +21,14 @@ def token_vectors(bert: Any, layers: Sequence[int], batch: Tensors, mode: Mode) 
 
 
 def text_vectors(
-    bert: Any, pooling: str, layers: Sequence[int], batch: Tensors, mode: Mode
+    bert: Any, batch: Tensors, mode: Mode, pooling: str, layers: Sequence[int]
 ) -> Tensors:
     """[B, layers * H]. The mean and the maximum take in [CLS] and [SEP], but no padding."""
-    return {"vectors": tf.cast(_pooled(bert, pooling, layers, batch, mode), tf.float32)}
+    return {"vectors": tf.cast(_pooled(bert, batch, mode, pooling, layers), tf.float32)}
 
 
 def _pooled(
-    bert: Any, pooling: str, layers: Sequence[int], batch: Tensors, mode: Mode
+    bert: Any, batch: Tensors, mode: Mode, pooling: str, layers: Sequence[int]
 ) -> tf.Tensor:
     if pooling == "pooler":
         return bert.pool(batch, mode)
@@ -38,7 +36,7 @@ def _pooled(
         raise UserError("In a causal model the first token sees no text. Choose --pooling=mean.")
     if pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
         return bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
-    tokens = token_vectors(bert, layers, batch, mode)["vectors"]
+    tokens = token_vectors(bert, batch, mode, layers)["vectors"]
     if pooling == "cls":
         return tokens[:, 0]
     is_real = batch["input_mask"][:, :, None] > 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.inference.forward import require_finite
+from bertlib.inference.batching import require_finite
 from bertlib.inference.search import Step
 from bertlib.nn.layout import PaddedLayout
 from bertlib.nn.mode import Mode
@@ -26,14 +26,14 @@ class DecoderSteps:
         by_head = tf.TensorSpec(
             (None, heads, None, config.hidden_size // heads), model.compute_dtype
         )
-        cache = {
+        self.cache_specs = {
             attention.scope: (by_head, by_head)
             for layer in model.decoder
             for attention in (layer.attention, layer.cross_attention)
         }
-        self._from_start = tf.function(self._whole_pass, [_IDS] * 3, autograph=False)
-        self._from_cache = tf.function(
-            self._last_token, [_IDS, _IDS, cache, _PARENTS], autograph=False
+        self.from_start = tf.function(self.whole_pass, [_IDS] * 3, autograph=False)
+        self.from_cache = tf.function(
+            self.last_token, [_IDS, _IDS, self.cache_specs, _PARENTS], autograph=False
         )
 
     def uncached(self, sources: Sequence[Sequence[int]]) -> Step:
@@ -42,7 +42,7 @@ class DecoderSteps:
         def step(parents: np.ndarray, written: np.ndarray) -> np.ndarray:
             nonlocal ids, mask
             ids, mask = ids[parents], mask[parents]
-            return self._allowed(self._from_start(ids, mask, self._with_start(written))[0])
+            return self._allowed(self.from_start(ids, mask, self._with_start(written))[0])
 
         return step
 
@@ -54,14 +54,14 @@ class DecoderSteps:
             nonlocal mask, cache
             mask, targets = mask[parents], self._with_start(written)
             if cache:
-                scores, cache = self._from_cache(mask, targets, cache, parents.astype(np.int32))
+                scores, cache = self.from_cache(mask, targets, cache, parents.astype(np.int32))
             else:
-                scores, cache = self._from_start(ids[parents], mask, targets)
+                scores, cache = self.from_start(ids[parents], mask, targets)
             return self._allowed(scores)
 
         return step
 
-    def _whole_pass(
+    def whole_pass(
         self, ids: tf.Tensor, mask: tf.Tensor, targets: tf.Tensor
     ) -> tuple[tf.Tensor, Cache]:
         source, source_layout = self._model.encode({"input_ids": ids, "input_mask": mask}, Mode())
@@ -71,7 +71,7 @@ class DecoderSteps:
         )
         return self._log_probabilities(layout.to_rows(tokens)[:, -1]), cache
 
-    def _last_token(
+    def last_token(
         self, mask: tf.Tensor, targets: tf.Tensor, cache: Cache, parents: tf.Tensor
     ) -> tuple[tf.Tensor, Cache]:
         cache = tf.nest.map_structure(lambda by_row: tf.gather(by_row, parents), cache)
@@ -84,8 +84,8 @@ class DecoderSteps:
         return tf.nn.log_softmax(self._model.embedding.logits(tokens))
 
     def _allowed(self, log_probabilities: tf.Tensor) -> np.ndarray:
-        values = log_probabilities.numpy()
-        require_finite([values])
+        values = np.array(log_probabilities)
+        require_finite({"scores": values})
         values[:, self._banned] = -np.inf
         return values
 

@@ -1,17 +1,14 @@
 """Continuing raw text with a causal language model."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences
-from bertlib.frameworks import tf
 from bertlib.inference import batching, search, text_input
-from bertlib.inference.serving import Result, Serving, require_positive
-from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Tensors
+from bertlib.inference.serving import Result, Serving, require_positive, serves
+from bertlib.tasks.pretraining.predicting import word_scorer
 from bertlib.tokenizer.interface import Row
 
 MAX_NEW_TOKENS = 10_000
@@ -19,12 +16,13 @@ MAX_NEW_TOKENS = 10_000
 _TEXTS_AT_ONCE = 64  # each takes a score for the whole vocabulary
 
 
+@serves("generate")
 class TextGenerator:
-    def __init__(self, model: Any, serving: Serving) -> None:
-        self._model, self._tokenizer, self._room = model, serving.tokenizer, serving.length() - 1
-        self._forward = serving.forward(self._next_token, self._room + 1)
+    def __init__(self, serving: Serving) -> None:
+        self._tokenizer, self._room = serving.tokenizer, serving.length() - 1
+        self._forward = word_scorer(serving, self._room + 1)
         self._start_id, self._end_id = map(self._tokenizer.special_id, ("cls", "sep"))
-        self._banned = self._tokenizer.unwritten_ids(model.config.vocab_size)
+        self._banned = self._tokenizer.unwritten_ids(serving.model.description.vocab_size)
 
     def __call__(
         self, texts: text_input.Texts, max_new_tokens: int, temperature: float, random_seed: int
@@ -53,7 +51,9 @@ class TextGenerator:
             unfinished = [unfinished[parent] for parent in parents]
             texts = map(list.__add__, unfinished, written.tolist())
             rows = Sequences(map(self._row, texts), self._room + 1)
-            log_probabilities = batching.outputs_in_order(self._forward, rows)["scores"]
+            last = rows.lengths[:, None].astype(np.int32) - 1
+            outputs = batching.outputs_in_order(self._forward, rows, positions=last)
+            log_probabilities = outputs["log_probabilities"][:, 0]
             log_probabilities[:, self._banned] = -np.inf
             if not written.size:  # records often end with a sentence, but more text was asked for
                 log_probabilities[:, self._end_id] = -np.inf
@@ -73,12 +73,6 @@ class TextGenerator:
         """Of a text that is too long, the model sees the end."""
         ids = [self._start_id, *ids[-self._room :]]
         return Row(ids, len(ids))
-
-    def _next_token(self, batch: Tensors, mode: Mode) -> Tensors:
-        bert = self._model.bert
-        last = bert.encode(batch, mode, bert.summary_position(batch))[:, 0]
-        table = tf.convert_to_tensor(bert.get_embedding_table())
-        return {"scores": tf.nn.log_softmax(self._model.masked_lm(last, table))}
 
     def _result(self, text: str, prompt: list[int], written: list[int]) -> Result:
         continuation = self._tokenizer.decode(written, after=prompt)

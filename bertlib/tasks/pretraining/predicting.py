@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib.features.sequences import Sequences
-from bertlib.frameworks import tf
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive
-from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Tensors
+from bertlib.inference.serving import Result, Serving, require_positive, serves
 from bertlib.tokenizer.interface import Row
 
-_SLOTS = 16  # masks that one row asks about. A fixed number lets one trace serve every text.
-_MASKS_AT_ONCE = 256  # each takes a score for the whole vocabulary
+_SLOTS = 16  # masks that one row asks about, at most
+_MASKS_AT_ONCE = 128  # each takes a score for the whole vocabulary
 
 
 class _Question(NamedTuple):
@@ -24,16 +21,40 @@ class _Question(NamedTuple):
     positions: list[int]
 
 
+def _word_logits(model: Any, batch: Any, mode: Any) -> Any:
+    from bertlib.frameworks import tf
+
+    layout = mode.layout(tf.ones_like(batch["positions"]))
+    vectors = layout.from_rows(model.bert.encode(batch, mode, batch["positions"]))
+    table = tf.convert_to_tensor(model.bert.get_embedding_table())
+    return {"logits": layout.to_rows(model.masked_lm(vectors, table))}
+
+
+def word_scorer(serving: Serving, length: int) -> batching.Model:
+    """For `positions` [B, P], it gives `log_probabilities` [B, P, words]."""
+
+    def finish(outputs: batching.Arrays, batch: Any) -> batching.Arrays:
+        if (logits := outputs.get("logits")) is None:  # an export scores every position
+            everywhere = outputs.get("masked_lm_logits", outputs.get("next_token_logits"))
+            logits = np.take_along_axis(
+                np.asarray(everywhere), batch["positions"][:, :, None], axis=1
+            )
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        return {"log_probabilities": shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))}
+
+    return batching.Finished(serving.forward(_word_logits, length), finish)
+
+
+@serves("fill_mask")
 class MaskFiller:
-    def __init__(self, model: Any, serving: Serving) -> None:
-        self._model, self._length = model, serving.length()
+    def __init__(self, serving: Serving) -> None:
+        self._length = serving.length()
         self._tokenizer = tokenizer = serving.tokenizer
         self._mask, self._mask_id = tokenizer.special.mask, tokenizer.special_id("mask")
-        self._forward = serving.forward(self._vectors, self._length)
+        self._forward = word_scorer(serving, self._length)
         # A table may have rows to which no token belongs.
-        self._is_token = np.isin(np.arange(model.config.vocab_size), list(tokenizer.inv_vocab))
-        signature = [tf.TensorSpec((None, model.config.hidden_size)), tf.TensorSpec((), tf.int32)]
-        self._best = tf.function(self._likeliest, signature, autograph=False)
+        ids = np.array(sorted(tokenizer.inv_vocab))
+        self._ids = ids[ids < serving.model.description.vocab_size]
 
     def __call__(self, texts: text_input.Texts, top_k: int) -> list[Result]:
         require_positive(top_k=top_k)
@@ -75,27 +96,22 @@ class MaskFiller:
         return questions
 
     def _candidates(self, questions: list[_Question], top_k: int) -> list[list[Result]]:
-        if not questions:
-            return []
-        slots = np.zeros((len(questions), _SLOTS), np.int32)
-        for own, question in zip(slots, questions, strict=True):
-            own[: len(question.positions)] = question.positions
-        rows = Sequences((question.row for question in questions), self._length)
-        vectors = batching.outputs_in_order(self._forward, rows, slots=slots)["vectors"][slots > 0]
-        top_k = min(top_k, self._is_token.sum())
-        candidates = []
-        for start in range(0, len(vectors), _MASKS_AT_ONCE):
-            best = self._best(vectors[start : start + _MASKS_AT_ONCE], np.int32(top_k))
-            for probabilities, ids in zip(*(part.numpy().tolist() for part in best), strict=True):
-                both = zip(self._tokenizer.readable(ids), probabilities, strict=True)
-                candidates.append([{"token": token, "probability": p} for token, p in both])
-        return candidates
+        """For each mask in turn. Rows with equally many masks run together."""
+        found: dict[int, list[list[Result]]] = {}
+        for count in {len(question.positions) for question in questions}:
+            alike = [n for n, question in enumerate(questions) if len(question.positions) == count]
+            for start in range(0, len(alike), size := _MASKS_AT_ONCE // count):
+                numbers = alike[start : start + size]
+                rows = Sequences((questions[n].row for n in numbers), self._length)
+                positions = np.array([questions[n].positions for n in numbers], np.int32)
+                outputs = batching.outputs_in_order(self._forward, rows, positions=positions)
+                for number, masks in zip(numbers, outputs["log_probabilities"], strict=True):
+                    found[number] = [self._likeliest(scores[self._ids], top_k) for scores in masks]
+        return [candidates for number in sorted(found) for candidates in found[number]]
 
-    def _vectors(self, batch: Tensors, mode: Mode) -> Tensors:
-        vectors = self._model.bert.encode(batch, mode, batch["slots"], batch["slots"] > 0)
-        return {"vectors": tf.cast(vectors, tf.float32)}
-
-    def _likeliest(self, vectors: tf.Tensor, top_k: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        table = tf.convert_to_tensor(self._model.bert.get_embedding_table())
-        probabilities = tf.nn.softmax(self._model.masked_lm(vectors, table))
-        return tf.math.top_k(tf.where(self._is_token, probabilities, -1.0), top_k)
+    def _likeliest(self, scores: np.ndarray, top_k: int) -> list[Result]:
+        best = np.sort(np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k])
+        best = best[np.argsort(-scores[best], kind="stable")]
+        tokens = self._tokenizer.readable(self._ids[best].tolist())
+        both = zip(tokens, np.exp(scores[best]).tolist(), strict=True)
+        return [{"token": token, "probability": probability} for token, probability in both]

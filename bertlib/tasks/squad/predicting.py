@@ -6,7 +6,7 @@ from typing import Any
 from bertlib.errors import UserError
 from bertlib.features.sequences import Pair
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving, require_positive
+from bertlib.inference.serving import Serving, require_positive, row_outputs, serves
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
@@ -16,18 +16,19 @@ USUAL_LENGTH = 384
 _MOST_CHARACTERS = 500_000  # of contexts at once, where a shared one counts for each question
 
 
+@serves("answer")
 class TextAnswerer:
-    def __init__(self, model: Any, serving: Serving) -> None:
-        self._tokenizer, trained_with = serving.tokenizer, serving.metadata.trained_with
+    def __init__(self, serving: Serving) -> None:
+        self._tokenizer, trained_with = serving.tokenizer, serving.model.metadata.trained_with
         self._max_length = length = serving.length(USUAL_LENGTH)
-        self._forward = serving.forward(model.row_outputs, length)
+        self._forward = serving.forward(row_outputs, length)
         self._stride = trained_with("doc_stride", min(128, length // 3))
         # However short the sequence, a third of it is left for the context.
         most = (length - self._tokenizer.special_count(is_pair=True)) * 2 // 3
         self._query_length = min(trained_with("max_query_length", 64), most)
         self._n_best_size = trained_with("n_best_size", 20)
         threshold = trained_with("null_score_diff_threshold", 0.0)
-        self._threshold = threshold if model.version_2_with_negative else None
+        self._threshold = threshold if serving.head["version_2_with_negative"] else None
 
     def __call__(
         self,

@@ -7,15 +7,20 @@ import numpy as np
 
 from bertlib.evaluation import entities
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving
+from bertlib.inference.serving import Serving, row_outputs, serves
 from bertlib.tasks.tagging import spans, word_windows
 
 
+@serves("tag")
 class TextTagger:
-    def __init__(self, model: Any, serving: Serving) -> None:
+    def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._max_length = serving.tokenizer, serving.length()
-        self._forward = serving.forward(model.row_outputs, self._max_length)
-        self._labels = model.labels or [str(index) for index in range(model.num_labels)]
+        self._forward = serving.forward(row_outputs, self._max_length)
+        self._labels = serving.head["labels"]
+        if not self._labels:  # only its outputs tell how many there are
+            probe = word_windows.WordWindows([["a"]], self._tokenizer, self._max_length).sequences
+            count = self._forward(probe.batch([0], int(probe.lengths[0])))["logits"].shape[-1]
+            self._labels = [str(index) for index in range(count)]
         self._scheme = entities.Scheme(self._labels)
 
     def __call__(self, texts: text_input.Texts) -> list[dict[str, Any]]:

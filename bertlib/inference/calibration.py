@@ -1,0 +1,57 @@
+"""The texts that set int8's scales, and how far int8 then agrees with float32."""
+
+import collections
+import itertools
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.features.sequences import PAIR_MARK, Sequences, split_pair
+from bertlib.inference.batching import require_finite
+from bertlib.inference.engines import Arrays, Run
+from bertlib.io import text_files
+from bertlib.tokenizer.interface import Tokenizer
+
+MOST_TEXTS = 256
+MOST_TOKENS = 256
+
+_DOUBTFUL_CHANGE = 0.25  # as a share of the outputs' size
+
+
+def batches(settings: Any, tokenizer: Tokenizer, length: int, segment_count: int) -> list[Arrays]:
+    """One for each text, since padding would count as tokens. Our own texts come first."""
+    texts = pathlib.Path(__file__).with_suffix(".txt").read_text("utf-8").splitlines()
+    texts.append(" ".join(texts[10:]).replace(PAIR_MARK, " "))
+    # Words of the model's own, whatever its language.
+    words = np.random.RandomState(0).choice(sorted(tokenizer.inv_vocab), (4, 24)).tolist()
+    texts += ["", *map(tokenizer.decode, words)]
+    if path := settings.calibration_file:
+        lines = text_files.read_lines(path, encoding=getattr(settings, "encoding", None))
+        theirs = list(itertools.islice(filter(None, map(str.strip, lines)), MOST_TEXTS))
+        if not theirs:
+            raise UserError(f"--calibration_file: {path} holds no text. Give a text a line.")
+        texts += theirs
+    rows = Sequences.from_texts(map(split_pair, texts), tokenizer, min(length, MOST_TOKENS))
+    singles = (rows.batch([row], int(width)) for row, width in enumerate(rows.lengths))
+    return [one | {"segment_ids": one["segment_ids"] * (segment_count > 1)} for one in singles]
+
+
+def agreement(exact: Run, rounded: Run, samples: Sequence[Arrays]) -> str:
+    """In words. It warns of a poor one."""
+    sizes: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+    same: list[bool] = []
+    for batch in samples:
+        own, other = exact(batch), require_finite(rounded(batch))
+        for name in own.keys() - {"loss"}:
+            sizes[name] += np.square(own[name] - other[name]).sum(), np.square(own[name]).sum()
+            if name in ("scores", "probabilities") and own[name].shape[-1] > 1:
+                same += (own[name].argmax(-1) == other[name].argmax(-1)).ravel().tolist()
+    change = max(np.sqrt(moved / (size or 1)) for moved, size in sizes.values())
+    if change > _DOUBTFUL_CHANGE:
+        console.warn("int8 changes this model's outputs greatly. Score it on your own data.")
+    labels = f", and agrees with float32 on {np.mean(same):.1%} of the labels" if same else ""
+    return f"On {len(samples)} calibration texts, int8 moves the outputs by {change:.1%}{labels}"

@@ -1,0 +1,111 @@
+"""Turns a function of a model into an ONNX graph."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tf2onnx
+from onnx import GraphProto, ModelProto, helper, numpy_helper, save_model
+
+from bertlib.frameworks import keras, tf
+from bertlib.inference.engines import Arrays
+from bertlib.nn import fusion
+from bertlib.nn.mode import Mode
+from bertlib.nn.pretrained import Tensors
+
+OPSET = 17
+
+
+def of_function(
+    model: Any, function: Callable, options: dict[str, Any], sample: Arrays
+) -> ModelProto:
+    """Of `function(model, batch, mode, **options)`, for inputs of any size."""
+    specs = {name: tf.TensorSpec([None] * x.ndim, x.dtype) for name, x in sample.items()}
+    return convert(model, lambda batch: function(model, batch, Mode(), **options), specs)
+
+
+def save(converted: ModelProto, path: str) -> None:
+    """With the weights in a file of their own, which engines map into memory."""
+    save_model(converted, path, save_as_external_data=True, location="weights")
+
+
+def convert(
+    model: Any, function: Callable[[Tensors], Tensors], specs: Mapping[str, tf.TensorSpec]
+) -> ModelProto:
+    """The graph has the inputs of `specs`, and of the model's weights those that it uses."""
+    # tf2onnx copies a graph's constants so often that BERT-Base can exhaust the memory. So the
+    # weights pass through it as inputs, and get their values afterwards.
+    weights = model.named_weights()
+    signature = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
+    signature += [tf.TensorSpec(weight.shape, name=name) for name, weight in weights.items()]
+
+    def outputs(*tensors: tf.Tensor) -> Tensors:
+        with keras.StatelessScope(list(zip(weights.values(), tensors[len(specs) :], strict=True))):
+            return function(dict(zip(specs, tensors, strict=False)))
+
+    with _converting(model):
+        converted, _ = tf2onnx.convert.from_function(
+            tf.function(outputs, autograph=False),
+            signature,
+            opset=OPSET,
+            custom_op_handlers={"PyFuncStateless": (_as_named_op, []), "MatMul": (_as_gemm, [])},
+        )
+    del converted.graph.input[len(specs) :]
+    _add_weights(converted.graph, {name: weight.numpy() for name, weight in weights.items()})
+    return converted
+
+
+def _as_named_op(_graph: Any, node: Any, *_: Any) -> None:
+    _retype(node, *json.loads(node.get_attr_value("token")))
+
+
+def _as_gemm(_graph: Any, node: Any, *_: Any) -> None:
+    flags = {f"trans{x.upper()}": node.get_attr_value(f"transpose_{x}", 0) for x in "ab"}
+    _retype(node, "Gemm", flags)
+
+
+def _retype(node: Any, op_type: str, attributes: dict[str, Any]) -> None:
+    node.attr.clear()
+    node.type = op_type
+    for name, value in attributes.items():
+        node.set_attr(name, value)
+
+
+def _add_weights(graph: GraphProto, arrays: dict[str, np.ndarray]) -> None:
+    """A dense layer becomes one Gemm, with its matrix as [outputs, inputs], as engines want it."""
+    readers: dict[str, list[Any]] = {}
+    for node in graph.node:
+        for name in node.input:
+            readers.setdefault(name, []).append(node)
+    for node in [node for node in graph.node if node.op_type == "Gemm" and node.input[1] in arrays]:
+        if not helper.get_node_attr_value(node, "transB"):
+            arrays[f"{node.input[1]}.T"] = arrays[node.input[1]].T
+            node.input[1] += ".T"
+            next(each for each in node.attribute if each.name == "transB").i = 1
+        match readers.get(node.output[0]):
+            case [adder] if adder.op_type == "Add" and adder.input[1] in arrays:
+                node.input.append(adder.input[1])
+                node.output[0] = adder.output[0]
+                graph.node.remove(adder)
+    used = {name for node in graph.node for name in node.input}
+    graph.initializer.extend(numpy_helper.from_array(arrays[n], n) for n in arrays if n in used)
+
+
+@contextlib.contextmanager
+def _converting(model: Any) -> Iterator[None]:
+    """The graph is in float32, whatever the model was trained in."""
+    policies = [(layer, layer.dtype_policy) for layer in model._flatten_layers()]
+    before, token = logging.root.manager.disable, fusion.is_converting.set(True)
+    logging.disable(logging.WARNING)  # the converter's advice does not apply here
+    try:
+        for layer, _ in policies:
+            layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, policy in policies:
+            layer.dtype_policy = policy
+        logging.disable(before)
+        fusion.is_converting.reset(token)
