@@ -21,7 +21,15 @@ from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import ModelSettings
 from bertlib.tokenizer import stored, vocabulary
 
-__all__ = ["MODEL_SIZES", "Settings", "define_flags", "main", "named_config", "run"]
+__all__ = [
+    "MODEL_SIZES",
+    "Settings",
+    "define_flags",
+    "learn_vocabulary",
+    "main",
+    "named_config",
+    "run",
+]
 
 # The layers and hidden size of Google's releases.
 MODEL_SIZES = {
@@ -72,7 +80,7 @@ def named_config(
     ).to_dict()
 
 
-def _learn_vocabulary(settings: Settings, folder: str) -> None:
+def learn_vocabulary(settings: Settings, folder: str) -> None:
     inputs = files.expand_globs(require(settings, "input_file")[0], "input_file")
     vocab_path = os.path.join(folder, model_folder.VOCAB_NAME)
     if not files.exists(vocab_path):
@@ -202,7 +210,7 @@ def _run(settings: Settings) -> None:
     if settings.init_checkpoint:
         _extend_model(settings, settings.init_checkpoint, folder)
     else:
-        _learn_vocabulary(settings, folder)
+        learn_vocabulary(settings, folder)
 
 
 def define_flags(flags: command.Flags) -> None:

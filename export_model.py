@@ -44,6 +44,7 @@ for _script in run_inference.HEAD_SCRIPTS:
 MODEL_CLASSES = {name: cls for name, cls in pretrained.MODEL_CLASSES.items() if cls.HEAD.outputs}
 
 _TIED_COPY = "cls/predictions/decoder/kernel"  # of the word embeddings, in some Hugging Face files
+_ELECTRAS_TRAINING = ("generator/", "generator_predictions/", "discriminator_predictions/")
 
 
 class Settings(FinishedModelSettings):
@@ -108,6 +109,7 @@ def _other_heads(stored: weights.Weights, loaded: dict[str, Any]) -> dict[str, n
     """The variables of the model's further heads. Refuses to drop an unknown layer unasked."""
     rest = [name for name in stored.model_names() if name not in (*loaded, _TIED_COPY)]
     rest = [name for name in rest if name.rpartition("/")[0] not in stored.shapes]  # no moments
+    rest = [name for name in rest if not name.startswith(_ELECTRAS_TRAINING)]
     heads = (cls.HEAD for cls in pretrained.MODEL_CLASSES.values() if cls.is_in(stored))
     starts = (NEXT_SENTENCE, *(start for head in heads for start in head.weights))
     known = [name for name in rest if name.startswith(starts)]

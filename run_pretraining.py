@@ -1,5 +1,7 @@
-"""Pre-trains BERT on the records of create_pretraining_data.py, and evaluates it.
+"""Pre-trains a model on raw text or on the records of create_pretraining_data.py.
 
+python run_pretraining.py --recipe=fast --input_text=corpus.txt --output_dir=new --do_train \\
+    --train_minutes=10
 python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \\
     --init_checkpoint=google/bert_uncased_L-2_H-128_A-2 --do_train --do_eval \\
     --num_train_steps=300 --num_warmup_steps=30
@@ -14,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
+import build_vocab
 import modeling
 import optimization
 import tokenization
 from bertlib import console
 from bertlib.cli import command
-from bertlib.cli.settings import require, setting
-from bertlib.corpus.masking import Masker, restored_ids
+from bertlib.cli.settings import setting
+from bertlib.corpus.masking import restored_ids
 from bertlib.errors import UserError
 from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
@@ -34,23 +37,25 @@ from bertlib.nn.layout import Layout
 from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage import checkpoints
 from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
-from bertlib.tasks.pretraining import record_batches
+from bertlib.tasks.pretraining import electra, kept_files, recipes, record_rows
+from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
+from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import devices, record_order
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.python_data import Files, data_settings
-from bertlib.training.settings import TrainingSettings, steps_setting
+from bertlib.training.settings import steps_setting
 from bertlib.training.trainer import Batches, Trainer, Validation
 
 __all__ = [
-    "BertPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings", "define_flags", "evaluate",
-    "gather_indexes", "get_masked_lm_output", "get_next_sentence_output", "input_fn_builder",
-    "main", "pretrain", "pretraining_dataset", "run",
+    "BertPretrainer", "ElectraPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings", "define_flags",
+    "evaluate", "gather_indexes", "get_masked_lm_output", "get_next_sentence_output",
+    "input_fn_builder", "main", "pretrain", "pretraining_dataset", "run",
 ]  # fmt: skip
 
-OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm"]
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
 
 
@@ -109,8 +114,10 @@ class BertPretrainer(TaskModel):
         super().__init__(**kwargs)
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
-        self.objective = objective = _usable(objective, self.config)
-        _check_objective(objective, self.config)
+        if objective == "mlm_nsp" and not _has_next_sentence(self.config):
+            objective = "mlm"
+        self.objective = objective
+        _check_objective(objective, self.config, [name for name in OBJECTIVES if name != "electra"])
         self.masked_lm = MaskedLmHead(self.config)
         self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
         self.next_sentence: Any = None
@@ -191,6 +198,10 @@ class BertPretrainer(TaskModel):
         return super().total_loss(sums, {**weights, self._word_term: word_weight})
 
     @property
+    def word_bias(self) -> keras.Variable:
+        return self.masked_lm.output_bias
+
+    @property
     def inference_task(self) -> str:
         return "generate" if self.objective == "causal_lm" else "fill_mask"
 
@@ -208,17 +219,23 @@ class BertPretrainer(TaskModel):
         return {"objective": "causal_lm"} | given if is_causal_lm else given
 
 
+class ElectraPretrainer(electra.ReplacedTokenDetection):
+    """The encoder as a discriminator, beside a generator with a `fraction` of its width."""
+
+    def __init__(self, config: Any, fraction: float = 0.25, **kwargs: Any) -> None:
+        bert = modeling.as_encoder(config)
+        small = modeling.BertConfig.from_dict(electra.generator_config(bert.config, fraction))
+        stack = modeling.TransformerModel(small, "generator")
+        super().__init__(bert, small, stack, MaskedLmHead(small, "generator_predictions"), **kwargs)
+
+
 def _has_next_sentence(config: modeling.BertConfig) -> bool:
     return NEXT_SENTENCE.rstrip("/") in config.family.heads["pretraining"].names
 
 
-def _usable(objective: str, config: modeling.BertConfig) -> str:
-    return "mlm" if objective == "mlm_nsp" and not _has_next_sentence(config) else objective
-
-
-def _check_objective(objective: str, config: modeling.BertConfig) -> None:
-    if objective not in OBJECTIVES:
-        raise UserError(f"The objective {objective!r} is not one of {', '.join(OBJECTIVES)}.")
+def _check_objective(objective: str, config: modeling.BertConfig, known: list = OBJECTIVES) -> None:
+    if objective not in known:
+        raise UserError(f"The objective {objective!r} is not one of {', '.join(known)}.")
     if objective == "causal_lm" and not config.is_decoder:
         raise UserError(
             "The objective causal_lm needs causal attention: without it, the model would see the "
@@ -229,11 +246,13 @@ def _check_objective(objective: str, config: modeling.BertConfig) -> None:
 def _as_next_token_task(batch: Tensors) -> Tensors:
     """The records' text without masks, where each token is to give the one after it."""
     ids, shift = restored_ids(batch), [[0, 0], [0, 1]]
+    starts = batch.get("document_starts", ops.zeros_like(ids))
+    has_next = (batch["input_mask"][:, 1:] > 0) & ops.equal(starts[:, 1:], starts[:, :-1])
     return dict(batch) | {
         "input_ids": ids,
         "masked_lm_positions": Layout(ids).row_positions(),
         "masked_lm_ids": tf.pad(ids[:, 1:], shift),
-        "masked_lm_weights": ops.cast(tf.pad(batch["input_mask"][:, 1:], shift), "float32"),
+        "masked_lm_weights": tf.pad(ops.cast(has_next, "float32"), shift),
     }
 
 
@@ -245,13 +264,11 @@ def pretraining_dataset(
     input_files: record_features.Paths, max_seq_length: int = 128, max_predictions_per_seq: int = 20
 ) -> tf.data.Dataset:
     """The records in plain or gzip files (a list, or globs), in order and not yet batched."""
-    features = record_batches.features(max_seq_length, max_predictions_per_seq)
+    features = record_rows.features(max_seq_length, max_predictions_per_seq)
     return record_features.dataset(input_files, features)
 
 
-def evaluate(
-    model: BertPretrainer, forward: Callable, batches: Iterable[Tensors]
-) -> dict[str, float]:
+def evaluate(model: TaskModel, forward: Callable, batches: Iterable[Tensors]) -> dict[str, float]:
     """The figures for eval_results.txt. `forward` gives a batch's `row_outputs`, as arrays."""
     sums, weights, losses = [], [], []
     for batch in batches:
@@ -259,6 +276,7 @@ def evaluate(
         weights.append(model.loss_weights(batch))
         loss_sums = {term: sums[-1][f"{term}_loss"] for term in weights[-1]}
         losses.append(model.total_loss(loss_sums, weights[-1]))
+        sums[-1] |= loss_sums
     results = {"loss": float(np.mean(losses))}
     for term in weights[0]:
         weight = sum(float(batch[term]) for batch in weights) or 1.0
@@ -266,50 +284,104 @@ def evaluate(
             results[name] = sum(float(batch[name]) for batch in sums) / weight
     if "causal_lm_loss" in results:
         results["perplexity"] = float(np.exp(results["causal_lm_loss"]))
-    return results
+    tallies = {name: sum(float(batch[name]) for batch in sums) for name in model.TALLIES}
+    return results | model.figures(tallies)
 
 
-class Settings(TrainingSettings):
+class Settings(DataSettings):
     """The script's flags, and the keywords of `pretrain`."""
 
-    input_file: str | None = setting(None, "TFRecords, plain or gzip: globs with commas between.")
-    eval_file: str | None = setting(None, "Held-out TFRecords. By default, --input_file.")
-    max_predictions_per_seq: int = setting(
-        20, "The records' number of masked positions.", follows_model=True
-    )
-    num_train_steps: int = steps_setting(100000, "The step at which training ends.")
-    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
-    max_eval_steps: int = steps_setting(100, "Batches in one evaluation.")
-    objective: str = setting(
-        "mlm_nsp",
-        "mlm leaves out the next sentence loss; causal_lm predicts each next token.",
-        choices=OBJECTIVES,
+    recipe: str = setting(
+        "bert",
+        "fast changes the model and other flags' defaults, to suit a small machine.",
+        choices=recipes.RECIPES,
         follows_model=True,
     )
-    dynamic_masking: bool = setting(False, "Mask afresh on each pass over the records.")
-    do_whole_word_mask: bool = setting(False, "With --dynamic_masking, mask whole words.")
-    masked_lm_prob: float = setting(0.15, "With --dynamic_masking, the share to mask.", most=1)
+    model_size: str | None = setting(
+        None, "In place of a config.", choices=list(build_vocab.MODEL_SIZES), ignores_case=True
+    )
+    vocab_size: int = setting(
+        8000, "Tokens to learn from --input_text, if none are given.", least=10
+    )
+    num_train_steps: int = steps_setting(100000, "The step at which training ends.")
+    train_minutes: float | None = setting(
+        None, "Sets --num_train_steps, by timing a few.", least=0.001, most=10**6
+    )
+    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
+    warmup_proportion: float | None = setting(
+        None, "Sets --num_warmup_steps, as a share. With --train_minutes, 0.1.", most=1
+    )
+    decay_proportion: float = setting(1.0, "The last share of steps, where the rate falls.", most=1)
+    weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
+    frequency_bias: bool = setting(False, "Start a new model at the words' log frequencies.")
+    generator_fraction: float = setting(
+        0.25, "With electra, the generator's share of the width.", most=1, follows_model=True
+    )
 
     def check(self) -> None:
         super().check()
-        if self.do_train or not self.eval_file:
-            require(self, "input_file")
-        if self.do_train and self.eval_steps and not self.eval_file:
-            raise UserError("--eval_steps follows the loss on held-out records. Give --eval_file.")
-        for name in ("do_whole_word_mask", "masked_lm_prob"):
-            if name in self.given and not self.dynamic_masking:
-                console.warn(f"--{name} has no effect without --dynamic_masking.")
+        for first, second in (
+            ("model_size", "init_checkpoint"),
+            ("model_size", "bert_config_file"),
+            ("vocab_size", "init_checkpoint"),
+            ("vocab_size", "vocab_file"),
+            ("train_minutes", "num_train_steps"),
+            ("warmup_proportion", "num_warmup_steps"),
+        ):
+            if {first, second} <= self.given:
+                raise UserError(f"Give --{first} or --{second}, but not both.")
 
 
-def _masker(settings: Settings, choice: ModelChoice) -> Masker | None:
-    if not settings.dynamic_masking:
+def _with_vocabulary(settings: Settings, folder: OutputFolder) -> Settings:
+    """A new model without one takes the output folder's, or else learns one from its text."""
+    if settings.vocab_file or settings.init_checkpoint or not settings.input_text:
+        return settings
+    if not (path := tokenizer_files.find(folder.name)) and settings.do_train:
+        own = {key: getattr(settings, key) for key in ("vocab_size", "do_lower_case", "encoding")}
+        if settings.bert_config_file and "vocab_size" not in settings.given:
+            own["vocab_size"] = modeling.BertConfig.from_json_file(
+                settings.bert_config_file
+            ).vocab_size
+
+        def learn(path: str) -> None:
+            console.say("Learning a vocabulary, which can take minutes.")
+            learning = build_vocab.Settings(input_file=settings.input_text, **own)
+            build_vocab.learn_vocabulary(learning, os.path.dirname(path))
+
+        digest = kept_files.digest(settings.paths("input_text"), own)
+        path = kept_files.kept(folder, f"vocabulary-{digest}/{tokenizer_files.VOCAB}", learn)
+    return dataclasses.replace(settings, vocab_file=path)
+
+
+def _named_sizes(settings: Settings) -> dict[str, Any] | None:
+    """The keys of the config that --model_size means under this recipe."""
+    is_fast, size = settings.recipe == "fast", settings.model_size
+    has_model = settings.init_checkpoint or settings.bert_config_file
+    if not size and (
+        has_model or not is_fast or checkpoints.newest_first(settings.output_dir or "")
+    ):
         return None
-    if settings.objective == "causal_lm":
-        console.warn("--dynamic_masking has no effect with causal_lm, which masks nothing.")
-        return None
-    tokenizer = choice.require_tokens("cls", "sep", "mask").build(tokenization.FullTokenizer, None)
-    rules = settings.masked_lm_prob, settings.do_whole_word_mask
-    return Masker(tokenizer, choice.config.vocab_size, *rules)
+    config = build_vocab.named_config(size or "tiny", 0)  # the vocabulary will give its size
+    return recipes.fast_config(config) if is_fast else config
+
+
+def _with_recipe(settings: Settings, choice: ModelChoice, is_fresh: bool) -> Settings:
+    """Settles the objective, and the flags that were not given."""
+    objective, is_fast = settings.objective, settings.recipe == "fast"
+    lack = "raw text has no sentence pairs" if settings.reads_text else ""
+    lack = lack if _has_next_sentence(choice.config) else "only BERT has a next sentence head"
+    if objective == "mlm_nsp" and "objective" in settings.given:
+        if lack:
+            raise UserError(f"Give --objective=mlm, as {lack}.")
+    elif objective == "mlm_nsp" and (lack or is_fast):
+        console.say(f"Using --objective=mlm, as {lack or 'the recipe has it'}.")
+        objective = "mlm"
+    _check_objective(objective, choice.config)
+    defaults = (
+        recipes.fast_defaults(choice.config.hidden_size, is_fresh, objective) if is_fast else {}
+    )
+    changes = {name: value for name, value in defaults.items() if name not in settings.given}
+    return dataclasses.replace(settings, objective=objective, **changes)
 
 
 def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:
@@ -324,63 +396,69 @@ def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:
         console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
 
 
+def _trainer(settings: Settings, cluster: devices.Cluster, folder: OutputFolder) -> Trainer:
+    steps = settings.num_train_steps, settings.num_warmup_steps
+    rates = optimization.WarmupLinearDecay(
+        settings.learning_rate, *steps, settings.decay_proportion
+    )
+    recipe = functools.partial(
+        optimization.create_named_optimizer, settings.optimizer, rates, settings.weight_decay
+    )
+    if settings.objective == "electra":
+        fraction = settings.generator_fraction
+        return Trainer(settings, cluster, folder, ElectraPretrainer, recipe, fraction=fraction)
+    return Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=settings.objective)
+
+
+def _with_steps(
+    settings: Settings, cluster: devices.Cluster, folder: OutputFolder, batches_from: Batches
+) -> Settings:
+    """A run is timed once. Its steps are stored with its flags, so that it resumes exactly."""
+    steps, warmup = settings.num_train_steps, settings.num_warmup_steps
+    share, minutes = settings.warmup_proportion, settings.train_minutes
+    if minutes and (earlier_minutes := folder.earlier.trained_with("train_minutes")):
+        steps = round(folder.earlier.trained_with("num_train_steps") * minutes / earlier_minutes)
+    elif minutes:
+        console.say(f"Timing a few steps, to see how many fit in {minutes:g} minutes.")
+        console.mute(True)  # the real trainer will say the same
+        steps = _trainer(settings, cluster, folder).steps_in(60 * minutes, batches_from)
+        console.mute(not cluster.is_chief)
+    if "num_warmup_steps" not in settings.given and (minutes or share is not None):
+        warmup = int(steps * (0.1 if share is None else share))
+    return dataclasses.replace(settings, num_train_steps=max(steps, 1), num_warmup_steps=warmup)
+
+
 def _run(settings: Settings) -> dict[str, float]:
     settings.check()
-    paths = files.expand_globs(settings.input_file, "input_file") if settings.input_file else []
-    eval_paths = (
-        files.expand_globs(settings.eval_file, "eval_file") if settings.eval_file else paths
-    )
     outputs = Outputs(train=[record_order.COUNTS_NAME])
     with (
         devices.connect(settings) as cluster,
         OutputFolder(settings, cluster.is_chief, outputs) as folder,
     ):
-        settings = settings.following(choice := folder.choose_model(modeling.BertConfig))
+        settings = _with_vocabulary(settings, folder)
+        choice = folder.choose_model(modeling.BertConfig, _named_sizes(settings), settings)
         folder.claim(BertPretrainer.HEAD.name)
-        if (usable := _usable(settings.objective, choice.config)) != settings.objective:
-            if "objective" in settings.given:
-                raise UserError("Only BERT has a next sentence head. Give --objective=mlm.")
-            console.say("Using --objective=mlm, as this model has no next sentence head.")
-            settings = dataclasses.replace(settings, objective=usable)
-        _check_objective(settings.objective, choice.config)
+        is_fresh = not (settings.init_checkpoint or folder.earlier.initial_weights)
+        settings = _with_recipe(settings.following(choice), choice, is_fresh)
         _warn_of_mismatch(settings, choice)
         folder.metadata.do_lower_case = choice.stated_casing()
 
-        lengths = settings.max_seq_length, settings.max_predictions_per_seq
-        parser = record_batches.BatchParser(choice.config, *lengths)
-        held_out = functools.partial(
-            record_batches.evaluation_batches,
-            *(eval_paths, parser, settings.eval_batch_size, settings.max_eval_steps),
+        data = PretrainingData(
+            settings, folder, tokenization.FullTokenizer, settings.recipe == "fast"
         )
+        batches_from = functools.partial(data.batches, cluster.own_rows(settings.train_batch_size))
         if settings.do_train:
-            record_order.warn_of_missing_shards(paths)
-            counts = record_order.RecordCounts(folder.name, parser.settings)
-            sources = counts.count(paths, parser)
-            if not (total := sum(source.records for source in sources)):
-                raise record_order.no_records(paths)
-            folder.metadata.train_data = f"{total} records in {len(paths)} file(s)"
-            size, seed = settings.train_batch_size, settings.random_seed
-            batches_from: Batches = functools.partial(
-                record_batches.training_batches,
-                *(sources, parser, size, cluster.own_rows(size), seed, _masker(settings, choice)),
-            )
-            # A fault in the held-out records should not wait until training is over.
-            for _ in held_out() if settings.needs_dev_data else ():
-                pass
-
-        steps, warmup = settings.num_train_steps, settings.num_warmup_steps
-        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
-        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
-        objective = settings.objective
-        trainer = Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=objective)
+            settings = _with_steps(settings, cluster, folder, batches_from)
+            data.warn_of_passes(settings.num_train_steps)
+        trainer = _trainer(settings, cluster, folder)
         forward = Forward(
             trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
         )
-        validation = Validation(lambda: evaluate(trainer.model, forward, held_out()))
+        validation = Validation(lambda: evaluate(trainer.model, forward, data.held_out()))
         if settings.do_train:
-            if cluster.is_chief:
-                counts.save()
-            trainer.train(batches_from, steps, validation)
+            if settings.frequency_bias and not choice.source:
+                trainer.model.word_bias.assign(data.log_frequencies())
+            trainer.train(batches_from, settings.num_train_steps, validation)
         if settings.do_eval:
             trainer.report(validation.evaluate())
         return trainer.metrics()
@@ -395,20 +473,22 @@ def pretrain(
 ) -> dict[str, float]:
     """The script from Python. It gives the figures of eval_results.txt.
 
-    `train` and `eval` are TFRecord files, as a glob or a list, and imply their `do_` settings.
-    The other settings are the flags.
+    `train` and `eval` are files of records, and `input_text` and `eval_text` files of raw text.
+    Each is a glob or a list, and implies its `do_` setting. The other settings are the flags.
     """
 
-    def as_files(name: str, paths: Any) -> Files | None:
+    def as_files(kind: str, records: Any) -> Files | None:
+        text = settings.pop(f"{kind}_text", None) if records is None else None
+        name, paths = (f"{kind}_file", records) if text is None else (f"{kind}_text", text)
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         if paths is not None and not (
             isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)
         ):
-            raise UserError("Pre-training reads files of records. See create_pretraining_data.py.")
+            raise UserError("Pre-training reads files of records, or of text as input_text.")
         return None if paths is None else Files({name: ",".join(map(os.fspath, paths))})
 
     settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    data = {"train": as_files("input_file", train), "eval": as_files("eval_file", eval)}
+    data = {"train": as_files("input", train), "eval": as_files("eval", eval)}
     return _run(Settings.of(data_settings(settings, **data)))
 
 

@@ -14,6 +14,8 @@ Tensors = Mapping[str, tf.Tensor]
 
 def restored_ids(batch: Tensors) -> tf.Tensor:
     """[B, L]: the text as it was before any masking."""
+    if "masked_lm_ids" not in batch:
+        return tf.convert_to_tensor(batch["input_ids"])
     ids, positions, originals = (
         tf.cast(batch[name], tf.int32)
         for name in ("input_ids", "masked_lm_positions", "masked_lm_ids")
@@ -27,8 +29,15 @@ def restored_ids(batch: Tensors) -> tf.Tensor:
 
 class Masker:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, masked_lm_prob: float, whole_words: bool
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        masked_lm_prob: float,
+        whole_words: bool,
+        most: int | None = None,  # P, by default as in the batch
+        for_electra: bool = False,  # 85% are masked and 15% stay. The generator gets the last draw.
     ) -> None:
+        self._most, self._for_electra = most, for_electra
         tokens = [tokenizer.inv_vocab.get(index, "") for index in range(vocab_size)]
         unmasked = tokenizer.unmasked_tokens()
         self._mask = tokenizer.special_id("mask")
@@ -43,7 +52,7 @@ class Masker:
         """`draws` [B, L, 3] are uniform: for the choice, the treatment and the random token."""
         ids = restored_ids(batch)
         choice, treatment, replacement = tf.unstack(draws, 3, axis=2)
-        most = batch["masked_lm_ids"].shape[1]
+        most = self._most or batch["masked_lm_ids"].shape[1]
         length = tf.cast(tf.reduce_sum(batch["input_mask"], axis=1), tf.float64)
         quota = tf.clip_by_value(tf.cast(tf.round(length * self._share), tf.int32), 1, most)  # [B]
         is_candidate = (batch["input_mask"] > 0) & tf.gather(self._is_maskable, ids)
@@ -56,13 +65,16 @@ class Masker:
         count = tf.size(self._replacements)
         index = tf.minimum(tf.cast(replacement * tf.cast(count, tf.float32), tf.int32), count - 1)
         other = tf.where(treatment < 0.9, ids, tf.gather(self._replacements, index))
-        shown = tf.where(treatment < 0.8, self._mask, other)
+        masked_share, other = (0.85, ids) if self._for_electra else (0.8, other)
+        shown = tf.where(treatment < masked_share, self._mask, other)
 
         # A stable sort brings the chosen positions to the front, in ascending order.
         is_spare = tf.pad(tf.cast(~is_chosen, tf.int32), [[0, 0], [0, most]], constant_values=1)
         positions = tf.argsort(is_spare, stable=True)[:, :most]  # [B, P]
         is_used = 1 - tf.gather(is_spare, positions, batch_dims=1)
         positions *= is_used
+        if self._for_electra:
+            batch = {**batch, "generator_draws": tf.gather(replacement, positions, batch_dims=1)}
         return dict(batch) | {
             "input_ids": tf.where(is_chosen, shown, ids),
             "masked_lm_positions": positions,

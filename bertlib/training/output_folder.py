@@ -55,7 +55,7 @@ class OutputFolder(contextlib.ExitStack):
         self._inputs = [
             path
             for name, value in settings.values().items()
-            if name.endswith("_file") and value
+            if name.endswith(("_file", "_text")) and isinstance(value, str)
             for part in (value, *value.split(","))
             for path in (part, *glob.glob(part))
         ]
@@ -73,8 +73,14 @@ class OutputFolder(contextlib.ExitStack):
     def path(self, name: str) -> str:
         return os.path.join(self.name, name)
 
-    def choose_model(self, config_class: Any, sizes: dict[str, Any] | None = None) -> ModelChoice:
-        settings = self._settings
+    def choose_model(
+        self,
+        config_class: Any,
+        sizes: dict[str, Any] | None = None,
+        settings: TrainingSettings | None = None,
+    ) -> ModelChoice:
+        """`settings` replace the folder's, where a script has since found a vocabulary."""
+        settings = self._settings = settings or self._settings
         self.choice = ModelChoice(settings, config_class, sizes, self.name, settings.do_train)
         if self.choice.is_continued:
             self.earlier = self.choice.output.metadata
