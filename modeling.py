@@ -378,7 +378,9 @@ class TransformerModel(ScopedLayer):
             if self.relative_bias and (not outputs or from_layout is not layout):
                 mode = self.relative_bias.added_to(mode, from_layout, layout)
             mask = from_layout.attention_mask(layout, self.is_causal)
-            tokens = mode.run(layer, asking, tokens, mask, from_layout=from_layout, to_layout=layout)
+            tokens = mode.run(
+                layer, asking, tokens, mask, from_layout=from_layout, to_layout=layout
+            )
             outputs.append(tokens)
         return outputs
 

@@ -21,6 +21,7 @@ from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
+from bertlib.inference.batching import require_finite
 from bertlib.features.sequences import Sequences, require_segments, split_pair
 from bertlib.io import output_files
 from bertlib.storage import huggingface, weights
@@ -167,10 +168,7 @@ def _require_room(config: Any, source_ids: list[int], target_ids: list[int], wha
 
 def _stack(layers: Sequence[Any]) -> np.ndarray:
     """Finite arrays joined: each layer's batch of one gives [layers, heads, queries, keys]."""
-    from bertlib.inference.forward import require_finite
-
-    require_finite([values := np.concatenate(layers)])
-    return values
+    return require_finite({"attention": np.concatenate(layers)})["attention"]
 
 
 def draw_positions(flags: Settings | command.Flags) -> None:

@@ -16,6 +16,7 @@ from bertlib.tasks.embedding import sentence_settings
 _MAX_BYTES = 2**31  # of one protocol buffer
 # A processor without VNNI overflows on sums of full 8-bit products, and an export may meet one.
 _WEIGHT_LEVELS = 63
+_SERVED_FLAGS = ("doc_stride", "max_query_length", "n_best_size", "null_score_diff_threshold")
 
 
 def export(source: Source, folder: str, settings: Any) -> str:
@@ -38,7 +39,7 @@ def export(source: Source, folder: str, settings: Any) -> str:
         file.write(model.SerializeToString())
     verdict = f"In ONNX Runtime it is within {source.check(engines.load(path)):.1g} of the model"
     if settings.int8:
-        samples = [inputs for inputs, _ in source.samples]  # random ids, for want of a tokenizer
+        samples = [dict(inputs) for inputs, _ in source.samples]  # random, without a tokenizer
         if source.tokenizer:
             limits = source.max_seq_length, source.model.config.segment_count()
             samples = calibration.batches(settings, source.tokenizer, *limits)
@@ -52,18 +53,9 @@ def export(source: Source, folder: str, settings: Any) -> str:
 
 def serving_facts(source: Source, given_length: int | None) -> dict[str, Any]:
     """What `Predictor` reads in the manifest. The graph serves its own head's task alone."""
-    facts = vars(Description.of(Heads([source.model], {})))
-    facts = facts | {"tasks": dict(list(facts["tasks"].items())[:1])}
-    names = (
-        "max_seq_length",
-        "doc_stride",
-        "max_query_length",
-        "n_best_size",
-        "null_score_diff_threshold",
-    )
-    flags = {name: source.metadata.trained_with(name) for name in names}
-    return {
-        "description": facts
-        | {"longest": facts["longest"] if facts["longest"] < math.inf else None},
-        "flags": flags | ({"max_seq_length": given_length} if given_length else {}),
-    }
+    model = Description.of(Heads([source.model], {}))
+    longest = model.longest if model.longest < math.inf else None  # JSON has no infinity
+    flags = {name: source.metadata.trained_with(name) for name in _SERVED_FLAGS}
+    flags["max_seq_length"] = given_length or source.metadata.trained_with("max_seq_length")
+    own = {"tasks": dict(list(model.tasks.items())[:1]), "longest": longest}
+    return {"description": vars(model) | own, "flags": flags}

@@ -58,7 +58,7 @@ def digest_of(model: Any) -> str:
     facts = model.config.to_dict(), model.head_record(), _source_of(type(model))
     digest = hashlib.sha256(repr(facts).encode())
     for weight in model.weights:
-        digest.update(np.ascontiguousarray(weight.numpy()))
+        digest.update(weight.numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -80,7 +80,8 @@ def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _S
     folder_key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(folder_key, os.path.dirname(path))
     session = onnxruntime.InferenceSession(probe.SerializeToString(), options)
-    rng, seen = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    seen: dict[str, _Seen] = {}
     for batch in batches:
         for name, rows in zip(names, session.run(names, batch), strict=True):
             low, high, sample, is_one = seen.get(name) or (rows[0], rows[0], rows[:0], True)

@@ -107,10 +107,8 @@ class ServedModel:
         from bertlib.inference.forward import Forward
         from bertlib.training import devices
 
-        model, settings = (
-            self.heads.by_task()[task],
-            devices.DeviceSettings(precision=self.settings.precision),
-        )
+        model = self.heads.by_task()[task]
+        settings = devices.DeviceSettings(precision=self.settings.precision)
         cluster = devices.one_device(settings)
         shapes = cluster.shapes(settings, length, model.HEAD)
         bound = functools.partial(function, model, **options)

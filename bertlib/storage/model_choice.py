@@ -121,7 +121,7 @@ class ModelChoice:
             instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
             console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
         # Training would replace the metadata, and the folder would come to mean the new model.
-        finished = (f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES)
+        finished = [f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES]
         finished += transformers_h5.FILE_NAMES
         is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
         has_head = output.metadata.head is not None

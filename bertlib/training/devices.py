@@ -13,7 +13,13 @@ from bertlib.frameworks import tf, warn_of_unused_gpu
 from bertlib.io import files
 from bertlib.nn.head import Head
 from bertlib.nn.shapes import Shapes
-from bertlib.training.precision import BFLOAT16, FLOAT32, PrecisionSettings, warn_if_slower_on_cpu
+from bertlib.training.precision import (
+    BFLOAT16,
+    FLOAT32,
+    TENSORFLOW,
+    PrecisionSettings,
+    warn_if_slower_on_cpu,
+)
 
 _LEAST_BFLOAT16_WIDTH = 256  # in narrower models, a CPU loses more on casts than products gain
 _LOST_WORKER = (
@@ -58,12 +64,7 @@ class Cluster:
         if self.device_type == "CPU" and settings.precision == BFLOAT16 and is_narrow:
             console.say(f"Computing in float32: on a CPU, bfloat16 is slower at width {width}.")
             return FLOAT32
-        self.warn_if_slower(settings.precision)
         return settings.precision
-
-    def warn_if_slower(self, precision: str) -> None:
-        if self.device_type == "CPU":
-            warn_if_slower_on_cpu(precision)
 
     def own_rows(self, batch_size: int) -> slice:
         """This worker's part of a global batch."""
@@ -122,17 +123,23 @@ def one_device(settings: DeviceSettings) -> Cluster:
     """A TPU, or one local device. One process writes the output, so TF_CONFIG plays no part."""
     if settings.use_tpu:
         return _all_devices(settings)
+    return Cluster(tf.distribute.get_strategy(), _device_type(settings))
+
+
+def _device_type(settings: DeviceSettings) -> str:
     warn_of_unused_gpu()
-    device_type = "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
-    return Cluster(tf.distribute.get_strategy(), device_type)
+    if tf.config.get_visible_devices("GPU"):
+        return "GPU"
+    if getattr(settings, "engine", TENSORFLOW) == TENSORFLOW:  # the others warn for themselves
+        warn_if_slower_on_cpu(settings.precision)
+    return "CPU"
 
 
 def _all_devices(settings: DeviceSettings) -> Cluster:
     """A TPU if the settings ask for one, the machines in TF_CONFIG, or else all local devices."""
     if settings.use_tpu:
         return Cluster(_tpu_strategy(settings), "TPU")
-    warn_of_unused_gpu()
-    device_type = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    device_type = _device_type(settings)
     if (workers := _worker_count()) > 1:
         console.say(f"Waiting for all {workers} workers in TF_CONFIG.")
         # Left to itself, TensorFlow takes its ring over gRPC for GPUs too.

@@ -36,6 +36,7 @@ class TrainingSettings(DeviceSettings, LengthSettings):
     iterations_per_loop: int = setting(1000, "Accepted for old scripts, and without effect.")
     random_seed: int = setting(12345, "Seeds new weights, data order and dropout.", least=0)
     gradient_accumulation_steps: int = setting(1, "Split each batch in this many, to save memory.")
+    recompute_activations: bool = setting(False, "Run each layer twice, to save memory.")
     eval_steps: int = setting(0, "Evaluate every so many training steps; 0 for never.", least=0)
 
     @property

@@ -12,7 +12,7 @@ import run_pretraining
 from bertlib.frameworks import keras, tf
 from bertlib.nn import recompute
 from bertlib.nn.mode import Mode
-from bertlib.training import devices, precision
+from bertlib.training import devices
 
 SIZES = modeling.BertConfig(30, 8, 2, 2, 8, initializer_range=0.3).to_dict()
 MASK = (np.arange(9) < np.array([[9], [4]])).astype(np.int32)
@@ -77,17 +77,10 @@ def test_the_flag_keeps_the_updates(tmp_path, monkeypatch, jit_compile):
 
 
 @pytest.mark.parametrize(
-    ("device", "features", "width", "used", "said"),
-    [
-        ("CPU", {"avx2"}, 768, "mixed_bfloat16", "no instructions"),
-        ("CPU", {"avx512_bf16"}, 384, "mixed_bfloat16", ""),
-        ("CPU", {"avx512_bf16"}, 128, "float32", "Computing in float32"),
-        ("GPU", {"avx2"}, 128, "mixed_bfloat16", ""),
-    ],
+    ("device", "width", "used"),
+    [("CPU", 384, "mixed_bfloat16"), ("CPU", 128, "float32"), ("GPU", 128, "mixed_bfloat16")],
 )
-def test_bfloat16_where_it_is_slower(monkeypatch, capsys, device, features, width, used, said):
-    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+def test_a_cpu_trains_narrow_models_in_float32(capsys, device, width, used):
     cluster = devices.Cluster(tf.distribute.get_strategy(), device)
     assert cluster.training_dtype(devices.DeviceSettings(precision="mixed_bfloat16"), width) == used
-    output = "".join(capsys.readouterr())
-    assert said in output and bool(output) == bool(said)
+    assert ("Computing in float32" in capsys.readouterr().err) == (used == "float32")

@@ -68,7 +68,7 @@ def test_accumulation_gives_the_update_of_the_whole_batch(plain_run, tmp_path, o
 
 
 @pytest.mark.parametrize("precision", ["mixed_bfloat16", "mixed_float16"])
-def test_mixed_precision_follows_float32(plain_run, tmp_path, precision):
+def test_mixed_precision_follows_float32(plain_run, tmp_path, precision, narrow_bfloat16):
     option = {"precision": precision, "jit_compile": precision == "mixed_float16"}
     run(run_pretraining, **pretraining_flags(tmp_path, NO_DROPOUT, **option))
     assert losses(tmp_path / "out") != losses(plain_run)
