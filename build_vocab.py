@@ -22,14 +22,8 @@ from bertlib.storage.model_choice import ModelSettings
 from bertlib.tokenizer import stored, vocabulary
 
 __all__ = [
-    "MODEL_SIZES",
-    "Settings",
-    "define_flags",
-    "learn_vocabulary",
-    "main",
-    "named_config",
-    "run",
-]
+    "MODEL_SIZES", "Settings", "define_flags", "learn_vocabulary", "main", "named_config", "run",
+]  # fmt: skip
 
 # The layers and hidden size of Google's releases.
 MODEL_SIZES = {

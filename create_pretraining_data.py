@@ -30,21 +30,11 @@ from bertlib.tokenizer import interface, vocabulary
 from bertlib.tokenizer.interface import PLAIN, Tokenizer
 
 __all__ = [
-    "MaskedLmInstance",
-    "Recipe",
-    "Settings",
-    "TrainingInstance",
-    "create_float_feature",
-    "create_instances_from_document",
-    "create_int_feature",
-    "create_masked_lm_predictions",
-    "create_training_instances",
-    "define_flags",
-    "main",
-    "run",
-    "truncate_seq_pair",
+    "MaskedLmInstance", "Recipe", "Settings", "TrainingInstance", "create_float_feature",
+    "create_instances_from_document", "create_int_feature", "create_masked_lm_predictions",
+    "create_training_instances", "define_flags", "main", "run", "truncate_seq_pair",
     "write_instance_to_example_files",
-]
+]  # fmt: skip
 
 _BERT = interface.adapt(None)  # the original's special tokens, where no tokenizer is given
 

@@ -15,20 +15,9 @@ from bertlib.io import downloads, files
 from bertlib.tasks.classification import glue
 
 __all__ = [
-    "ARCHIVES",
-    "DIAGNOSTIC",
-    "GLUE_PATH",
-    "MRPC_PATH",
-    "Settings",
-    "assemble_mrpc",
-    "choose_folders",
-    "define_flags",
-    "install",
-    "main",
-    "missing_files",
-    "read_table",
-    "run",
-]
+    "ARCHIVES", "DIAGNOSTIC", "GLUE_PATH", "MRPC_PATH", "Settings", "assemble_mrpc",
+    "choose_folders", "define_flags", "install", "main", "missing_files", "read_table", "run",
+]  # fmt: skip
 
 GLUE_PATH = "glue/data"
 MRPC_PATH = "senteval/senteval_data"

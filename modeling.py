@@ -52,8 +52,7 @@ from bertlib.storage import config_checks, families, huggingface
 __all__ = [
     "AttentionLayer", "Batch", "BertConfig", "BertModel", "EmbeddingLookup",
     "EmbeddingPostprocessor", "Layout", "Mode", "PretrainedModel", "ResidualOutput",
-    "TransformerLayer",
-    "TransformerModel", "as_encoder", "assert_rank", "attention_layer",
+    "TransformerLayer", "TransformerModel", "as_encoder", "assert_rank", "attention_layer",
     "create_attention_mask_from_input_mask", "create_causal_mask", "create_initializer", "dropout",
     "embedding_lookup", "embedding_postprocessor", "exact_gelu", "gelu", "get_activation",
     "get_assignment_map_from_checkpoint", "get_shape_list", "layer_norm", "layer_norm_and_dropout",

@@ -56,8 +56,7 @@ class ModernLayer(ScopedLayer):
     def call(
         self,
         tokens: tf.Tensor,  # [T, H], in float32
-        kept: tf.Tensor
-        | None = None,  # the numbers of the tokens that get a new vector, if not all
+        kept: tf.Tensor | None = None,  # the numbers of the tokens to compute, if not all
         *,
         layout: Layout,
         kept_layout: Layout,

@@ -12,16 +12,11 @@ from bertlib.nn import v1
 from bertlib.nn.layers import checkpoint_name
 
 __all__ = [
-    "AdamWeightDecayOptimizer",
-    "Muon",
-    "WarmupInverseSqrtDecay",
-    "WarmupLinearDecay",
-    "create_named_optimizer",
-    "create_optimizer",
-    "create_seq2seq_optimizer",
-]
+    "AdamWeightDecayOptimizer", "Muon", "WarmupInverseSqrtDecay", "WarmupLinearDecay",
+    "create_named_optimizer", "create_optimizer", "create_seq2seq_optimizer", "recipe",
+]  # fmt: skip
 
-_ROUNDS = [(3.4445, -4.775, 2.0315)] * 5
+_ROUNDS, _POLYNOMIAL = 5, (3.4445, -4.775, 2.0315)  # of Muon's orthogonalizing
 
 
 def _create_train_op(
@@ -74,6 +69,15 @@ def create_named_optimizer(
         exclude_from_weight_decay=["LayerNorm", "layer_norm", "bias"],
         max_gradient_norm=1.0,
         bias_correction=name != "bert_adam",
+    )
+
+
+def recipe(
+    name: str, peak: float, steps: int, warmup: int, decay: float = 1, weight_decay: float = 0.01
+) -> Callable[[], "AdamWeightDecayOptimizer"]:
+    """What a script makes its optimizer with, once it is inside its devices' scope."""
+    return lambda: create_named_optimizer(
+        name, WarmupLinearDecay(peak, steps, warmup, decay), weight_decay
     )
 
 
@@ -298,7 +302,8 @@ def _orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
     if matrix.shape[0] > matrix.shape[1]:  # the products are then of the shorter side
         return tf.transpose(_orthogonalized(tf.transpose(matrix)))
     matrix /= tf.norm(matrix) + 1e-12
-    for linear, cubic, quintic in _ROUNDS:
+    linear, cubic, quintic = _POLYNOMIAL
+    for _ in range(_ROUNDS):
         gram = tf.matmul(matrix, matrix, transpose_b=True)
         matrix = linear * matrix + (cubic * gram + quintic * (gram @ gram)) @ matrix
     return matrix

@@ -57,8 +57,7 @@ from bertlib.tasks.classification.original import (
     input_fn_builder,
 )
 from bertlib.tasks.classification.sources import Source
-from bertlib.training import devices
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Data, data_settings
 from bertlib.training.trainer import Trainer, Validation
 
@@ -227,11 +226,7 @@ def _evaluate(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    settings.check()
-    with (
-        devices.connect(settings) as cluster,
-        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
-    ):
+    with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = settings.following(folder.choose_model(modeling.BertConfig))
         source = sources.choose_source(settings, folder.choice)
         folder.claim(source.name)
@@ -241,13 +236,10 @@ def _run(settings: Settings) -> dict[str, float]:
         train, dev = splits["train"].get(""), splits["dev"].get("")
 
         steps, warmup = settings.steps(len(train or ()))
-        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
-        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
+        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
         head: Any = {"problem_type": source.problem_type, "labels": source.labels}
         trainer = Trainer(settings, cluster, folder, BertClassifier, recipe, **head)
-        forward = Forward(
-            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
-        )
+        forward = Forward.of(trainer)
         evaluate = functools.partial(_evaluate, source=source, batch_size=settings.eval_batch_size)
         for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
             for suffix, examples in splits[kind].items():

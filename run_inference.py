@@ -14,6 +14,7 @@ import importlib
 import itertools
 import math
 import os
+import pathlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tokenization
-from bertlib import console
+from bertlib import console, tasks
 from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
@@ -50,9 +51,9 @@ TASKS = ["classify", "fill_mask", "embed", "tag", "answer", "generate"]
 MASK = SPECIAL.mask
 
 # Importing a task's script makes its head known, and importing its room's `predicting` its task.
-HEAD_SCRIPTS = ("modeling", "run_classifier", "run_pretraining", "run_squad", "run_tagger")
-for _room in ("classification", "embedding", "generation", "pretraining", "squad", "tagging"):
-    importlib.import_module(f"bertlib.tasks.{_room}.predicting")
+HEAD_SCRIPTS = ("run_classifier", "run_pretraining", "run_squad", "run_tagger")
+for _path in sorted(pathlib.Path(tasks.__file__).parent.glob("*/predicting.py")):
+    importlib.import_module(f"bertlib.tasks.{_path.parent.name}.predicting")
 
 
 class Predictor:
@@ -83,9 +84,7 @@ class Predictor:
             {"engine": engine, "precision": precision, "calibration_file": calibration_file}
         )
         is_stored = isinstance(name, str | os.PathLike)
-        self.name = (
-            os.fspath(name) if isinstance(name, str | os.PathLike) else f"The {type(name).__name__}"
-        )
+        self.name = os.fspath(name) if is_stored else f"The {type(name).__name__}"  # type: ignore
         self._model: ServedModel
         if is_stored and onnx_export.is_in(self.name):
             self._model = onnx_export.OnnxExport(self.name, settings)
@@ -196,12 +195,14 @@ def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> 
 
     def build() -> Heads:
         forks.require_unforked()
-        bert = [importlib.import_module(script) for script in HEAD_SCRIPTS][0]
+        for script in HEAD_SCRIPTS:
+            importlib.import_module(script)
+        import modeling
         from bertlib.nn.pretrained import heads_of, load_model
 
-        choice.read_config(bert.BertConfig)
+        choice.read_config(modeling.BertConfig)
         heads = Heads([], {})
-        for model_class in heads_of(found) or [bert.BertModel]:
+        for model_class in heads_of(found) or [modeling.BertModel]:
             encoder = heads.models[0].bert if heads.models else choice.config
             loaded = load_model(found, model_class, encoder, dtype=settings.dtype)
             if needed := loaded.needed_untrained():

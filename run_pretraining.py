@@ -45,7 +45,7 @@ from bertlib.tasks.pretraining import electra, kept_files, recipes, record_rows
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import devices, record_order
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Files, data_settings
 from bertlib.training.settings import steps_setting
 from bertlib.training.trainer import Batches, Trainer, Validation
@@ -398,12 +398,8 @@ def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:
 
 def _trainer(settings: Settings, cluster: devices.Cluster, folder: OutputFolder) -> Trainer:
     steps = settings.num_train_steps, settings.num_warmup_steps
-    rates = optimization.WarmupLinearDecay(
-        settings.learning_rate, *steps, settings.decay_proportion
-    )
-    recipe = functools.partial(
-        optimization.create_named_optimizer, settings.optimizer, rates, settings.weight_decay
-    )
+    decays = settings.decay_proportion, settings.weight_decay
+    recipe = optimization.recipe(settings.optimizer, settings.learning_rate, *steps, *decays)
     if settings.objective == "electra":
         fraction = settings.generator_fraction
         return Trainer(settings, cluster, folder, ElectraPretrainer, recipe, fraction=fraction)
@@ -429,12 +425,8 @@ def _with_steps(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    settings.check()
     outputs = Outputs(train=[record_order.COUNTS_NAME])
-    with (
-        devices.connect(settings) as cluster,
-        OutputFolder(settings, cluster.is_chief, outputs) as folder,
-    ):
+    with start_run(settings, outputs) as (cluster, folder):
         settings = _with_vocabulary(settings, folder)
         choice = folder.choose_model(modeling.BertConfig, _named_sizes(settings), settings)
         folder.claim(BertPretrainer.HEAD.name)
@@ -451,9 +443,7 @@ def _run(settings: Settings) -> dict[str, float]:
             settings = _with_steps(settings, cluster, folder, batches_from)
             data.warn_of_passes(settings.num_train_steps)
         trainer = _trainer(settings, cluster, folder)
-        forward = Forward(
-            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
-        )
+        forward = Forward.of(trainer)
         validation = Validation(lambda: evaluate(trainer.model, forward, data.held_out()))
         if settings.do_train:
             if settings.frequency_bias and not choice.source:

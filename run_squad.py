@@ -48,8 +48,7 @@ from bertlib.tasks.squad.original import (
 from bertlib.tasks.squad.predicting import USUAL_LENGTH
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
-from bertlib.training import devices
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Data, data_settings
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
@@ -156,14 +155,10 @@ class Settings(FineTuningSettings, EncodingSettings):
             raise UserError("Evaluation needs questions with answers. Give --eval_file.")
 
 
+_REPORTS = "eval_results.txt", "eval_results_predict.txt"
 _OUTPUTS = Outputs(
     train=["train.tf_record"],
-    predict=[
-        *decoding.FILE_NAMES,
-        "eval.tf_record",
-        "eval_results.txt",
-        "eval_results_predict.txt",
-    ],
+    predict=[*decoding.FILE_NAMES, "eval.tf_record", *_REPORTS],
 )
 
 
@@ -230,17 +225,11 @@ def _write_answers(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    settings.check()
-    with (
-        devices.connect(settings) as cluster,
-        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
-    ):
+    with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = settings.following(folder.choose_model(modeling.BertConfig))
         folder.claim(TASK)
-        may_abstain, dev_file = (
-            settings.version_2_with_negative,
-            settings.eval_file or settings.predict_file,
-        )
+        may_abstain = settings.version_2_with_negative
+        dev_file = settings.eval_file or settings.predict_file
 
         # Every file is read now, so that none can fail after training.
         tokenizer = folder.tokenizer(tokenization.FullTokenizer)
@@ -255,13 +244,10 @@ def _run(settings: Settings) -> dict[str, float]:
             require_segments(has_segments, folder.choice.config.segment_count())
 
         steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
-        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
-        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
+        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
         head = {"version_2_with_negative": may_abstain}
         trainer = Trainer(settings, cluster, folder, BertQuestionAnswerer, recipe, **head)
-        forward = Forward(
-            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
-        )
+        forward = Forward.of(trainer)
 
         def evaluate(forward: batching.Model = forward) -> dict[str, float]:
             answers = _answer(settings, forward, read(dev_file))

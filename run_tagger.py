@@ -5,7 +5,6 @@ The files are CoNLL, tables of words and tags, or texts with spans; to predict, 
       --init_checkpoint=google-bert/bert-base-cased --do_train --do_eval
 """
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -34,8 +33,7 @@ from bertlib.storage.model_choice import ModelChoice
 from bertlib.tables.table_files import FormSettings
 from bertlib.tasks.tagging import reading, splits, tag_labels, word_windows
 from bertlib.tasks.tagging.columns import Columns
-from bertlib.training import devices
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Data, data_settings
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
@@ -206,11 +204,7 @@ def _write_predictions(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    settings.check()
-    with (
-        devices.connect(settings) as cluster,
-        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
-    ):
+    with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = settings.following(folder.choose_model(modeling.BertConfig))
         folder.claim(TASK)
         tokenizer = folder.tokenizer(tokenization.FullTokenizer)
@@ -225,12 +219,9 @@ def _run(settings: Settings) -> dict[str, float]:
             splits.show(train, dev, labels, tokenizer)
 
         steps, warmup = settings.steps(len(train.windows) if train else 0)
-        rates = optimization.WarmupLinearDecay(settings.learning_rate, steps, warmup)
-        recipe = functools.partial(optimization.create_named_optimizer, settings.optimizer, rates)
+        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
         trainer = Trainer(settings, cluster, folder, BertTagger, recipe, labels=labels)
-        forward = Forward(
-            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
-        )
+        forward = Forward.of(trainer)
 
         if train:
             folder.metadata.conll_columns = train.file.columns._asdict()

@@ -33,24 +33,16 @@ from bertlib.nn import forks
 from bertlib.storage import huggingface
 from bertlib.tasks.generation import engine_steps, parallel_text
 from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
-from bertlib.training import devices
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.precision import ENGINE_KEYS, TENSORFLOW, EngineSettings
 from bertlib.training.python_data import Data, Files, as_file, data_settings
 from bertlib.training.settings import PredictionSettings, steps_setting
 from bertlib.training.trainer import Trainer, Validation
 
 __all__ = [
-    "EncodedLines",
-    "Settings",
-    "TASK",
-    "Translator",
-    "define_flags",
-    "evaluate",
-    "main",
-    "run",
+    "EncodedLines", "Settings", "TASK", "Translator", "define_flags", "evaluate", "main", "run",
     "train",
-]
+]  # fmt: skip
 
 TASK = "translation"
 
@@ -214,11 +206,7 @@ def _choose_model(settings: Settings, folder: OutputFolder) -> Settings:
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    settings.check()
-    with (
-        devices.connect(settings) as cluster,
-        OutputFolder(settings, cluster.is_chief, _OUTPUTS) as folder,
-    ):
+    with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = _choose_model(settings, folder)
         tokenizer, jobs = folder.tokenizer(tokenization.FullTokenizer), {}
         if settings.do_train:
@@ -240,9 +228,7 @@ def _run(settings: Settings) -> dict[str, float]:
         )
         model_class, smoothing = modeling_seq2seq.Seq2SeqModel, settings.label_smoothing
         trainer = Trainer(settings, cluster, folder, model_class, recipe, label_smoothing=smoothing)
-        forward = Forward(
-            trainer.model.row_outputs, trainer.shapes, settings.eval_batch_size, cluster
-        )
+        forward = Forward.of(trainer)
         if settings.do_train:
             validation = Validation(lambda: evaluate(forward, dev), "eval_accuracy")
             trainer.train(trainer.shuffled(pairs), settings.num_train_steps, validation)

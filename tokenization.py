@@ -16,19 +16,10 @@ from bertlib.tokenizer import characters, fast_wordpiece, interface, offsets, st
 from bertlib.tokenizer.interface import Tokenizer
 
 __all__ = [
-    "BasicTokenizer",
-    "FullTokenizer",
-    "Tokenizer",
-    "WordpieceTokenizer",
-    "convert_by_vocab",
-    "convert_ids_to_tokens",
-    "convert_to_unicode",
-    "convert_tokens_to_ids",
-    "load_vocab",
-    "printable_text",
-    "validate_case_matches_checkpoint",
-    "whitespace_tokenize",
-]
+    "BasicTokenizer", "FullTokenizer", "Tokenizer", "WordpieceTokenizer", "convert_by_vocab",
+    "convert_ids_to_tokens", "convert_to_unicode", "convert_tokens_to_ids", "load_vocab",
+    "printable_text", "validate_case_matches_checkpoint", "whitespace_tokenize",
+]  # fmt: skip
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")

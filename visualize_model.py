@@ -21,8 +21,8 @@ from bertlib import console
 from bertlib.cli import command
 from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
-from bertlib.inference.batching import require_finite
 from bertlib.features.sequences import Sequences, require_segments, split_pair
+from bertlib.inference.batching import require_finite
 from bertlib.io import output_files
 from bertlib.storage import huggingface, weights
 from bertlib.storage.model_choice import ModelChoice, ModelSettings
@@ -30,15 +30,9 @@ from bertlib.visualize import attention_page, curves, plots
 from bertlib.visualize.attention_page import View
 
 __all__ = [
-    "MAX_POSITIONS",
-    "Settings",
-    "define_flags",
-    "draw_attention",
-    "draw_positions",
-    "draw_training",
-    "main",
-    "run",
-]
+    "MAX_POSITIONS", "Settings", "define_flags", "draw_attention", "draw_positions",
+    "draw_training", "main", "run",
+]  # fmt: skip
 
 MAX_POSITIONS = 2048  # the similarities grow with the square, and a picture has no more pixels
 

@@ -14,6 +14,7 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 from bertlib.nn.shapes import Shapes
 from bertlib.training.devices import Cluster
+from bertlib.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]
 
@@ -45,6 +46,12 @@ class Forward:
         if shapes.is_static:
             self._outputs = tf.function(self._outputs, autograph=False, jit_compile=True)
         self._traces: dict[tuple, Callable] = {}
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> Self:
+        """The `row_outputs` of the model in training."""
+        size = trainer.settings.eval_batch_size
+        return cls(trainer.model.row_outputs, trainer.shapes, size, trainer.cluster)
 
     def with_batch_size(self, batch_size: int) -> Self:
         other = copy.copy(self)  # which shares the traces

@@ -5,7 +5,7 @@ import dataclasses
 import glob
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from bertlib.storage import checkpoints, metadata, model_folder
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
+from bertlib.training import devices
 from bertlib.training.settings import TrainingSettings
 
 EARLIER_RESULTS = "earlier_results"
@@ -177,3 +178,16 @@ class OutputFolder(contextlib.ExitStack):
         for name in stale:
             files.publish(self.path(name), os.path.join(place, name))
         console.say(f"Moved the earlier {', '.join(stale)} to {place}.")
+
+
+@contextlib.contextmanager
+def start_run(
+    settings: TrainingSettings, outputs: Outputs
+) -> Iterator[tuple[devices.Cluster, OutputFolder]]:
+    """Checks the settings, finds the devices and takes the folder."""
+    settings.check()
+    with (
+        devices.connect(settings) as cluster,
+        OutputFolder(settings, cluster.is_chief, outputs) as folder,
+    ):
+        yield cluster, folder

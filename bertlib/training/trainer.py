@@ -50,7 +50,7 @@ class Trainer:
         make_optimizer: Callable[[], Any],
         **arguments: Any,
     ) -> None:
-        self._settings, self._cluster, self._folder = settings, cluster, folder
+        self.settings, self.cluster, self._folder = settings, cluster, folder
         self._make_optimizer = make_optimizer
         self._optimizer: Any = None
         self.step, self._state = 0, checkpoints.LoopState()
@@ -79,7 +79,7 @@ class Trainer:
 
     def _load(self, model_class: Any, arguments: dict[str, Any]) -> str:
         """Gives the parts that stay random, in words."""
-        settings, choice = self._settings, self._folder.choice
+        settings, choice = self.settings, self._folder.choice
         if choice.source is None:
             self._set_model(model_class(choice.config, **arguments))
             console.say("No --init_checkpoint is given, so all weights start at random.")
@@ -108,9 +108,9 @@ class Trainer:
 
     def _set_model(self, model: Any) -> None:
         self.model = model
-        if frozen_layers := getattr(self._settings, "freeze_layers", 0):
+        if frozen_layers := getattr(self.settings, "freeze_layers", 0):
             model.bert.freeze(frozen_layers)
-        if self._settings.do_train:
+        if self.settings.do_train:
             self._optimizer = self._make_optimizer()
             self._optimizer.build(model.trainable_variables)
 
@@ -137,8 +137,8 @@ class Trainer:
 
     def shuffled(self, examples: Any) -> Batches:
         """Batches of examples in memory, which have a length and a `batch(row numbers)`."""
-        size, seed = self._settings.train_batch_size, self._settings.random_seed
-        own = self._cluster.own_rows(size)
+        size, seed = self.settings.train_batch_size, self.settings.random_seed
+        own = self.cluster.own_rows(size)
         return lambda step: (
             examples.batch(rows[own])
             for rows in data_order.shuffled_rows(len(examples), size, seed, step)
@@ -146,7 +146,7 @@ class Trainer:
 
     def train(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
         """Trains up to `last_step`. Afterwards the model is the one that the folder means."""
-        settings, state, folder = self._settings, self._state, self._folder
+        settings, state, folder = self.settings, self._state, self._folder
         metric = validation.metric if settings.eval_steps else None
         if self.step < last_step:
             state.compare_by(metric, folder.metadata.dev_data if metric else None)
@@ -172,7 +172,7 @@ class Trainer:
         self._use_best_checkpoint()
 
     def _announce(self, last_step: int, changes: str) -> None:
-        devices = f"{self._cluster.replicas} {self._cluster.device_type} device(s)"
+        devices = f"{self.cluster.replicas} {self.cluster.device_type} device(s)"
         console.say(f"Training from step {self.step} to step {last_step} on {devices}.")
         if changes:
             console.say(f"Changed since the last run: {changes}.")
@@ -183,9 +183,9 @@ class Trainer:
             )
 
     def _train_step(self) -> TrainStep:
-        settings = self._settings
+        settings = self.settings
         return TrainStep(
-            *(self.model, self._optimizer, self._cluster, self.shapes, settings.random_seed),
+            *(self.model, self._optimizer, self.cluster, self.shapes, settings.random_seed),
             *(settings.gradient_accumulation_steps, settings.recompute_activations),
         )
 
@@ -200,10 +200,10 @@ class Trainer:
                 is_late, count = time.monotonic() - start > trial, count + 1
                 is_over = train_step(next(batches), count, must_stop=is_late).must_stop
             steps = round(seconds * count / (time.monotonic() - start))
-        return self._cluster.from_each_worker(max(steps, 1))[0]
+        return self.cluster.from_each_worker(max(steps, 1))[0]
 
     def _loop(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
-        settings, state, cluster = self._settings, self._state, self._cluster
+        settings, state, cluster = self.settings, self._state, self.cluster
         train_step = self._train_step()
         is_alone, saved_step = cluster.workers == 1, self.step
         log: RunLog | NoLog = NoLog()
@@ -263,7 +263,7 @@ class Trainer:
         return bool(every) and self.step % every == 0
 
     def _is_over(self, last_step: int) -> bool:
-        patience = getattr(self._settings, "early_stopping_patience", 0)
+        patience = getattr(self.settings, "early_stopping_patience", 0)
         return self.step >= last_step or 0 < patience <= self._state.evaluations_since_best
 
     def _diverged(self, finding: str) -> UserError:
@@ -280,12 +280,12 @@ class Trainer:
         for name, variable in variables.items():
             if not tf.reduce_all(tf.math.is_finite(variable.value)):
                 raise self._diverged(f"{name} is not finite")
-        if self._cluster.is_chief:
+        if self.cluster.is_chief:
             tensors = {name: v.value for name, v in (variables | self._moments()).items()}
             self._folder.save(
                 self.step, tensors | {"global_step": np.int64(self.step)}, self._state
             )
-        self._cluster.from_each_worker(0)  # the others wait until the checkpoint is there
+        self.cluster.from_each_worker(0)  # the others wait until the checkpoint is there
 
     def _use_best_checkpoint(self) -> None:
         def load(stored: weights.Weights) -> None:
