@@ -28,9 +28,11 @@ def is_marked(tag: str) -> bool:
 
 
 def usual_spelling(tag: str) -> str:
-    """O for 0, and B-PER for PER-B, PER-b or b-PER. The other tags show if that is meant."""
+    """O for 0, and B-PER for PER-B, PER.b or b-PER. The other tags show if that is meant."""
     if tag in ("0", "o"):
         return OUTSIDE
+    if not is_marked(tag):
+        tag = re.sub(r"(?i)(?<=^[biesmlu])[.:/](?=..)|(?<=..)[.:/](?=[biesmlu]$)", "-", tag)
     if not _PREFIXED.fullmatch(tag) and (match := _SUFFIXED.fullmatch(tag[:-1] + tag[-1:].upper())):
         return f"{match[2]}-{match[1]}"
     return tag[0].upper() + tag[1:] if re.match("[biesmlu][-_].", tag) else tag

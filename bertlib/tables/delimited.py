@@ -65,7 +65,12 @@ def usual_width(rows: Iterable[list[str]]) -> int:
 
 
 def split(
-    lines: Iterable[str], delimiter: str, quote: str | None, path: str, first_line: int = 1
+    lines: Iterable[str],
+    delimiter: str,
+    quote: str | None,
+    path: str,
+    first_line: int = 1,
+    keeps_spaces: bool = False,
 ) -> Iterator[Record]:
     """Every row, blank ones too. Without a `quote`, quotes are ordinary characters."""
     if quote is None or delimiter == NO_DELIMITER:
@@ -88,7 +93,7 @@ def split(
         prepared(),
         delimiter=delimiter,
         quotechar=quote,
-        skipinitialspace=delimiter != "\t",
+        skipinitialspace=delimiter != "\t" and not keeps_spaces,
         strict=True,
     )
     try:

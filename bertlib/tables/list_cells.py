@@ -1,4 +1,4 @@
-"""A list that JSON, Python, numpy or R has printed into one cell."""
+"""A list that JSON, Python, numpy, pandas or R has printed into one cell."""
 
 import ast
 import json
@@ -17,10 +17,17 @@ _BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*|)\)", re.DOTALL)  # "(1)" is
 _CALL = re.compile(
     r"(?:array|tensor|list|set|frozenset)\((|.*?[\]}])(?:,\s*+(?:dtype|shape)=.*)?\)", re.DOTALL
 )
+_PANDAS = re.compile(r"<\w+Array>\s*+(\[.*\])\s*+Length: \d+, dtype: \S+", re.DOTALL)
+
+
+def may_be_list(cell: str) -> bool:
+    return cell.endswith(("]", ")")) or bool(_PANDAS.fullmatch(cell))
 
 
 def parse(cell: str, place: str) -> list[str] | None:
     """The items of a list, tuple, set or array. None if the cell holds something else."""
+    if array := _PANDAS.fullmatch(cell):
+        cell = array[1]
     if not cell.endswith(("]", ")", "}")):
         return None
     if cell.startswith('c("'):

@@ -34,6 +34,10 @@ class Table(abc.ABC):
         """As `rows`, but lists and objects may be nested, and texts keep their outer spaces."""
         return self.rows(columns)
 
+    def unstripped(self, column: int) -> dict[int, str]:
+        """By row, cells whose outer spaces `nested_rows` has lost. Spans count those too."""
+        return {}
+
     def place(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
 

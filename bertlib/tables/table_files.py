@@ -119,9 +119,16 @@ class Delimited(Table):
             quoting = delimited.tabs_use_quotes(self._records, self.width, path, is_csv)
         self._quote = None if quoting is False else '"'
 
-    def _records(self, quote: str | None) -> Iterator[Record]:
-        lines = itertools.islice(self._read_lines(), self._first_line - 1, None)
-        return delimited.split(lines, self._delimiter, quote, self.path, self._first_line)
+    def _records(self, quote: str | None, keeps_spaces: bool = False) -> Iterator[Record]:
+        first = self._first_line
+        lines = itertools.islice(self._read_lines(), first - 1, None)
+        return delimited.split(lines, self._delimiter, quote, self.path, first, keeps_spaces)
+
+    def unstripped(self, column: int) -> dict[int, str]:
+        _, top = next(self._records(None, keeps_spaces=True))
+        is_padded = all(cell.startswith(" ") for cell in top[1:])  # as in "id, text, spans"
+        records = self._records(self._quote, keeps_spaces=not is_padded)
+        return {number: cells[column] for number, cells in records if column < len(cells)}
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
         records = self._records(self._quote)
@@ -241,7 +248,7 @@ class _Workbook(Delimited):
         options = dataclasses.replace(options, delimiter=",", quoting=False)
         super().__init__(path, lambda: map(_csv_line, self._cells), options, hints)
 
-    def _records(self, quote: str | None) -> Iterator[Record]:
+    def _records(self, quote: str | None, keeps_spaces: bool = False) -> Iterator[Record]:
         return enumerate(self._cells[self._first_line - 1 :], self._first_line)
 
 

@@ -40,6 +40,10 @@ class Conll(Lines):
     lines: list[str]  # all of them, to be written again with predictions
     separator: str
 
+    def unstripped(self, column: int) -> dict[int, str]:
+        rows = enumerate((line.split("\t") for line in self.lines), 1)
+        return {number: cells[column] for number, cells in rows if column < len(cells)}
+
 
 def open_text(
     path: str,
@@ -206,6 +210,9 @@ def _is_raw_text(spaced: list[list[str]], has_columns: bool, trained_width: int)
     if (is_even and has_columns) or _most([columns.tag_style(end) == "marked" for end in ends]):
         return False
     if _most([end.endswith((".", "!", "?")) for end in ends]):
+        return True
+    words = {end for end in ends if columns.tag_style(end) == "word" and end[0].isalpha()}
+    if len(ends) > 2 and 3 * len(words) > 2 * len(ends):  # tags would repeat
         return True
     return width > 2 and not (is_even and (len(spaced) > 2 or trained_width - width in (0, 1)))
 

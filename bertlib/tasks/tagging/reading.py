@@ -173,7 +173,9 @@ def _sentences(
 def _with_lists(table: Table, rows: list[Row], column: int) -> list[Any]:
     """A column's cells, parsed if they are printed lists. One word alone may look like one."""
     cells = [row[column] for _, row in rows]
-    if 2 * sum(isinstance(cell, str) and cell.endswith(("]", ")")) for cell in cells) > len(cells):
+    if 2 * sum(isinstance(cell, str) and list_cells.may_be_list(cell) for cell in cells) > len(
+        rows
+    ):
         for at, (number, _) in enumerate(rows):
             items = list_cells.parse(str(cells[at]), table.place(number))
             cells[at] = cells[at] if items is None else items
@@ -209,13 +211,15 @@ def _from_texts(
 ) -> Iterator[Sentence]:
     if table.has("text") and not isinstance(rows[0][1][column], str):
         column = table.find("text", "word_column")  # spans count its characters, not tokens
-    tagger = spans.Tagger()
+    tagger, unstripped = spans.Tagger(), table.unstripped(column)
     for at, (number, cells) in enumerate(rows):
         text, place = cells[column], table.place(number)
         if isinstance(text, dict):  # Label Studio's "data"
             text = text.get("text", next(iter(text.values())) if len(text) == 1 else None)
         if not isinstance(text, str):
             raise UserError(f"{place}: the row has no text. Add it, or check --word_column.")
+        if annotations and unstripped.get(number, text).strip() == text:
+            text = unstripped.get(number, text)
         offsets = find_words(text)
         tags = tagger.tags(text, offsets, annotations[at], place) if annotations else []
         words = [text[start:end] for start, end in offsets]

@@ -246,3 +246,34 @@ def test_positions_under_headings_do_not_carry_over():
 def test_headings_of_training_are_found_in_any_order():
     trained = read("word,pos,ner\na,NN,O\n", tag_column=1).columns
     assert contents(read("POS,ner,word\nVB,O,b\n", trained=trained)) == [(["b"], ["VB"])]
+
+
+@pytest.mark.parametrize("form", ["{kind}.{at}", "{at}.{kind}", "{kind}/{at}", "{at}:{kind}"])
+def test_other_marks_between_a_tag_and_its_place(form):
+    begin, inside = (form.format(kind="PER", at=at) for at in "BI")
+    file = read(f"Zoe\t{begin}\nAli\t{inside}\nleft\tO\n")
+    tag_labels.respell(file)
+    assert file.sentences[0].tags == ["B-PER", "I-PER", "O"]
+
+
+def test_printed_pandas_arrays():
+    sentences = [(["Zoe", "left"] * 20, ["B-PER", "O"] * 20), (["Go", "home"], ["O", "O"])]
+    table = sentence_rows(sentences, lambda items: str(pd.array(items, "string")))
+    assert contents(read(saved(table.to_csv, index=False), name="a.csv")) == sentences
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(("name", "mark"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_spans_count_the_spaces_that_begin_a_cell(name, mark, quoting):
+    table = pd.DataFrame({"text": ["    Zoe left", "Al ran"]})
+    table["label"] = ['[[4, 7, "PER"]]', '[[0, 2, "PER"]]']
+    file = read(saved(table.to_csv, index=False, sep=mark, quoting=quoting), name=name)
+    assert [sentence.tags for sentence in file.sentences] == [["B-PER", "O"]] * 2
+
+
+@pytest.mark.parametrize(
+    "text", ["Zoe left Paris\nAl ran home\nWe met Bo", "Zoe left\nAl ran\nWe met"]
+)
+def test_raw_lines_with_as_many_words_each_are_no_columns(text):
+    file = read(text, needs_tags=False)
+    assert [sentence.text for sentence in file.sentences] == text.split("\n")
