@@ -192,6 +192,7 @@ class Predictor:
 
 def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> ServedModel:
     found = choice.require_initial()
+    choice.config_path()  # refuses a missing one before a missing vocabulary
 
     def build() -> Heads:
         forks.require_unforked()

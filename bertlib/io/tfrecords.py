@@ -34,6 +34,12 @@ def _is_header(header: bytes) -> bool:
     return _checksum(length) == checksum
 
 
+def holds_records(path: files.Path) -> bool:
+    with Reader(path) as reader, contextlib.suppress(UserError):
+        return next(reader, None) is not None
+    return False
+
+
 def frame(record: bytes) -> bytes:
     length = len(record).to_bytes(8, "little")
     return _HEADER.pack(length, _checksum(length)) + record + _CHECKSUM.pack(_checksum(record))

@@ -149,12 +149,16 @@ class ModelChoice:
         config.check(path)
         return config
 
-    def _asked_config(self) -> tuple[Any, str]:
-        """The config, and where it comes from."""
+    def config_path(self) -> str | None:
         beside = (model.config_file for model in self._models if model.config_file)
         path = self._settings.bert_config_file or next(beside, None)
         if path is None and self.source:
             raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+        return path
+
+    def _asked_config(self) -> tuple[Any, str]:
+        """The config, and where it comes from."""
+        path = self.config_path()
         if path is None and (self._config_flags is None or self.tokens is None):
             cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
             needed = "--bert_config_file" if self._config_flags is None else "--vocab_file"

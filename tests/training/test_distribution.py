@@ -160,6 +160,17 @@ def test_two_workers_give_the_weights_of_one_and_only_the_chief_writes(
     assert results_of(tmp_path / "tags") == pytest.approx(expected, abs=1e-5)
 
 
+def test_two_workers_agree_with_one_on_electra_muon_and_raw_text(tmp_path, start_workers):
+    (corpus := tmp_path / "corpus.txt").write_text("The cat sat on the mat. A dog ran.\n\n" * 40)
+    own = {"input_file": None, "max_predictions_per_seq": None, "input_text": corpus}
+    own |= {"objective": "electra", "optimizer": "muon"}
+    flags = pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS, **own)
+    run(run_pretraining, **flags | {"output_dir": tmp_path / "alone"})
+    codes, messages = finish(start_workers(flags, flags))
+    assert codes == [0, 0], messages
+    assert_same_run(tmp_path / "out", tmp_path / "alone")
+
+
 def test_a_dead_worker_ends_the_other_and_a_restart_resumes(tmp_path, start_workers):
     flags = pretraining_flags(tmp_path, num_train_steps=10**6, save_checkpoints_steps=5)
     out = tmp_path / "out"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.inference.forward import Arrays
-from bertlib.io import files
+from bertlib.io import files, tfrecords
 from bertlib.tasks.pretraining import kept_files
 from bertlib.tasks.pretraining.record_rows import RecordRows
 from bertlib.tasks.pretraining.text_rows import TextRows
@@ -77,7 +78,10 @@ class DataSettings(TrainingSettings, EncodingSettings):
                 "--eval_steps follows the loss on held-out data. Give --eval_file or --eval_text."
             )
         for flag in filter(self.values().get, (self.train_flag, self.eval_flag)):
-            self.paths(flag)
+            for path in self.paths(flag):
+                if flag.endswith("_text") and os.path.isfile(path) and tfrecords.holds_records(path):
+                    other = flag.replace("_text", "_file")
+                    raise UserError(f"{path} holds records. Give it as --{other}.")
 
 
 class PretrainingData:

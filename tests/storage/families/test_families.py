@@ -143,7 +143,7 @@ def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, ca
     flags = {"init_checkpoint": start, "output_dir": tmp_path}
     flags |= {"input_file": EXPECTED / "pretraining.tfrecord", "max_eval_steps": 1}
     flags |= {"max_seq_length": 48, "max_predictions_per_seq": 7, "do_train": True}
-    assert "--objective=mlm." in refusal(capsys, run_pretraining, objective="mlm_nsp", **flags)
+    assert "--objective=mlm," in refusal(capsys, run_pretraining, objective="mlm_nsp", **flags)
     run(run_pretraining, do_eval=True, num_train_steps=2, num_warmup_steps=0, **flags)
     assert "Newly initialized: cls" not in capsys.readouterr().err
     assert {name for name in results_of(tmp_path) if "loss" in name} == {"loss", "masked_lm_loss"}

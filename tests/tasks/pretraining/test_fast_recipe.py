@@ -97,7 +97,7 @@ def fast(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("fast")
     texts = {"input_text": corpus, "eval_text": corpus, "vocab_size": 60}
     figures = run_pretraining.pretrain(
-        None, out, recipe="fast", num_train_steps=60, **texts, **SMALL
+        None, out, recipe="fast", num_train_steps=200, **texts, **SMALL
     )
     return out, figures
 
@@ -114,7 +114,7 @@ def test_one_command_learns_a_vocabulary_and_a_modernbert(fast):
     assert log[0]["loss"] < 0.85 * np.log(config.vocab_size)  # the words' frequencies are known
     assert figures["masked_lm_loss"] < 0.7 * log[0]["loss"]
     rates = [line["learning_rate"] for line in log]
-    assert rates[0] == 0 and rates[5] == rates[15] == max(rates) > 10 * rates[-1]
+    assert rates[0] == 0 and rates[10] == rates[50] == max(rates) > 10 * rates[-1]
 
 
 def test_its_folder_is_scored_again_fine_tuned_and_exported(fast, corpus, tmp_path):
@@ -235,7 +235,7 @@ def test_further_training_keeps_the_architecture_and_takes_records(tmp_path):
         ({"input_file": RECORDS}, "--input_file or --input_text, but not both"),
         ({"model_size": "tiny"}, "--model_size or --bert_config_file, but not both"),
         ({"train_minutes": 1}, "--train_minutes or --num_train_steps, but not both"),
-        ({"input_text": RECORDS}, "pretraining.tfrecord"),
+        ({"input_text": RECORDS}, "holds records. Give it as --input_file"),
         ({"input_text": "missing*.txt"}, "missing*.txt"),
     ],
 )

@@ -189,7 +189,7 @@ def test_resuming_opens_only_the_shards_that_were_open(shards, tmp_path, monkeyp
     counts.count([shard.path for shard in shards], len)
     counts.save()
     opened, reader = [], tfrecords.Reader
-    monkeypatch.setattr(tfrecords, "Reader", lambda path: opened.append(path) or reader(path))
+    monkeypatch.setattr(tfrecords, "Reader", lambda *given: opened.append(given) or reader(*given))
     again = record_order.RecordCounts(str(tmp_path), "").count([s.path for s in shards], len)
     assert again == shards
     next(record_order.shuffled(again, 7, 10**6 + 95))
