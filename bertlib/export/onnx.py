@@ -12,6 +12,7 @@ from bertlib.inference.converted import MODEL_NAME
 from bertlib.inference.served_model import Description, Heads
 from bertlib.io import files
 from bertlib.tasks.embedding import sentence_settings
+from bertlib.training.precision import ONNXRUNTIME
 
 _MAX_BYTES = 2**31  # of one protocol buffer
 # A processor without VNNI overflows on sums of full 8-bit products, and an export may meet one.
@@ -43,7 +44,8 @@ def export(source: Source, folder: str, settings: Any) -> str:
         if source.tokenizer:
             limits = source.max_seq_length, source.model.config.segment_count()
             samples = calibration.batches(settings, source.tokenizer, *limits)
-        verdict += f" in float32. {quantization.quantize(path, path, samples, _WEIGHT_LEVELS)}"
+        agreement = quantization.quantize(path, path, samples, _WEIGHT_LEVELS, ONNXRUNTIME)
+        verdict += f" in float32. {agreement}"
     if source.tokenizer:
         source.tokenizer.stored.write(folder, source.tokenizer.do_lower_case)
     if source.head.name == "encoder":

@@ -27,7 +27,7 @@ def batches(settings: Any, tokenizer: Tokenizer, length: int, segment_count: int
     texts = pathlib.Path(__file__).with_suffix(".txt").read_text("utf-8").splitlines()
     texts.append(" ".join(texts[10:]).replace(PAIR_MARK, " "))
     # Words of the model's own, whatever its language.
-    words = np.random.RandomState(0).choice(sorted(tokenizer.inv_vocab), (int(__import__("os").environ.get("RW", 4)), 24)).tolist()
+    words = np.random.RandomState(0).choice(sorted(tokenizer.inv_vocab), (32, 24)).tolist()
     texts += ["", *map(tokenizer.decode, words)]
     if path := settings.calibration_file:
         lines = text_files.read_lines(path, encoding=getattr(settings, "encoding", None))

@@ -23,9 +23,7 @@ from bertlib.training.precision import INT8, TENSORFLOW, EngineSettings
 
 MODEL_NAME = "model.onnx"
 
-_BATCH_TOKENS = int(
-    os.environ.get("BT", 512)
-)  # more would leave the processor's caches, and add padding
+_BATCH_TOKENS = 512  # more would leave the processor's caches, and add padding
 
 
 class Graph(NamedTuple):
@@ -82,10 +80,11 @@ def load(graph: Graph, samples: list[Arrays], settings: EngineSettings) -> Run:
         from bertlib.inference import quantization
 
         target = os.path.join(folder, MODEL_NAME)
-        console.say(quantization.quantize(graph.path(samples[0]), target, samples, levels) + ".")
+        source = graph.path(samples[0])
+        console.say(quantization.quantize(source, target, samples, levels, settings.engine) + ".")
 
     texts = [sample["input_ids"].tolist() for sample in samples]
-    folder = cache.entry([graph.key, sorted(samples[0]), levels, texts], write)
+    folder = cache.entry([graph.key, sorted(samples[0]), levels, texts, settings.engine], write)
     return engines.load(os.path.join(folder, MODEL_NAME), settings.engine, INT8)
 
 

@@ -17,10 +17,9 @@ from onnx import helper, numpy_helper
 from bertlib.inference import calibration, engines
 from bertlib.inference.engines import Arrays
 
-E = lambda n, d: type(d)(os.environ.get(n, d))
-
 _FEWEST_OUTPUTS = 8  # a head's last layer costs nothing in float
-_STRENGTHS = (0.3, 0.5, 0.7)  # how much of the channels' spread moves into the weights
+_STRENGTHS = (0.5, 0.7, 0.85)  # how much of the channels' spread moves into the weights
+_MOST_ERROR = 0.1  # a layer that rounding would move further stays in float
 _ROOM_FOR_FEW = 2
 _SAMPLE_ROWS, _MOST_ROWS = 8, 512  # of each batch, and of all
 _TINY = 1e-5
@@ -41,32 +40,32 @@ class _Rounding(NamedTuple):
     zero: np.uint8
 
 
-def quantize(source: str, target: str, samples: list[Arrays], levels: int) -> str:
+def quantize(source: str, target: str, samples: list[Arrays], levels: int, engine: str) -> str:
     """Writes one ONNX file. `levels` is a weight's largest integer. Says how far the two agree."""
     exact = engines.load(source)
     onnx.save(_rounded(source, samples, levels), target)
-    return calibration.agreement(exact, engines.load(target), samples)
+    return calibration.agreement(exact, engines.load(target, engine), samples)
 
 
 def _rounded(path: str, batches: list[Arrays], levels: int) -> onnx.ModelProto:
     model = onnx.load(path)
     graph = _Graph(model.graph)
     layers: dict[str, list[Any]] = {}  # query, key and value share their input
+    # OpenVINO folds a norm's gains and our factors into the rounding, wrongly if they are negative.
+    signs = {}
     for node in model.graph.node:
         if node.op_type == "Gemm" and len(graph.arrays.get(node.input[1], ())) >= _FEWEST_OUTPUTS:
             layers.setdefault(node.input[0], []).append(node)
-    errors = {}
+        elif node.op_type == "LayerNormalization":
+            signs[node.output[0]] = np.copysign(1, graph.arrays[node.input[1]])
     for name, seen in _observe(path, list(layers), batches).items():
         weights = np.concatenate([graph.arrays[node.input[1]] for node in layers[name]])
-        choices = [_rounding(seen, weights, strength) for strength in eval(E("STR", "_STRENGTHS"))]
-        found = [_error(seen.rows, weights, choice, levels) for choice in choices]
-        errors[name] = min(found), int(np.argmin(found))
-        if min(found) < E("MOST", 1.0):
-            graph.round_layers(layers[name], seen, choices[np.argmin(found)], levels)
-    if E("SHOW", 0):
-        print(" ".join(f"{e:.3f}/{i}" for e, i in errors.values()))
+        choices = [_rounding(seen, weights, each, signs.get(name, 1)) for each in _STRENGTHS]
+        errors = [_error(seen.rows, weights, choice, levels) for choice in choices]
+        if min(errors) < _MOST_ERROR:
+            graph.round_layers(layers[name], seen, choices[np.argmin(errors)], levels)
     for node in model.graph.node:
-        if E("TABLE", 1) and node.op_type == "Gather" and node.input[0].endswith("_embeddings"):
+        if node.op_type == "Gather" and node.input[0].endswith("_embeddings"):
             graph.round_table(node)
     graph.finish()
     return model
@@ -94,14 +93,15 @@ def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _S
     return seen
 
 
-def _rounding(seen: _Seen, weights: np.ndarray, strength: float) -> _Rounding:
+def _rounding(seen: _Seen, weights: np.ndarray, strength: float, signs: Any) -> _Rounding:
     own, theirs = np.maximum(seen.high, -seen.low), np.abs(weights).max(axis=0)
     own = np.maximum(own, np.median(own))  # a quiet channel may only have been lucky
-    factors = (own + _TINY) ** strength / (theirs + _TINY) ** (1 - strength)
-    low, high = (seen.low / factors).min(initial=0), (seen.high / factors).max(initial=_TINY)
+    factors = signs * (own + _TINY) ** strength / (theirs + _TINY) ** (1 - strength)
+    ends = np.stack([seen.low, seen.high]) / factors
+    low, high = ends.min(initial=0), ends.max(initial=_TINY)
     scale = (high - low) / 255
     # Few rows, as of [CLS] alone in the last layer, show little of the range.
-    room = E("ROOM", 1.0) * (_ROOM_FOR_FEW if seen.is_one_a_text else 1)
+    room = _ROOM_FOR_FEW if seen.is_one_a_text else 1
     return _Rounding(factors, np.float32(scale * room), np.uint8(round(-low / scale)))
 
 
@@ -147,9 +147,8 @@ class _Graph:
             least = np.abs(bias) / scale / 2**30  # so that the bias fits into 32 bits
             integers, scales = _round_rows(weights * factors, levels, least)
             # The bias takes up what the weights' rounding does to the average token.
-            bias = bias + E("BIAS", 1) * (
-                weights - integers * scales[:, None] / factors
-            ) @ seen.rows.mean(axis=0)
+            lost = weights - integers * scales[:, None] / factors
+            bias = bias + lost @ seen.rows.mean(axis=0)
             whole_bias = np.rint(bias / (scale * scales)).astype(np.int32)
             zeros = np.zeros(len(scales), np.int8)
             node.input[:] = [

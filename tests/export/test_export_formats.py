@@ -120,8 +120,9 @@ def test_onnx_takes_any_batch_and_length(tmp_path, kind):
 def test_int8_stays_near_the_original(tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     path = export(MICRO, "onnx", tmp_path / "int8", int8=True) / "model.onnx"
-    matrices = [item for item in onnx.load(path).graph.initializer if math.prod(item.dims) > 100]
-    assert {item.data_type for item in matrices} == {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}
+    arrays = onnx.load(path).graph.initializer
+    matrices = [item for item in arrays if sum(size > 2 for size in item.dims) == 2]
+    assert {item.data_type for item in matrices} == {onnx.TensorProto.INT8}
     records = run_classifier.classifier_dataset(str(EXPECTED / "eval.tf_record"), 48)
     batch = next(records.batch(100).as_numpy_iterator())
     inputs = {name: batch[name].astype(np.int32) for name in IDS}

@@ -110,10 +110,9 @@ def test_every_family(archive, tmp_path):
         for engine in ENGINES:
             assert_alike(serve(predictor(engine=engine), task), expected)
     tagger = functools.partial(Predictor, tmp_path / "tagging", tokenizer=tokenizer)
-    exact, rounded = (
-        vectors(tagger(**o)) for o in ({}, {"engine": "openvino", "precision": "int8"})
-    )
-    assert cosines(exact, rounded).min() > 0.98
+    for engine in ENGINES:
+        rounded = vectors(tagger(engine=engine, precision="int8"))
+        assert cosines(vectors(tagger()), rounded).min() > 0.98
 
 
 def vectors(predictor, texts=TEXTS):
@@ -147,6 +146,19 @@ def test_every_task_runs_in_int8(task, engine):
         assert_alike(*scores, tolerance=0.05)
 
 
+@pytest.mark.parametrize("gain", [-1.0, 0.0])
+def test_int8_takes_a_norm_whose_gains_are_not_positive(gain):
+    model = modeling.BertModel.from_pretrained(MICRO)
+    for name, weight in model.named_weights().items():
+        if name.endswith("beta"):
+            weight.assign(np.zeros(weight.shape))
+        if name.endswith("gamma"):
+            weight.assign(np.where(np.arange(weight.shape[0]) % 4, weight, gain))
+    make = functools.partial(Predictor, model, vocab_file=MICRO / "vocab.txt")
+    rounded = vectors(make(engine="openvino", precision="int8"))
+    assert cosines(vectors(make()), rounded).min() > 0.995
+
+
 def test_in_int8_a_result_does_not_depend_on_its_neighbours():
     predictor = Predictor(MICRO, engine="onnxruntime", precision="int8")
     texts = ["the cat sat", "a dog ran", "? ! ."]
@@ -163,9 +175,9 @@ def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys, empty_c
         return capsys.readouterr().err
 
     said = report(b"A cat.\n\nA dog. ||| A man.\n")
-    assert "On 42 calibration texts, int8 moves" in said and "agrees with float32 on" in said
+    assert "On 70 calibration texts, int8 moves" in said and "agrees with float32 on" in said
     assert "int8" not in report("A cat.\r\nA dog. ||| A man.".encode("utf-16"))
-    assert "On 41 calibration texts" in report(b"Another.")
+    assert "On 69 calibration texts" in report(b"Another.")
     with pytest.raises(ValueError, match="texts.txt holds no text"):
         report(b"\n")
 

@@ -79,7 +79,11 @@ class DataSettings(TrainingSettings, EncodingSettings):
             )
         for flag in filter(self.values().get, (self.train_flag, self.eval_flag)):
             for path in self.paths(flag):
-                if flag.endswith("_text") and os.path.isfile(path) and tfrecords.holds_records(path):
+                if (
+                    flag.endswith("_text")
+                    and os.path.isfile(path)
+                    and tfrecords.holds_records(path)
+                ):
                     other = flag.replace("_text", "_file")
                     raise UserError(f"{path} holds records. Give it as --{other}.")
 
