@@ -32,9 +32,13 @@ PEER_PACKAGES = [
 ]
 # transformers holds this package back to an older and much slower release, so it goes apart.
 TOKENIZERS = "tokenizers>=1.0"
-MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert-base-uncased"}
+MODELS = {
+    "tiny": "google/bert_uncased_L-2_H-128_A-2",
+    "base": "google-bert/bert-base-uncased",
+    "distilroberta": "distilbert/distilroberta-base",
+}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-WORKS = ["tiny", "base", "predict", "latency", "embed", "start", "many"]
+WORKS = ["tiny", "base", "distilroberta", "predict", "latency", "embed", "start", "many"]
 WORKS += ["pretrain", "long", "english", "other", "records"]
 SEED = 1
 PEER_BATCH_SIZES = [4, 8, 16]
@@ -117,7 +121,8 @@ class Bench:
         self.run(self._records_job(self.folder / "records", dupe_factor=1))
         places = {"mrpc": self.options.mrpc, "records": self.folder / "records"}
         self.run(
-            {"kind": "prepare", "seed": SEED, **MODELS} | {k: str(v) for k, v in places.items()}
+            {"kind": "prepare", "seed": SEED, "models": MODELS}
+            | {k: str(v) for k, v in places.items()}
         )
         return json.loads((self.folder / "data.json").read_text())
 
@@ -158,9 +163,8 @@ class Bench:
                 "precision": precision
             }
             batches = self.data["batches"][job["warm_up"] :][: job["steps"]]
-            lengths = [
-                [len(self.data["train"][row]["input_ids"])] for rows in batches for row in rows
-            ]
+            train = self.data["train"][MODELS[size]]
+            lengths = [[len(train[row]["input_ids"])] for rows in batches for row in rows]
             flops = TRAINING_PASSES * self._mean_flops(size, lengths)
             peer = job | {"kind": "transformers_train"}
             yield (
@@ -179,6 +183,9 @@ class Bench:
 
     def base(self) -> Iterator[Work]:
         return self._fine_tuning("base", self.options.base_steps)
+
+    def distilroberta(self) -> Iterator[Work]:
+        return self._fine_tuning("distilroberta", self.options.base_steps)
 
     def _own_engines(self, kind: str, precision: str, model: str | None = None) -> list[Contender]:
         job = {"kind": kind, "precision": precision, "model": model or f"{self.folder}/classifier"}

@@ -33,7 +33,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def median_seconds(work: Callable[[], object]) -> float:
-    return statistics.median([seconds(work) for _ in range(120)][20:])
+    return statistics.median([seconds(work) for _ in range(60)][10:])
 
 
 def best_rate(job: Job, rows: int, work_at: Callable[[int], Callable[[], object]]) -> NoReturn:

@@ -72,7 +72,7 @@ def _write_openvino(job: Job, path: str) -> None:
         torch_model(job | {"device": "cpu"}).eval(), example_input=_example(job)
     )
     if job["precision"] == "int8":
-        rows = nncf.Dataset([padded([row]) for row in job_data(job)["train"][:64]])
+        rows = nncf.Dataset([padded([row]) for row in job_data(job)["train"][job["model"]][:64]])
         model = nncf.quantize(model, rows, subset_size=64, model_type=nncf.ModelType.TRANSFORMER)
     openvino.save_model(model, path, compress_to_fp16=False)
 

@@ -27,7 +27,7 @@ def padded(rows: list[dict[str, Any]]) -> Batch:
 def torch_model(job: Job, attention: str = "sdpa") -> Any:
     import transformers
 
-    model_class = transformers.BertForSequenceClassification
+    model_class = transformers.AutoModelForSequenceClassification
     return model_class.from_pretrained(job["model"], attn_implementation=attention).to(
         job["device"]
     )
@@ -45,7 +45,7 @@ def transformers_train(job: Job) -> None:
     import torch
 
     data, size = job_data(job), job["batch_size"]
-    rows = [data["train"][index] for batch in data["batches"] for index in batch]
+    rows = [data["train"][job["model"]][index] for batch in data["batches"] for index in batch]
     warm_up, timed = rows[: job["warm_up"] * size], rows[job["warm_up"] * size :]
     timed = timed[: job["steps"] * size]
     rows = warm_up + (sorted(timed, key=row_length) if job["sorted"] else timed)

@@ -19,7 +19,7 @@ from benchmarks.measuring import (
     time_tokenizer,
 )
 
-PREDICTED_PAIRS, EMBEDDED_SENTENCES = 256, 1024
+PREDICTED_PAIRS, EMBEDDED_SENTENCES = 128, 1024
 ONE_TEXT = "I went to the bank on Monday to deposit some money before it closed"  # 16 tokens
 
 
@@ -130,10 +130,10 @@ def prepare(job: Job) -> None:
     from bertlib.storage import model_finder
     from bertlib.training import data_order
 
-    tokenizer = tokenization.FullTokenizer.from_pretrained(job["tiny"])
-    processor = run_classifier.MrpcProcessor()
+    models, processor = job["models"], run_classifier.MrpcProcessor()
 
-    def encoded(examples: list) -> list[dict[str, Any]]:
+    def encoded(examples: list, model: str = models["base"]) -> list[dict[str, Any]]:
+        tokenizer = tokenization.FullTokenizer.from_pretrained(model)
         rows = run_classifier.convert_examples_to_features(examples, ["0", "1"], 128, tokenizer)
         return [
             {
@@ -144,15 +144,15 @@ def prepare(job: Job) -> None:
             for row in rows
         ]
 
-    train_rows = encoded(processor.get_train_examples(job["mrpc"]))
-    order = data_order.shuffled_rows(len(train_rows), 32, job["seed"], 0)
+    examples = processor.get_train_examples(job["mrpc"])
+    order = data_order.shuffled_rows(len(examples), 32, job["seed"], 0)
 
     test = processor.get_test_examples(job["mrpc"])
-    classifier = run_classifier.BertClassifier.from_pretrained(job["base"], num_labels=2)
+    classifier = run_classifier.BertClassifier.from_pretrained(models["base"], num_labels=2)
     classifier.save_pretrained(f"{job['folder']}/classifier", overwrite=True)
     pretraining = run_pretraining.pretraining_dataset(job["records"])
     content = {
-        "train": train_rows,
+        "train": {model: encoded(examples, model) for model in models.values()},
         "batches": [rows.tolist() for rows in itertools.islice(order, 400)],
         "predict": encoded(test[:PREDICTED_PAIRS]),
         "pairs": [(pair.text_a, pair.text_b) for pair in test[:PREDICTED_PAIRS]],
@@ -162,7 +162,7 @@ def prepare(job: Job) -> None:
             [int(row["input_mask"].sum()), int(row["masked_lm_weights"].sum())]
             for row in pretraining.take(5000).as_numpy_iterator()
         ],
-        "configs": {size: model_finder.find_model(job[size]).config() for size in ("tiny", "base")},
+        "configs": {size: model_finder.find_model(name).config() for size, name in models.items()},
     }
     with open(f"{job['folder']}/data.json", "w") as file:
         json.dump(content, file)

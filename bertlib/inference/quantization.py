@@ -19,6 +19,7 @@ from bertlib.inference.engines import Arrays
 
 _FEWEST_OUTPUTS = 8  # a head's last layer costs nothing in float
 _STRENGTHS = (0.5, 0.7, 0.85)  # how much of the channels' spread moves into the weights
+_NEAR_BEST = 1.2
 _MOST_ERROR = 0.1  # a layer that rounding would move further stays in float
 _ROOM_FOR_FEW = 2
 _SAMPLE_ROWS, _MOST_ROWS = 8, 512  # of each batch, and of all
@@ -63,7 +64,9 @@ def _rounded(path: str, batches: list[Arrays], levels: int) -> onnx.ModelProto:
         choices = [_rounding(seen, weights, each, signs.get(name, 1)) for each in _STRENGTHS]
         errors = [_error(seen.rows, weights, choice, levels) for choice in choices]
         if min(errors) < _MOST_ERROR:
-            graph.round_layers(layers[name], seen, choices[np.argmin(errors)], levels)
+            # The weights' errors are the same for every token, and so do not average out.
+            weakest = np.argmax(np.less_equal(errors, _NEAR_BEST * min(errors)))
+            graph.round_layers(layers[name], seen, choices[weakest], levels)
     for node in model.graph.node:
         if node.op_type == "Gather" and node.input[0].endswith("_embeddings"):
             graph.round_table(node)
