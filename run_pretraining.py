@@ -336,7 +336,19 @@ def _with_vocabulary(settings: Settings, folder: OutputFolder) -> Settings:
     """A new model without one takes the output folder's, or else learns one from its text."""
     if settings.vocab_file or settings.init_checkpoint or not settings.input_text:
         return settings
-    if not (path := tokenizer_files.find(folder.name)) and settings.do_train:
+    if path := tokenizer_files.find(folder.name):
+        size = folder.earlier.trained_with("vocab_size")
+        if "vocab_size" in settings.given and size != settings.vocab_size:
+            raise UserError(
+                f"{path} would be used. Leave out --vocab_size, or choose a new folder."
+            )
+        settings = dataclasses.replace(settings, vocab_size=size or settings.vocab_size)
+    elif settings.do_train:
+        if not (settings.bert_config_file or _named_sizes(settings)):
+            raise UserError(
+                "No model is given. Add --recipe=fast, --model_size, --bert_config_file or "
+                "--init_checkpoint."
+            )
         own = {key: getattr(settings, key) for key in ("vocab_size", "do_lower_case", "encoding")}
         if settings.bert_config_file and "vocab_size" not in settings.given:
             own["vocab_size"] = modeling.BertConfig.from_json_file(

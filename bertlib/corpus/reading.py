@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from bertlib import console
 from bertlib.corpus import sentences
 from bertlib.errors import UserError
 from bertlib.io import text_files
@@ -17,6 +18,7 @@ LINE_OVERHEAD = 16
 PASSAGE_SIZE = 1 << 16
 _BATCH_SIZE = 1 << 20
 _ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.gz)?$", re.IGNORECASE)
 _ARTICLE_END = "</doc>"
 _TITLE = re.compile(r"""\btitle=(["'])(.*)\1\s*>""")
 
@@ -62,15 +64,18 @@ def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
 
     Inside an article a blank line ends only a paragraph, and is left out, as the title is.
     """
-    in_article, title, is_json = False, "", None
-    for line in text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True):
+    in_article, title, is_json = False, "", True if _JSON_NAME.search(str(path)) else None
+    lines = text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True)
+    for number, line in enumerate(lines, 1):
         line = line.replace("\r", "").strip()  # the original's reader drops every CR
-        if line and is_json is not False:  # the first line tells
-            text = _json_text(line)
-            is_json = is_json or text is not None
-            if text is not None:
-                yield from ("", *filter(None, map(str.strip, text.split("\n"))), "")
-                continue
+        if line and is_json is None:  # the first line tells
+            is_json = "text" in (keys := _json_object(line))
+            if keys and not is_json:
+                console.warn(f'{path} is read as plain text, since its JSON has no key "text".')
+        if line and is_json:
+            text = _json_text(line, f"{path}, line {number}")
+            yield from ("", *filter(None, map(str.strip, text.split("\n"))), "")
+            continue
         if line.startswith("<") and (
             _ARTICLE_START.fullmatch(line) or line.lower() == _ARTICLE_END
         ):
@@ -87,11 +92,20 @@ def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
                 yield ""
 
 
-def _json_text(line: str) -> str | None:
+def _json_object(line: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict) and isinstance(row.get("text"), str):
-            return row["text"].encode(errors="ignore").decode()  # less halves of surrogate pairs
-    return None
+        if isinstance(row := json.loads(line), dict):
+            return row
+    return {}
+
+
+def _json_text(line: str, place: str) -> str:
+    """A text of null is an empty document."""
+    if not isinstance(text := _json_object(line).get("text", 0), str | None):
+        raise UserError(
+            f'{place}: no text is found in {line:.60}. Give each line as {{"text": "..."}}.'
+        )
+    return (text or "").encode(errors="ignore").decode()  # less halves of surrogate pairs
 
 
 def in_batches(

@@ -11,6 +11,7 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.features.sequences import PAIR_MARK, Sequences, split_pair
+from bertlib.inference import text_input
 from bertlib.inference.batching import require_finite
 from bertlib.inference.engines import Arrays, Run
 from bertlib.io import text_files
@@ -29,15 +30,22 @@ def batches(settings: Any, tokenizer: Tokenizer, length: int, segment_count: int
     # Words of the model's own, whatever its language.
     words = np.random.RandomState(0).choice(sorted(tokenizer.inv_vocab), (32, 24)).tolist()
     texts += ["", *map(tokenizer.decode, words)]
-    if path := settings.calibration_file:
-        lines = text_files.read_lines(path, encoding=getattr(settings, "encoding", None))
-        theirs = list(itertools.islice(filter(None, map(str.strip, lines)), MOST_TEXTS))
-        if not theirs:
-            raise UserError(f"--calibration_file: {path} holds no text. Give a text a line.")
-        texts += theirs
-    rows = Sequences.from_texts(map(split_pair, texts), tokenizer, min(length, MOST_TOKENS))
+    pairs = list(map(split_pair, texts))
+    if settings.calibration_file:
+        pairs += _read(settings.calibration_file, getattr(settings, "encoding", None))
+    rows = Sequences.from_texts(pairs, tokenizer, min(length, MOST_TOKENS))
     singles = (rows.batch([row], int(width)) for row, width in enumerate(rows.lengths))
     return [one | {"segment_ids": one["segment_ids"] * (segment_count > 1)} for one in singles]
+
+
+def _read(path: str, encoding: str | None) -> list[Any]:
+    """The first texts or pairs, read as those of --input_file are."""
+    numbered = enumerate(map(str.strip, text_files.read_lines(path, encoding=encoding)), 1)
+    lines = list(itertools.islice(((n, line) for n, line in numbered if line), MOST_TEXTS))
+    if not lines:
+        raise UserError(f"--calibration_file: {path} holds no text. Give a text a line.")
+    is_json = text_input.guess_format(path, lines[0][1], has_flag=False) == "jsonl"
+    return [text_input.read_line(x, f"{path}, line {n}", "embed", is_json, None) for n, x in lines]
 
 
 def agreement(exact: Run, rounded: Run, samples: Sequence[Arrays]) -> str:

@@ -12,7 +12,7 @@ from bertlib.inference.served_model import Description, Heads, ServedModel
 from bertlib.io import text_files
 from bertlib.storage import model_finder
 from bertlib.storage.metadata import ModelMetadata
-from bertlib.training.precision import INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
+from bertlib.training.precision import FLOAT32, INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
 
 MANIFEST_NAME = "export.json"
 
@@ -42,6 +42,10 @@ class OnnxExport(ServedModel):
             raise UserError(f"{place} is damaged ({error!r}). Export the model again.") from error
         if self._is_int8 and settings.calibration_file:
             raise UserError(f"{name} is in int8 already. Give --calibration_file to the export.")
+        if settings.precision == INT8 and not (self._is_int8 or "description" in manifest):
+            raise UserError(f"{name} is too old to be rounded here. Export it again with --int8.")
+        if self._is_int8 and settings.precision not in (FLOAT32, INT8):
+            raise UserError(f"{name} is in int8 already. Leave out --precision.")
         settings = dataclasses.replace(
             settings,
             engine=ONNXRUNTIME if settings.engine == TENSORFLOW else settings.engine,

@@ -85,7 +85,8 @@ def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _S
     rng = np.random.default_rng(0)
     seen: dict[str, _Seen] = {}
     for batch in batches:
-        for name, rows in zip(names, session.run(names, batch), strict=True):
+        inputs = {value.name: batch[value.name] for value in session.get_inputs()}
+        for name, rows in zip(names, session.run(names, inputs), strict=True):
             low, high, sample, is_one = seen.get(name) or (rows[0], rows[0], rows[:0], True)
             seen[name] = _Seen(
                 np.minimum(low, rows.min(axis=0)),

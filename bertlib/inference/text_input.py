@@ -77,20 +77,21 @@ def _are_strings(parts: Iterable[Any]) -> bool:
     return all(isinstance(part, str) for part in parts)
 
 
-def guess_format(source: str, first_line: str) -> str:
+def guess_format(source: str, first_line: str, has_flag: bool = True) -> str:
     """Goes by the file's name, and speaks up where that may mislead."""
+    remedy = "give --input_format=jsonl" if has_flag else "end its name in .jsonl"
     extension = source.lower().removesuffix(".gz").rpartition(".")[2]
     if extension in ("jsonl", "ndjson"):
         return "jsonl"
     if extension == "json":  # one list of two texts would pass for a pair
         raise UserError(
             f"{source} may hold one JSON value, but each line must be an input of its own. "
-            "If each is, give --input_format=jsonl."
+            f"If each is, {remedy}."
         )
     if extension in ("csv", "tsv"):
         console.warn(f"Each whole line of {source} is read as one text, a header too.")
     elif first_line.startswith(('{"', '["')):
-        console.warn(f"{source} is read as plain text. For JSON, give --input_format=jsonl.")
+        console.warn(f"{source} is read as plain text. For JSON, {remedy}.")
     return "text"
 
 
@@ -99,7 +100,7 @@ def read_lines(lines: list, places: list[str], *how: Any) -> list[str | Pair | U
     requests = []
     for line, place in zip(lines, places, strict=True):
         try:
-            requests.append(line if isinstance(line, UserError) else _read_line(line, place, *how))
+            requests.append(line if isinstance(line, UserError) else read_line(line, place, *how))
         except UserError as error:
             requests.append(error)
     return requests
@@ -119,7 +120,7 @@ def answer_each(serve: Callable, requests: list, places: list[str]) -> list[dict
     return [{"error": str(r)} if isinstance(r, UserError) else next(results) for r in requests]
 
 
-def _read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
+def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
     parts = _json_parts(line, place) if is_json and line.strip() else None
     if task in ("fill_mask", "tag", "generate"):  # these take the line just as it is
         if parts and len(parts) > 1:

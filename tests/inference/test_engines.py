@@ -168,15 +168,17 @@ def test_in_int8_a_result_does_not_depend_on_its_neighbours():
 
 
 def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys, empty_cache):
-    def report(content):
-        (tmp_path / "texts.txt").write_bytes(content)
-        options = {"precision": "int8", "calibration_file": tmp_path / "texts.txt"}
+    def report(content, name="texts.txt"):
+        (tmp_path / name).write_bytes(content)
+        options = {"precision": "int8", "calibration_file": tmp_path / name}
         Predictor(MICRO, engine="onnxruntime", **options).classify("A cat.")
         return capsys.readouterr().err
 
     said = report(b"A cat.\n\nA dog. ||| A man.\n")
     assert "On 70 calibration texts, int8 moves" in said and "agrees with float32 on" in said
     assert "int8" not in report("A cat.\r\nA dog. ||| A man.".encode("utf-16"))
+    assert "int8" not in report(b'{"text": "A cat."}\n["A dog.", "A man."]', "texts.jsonl")
+    assert "a header too" in report(b"A cat.\nA dog. ||| A man.", "texts.tsv")
     assert "On 69 calibration texts" in report(b"Another.")
     with pytest.raises(ValueError, match="texts.txt holds no text"):
         report(b"\n")
@@ -276,6 +278,8 @@ def test_an_export_serves_its_task(task, head, tmp_path):
         predictor = Predictor(tmp_path, engine=engine)
         assert predictor.tasks == [task]
         assert_alike(serve(predictor, task), in_tensorflow(task))
+    results = serve(Predictor(tmp_path, precision="int8"), task)
+    assert [list(row) for row in results] == [list(row) for row in in_tensorflow(task)]
     if task == "embed":
         for pooling in ("cls", "max", "pooler"):
             assert_alike(predictor.embed(TEXTS, pooling), Predictor(MICRO).embed(TEXTS, pooling))
@@ -289,6 +293,15 @@ def test_the_releases_exports_are_served(name, tolerance, engine):
     both = Predictor(RELEASED / name, engine=engine), Predictor(RELEASED / "classifier")
     scores = [[row["probabilities"] for row in serve(each, "classify")] for each in both]
     assert_alike(*scores, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "number_format", "remedy"),
+    [("onnx", "int8", "Export it again"), ("onnx_int8", "mixed_bfloat16", "Leave out")],
+)
+def test_a_precision_that_an_export_cannot_take_is_refused(name, number_format, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        Predictor(RELEASED / name, engine="openvino", precision=number_format)
 
 
 def test_the_classifier_trains_in_tensorflow_and_is_scored_on_an_engine(tmp_path):

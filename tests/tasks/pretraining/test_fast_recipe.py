@@ -69,6 +69,30 @@ def test_any_form_of_a_corpus_gives_its_documents(tmp_path, name, content):
     assert stream_of(tmp_path / name).tolist() == [n for d in documents for n in (*d, SEP, CLS)]
 
 
+@pytest.mark.parametrize("bad", ['{"content": "A cat."}', '{"text": 3}', '{"text": "A', "[", "# a"])
+@pytest.mark.parametrize(("name", "line"), [("a.jsonl", 1), ("a.JSON", 1), ("wiki_00", 2)])
+def test_a_bad_row_of_json_is_named(tmp_path, bad, name, line):
+    (tmp_path / name).write_text('{"text": "A cat."}\n' * (line - 1) + bad)
+    with pytest.raises(ValueError, match=f"{name}, line {line}: no text is found"):
+        stream_of(tmp_path / name)
+
+
+def test_a_null_text_is_skipped_and_json_without_text_is_warned_of(tmp_path, capsys):
+    (path := tmp_path / "rows").write_text('{"text": null}\n{"text": "A cat."}')
+    assert stream_of(path).tolist() == [*TOKENIZER.encode_batch(["A cat."])[0], SEP, CLS]
+    path.write_text('{"content": "A cat."}')
+    stream_of(path)
+    assert 'its JSON has no key "text"' in capsys.readouterr().err
+
+
+def test_no_vocabulary_is_learned_in_vain_or_passed_over(tmp_path, corpus, capsys):
+    flags = SMALL | {"input_text": corpus, "output_dir": tmp_path, "vocab_size": 60}
+    assert "Add --recipe=fast" in refusal(capsys, run_pretraining, **flags)
+    assert not list(tmp_path.glob("vocabulary-*"))
+    shutil.copy(MICRO / "vocab.txt", tmp_path)
+    assert "Leave out --vocab_size" in refusal(capsys, run_pretraining, recipe="fast", **flags)
+
+
 def test_rows_are_full_and_look_like_those_of_fine_tuning(corpus):
     stream = stream_of(corpus)
     rows = TextRows(stream, TOKENIZER, 16, 2)
