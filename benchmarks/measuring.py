@@ -37,11 +37,10 @@ def median_seconds(work: Callable[[], object]) -> float:
 
 
 def best_rate(job: Job, rows: int, work_at: Callable[[int], Callable[[], object]]) -> NoReturn:
-    """The first round tries several batch sizes. All then time a pass at the best, once warm."""
+    """The first round tries several batch sizes. All then take the faster of two passes."""
     sizes = job["batch_sizes"]
-    work_at(sizes[0])()
     size = min(sizes, key=lambda size: seconds(work_at(size))) if len(sizes) > 1 else sizes[0]
-    report(rate=rows / seconds(work_at(size)), batch_size=size)
+    report(rate=rows / min(seconds(work_at(size)) for _ in range(2)), batch_size=size)
 
 
 def peak_bytes() -> int:

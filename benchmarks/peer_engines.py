@@ -108,6 +108,7 @@ def predict(job: Job) -> None:
     def at(size: int) -> Callable[[], object]:
         return lambda: run([padded(rows[n : n + size]) for n in range(0, len(rows), size)])
 
+    run([padded(rows[-8:])])
     best_rate(job, len(rows), at)
 
 
@@ -123,6 +124,7 @@ def sentence_transformers_embed(job: Job) -> None:
     model = sentence_transformers.SentenceTransformer(job["model"], device=job["device"])
     model.to(torch.float32 if job["precision"] == "float32" else torch.bfloat16)
     texts = job_data(job)["sentences"]
+    model.encode(texts[:8])
     best_rate(job, len(texts), lambda size: lambda: model.encode(texts, batch_size=size))
 
 

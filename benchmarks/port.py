@@ -50,11 +50,13 @@ def _predictor(job: Job) -> Any:
 
 def predict(job: Job) -> None:
     predictor, pairs = _predictor(job), job_data(job)["pairs"]
+    predictor.classify(pairs[:8])
     best_rate(job, len(pairs), lambda _: lambda: predictor.classify(pairs))
 
 
 def embed(job: Job) -> None:
     predictor, texts = _predictor(job), job_data(job)["sentences"]
+    predictor.embed(texts[:8])
     best_rate(job, len(texts), lambda _: lambda: predictor.embed(texts))
 
 

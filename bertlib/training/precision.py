@@ -57,6 +57,11 @@ class EngineSettings(PrecisionSettings):
         if self.engine != TENSORFLOW:
             require_extra(f"--engine={self.engine}", self.engine, self.engine)
             warn_if_slower_on_cpu(self.precision)
+        if (self.engine, self.precision) == (OPENVINO, INT8) and _is_known_to_lack(INT8):
+            console.warn(
+                "This processor has no instructions for int8, so that OpenVINO may be slower than "
+                "in float32. Give --engine=onnxruntime, which gains without them."
+            )
 
 
 @functools.cache
@@ -70,9 +75,12 @@ def has_instructions(precision: str) -> bool:
     return bool(_INSTRUCTIONS[precision] & (cpu_features() or set()))
 
 
+def _is_known_to_lack(precision: str) -> bool:
+    return bool(cpu_features()) and not has_instructions(precision)
+
+
 def warn_if_slower_on_cpu(precision: str) -> None:
-    """int8 gains even without instructions of its own."""
-    if precision in (BFLOAT16, FLOAT16) and cpu_features() and not has_instructions(precision):
+    if precision in (BFLOAT16, FLOAT16) and _is_known_to_lack(precision):
         console.warn(
             f"This processor has no instructions for --precision={precision}, which will be "
             "slower than float32. Leave the flag out."
