@@ -389,3 +389,17 @@ def test_a_precision_that_is_slower_here_gets_a_warning(
     monkeypatch.setattr(precision, "cpu_features", lambda: features)
     Predictor(MICRO, engine=engine, precision="mixed_bfloat16").embed("a")
     assert capsys.readouterr().err.count("slower than float32") == warns
+
+
+@pytest.mark.parametrize(
+    ("engine", "features", "warns"),
+    [
+        ("openvino", {"avx2"}, True),
+        ("openvino", {"avx512_vnni"}, False),
+        ("onnxruntime", {"avx2"}, False),
+    ],
+)
+def test_int8_gets_a_warning_where_it_is_slower(engine, features, warns, monkeypatch, capsys):
+    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+    Predictor(MICRO, engine=engine, precision="int8")
+    assert capsys.readouterr().err.count("no instructions for int8") == warns
