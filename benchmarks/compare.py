@@ -39,7 +39,7 @@ MODELS = {
 }
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 WORKS = ["tiny", "base", "distilroberta", "predict", "latency", "embed", "start", "many"]
-WORKS += ["pretrain", "long", "english", "other", "records"]
+WORKS += ["pretrain", "long", "recompute", "english", "other", "records"]
 SEED = 1
 PEER_BATCH_SIZES = [4, 8, 16]
 
@@ -272,6 +272,14 @@ class Bench:
             flops = TRAINING_PASSES * self._mean_flops("tiny", [[length]])
             contenders.append(Contender(f"This port, {batch_size} × {length}", job, flops=flops))
         yield "Fine-tune Tiny on full rows, examples/s", contenders
+
+    def recompute(self) -> Iterator[Work]:
+        rows = f"--train_file={self.folder}/long.jsonl", "--max_seq_length=512"
+        contenders = [
+            Contender(flag, self._training("run_classifier", "base", 1, 8, *rows, flag))
+            for flag in ("--norecompute_activations", "--recompute_activations")
+        ]
+        yield "Fine-tune Base on full rows, 8 × 512, examples/s", contenders
 
     def _tokenizing(self, text: Path) -> list[Contender]:
         pipeline = huggingface_hub.hf_hub_download(MODELS["base"], "tokenizer.json")
