@@ -1,9 +1,11 @@
 """ONNX Runtime and OpenVINO, as functions on arrays."""
 
+import functools
 import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -52,13 +54,19 @@ def _onnxruntime(path: str) -> Run:
     )
 
 
-def _openvino(path: str, precision: str) -> Run:
+@functools.cache
+def _openvino_core() -> Any:
+    """One is kept for good. Freeing several leaves signal handlers on a stack that is gone."""
     # Importing OpenVINO reports to its maker, unless this package cannot be imported.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
+    return openvino.Core()
+
+
+def _openvino(path: str, precision: str) -> Run:
     hint = "bf16" if precision == BFLOAT16 else "f32"
-    model = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+    model = _openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})
     wanted, own = {name for port in model.inputs for name in port.names}, threading.local()
 
     def run(inputs: Mapping[str, np.ndarray]) -> Arrays:

@@ -1,7 +1,9 @@
 """ONNX Runtime and OpenVINO give what TensorFlow gives, from a cache or an export."""
 
 import collections
+import ctypes
 import functools
+import gc
 import json
 import shutil
 import subprocess
@@ -223,6 +225,25 @@ assert "tensorflow" not in sys.modules
     )
     assert result.returncode == 0, result.stderr
     assert_alike(json.loads(result.stdout), expected, 1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenVINO sets the stack on Linux alone")
+def test_predictors_come_and_go_without_moving_the_stack_of_signal_handlers():
+    """A stack that has been freed turns the next Ctrl-C into a crash."""
+
+    def stack_address():
+        stack = (ctypes.c_void_p * 3)()
+        assert ctypes.CDLL(None).sigaltstack(None, stack) == 0
+        return stack[0]
+
+    predictors, addresses = [], set()
+    for _ in range(2):
+        predictors.append(Predictor(MICRO, engine="openvino"))
+        predictors[-1].embed("A cat.")
+        addresses.add(stack_address())
+    predictors.clear()
+    gc.collect()
+    assert addresses == {stack_address()}
 
 
 def test_new_weights_in_the_same_place_are_converted_anew(tmp_path):
