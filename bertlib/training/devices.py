@@ -1,6 +1,7 @@
 """The devices and machines that a run uses."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -142,16 +143,22 @@ def _all_devices(settings: DeviceSettings) -> Cluster:
     device_type = _device_type(settings)
     if (workers := _worker_count()) > 1:
         console.say(f"Waiting for all {workers} workers in TF_CONFIG.")
-        # Left to itself, TensorFlow takes its ring over gRPC for GPUs too.
-        kinds = tf.distribute.experimental.CommunicationImplementation
-        kind = kinds.NCCL if device_type == "GPU" else kinds.AUTO
-        options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
-        return Cluster(tf.distribute.MultiWorkerMirroredStrategy(None, options), device_type)
+        return Cluster(_workers_strategy(device_type, os.getenv("TF_CONFIG")), device_type)
     devices = [device.name for device in tf.config.list_logical_devices(device_type)]
     if len(devices) == 1:
         return Cluster(tf.distribute.get_strategy(), device_type)
     reduction = tf.distribute.ReductionToOneDevice() if device_type == "CPU" else None
     return Cluster(tf.distribute.MirroredStrategy(devices, reduction), device_type)
+
+
+@functools.cache
+def _workers_strategy(device_type: str, _tf_config: str | None) -> tf.distribute.Strategy:
+    """One for all runs on a cluster: a new one would drop a quicker worker's first request."""
+    # Left to itself, TensorFlow takes its ring over gRPC for GPUs too.
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    kind = kinds.NCCL if device_type == "GPU" else kinds.AUTO
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kind)
+    return tf.distribute.MultiWorkerMirroredStrategy(None, options)
 
 
 def _worker_count() -> int:

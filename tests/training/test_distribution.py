@@ -57,9 +57,11 @@ keys = strategy.experimental_local_results(tf.function(lambda: strategy.run(on_r
 print(json.dumps([np.array(keys).tolist(), optimizer.moments(variable)[0].numpy().tolist()]))
 """
 SEVERAL_SCRIPTS = """
-import importlib, json, sys
+import importlib, json, os, sys, time
 for name, flags in {"run_pretraining": sys.argv[2:], **json.loads(sys.argv[1])}.items():
     importlib.import_module(name).main(flags)
+    if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 0:
+        time.sleep(2)  # the other worker starts its next run first
 """
 
 
@@ -123,7 +125,7 @@ def start_workers():
 
 def finish(workers):
     messages = [worker.communicate(timeout=240)[1] for worker in workers]
-    assert not any("Traceback" in message for message in messages), messages
+    assert not any("Traceback" in message for message in messages), "\n".join(messages)
     return [worker.returncode for worker in workers], messages
 
 
@@ -238,6 +240,7 @@ def two_mock_workers(monkeypatch):
     monkeypatch.setattr(devices, "Cluster", lambda *_: mock.Mock(workers=2))
     with mock.patch.object(tf.distribute, "MultiWorkerMirroredStrategy") as strategy:
         yield strategy
+    devices._workers_strategy.cache_clear()
 
 
 @pytest.mark.parametrize(("gpus", "kind"), [([], "AUTO"), (["GPU:0"], "NCCL")])
