@@ -21,12 +21,16 @@ from bertlib.io import files
 from bertlib.storage.model_folder import EVAL_LOG_NAME
 
 FAST = {"recipe": "fast", "model_size": "tiny"}
+HOUR = FAST | {"model_size": "mini", "precision": "mixed_bfloat16"}
+UNTRAINED = {"num_train_steps": 1, "learning_rate": 1e-9}
 RUNS: dict[str, dict[str, Any]] = {
-    "untrained": FAST | {"num_train_steps": 1, "learning_rate": 1e-9},
+    "untrained": FAST | UNTRAINED,
     "bert": {"train_minutes": 10, "learning_rate": 2e-3, "warmup_proportion": 0.2},
     "fast": FAST | {"train_minutes": 10},
     "electra": FAST | {"train_minutes": 10, "objective": "electra"},
-    "hour": FAST | {"train_minutes": 55, "model_size": "mini"},
+    "steps": FAST | {"num_train_steps": 1200},
+    "hour": HOUR | {"train_minutes": 55},
+    "hour_untrained": HOUR | UNTRAINED,
 }
 # The score, the rate and the epochs, as for Google's BERT-Tiny in docs/glue.md.
 TASKS = {
@@ -45,7 +49,7 @@ def pretrain(options: argparse.Namespace, name: str) -> dict[str, float]:
         input_text=options.corpus,
         eval_text=options.held_out,
         vocab_file=out / "vocab.txt",
-        eval_steps=300,
+        eval_steps=500,
         **RUNS[name] | config,
     )
     return results | {"minutes": (time.monotonic() - start) / 60}
@@ -94,13 +98,14 @@ def main() -> None:
     if not (out / "vocab.txt").exists():
         sizes = ["--vocab_size=8000", "--model_size=tiny", "--initializer_range=0.08"]
         build_vocab.main([f"--input_file={options.corpus}", f"--output_dir={out}", *sizes])
-    for name in options.runs:
+    for name in options.runs:  # all that is timed comes first
         if not (path := out / f"{name}.json").exists():
-            figures = pretrain(options, name)
-            files.write_json(
-                path, figures | {task: fine_tune(options, name, task) for task in TASKS}
-            )
+            files.write_json(path, pretrain(options, name))
         results[name] = json.loads(path.read_text())
+    for name, figures in results.items():
+        for task in [task for task in TASKS if task not in figures]:
+            figures[task] = fine_tune(options, name, task)
+            files.write_json(out / f"{name}.json", figures)
     if PLOTTED.keys() <= results.keys():
         plot(out, results)
     print(f"| Run | Minutes | Steps | Loss | {' | '.join(TASKS)} | Mean |\n|---|" + "--:|" * 7)
