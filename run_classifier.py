@@ -22,6 +22,7 @@ import optimization
 import tokenization
 from bertlib import console
 from bertlib.cli import command
+from bertlib.cli.settings import setting
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
@@ -38,7 +39,7 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors
 from bertlib.storage.weights import Weights
-from bertlib.tasks.classification import reports, sources, stored_head
+from bertlib.tasks.classification import few_shot, reports, sources, stored_head
 from bertlib.tasks.classification.examples import Examples, check_held_out
 from bertlib.tasks.classification.original import (
     ColaProcessor,
@@ -162,8 +163,18 @@ class BertClassifier(LabelledModel):
         return super().stored_arguments(record, stored, given)
 
 
+class _FewShotClassifier(few_shot.Contrastive, BertClassifier):
+    pass
+
+
 class Settings(sources.SourceSettings):
     """The script's flags, and the keywords of `fine_tune`."""
+
+    few_shot: bool = setting(
+        False,
+        "For a few rows a class: train contrastively, then fit a linear head.",
+        follows_model=True,
+    )
 
 
 _RECORD_NAMES = {"train": "train", "dev": "eval", "test": "predict"}
@@ -234,11 +245,17 @@ def _run(settings: Settings) -> dict[str, float]:
         tokenizer = folder.tokenizer(tokenization.FullTokenizer)
         splits = _read_splits(settings, source, folder, tokenizer)
         train, dev = splits["train"].get(""), splits["dev"].get("")
+        model_class = BertClassifier
+        if train and settings.few_shot:
+            settings = few_shot.with_defaults(settings, train, source.problem_type)
+            model_class = _FewShotClassifier
+        elif train:
+            few_shot.suggest(train, source.problem_type)
 
         steps, warmup = settings.steps(len(train or ()))
         recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
         head: Any = {"problem_type": source.problem_type, "labels": source.labels}
-        trainer = Trainer(settings, cluster, folder, BertClassifier, recipe, **head)
+        trainer = Trainer(settings, cluster, folder, model_class, recipe, **head)
         forward = Forward.of(trainer)
         evaluate = functools.partial(_evaluate, source=source, batch_size=settings.eval_batch_size)
         for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
@@ -251,7 +268,11 @@ def _run(settings: Settings) -> dict[str, float]:
             validation = Validation(
                 lambda: evaluate(forward, splits["dev"][""])[0], source.metrics[0]
             )
-            trainer.train(trainer.shuffled(train), steps, validation)
+            batches = trainer.shuffled(train)
+            if settings.few_shot:
+                batches = few_shot.shuffled(train, trainer)
+                validation = validation._replace(prepare=few_shot.HeadFitter(train, trainer))
+            trainer.train(batches, steps, validation)
         finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
         for suffix, examples in splits["dev"].items() if settings.do_eval else ():
             results, scores = evaluate(finished, examples)

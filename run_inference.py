@@ -27,7 +27,7 @@ from bertlib.cli import command
 from bertlib.cli.settings import EncodingSettings, require, setting
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION  # noqa: F401  (released here)
-from bertlib.inference import converted, onnx_export, served_model, text_input
+from bertlib.inference import cache, converted, onnx_export, served_model, text_input
 from bertlib.inference.served_model import EMBED, Heads, ServedModel
 from bertlib.inference.serving import PREDICTORS, Result, Serving, require_positive
 from bertlib.inference.text_input import Texts, TextsOrPairs
@@ -111,11 +111,15 @@ class Predictor:
         self._serving = Serving(self.task, self._model, self.tokenizer, batch_size, max_seq_length)
         self.max_seq_length = self._serving.length()
         self._predictors: dict[str, Callable] = {}
-        self._has_warned = False
+        self.given_length, self.warns_of_truncation = max_seq_length, True
 
     @property
     def config(self) -> "modeling.BertConfig":
         return self._model.heads.by_task()[EMBED].config
+
+    def fingerprint(self) -> str:
+        """Tells these weights from others, wherever they lie and whichever engine runs them."""
+        return self._model.fingerprint()
 
     def predict(self, task: str, *inputs: Any, **options: Any) -> list[Result]:
         """Serves a task by its name, such as that of a head of your own."""
@@ -125,8 +129,8 @@ class Predictor:
         if task not in self._predictors:
             self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
         results = self._predictors[task](*inputs, **options)
-        if not self._has_warned and any(result.get("truncated") for result in results):
-            self._has_warned = True
+        if self.warns_of_truncation and any(result.get("truncated") for result in results):
+            self.warns_of_truncation = False
             console.warn('A text is too long to be read whole. Each such result says "truncated".')
         return results
 
@@ -139,14 +143,21 @@ class Predictor:
         return self.predict("fill_mask", texts, top_k)
 
     def embed(
-        self, texts: TextsOrPairs, pooling: str | None = None, normalize: bool | None = None
+        self,
+        texts: TextsOrPairs,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> list[Result]:
         """An `embedding` for each text or pair.
 
         Without `pooling`, it follows a sentence-transformers model's settings, and otherwise takes
-        the mean over the tokens.
+        the mean over the tokens. `prompt`, or the model's own under `prompt_name`, goes before each
+        text; "query" and "document" always serve. Vectors are cut to `dimensions`, then normalized.
         """
-        return self.predict("embed", texts, pooling, normalize)
+        return self.predict("embed", texts, pooling, normalize, prompt_name, prompt, dimensions)
 
     def tag(self, texts: Texts) -> list[Result]:
         """The `entities` in each text, with their character offsets. Texts may have any length."""
@@ -218,7 +229,10 @@ def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> 
         return served_model.digest_of_stored(found, config_file, sorted(own_heads))
 
     # Damaged weights give way to earlier ones.
-    return ServedModel(settings, found, build, lambda: digest(found.weight_paths[0]))
+    return ServedModel(
+        *(settings, found, build, lambda: digest(found.weight_paths[0])),
+        lambda: cache.digest_of_files(served_model.weight_files(found)),
+    )
 
 
 def _in_memory(model: Any, settings: EngineSettings) -> ServedModel:
@@ -229,7 +243,8 @@ def _in_memory(model: Any, settings: EngineSettings) -> ServedModel:
         other.set_weights(model.get_weights())
         other.origin, model = model.origin, other
     digest = functools.cache(lambda: converted.digest_of(model))
-    return ServedModel(settings, model.origin, lambda: Heads([model], {}), digest)
+    fingerprint = functools.partial(converted.digest_of_weights, model)
+    return ServedModel(settings, model.origin, lambda: Heads([model], {}), digest, fingerprint)
 
 
 def _tokenizer_for(
@@ -257,6 +272,9 @@ class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
         None, "For embed. By default the model's, or mean.", choices=POOLINGS
     )
     normalize: bool | None = setting(None, "For embed, scale to length 1. Follows the model.")
+    prompt_name: str | None = setting(None, "For embed, one of the model's prompts, such as query.")
+    prompt: str | None = setting(None, "For embed, what to put before each text.")
+    dimensions: int | None = setting(None, "For embed, keep only so many of the first values.")
     context: str | None = setting(None, "For answer, the passage that every question is about.")
     context_file: str | None = setting(None, "For answer, a file that holds that passage.")
     max_answer_length: int = setting(30, "For answer, the most tokens in an answer.")
@@ -271,7 +289,7 @@ class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
 # The flags that one task alone reads. All but the context are arguments of its method.
 _TASK_FLAGS = {
     "fill_mask": ("top_k",),
-    "embed": ("pooling", "normalize"),
+    "embed": ("pooling", "normalize", "prompt_name", "prompt", "dimensions"),
     "answer": ("max_answer_length", "null_score_diff_threshold", "context", "context_file"),
     "generate": ("max_new_tokens", "temperature", "random_seed"),
 }

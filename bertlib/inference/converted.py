@@ -54,7 +54,11 @@ def graph_of(digest: str, get_model: Callable, function: Callable, **options: An
 def digest_of(model: Any) -> str:
     """Of a model in memory."""
     facts = model.config.to_dict(), model.head_record(), _source_of(type(model))
-    digest = hashlib.sha256(repr(facts).encode())
+    return repr(facts) + digest_of_weights(model)
+
+
+def digest_of_weights(model: Any) -> str:
+    digest = hashlib.sha256()
     for weight in model.weights:
         digest.update(weight.numpy().tobytes())
     return digest.hexdigest()

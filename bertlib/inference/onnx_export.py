@@ -1,6 +1,7 @@
 """The folder of `export_model.py --format=onnx`, as a model to serve."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -51,9 +52,8 @@ class OnnxExport(ServedModel):
             engine=ONNXRUNTIME if settings.engine == TENSORFLOW else settings.engine,
             precision=INT8 if self._is_int8 else settings.precision,
         )
-        super().__init__(
-            settings, origin, self._refuse, lambda: cache.digest_of_files([self._path])
-        )
+        digest = functools.partial(cache.digest_of_files, [self._path])
+        super().__init__(settings, origin, self._refuse, digest, digest)
 
     def _refuse(self) -> Heads:
         raise UserError(f"{self._path} is an export. Give the model that it was made from.")

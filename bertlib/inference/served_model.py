@@ -62,6 +62,7 @@ class ServedModel:
     origin: FoundModel | None
     build: Callable[[], Heads]
     digest: Callable[[], str]  # of all that `build` depends on
+    fingerprint: Callable[[], str]  # of the weights alone, and the same in every release
 
     @property
     def metadata(self) -> ModelMetadata:
@@ -115,7 +116,7 @@ class ServedModel:
         return Forward(bound, shapes, batch_size, cluster, segments)
 
 
-def digest_of_stored(found: FoundModel, config_file: str | None, *more: Any) -> str:
+def weight_files(found: FoundModel) -> list[str]:
     """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
     paths = [path := found.weight_paths[0]]
     if files.exists(f"{path}.index"):
@@ -127,7 +128,11 @@ def digest_of_stored(found: FoundModel, config_file: str | None, *more: Any) -> 
             if name.endswith((".safetensors", ".h5"))
         )
         paths += [os.path.join(found.folder, name) for name in shards]
-    paths += filter(None, [config_file or found.config_file])
+    return paths
+
+
+def digest_of_stored(found: FoundModel, config_file: str | None, *more: Any) -> str:
+    paths = [*weight_files(found), *filter(None, [config_file or found.config_file])]
     return repr(
         [cache.digest_of_files(paths), found.metadata.to_dict() | {"base_model": None}, *more]
     )

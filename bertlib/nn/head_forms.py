@@ -48,6 +48,11 @@ def text_vector(bert: Any, inputs: Mapping[str, tf.Tensor], mode: Mode) -> tf.Te
     """[B, H]: what a classifier reads. Only BERT's has the pooler under it."""
     if not bert.config.family.heads["classifier"].activation:
         return bert.pool(inputs, mode)
+    return summary_vector(bert, inputs, mode)
+
+
+def summary_vector(bert: Any, inputs: Mapping[str, tf.Tensor], mode: Mode) -> tf.Tensor:
+    """[B, H]: the same, but before any pooler."""
     if bert.config.option("classifier_pooling") == "cls":
         return bert.encode(inputs, mode, bert.summary_position(inputs))[:, 0]
     _, mask, _ = read_inputs(inputs, bert.config.length_limit())

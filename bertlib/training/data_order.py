@@ -6,10 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 
-def permutation(count: int, *seed: int) -> np.ndarray:
+def generator(*seed: int) -> np.random.RandomState:
     # RandomState, unlike NumPy's newer generators, draws the same in every release.
     words = [word for number in seed for word in divmod(number % 2**64, 2**32)]
-    return np.random.RandomState(words).permutation(count)
+    return np.random.RandomState(words)
+
+
+def permutation(count: int, *seed: int) -> np.ndarray:
+    return generator(*seed).permutation(count)
 
 
 def shuffled_rows(count: int, batch_size: int, seed: int, first_step: int) -> Iterator[np.ndarray]:

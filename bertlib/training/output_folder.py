@@ -5,7 +5,7 @@ import dataclasses
 import glob
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -52,6 +52,7 @@ class OutputFolder(contextlib.ExitStack):
         self.metadata = ModelMetadata()  # what is set here is stored with the first checkpoint
         self.earlier = ModelMetadata()  # that of the run which this one continues
         self.metrics: dict[str, Any] = {}  # all that has been reported
+        self.companions: list[Callable[[], None]] = []  # write further files that describe it
         self._is_described = False
         self._inputs = [
             path
@@ -140,6 +141,8 @@ class OutputFolder(contextlib.ExitStack):
             self.set_aside(*self._outputs.eval, *self._outputs.predict)  # of the earlier weights
             config = self.choice.config.to_dict()
             model_folder.describe(self.name, config, self.choice.stored, self.metadata)
+            for write in self.companions:
+                write()
             self._is_described = True
         checkpoints.save(self.name, step, tensors, state)
 

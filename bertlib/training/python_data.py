@@ -50,7 +50,7 @@ def _rows(data: Any, name: str) -> Iterator[dict[str, Any]]:
         )
     features = getattr(data, "features", None) or {}
     for number, row in enumerate(data, 1):
-        if isinstance(row, str) and name == "predict":
+        if isinstance(row, str) and name in ("predict", "corpus", "queries"):
             row = {"text": row}
         if not isinstance(row, Mapping):
             raise UserError(f"{name}, row {number} is {row!r:.60}, but must be a dict of columns.")

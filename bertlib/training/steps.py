@@ -24,11 +24,11 @@ class StepResult(NamedTuple):
     figures: dict[str, float]  # the model's own, for the log
 
 
-def _traced(function: Callable, compiled: bool = False) -> Callable:
+def traced(function: Callable, compiled: bool = False) -> Callable:
     return tf.function(function, autograph=False, jit_compile=compiled)
 
 
-def _sum_over_replicas(values: Any) -> Any:
+def sum_over_replicas(values: Any) -> Any:
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
         return values
@@ -57,9 +57,9 @@ class TrainStep:
         self._seed, self._micro_batches, self._recomputes = seed, micro_batches, recomputes
         self._variables = model.trainable_variables
         self.scales_loss = model.compute_dtype == "float16"
-        self._compiled_gradients = _traced(self._gradients, compiled=True)
-        self._compiled_update = _traced(self._update_layer, compiled=True)
-        self._compiled_norm = _traced(self._norm, compiled=True)
+        self._compiled_gradients = traced(self._gradients, compiled=True)
+        self._compiled_update = traced(self._update_layer, compiled=True)
+        self._compiled_norm = traced(self._norm, compiled=True)
         self._function: Callable | None = None
 
     def __call__(
@@ -83,9 +83,9 @@ class TrainStep:
     def _on_replica(
         self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
     ) -> tf.Tensor:
-        weights = _sum_over_replicas(dict(self._model.loss_weights(batch)))
+        weights = sum_over_replicas(dict(self._model.loss_weights(batch)))
         totals, gradients = self._accumulate(batch, weights, step, loss_scale)
-        totals, must_stop, *gradients = _sum_over_replicas([totals, must_stop, *gradients])
+        totals, must_stop, *gradients = sum_over_replicas([totals, must_stop, *gradients])
         rate = self._optimizer.schedule(step)
         norm = self._update(gradients, rate, step, loss_scale)
         return tf.concat([[norm, rate, must_stop], totals], 0)
@@ -94,15 +94,12 @@ class TrainStep:
         self, batch: Tensors, weights: Tensors, step: tf.Tensor, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         gradients_of = self._compiled_gradients if self._shapes.is_static else self._gradients
-        seed = tf.constant([self._seed % 2**31, self._seed // 2**31 % 2**31])
         if self._micro_batches == 1:
-            return gradients_of(batch, weights, make_key(seed, step, 0), loss_scale)
-        rows = batch["input_ids"].shape[0] // self._micro_batches
+            return gradients_of(batch, weights, self._key(step, 0), loss_scale)
 
         def add_micro_batch(index: tf.Tensor, sums: Any) -> tuple[tf.Tensor, Any]:
-            own = index * rows + tf.range(rows)
-            micro_batch = {name: tf.gather(values, own) for name, values in batch.items()}
-            parts = gradients_of(micro_batch, weights, make_key(seed, step, index), loss_scale)
+            micro_batch = self._micro_batch(batch, index)
+            parts = gradients_of(micro_batch, weights, self._key(step, index), loss_scale)
             return index + 1, tf.nest.map_structure(tf.add, sums, parts)
 
         zeros = (
@@ -117,17 +114,33 @@ class TrainStep:
             parallel_iterations=1,
         )[1]
 
+    def _key(self, step: tf.Tensor, index: tf.Tensor | int) -> tf.Tensor:
+        return make_key(tf.constant([self._seed % 2**31, self._seed // 2**31 % 2**31]), step, index)
+
+    def _mode(self, dropout_key: tf.Tensor) -> Mode:
+        return Mode(not self._shapes.is_static, dropout_key, recomputes=self._recomputes)
+
+    def _micro_batch(self, batch: Tensors, index: tf.Tensor) -> Tensors:
+        rows = batch["input_ids"].shape[0] // self._micro_batches
+        own = index * rows + tf.range(rows)
+        return {name: tf.gather(values, own) for name, values in batch.items()}
+
     def _gradients(
         self, batch: Tensors, weights: Tensors, dropout_key: tf.Tensor, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """These rows' share of the global batch's loss and tallies, and of its gradients."""
-        mode = Mode(not self._shapes.is_static, dropout_key, recomputes=self._recomputes)
         with tf.GradientTape() as tape:
-            sums = self._model.loss_sums(batch, mode)
+            sums = self._model.loss_sums(batch, self._mode(dropout_key))
             loss = self._model.total_loss(sums, weights)
             scaled_loss = loss * loss_scale if self.scales_loss else loss
-        gradients = tape.gradient(scaled_loss, [variable.value for variable in self._variables])
-        return tf.stack([loss, *(sums[name] for name in self._model.TALLIES)]), [
+        totals = tf.stack([loss, *(sums[name] for name in self._model.TALLIES)])
+        return totals, self._backward(tape, scaled_loss)
+
+    def _backward(
+        self, tape: tf.GradientTape, result: tf.Tensor, upstream: tf.Tensor | None = None
+    ) -> list[tf.Tensor]:
+        gradients = tape.gradient(result, [v.value for v in self._variables], upstream)
+        return [
             tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
             for gradient, variable in zip(gradients, self._variables, strict=True)
         ]

@@ -24,6 +24,7 @@ from bertlib.training.output_folder import OutputFolder
 from bertlib.training.run_log import NoLog, RunLog
 from bertlib.training.settings import TrainingSettings
 from bertlib.training.steps import TrainStep
+from bertlib.training.whole_batch import WholeBatchStep
 
 # Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
 Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
@@ -36,6 +37,7 @@ class Validation(NamedTuple):
 
     evaluate: Callable[[], Mapping[str, float]]
     metric: str | None = None
+    prepare: Callable[[], None] = lambda: None  # sets what gradients do not, before any use
 
 
 class Trainer:
@@ -184,7 +186,8 @@ class Trainer:
 
     def _train_step(self) -> TrainStep:
         settings = self.settings
-        return TrainStep(
+        step_class = WholeBatchStep if hasattr(self.model, "batch_loss") else TrainStep
+        return step_class(
             *(self.model, self._optimizer, self.cluster, self.shapes, settings.random_seed),
             *(settings.gradient_accumulation_steps, settings.recompute_activations),
         )
@@ -220,7 +223,7 @@ class Trainer:
                     batch = next(batches)
                 except (UserError, OSError):
                     if self.step > saved_step and is_alone:
-                        self._save(log)  # the steps so far were sound
+                        self._save(log, validation)  # the steps so far were sound
                         console.say(f"Saved step {self.step}, from which the same command goes on.")
                     raise
                 result = train_step(batch, self.step, state.loss_scale, bool(signals))
@@ -241,6 +244,7 @@ class Trainer:
                 if settings.eval_steps and (
                     self._is_due(settings.eval_steps) or self.step == last_step
                 ):
+                    validation.prepare()
                     results = validation.evaluate()
                     if validation.metric:
                         state.note_score(self.step, validation.metric, results[validation.metric])
@@ -252,7 +256,7 @@ class Trainer:
                     self._is_due(settings.save_checkpoints_steps) or self.step == state.best_step
                 )
                 if is_due or must_stop or self._is_over(last_step):
-                    self._save(log)
+                    self._save(log, validation)
                     saved_step = self.step
                     must_stop |= bool(signals) and is_alone  # one may have come since
                 if must_stop:
@@ -273,8 +277,9 @@ class Trainer:
             "longer warm-up."
         )
 
-    def _save(self, log: RunLog | NoLog) -> None:
+    def _save(self, log: RunLog | NoLog, validation: Validation) -> None:
         """All workers must call this together."""
+        validation.prepare()
         log.flush()  # so that the log never lags behind a checkpoint
         variables = self.model.named_weights()
         for name, variable in variables.items():

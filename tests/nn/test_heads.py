@@ -18,7 +18,7 @@ ARGUMENTS = {
     "squad": {"version_2_with_negative": True},
     "pretraining": {"objective": "mlm_nsp"},
 }
-HEADS = sorted(MODEL_CLASSES.keys() - {"encoder"})
+HEADS = sorted(name for name, cls in MODEL_CLASSES.items() if cls.HEAD.weights)
 MASK = np.array([[1, 1, 1, 1, 1, 0], [1, 1, 1, 0, 0, 0]], np.int32)
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 

@@ -23,6 +23,7 @@ from training_helpers import (
     saved_steps,
 )
 
+import run_embedder
 import run_pretraining
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
@@ -162,15 +163,22 @@ def test_two_workers_give_the_weights_of_one_and_only_the_chief_writes(
     assert results_of(tmp_path / "tags") == pytest.approx(expected, abs=1e-5)
 
 
-def test_two_workers_agree_with_one_on_electra_muon_and_raw_text(tmp_path, start_workers):
+def test_two_workers_agree_with_one_on_electra_muon_and_in_batch_negatives(tmp_path, start_workers):
     (corpus := tmp_path / "corpus.txt").write_text("The cat sat on the mat. A dog ran.\n\n" * 40)
     own = {"input_file": None, "max_predictions_per_seq": None, "input_text": corpus}
     own |= {"objective": "electra", "optimizer": "muon"}
     flags = pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS, **own)
     run(run_pretraining, **flags | {"output_dir": tmp_path / "alone"})
-    codes, messages = finish(start_workers(flags, flags))
+    embedder = {"init_checkpoint": tmp_path / "alone", "train_file": MICRO / "MRPC" / "train.tsv"}
+    embedder |= {"text_columns": "3,4", "header": True, "hard_negatives": 1, "do_train": True}
+    embedder |= {"train_batch_size": 8, "num_train_steps": 3, "eval_fraction": 0.3, "do_eval": True}
+    run(run_embedder, output_dir=tmp_path / "one", **embedder)
+    embedder |= {"output_dir": tmp_path / "two", "gradient_accumulation_steps": 2}
+    then = {"run_embedder": as_flags(**embedder)}
+    codes, messages = finish(start_workers(flags, flags, then=then))
     assert codes == [0, 0], messages
     assert_same_run(tmp_path / "out", tmp_path / "alone")
+    assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
 def test_a_dead_worker_ends_the_other_and_a_restart_resumes(tmp_path, start_workers):

@@ -9,12 +9,11 @@ from bertlib.errors import UserError
 from bertlib.features.sequences import Sequences
 from bertlib.inference import batching, text_input
 from bertlib.inference.served_model import EMBED
-from bertlib.inference.serving import Result, Serving, serves, with_truncation
+from bertlib.inference.serving import Result, Serving, require_positive, serves, with_truncation
 from bertlib.storage.model_choice import length_limit
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS, SentenceSettings
-
-_SMALLEST_NORM = 1e-12
+from bertlib.tasks.search.nearest import normalized
 
 
 def _text_vectors(bert: Any, batch: Any, mode: Any, pooling: str) -> Any:
@@ -54,10 +53,20 @@ class TextEmbedder:
         texts: text_input.TextsOrPairs,
         pooling: str | None = None,
         normalize: bool | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> list[Result]:
         if pooling not in (None, *POOLINGS):
             raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(POOLINGS)}.")
         settings = SentenceSettings(pooling) if pooling else self._own_settings
+        if prompt_name is not None and prompt is not None:
+            raise UserError("Give prompt_name or prompt, but not both.")
+        if prompt_name is not None:
+            prompt = settings.named_prompt(prompt_name)
+        settings = settings if prompt is None else settings.with_prompt(prompt)
+        if dimensions is not None:
+            require_positive(dimensions=dimensions)
         serving, length = self._serving, self._serving.length()
         if settings.max_length:
             length = length_limit(
@@ -70,7 +79,10 @@ class TextEmbedder:
         if not len(rows := Sequences.from_texts(pairs, serving.tokenizer, length)):
             return []
         matrix = batching.outputs_in_order(self._forwards[key], rows)["vectors"]
+        if (dimensions or 0) > (width := matrix.shape[1]):
+            raise UserError(f"dimensions is {dimensions}, but the model's vectors have {width}.")
+        matrix = matrix[:, :dimensions]
         if settings.normalize if normalize is None else normalize:
-            matrix /= np.maximum(np.linalg.norm(matrix, axis=-1, keepdims=True), _SMALLEST_NORM)
-        matrix = matrix[:, : settings.dimensions]
+            matrix = normalized(matrix)
+        matrix = matrix[:, : dimensions or settings.dimensions]
         return with_truncation([{"embedding": row} for row in matrix.tolist()], rows)

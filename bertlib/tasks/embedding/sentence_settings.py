@@ -2,19 +2,21 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import Any, Self
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.features.sequences import Pair
 from bertlib.io import files, text_files
 from bertlib.storage import hub
 from bertlib.storage.model_finder import FoundModel
 
 POOLINGS = ["cls", "mean", "max", "pooler"]
+MODULES_NAME = "modules.json"
 
-_FILES = ["modules.json", "*sentence*.json", "*Pooling/config.json"]
+_FILES = [MODULES_NAME, "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_ROLES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _REMEDY = "Give --pooling to set the model's own settings aside."
 
 
@@ -26,6 +28,21 @@ class SentenceSettings:
     lower_case: bool = False  # done before the tokenizer, so accents may stay
     prompt: str = ""
     dimensions: int | None = None  # the vector is cut to so many, after it is normalized
+    prompts: dict[str, str] = dataclasses.field(default_factory=dict)  # by name
+    pools_prompt: bool = True
+
+    def named_prompt(self, name: str) -> str:
+        """As in sentence-transformers, a model without a role's prompt uses its default one."""
+        if own := next((own for own in _ROLES.get(name, [name]) if self.prompts.get(own)), None):
+            return self.prompts[own]
+        if name not in (known := [*{**_ROLES, **self.prompts}]):
+            raise UserError(f"The model has no prompt {quoted(name)}. Choose {listed(known)}.")
+        return "" if name in self.prompts else self.prompt
+
+    def with_prompt(self, prompt: str) -> Self:
+        if prompt and not self.pools_prompt:
+            raise UserError(f"The model leaves its prompt out of the pooling. {_REMEDY}")
+        return dataclasses.replace(self, prompt=prompt)
 
     def prepare(self, pair: Pair) -> Pair:
         first, second = self.prompt + pair[0], pair[1]
@@ -35,7 +52,7 @@ class SentenceSettings:
 def read(model: FoundModel) -> SentenceSettings:
     """The model's settings; the defaults for a model that has none."""
     _fetch(model)
-    modules = _read(model, "modules.json")
+    modules = _read(model, MODULES_NAME)
     if modules is None:
         return SentenceSettings()
     try:
@@ -50,7 +67,7 @@ def read(model: FoundModel) -> SentenceSettings:
 def copy(model: FoundModel, folder: str) -> None:
     """Writes a model's settings into another folder, which then gives the same vectors."""
     _fetch(model)
-    if (modules := _read(model, "modules.json")) is None:
+    if (modules := _read(model, MODULES_NAME)) is None:
         return
     try:
         read(model)
@@ -58,10 +75,38 @@ def copy(model: FoundModel, folder: str) -> None:
         reason = str(error).removesuffix(_REMEDY)
         console.warn(f"{reason}The export holds the encoder alone, without those steps.")
         return
-    names = ["modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"]
+    names = [MODULES_NAME, "config_sentence_transformers.json", "sentence_bert_config.json"]
     for name in (*names, f"{modules[1]['path']}/config.json"):
         if (content := _read(model, name)) is not None:
             files.write_json(os.path.join(folder, name), content)
+
+
+def write(settings: SentenceSettings, width: int, folder: str) -> None:
+    """In the form that old and new releases of sentence-transformers read."""
+    kinds = ["Transformer", "Pooling", *["Normalize"] * settings.normalize]
+    names = (name for name, text in settings.prompts.items() if text and text == settings.prompt)
+    general: dict[str, Any] = {"prompts": settings.prompts, "similarity_fn_name": "cosine"}
+    general |= {"default_prompt_name": next(names, None), "truncate_dim": settings.dimensions}
+    modes = {f"pooling_mode_{key}": own == settings.pooling for key, own in _POOLING_KEYS.items()}
+    contents = {
+        "1_Pooling/config.json": modes | {"word_embedding_dimension": width},
+        "config_sentence_transformers.json": general,
+        "sentence_bert_config.json": {
+            "max_seq_length": settings.max_length,
+            "do_lower_case": settings.lower_case,
+        },
+        MODULES_NAME: [
+            {
+                "idx": index,
+                "name": str(index),
+                "path": f"{index}_{kind}" if index else "",
+                "type": f"sentence_transformers.models.{kind}",
+            }
+            for index, kind in enumerate(kinds)
+        ],
+    }
+    for name, content in contents.items():
+        files.write_json(os.path.join(folder, name), content)
 
 
 def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSettings:
@@ -78,7 +123,8 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
     if len(modes) != 1 or modes[0] not in _POOLING_KEYS.values():
         raise _cannot_follow(model, f"its pooling is {' and '.join(modes) or 'not named'}")
     general = _read(model, "config_sentence_transformers.json") or {}
-    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
+    prompts = {name: "" + (text or "") for name, text in (general.get("prompts") or {}).items()}
+    prompt = prompts.get(general.get("default_prompt_name"), "")
     if prompt and not pooling.get("include_prompt", True):
         raise _cannot_follow(model, "it leaves its prompt out of the pooling")
     encoder = _read(model, "sentence_bert_config.json") or {}
@@ -94,6 +140,8 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
         lower_case=bool(encoder.get("do_lower_case")),
         prompt=prompt,
         dimensions=dimensions,
+        prompts=prompts,
+        pools_prompt=pooling.get("include_prompt", True),
     )
 
 

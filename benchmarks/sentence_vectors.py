@@ -1,0 +1,170 @@
+"""Few-shot accuracy, the speed of contrastive training beside its peer, and search at scale.
+
+python -m benchmarks.sentence_vectors few_shot BANKING77_DIR [--dev]
+python -m benchmarks.sentence_vectors training TRIPLETS.tsv PEER_PYTHON
+python -m benchmarks.sentence_vectors search COUNT
+
+PEER_PYTHON has sentence-transformers. Each measurement is a process of its own.
+"""
+
+import argparse
+import collections
+import csv
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks import measuring
+from benchmarks.measuring import Job
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+WIDTH, SHOTS, DEV_ROWS = 384, 8, 1500
+
+
+def measure(python: str = sys.executable, **job: Any) -> dict[str, float]:
+    command = [
+        python,
+        "-m",
+        "benchmarks.sentence_vectors",
+        json.dumps(job | {"launched": time.time()}),
+    ]
+    output = subprocess.run(command, capture_output=True, text=True)
+    if measuring.MARK not in output.stdout:
+        sys.exit(output.stderr)
+    return json.loads(output.stdout.rpartition(measuring.MARK)[2])
+
+
+def read_rows(path: str, **form: Any) -> list[dict[str, str]]:
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file, **form))
+
+
+def classify(job: Job) -> None:
+    import run_classifier
+
+    rows, seen = read_rows(f"{job['data']}/train.csv"), collections.Counter[str]()
+    random.Random(job["seed"]).shuffle(rows)
+    train, rest = [], []
+    for row in rows:
+        seen[row["category"]] += 1
+        train.append(row) if seen[row["category"]] <= SHOTS else rest.append(row)
+    scored = rest[-DEV_ROWS:] if job["dev"] else read_rows(f"{job['data']}/test.csv")
+    with tempfile.TemporaryDirectory() as folder:
+        results = run_classifier.fine_tune(
+            MODEL, folder, train, scored, label_column="category", few_shot=True
+        )
+    measuring.report(accuracy=results["eval_accuracy"], seconds=time.time() - job["launched"])
+
+
+def triplets(job: Job) -> list[dict[str, str]]:
+    rows = read_rows(job["data"], delimiter="\t", quoting=csv.QUOTE_NONE)
+    return rows[: (job["warm_up"] + job["steps"]) * job["batch_size"]]
+
+
+def train_ours(job: Job) -> None:
+    import run_embedder
+    from bertlib.training.run_log import RunLog
+
+    clock = measuring.StepClock(job)
+    clock.tick()
+    RunLog.add_step = lambda *_: clock.tick()  # type: ignore[method-assign]
+    run_embedder.fine_tune(
+        *(MODEL, job["folder"], triplets(job)),
+        train_batch_size=job["batch_size"],
+        gradient_accumulation_steps=job["batch_size"] // 32,
+        precision="mixed_bfloat16" if job["bfloat16"] else "float32",
+    )
+
+
+def train_peer(job: Job) -> None:
+    """Its own model and loss in a bare loop, with the texts tokenized beforehand."""
+    import torch
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import losses
+
+    model, rows, size = SentenceTransformer(MODEL).train(), triplets(job), job["batch_size"]
+    loss = losses.MultipleNegativesRankingLoss(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
+    batches = [
+        [model.preprocess([row[name] for row in rows[at : at + size]]) for name in rows[0]]
+        for at in range(0, len(rows), size)
+    ]
+    clock = measuring.StepClock(job)
+    clock.tick()
+    while batches:
+        with torch.autocast("cpu", torch.bfloat16, enabled=job["bfloat16"]):
+            value = loss(batches.pop(), None)
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.tick()
+
+
+def search(job: Job) -> None:
+    """Random vectors have no clusters, and so are the worst case for the approximate search."""
+    import numpy as np
+
+    from bertlib.tasks.search import nearest, store
+    from bertlib.tasks.search.documents import Document
+
+    generator, folder = np.random.default_rng(0), job["folder"]
+
+    def draw(texts: Any) -> np.ndarray:
+        return nearest.normalized(generator.standard_normal((len(texts), WIDTH), np.float32))
+
+    if job["way"] == "storing":
+        manifest = {"model": "", "fingerprint": "", "width": WIDTH, "settings": {}}
+        rows = (Document(str(n), "word " * 50, "") for n in range(job["count"]))
+        measuring.report(
+            seconds=measuring.seconds(lambda: store.build(folder, manifest, rows, draw))
+        )
+    matrix, queries, path = store.Store(folder, WIDTH).vectors, draw(range(256)), f"{folder}/faiss"
+    if job["way"] == "clustering":
+        measuring.report(seconds=measuring.seconds(lambda: nearest.Clusters(matrix, path)))
+    clusters = nearest.Clusters(matrix, path) if job["way"] == "approximate" else None
+
+    def find(part: np.ndarray) -> list[np.ndarray]:
+        return list(
+            clusters.search(part, 100, 32) if clusters else nearest.exact(matrix, part, 100)
+        )
+
+    one = statistics.median(measuring.seconds(lambda: find(queries[:1])) for _ in range(9))
+    measuring.report(
+        one_ms=1000 * one, rate=len(queries) / measuring.seconds(lambda: find(queries))
+    )
+
+
+def main() -> None:
+    if sys.argv[1:] and sys.argv[1].startswith("{"):
+        measuring.run_job({f.__name__: f for f in (classify, train_ours, train_peer, search)})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=["few_shot", "training", "search"])
+    parser.add_argument("data")
+    parser.add_argument("peer_python", nargs="?")
+    parser.add_argument("--dev", action="store_true", help="score on other training rows")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(3) if options.work == "few_shot" else ():
+            print(seed, measure(kind="classify", data=options.data, seed=seed, dev=options.dev))
+        if options.work == "training":
+            job = {"data": options.data, "batch_size": 32, "warm_up": 3, "steps": 20}
+            for number, bfloat16 in enumerate((False, True)):
+                job |= {"bfloat16": bfloat16, "folder": str(Path(folder, str(number)))}
+                print(f"{bfloat16=}, ours", measure(kind="train_ours", **job))
+                print(f"{bfloat16=}, peer", measure(options.peer_python, kind="train_peer", **job))
+            job |= {"bfloat16": False, "batch_size": 512, "warm_up": 1, "steps": 1}
+            print("512, cached", measure(kind="train_ours", **job | {"folder": f"{folder}/large"}))
+        ways = ("storing", "exact", "clustering", "approximate") if options.work == "search" else ()
+        for way in ways:
+            print(way, measure(kind="search", way=way, count=int(options.data), folder=folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""One split of a sentence encoder's data, encoded: its batches, its hard negatives, its scores."""
+
+import collections
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from bertlib.evaluation import metrics, retrieval
+from bertlib.features.sequences import Sequences
+from bertlib.inference import batching
+from bertlib.tasks import overview
+from bertlib.tasks.embedding import batches
+from bertlib.tasks.embedding.reading import CLASSES, PAIRS, SCORES, TEXTS, TextData
+from bertlib.tasks.embedding.sentence_settings import SentenceSettings
+from bertlib.tasks.search import nearest
+from bertlib.tokenizer.interface import Tokenizer
+
+LOSSES = {
+    PAIRS: "in-batch contrastive",
+    SCORES: "a ranking loss on cosines (CoSENT)",
+    CLASSES: "supervised contrastive",
+    TEXTS: "two dropout views (SimCSE)",
+}
+
+_MINING_DEPTH = 200
+
+
+class Examples:
+    """Each text is encoded once. Only a pair that belongs together has a document in it."""
+
+    def __init__(self, data: TextData, own: SentenceSettings, tokenizer: Tokenizer) -> None:
+        self.data = data
+        numbers: dict[tuple[str, str], int] = {}
+        first = own.named_prompt("query")
+        later = own.named_prompt("document") if data.kind == PAIRS else first
+
+        def number(prompt: str, text: str) -> int:
+            return numbers.setdefault((prompt, text), len(numbers))
+
+        self._rows = [
+            [number(first, row[0]), *(number(later, text) for text in row[1:])] for row in data.rows
+        ]
+        # By id, what a query is searched among.
+        self._corpus = {name: number(later, text) for name, text in (data.corpus or {}).items()}
+        self._corpus = self._corpus or {str(n): n for row in self._rows for n in row[1:]}
+        firsts: dict[str, int] = {}
+        self._identities = np.array([firsts.setdefault(key[1], n) for key, n in numbers.items()])
+        texts = (own.with_prompt(prompt).prepare((text, "")) for prompt, text in numbers)
+        self.sequences = Sequences.from_texts(texts, tokenizer, own.max_length or 0)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def summary(self) -> str:
+        content = repr([self._rows, self.data.labels]).encode()
+        return f"{len(self)} examples (checksum {zlib.crc32(content, self.sequences.checksum()):x})"
+
+    def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
+        data, sequences = self.data, self.sequences
+        held_out = f", and {len(dev):,} to evaluate on, from {dev.data.origin}" if dev else ""
+        facts = [("Rows", f"{len(self):,} {data.kind}{held_out}"), ("From", data.origin)]
+        if data.kind == CLASSES:
+            facts.append(("Labels", overview.label_counts(collections.Counter(data.labels))))
+        if data.kind == SCORES:
+            facts.append(("Scores", f"{min(data.labels):g} to {max(data.labels):g}"))
+        negatives = ", with hard negatives" * any(len(row) > 2 for row in self._rows)
+        facts.append(("Loss", LOSSES[data.kind] + negatives))
+        share = sequences.is_truncated.mean()
+        facts.append(("Cut", f"{share:.1%} of the texts, to {sequences.max_length} tokens"))
+        facts += [("Example", overview.tokens(sequences, n, tokenizer)) for n in self._rows[0][:3]]
+        overview.show(facts)
+
+    def to_draw(
+        self, mined: Sequence[list[int]] = ()
+    ) -> batches.Pairs | batches.Scored | batches.Classes:
+        rows, labels = self._rows, self.data.labels
+        if self.data.kind == SCORES:
+            return batches.Scored(rows, labels)
+        if self.data.kind == CLASSES:
+            texts = np.array(rows)[:, 0]
+            return batches.Classes(texts, labels, self._identities[texts])
+        rows = [row * 2 for row in rows] if self.data.kind == TEXTS else rows
+        rows = [row + more for row, more in zip(rows, mined, strict=True)] if mined else rows
+        return batches.Pairs(rows, self._identities)
+
+    def _vectors(self, forward: batching.Model) -> np.ndarray:
+        return batching.outputs_in_order(forward, self.sequences)["vectors"]
+
+    def mine(self, forward: batching.Model, count: int) -> list[list[int]]:
+        """For each row, the documents that rank next after its positive, or last among the nearest.
+
+        One that ranks before it may well be a positive that nobody has marked.
+        """
+        vectors = nearest.normalized(self._vectors(forward))
+        related = batches.Pairs(self._rows, self._identities).related
+        corpus = np.unique(list(self._corpus.values()))
+        queries = vectors[[row[0] for row in self._rows]]
+        found, mined = nearest.exact(vectors[corpus], queries, _MINING_DEPTH), []
+        for row, query, near in zip(self._rows, queries, found, strict=True):
+            texts, cosines = nearest.best_first(corpus[near], vectors[corpus[near]] @ query)
+            limit, known = query @ vectors[row[1]], related[self._identities[row[0]]]
+            is_free = np.array([text not in known for text in self._identities[texts]])
+            first = np.count_nonzero(cosines[is_free] >= limit)
+            mined.append(texts[is_free][: first + count][-count:].tolist())
+        return mined
+
+    def main_figure(self) -> str:
+        """It chooses the best checkpoint, and is also given at each smaller size."""
+        if self.data.kind != PAIRS:
+            return "spearman" if self.data.kind == SCORES else "neighbour_accuracy"
+        has_triplets = not self.data.corpus and any(len(row) > 2 for row in self._rows)
+        return "triplet_accuracy" if has_triplets else "ndcg_at_10"
+
+    def evaluate(self, forward: batching.Model, sizes: Sequence[int] = ()) -> dict[str, float]:
+        vectors = self._vectors(forward)
+        figures, main = self._figures(vectors), self.main_figure()
+        figures |= {f"{main}_dim_{size}": self._figures(vectors[:, :size])[main] for size in sizes}
+        return {f"eval_{name}": value for name, value in figures.items()}
+
+    def _figures(self, vectors: np.ndarray) -> dict[str, float]:
+        vectors = nearest.normalized(vectors)
+        if self.data.kind == CLASSES:
+            return {"neighbour_accuracy": self._neighbour_accuracy(vectors)}
+        cosines = [vectors[row[1:]] @ vectors[row[0]] for row in self._rows]
+        if self.data.kind == SCORES:
+            figures = metrics.evaluate(metrics.REGRESSION, (), self.data.labels, cosines)
+            return {name: figures[f"eval_{name}"] for name in ("spearman", "pearson")}
+        wins = [own[0] > own[1:].max() for own in cosines if len(own) > 1 and not self.data.corpus]
+        triplets = {"triplet_accuracy": float(np.mean(wins))} if wins else {}
+        return triplets | self._retrieval(vectors)
+
+    def _neighbour_accuracy(self, vectors: np.ndarray) -> float:
+        """How often the nearest other text has the same class."""
+        classes = collections.defaultdict(set)
+        for (text,), label in zip(self._rows, self.data.labels, strict=True):
+            classes[text].add(label)
+        right = [
+            any(classes[text] & classes[other] for other in near[near != text][:1].tolist())
+            for text, near in enumerate(nearest.exact(vectors, vectors, 2))
+        ]
+        return float(np.mean(right))
+
+    def _retrieval(self, vectors: np.ndarray) -> dict[str, float]:
+        queries = {texts[0]: row[0] for texts, row in zip(self.data.rows, self._rows, strict=True)}
+        judged: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        for texts, row in zip(self.data.rows, self._rows, strict=True):
+            judged[texts[0]][str(row[1])] = 1
+        names, texts_at = list(self._corpus), np.array(list(self._corpus.values()))
+        matrix, run = vectors[texts_at], {}
+        found = nearest.exact(matrix, vectors[list(queries.values())], retrieval.DEPTH + 1)
+        for (query, text), near in zip(queries.items(), found, strict=True):
+            if not self.data.corpus and str(text) not in judged[query]:  # it would find itself
+                near = near[self._identities[texts_at[near]] != self._identities[text]]
+            scores = (matrix[near] @ vectors[text]).tolist()
+            run[query] = {names[at]: score for at, score in zip(near, scores, strict=True)}
+        return retrieval.evaluate(run, self.data.judgements or judged)

@@ -1,0 +1,97 @@
+"""The nearest rows of a matrix, which may be larger than memory. All vectors have length 1."""
+
+import math
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.io import files
+
+MOST_ROWS_TO_GROUP = 500_000  # each is compared with each
+
+_BLOCK_ROWS, _BLOCK_QUERIES = 16_384, 512
+_ROWS_PER_CLUSTER = 40  # to learn its centre from
+
+
+def normalized(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """Where the highest scores lie along the last axis, in no set order."""
+    count = min(count, scores.shape[-1])
+    return np.argpartition(scores, -count, axis=-1)[..., -count:]
+
+
+def exact(matrix: np.ndarray, queries: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """For each query, the numbers of its `count` nearest rows, in no set order."""
+    for first in range(0, len(queries), _BLOCK_QUERIES):
+        part = queries[first : first + _BLOCK_QUERIES]
+        rows, scores = np.empty((len(part), 0), np.int64), np.empty((len(part), 0), np.float32)
+        for start in range(0, len(matrix), _BLOCK_ROWS):
+            cosines = part @ matrix[start : start + _BLOCK_ROWS].T
+            best = largest(cosines, count)
+            rows = np.hstack([rows, best + start])
+            scores = np.hstack([scores, np.take_along_axis(cosines, best, 1)])
+            kept = largest(scores, count)
+            rows, scores = (np.take_along_axis(each, kept, 1) for each in (rows, scores))
+        yield from rows
+
+
+def best_first(rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.lexsort([rows, -scores])
+    return rows[order], scores[order]
+
+
+class Clusters:
+    """FAISS's inverted file over 8-bit copies. A query looks only into the clusters near it."""
+
+    def __init__(self, matrix: np.ndarray, path: str) -> None:
+        import faiss
+
+        if not os.path.exists(path):
+            console.say(f"Clustering {len(matrix):,} vectors once, into {path}.")
+            count = max(min(math.isqrt(len(matrix)), len(matrix) // _ROWS_PER_CLUSTER), 1)
+            index = faiss.index_factory(
+                matrix.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT
+            )
+            index.cp.min_points_per_centroid = 1  # or it warns of a small corpus
+            sample = np.random.RandomState(0).permutation(len(matrix))[: _ROWS_PER_CLUSTER * count]
+            index.train(matrix[np.sort(sample)])
+            for start in range(0, len(matrix), _BLOCK_ROWS):
+                index.add(matrix[start : start + _BLOCK_ROWS])
+            with files.atomic_write(path) as file:
+                faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+            del index
+        try:
+            self._index = faiss.read_index(path)
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged. Delete it, and it is made anew.") from error
+
+    def search(self, queries: np.ndarray, count: int, probes: int) -> Iterator[np.ndarray]:
+        import faiss
+
+        parameters = faiss.SearchParametersIVF(nprobe=probes)
+        _, found = self._index.search(queries, min(count, self._index.ntotal), params=parameters)
+        return (rows[rows >= 0] for rows in found)
+
+
+def near_copies(matrix: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
+    """Groups of rows, each within the threshold of its first. So no chain links unlike rows."""
+    if len(matrix) > MOST_ROWS_TO_GROUP:
+        raise UserError(
+            f"The index has {len(matrix):,} documents, and near copies are sought among at most "
+            f"{MOST_ROWS_TO_GROUP:,}. Index a part of the corpus."
+        )
+    is_free, size = np.ones(len(matrix), bool), 256
+    for start in range(0, len(matrix), size):
+        # Rounding may leave equal vectors with a cosine just under 1.
+        is_near = matrix[start : start + size] @ matrix[start:].T >= threshold - 1e-6
+        for row in np.flatnonzero(np.count_nonzero(is_near, axis=1) > 1):
+            group = start + np.flatnonzero(is_near[row] & is_free[start:])
+            if len(group) > 1 and group[0] == start + row:
+                is_free[group] = False
+                yield group

@@ -1,0 +1,269 @@
+"""Fine-tunes an encoder into a sentence encoder. The data's columns decide the loss.
+
+python run_embedder.py --init_checkpoint=sentence-transformers/all-MiniLM-L6-v2 \\
+    --train_file=pairs.csv --eval_fraction=0.1 --output_dir=encoder --do_train --do_eval
+
+  anchor, positive, and any negatives; or --data_dir in BEIR's layout:  in-batch contrastive
+  sentence1, sentence2, and a score or a yes or no:                     CoSENT
+  text and label:                                                       supervised contrastive
+  text alone:                                                           SimCSE
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import modeling
+import optimization
+import tokenization
+from bertlib import console
+from bertlib.cli import command
+from bertlib.cli.settings import setting
+from bertlib.errors import UserError
+from bertlib.frameworks import keras, tf
+from bertlib.inference import converted
+from bertlib.inference.forward import Forward
+from bertlib.io import files, text_files
+from bertlib.nn.head import Head
+from bertlib.nn.mode import Mode
+from bertlib.nn.task_model import TaskModel, Tensors
+from bertlib.storage import config_checks
+from bertlib.storage.model_choice import ModelChoice, length_limit
+from bertlib.tasks.embedding import batches, losses, reading, sentence_settings
+from bertlib.tasks.embedding.examples import Examples
+from bertlib.tasks.embedding.sentence_settings import SentenceSettings
+from bertlib.tasks.embedding.vectors import text_vectors
+from bertlib.training.output_folder import OutputFolder, Outputs, start_run
+from bertlib.training.python_data import Data, data_settings
+from bertlib.training.settings import FineTuningSettings
+from bertlib.training.trainer import Trainer, Validation
+
+__all__ = ["BertEmbedder", "Settings", "define_flags", "fine_tune", "main", "run"]
+
+_MINED_NAME = "hard_negatives.json"
+_BEFORE = "before_training"  # a key of the metadata
+_VIEW_DROPOUT = 0.1
+
+
+@keras.saving.register_keras_serializable("bert")
+class BertEmbedder(TaskModel):
+    """BERT, pooled. Calling it gives a vector [B, H] for each text. It has no weights of its own.
+
+    The loss is the sum of that of the whole vectors and those of their first `sizes` values.
+    """
+
+    HEAD = Head("embedder", arguments=("pooling",))
+
+    def __init__(
+        self,
+        config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
+        pooling: str = "mean",
+        ranks_scores: bool = False,
+        scale: float = losses.SCALE,
+        sizes: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bert = modeling.as_encoder(config)
+        self.bert.freeze_pooler()
+        self.config, self.pooling = self.bert.config, pooling
+        self.ranks_scores, self.scale, self.sizes = ranks_scores, scale, tuple(sizes)
+        self.finish_building()
+
+    def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
+        return self.vectors(inputs, self.bert.keras_mode(training))
+
+    def vectors(self, batch: Tensors, mode: Mode) -> tf.Tensor:
+        return self.row_outputs(batch, mode)["vectors"]
+
+    def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
+        return text_vectors(self.bert, batch, mode, self.pooling, [-1])
+
+    def batch_loss(self, vectors: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        loss = losses.cosent if self.ranks_scores else losses.contrastive
+        return sum(loss(vectors[:, :size], targets, self.scale) for size in (None, *self.sizes))
+
+
+class Settings(reading.DataSettings, FineTuningSettings):
+    """The script's flags, and the keywords of `fine_tune`."""
+
+    max_seq_length: int = setting(
+        128, "Tokens of a text. By default a sentence encoder's own.", least=3
+    )
+    num_train_epochs: float = 1.0
+    optimizer: str = "adamw"
+    do_predict: bool = setting(False, "Not here: for vectors, use run_inference.py.")
+    pooling: str | None = setting(
+        None, "By default the model's, or mean.", choices=("mean", "cls", "max")
+    )
+    query_prompt: str | None = setting(
+        None, "Put before each text but a pair's documents. By default the model's."
+    )
+    document_prompt: str | None = setting(None, "Put before each document. By default the model's.")
+    hard_negatives: int = setting(
+        0, "For pairs, so many to mine for each with the starting model.", least=0, most=100
+    )
+    matryoshka_dims: list[str] | None = setting(
+        None, "Smaller sizes at which the vectors should serve too, such as 64,128."
+    )
+    similarity_scale: float = setting(
+        losses.SCALE, "The factor on cosines: 1 / temperature.", least=1e-3, most=1000
+    )
+
+    def check(self) -> None:
+        if self.do_predict:
+            raise UserError("For vectors, run run_inference.py or run_search.py on --output_dir.")
+        super().check()
+
+    def sizes(self, width: int) -> list[int]:
+        names = [name.strip() for name in self.matryoshka_dims or ()]
+        if not all(name.isdecimal() and 0 < int(name) <= width for name in names):
+            raise UserError(
+                f"--matryoshka_dims is {','.join(names)}. Give sizes from 1 to the model's {width}."
+            )
+        return sorted(set(map(int, names)) - {width}, reverse=True)
+
+
+def _sentence_settings(settings: Settings, choice: ModelChoice) -> SentenceSettings:
+    """The model's own, as far as no flag says otherwise."""
+    try:
+        own = sentence_settings.read(choice.source) if choice.source else SentenceSettings()
+    except UserError:
+        if not settings.pooling:
+            raise
+        own = SentenceSettings()
+    given = {"query": settings.query_prompt, "document": settings.document_prompt}
+    prompts = {role: own.named_prompt(role) if p is None else p for role, p in given.items()}
+    length = settings.max_seq_length if "max_seq_length" in settings.given else None
+    return dataclasses.replace(
+        own,
+        pooling=settings.pooling or own.pooling,
+        pools_prompt=own.pools_prompt or bool(settings.pooling),
+        normalize=True,
+        max_length=length_limit(choice.config, length, own.max_length or settings.max_seq_length),
+        prompts=own.prompts | prompts,
+    )
+
+
+def _prepare_training(
+    settings: Settings, folder: OutputFolder, own: SentenceSettings, kind: str
+) -> None:
+    config = folder.choice.config
+    if settings.hard_negatives and kind != reading.PAIRS:
+        raise UserError(f"--hard_negatives needs pairs that belong together, but there are {kind}.")
+    if settings.train_batch_size < 2 and not settings.hard_negatives:
+        console.warn("The loss compares a batch's rows, so raise --train_batch_size.")
+    if kind == reading.TEXTS and not any(getattr(config, k) for k in config_checks.DROPOUT_RATES):
+        console.say(f"Using a dropout of {_VIEW_DROPOUT}, or a text's two views would be equal.")
+        config.hidden_dropout_prob = _VIEW_DROPOUT
+    is_taken = files.exists(folder.path(sentence_settings.MODULES_NAME))
+    if is_taken and folder.choice.output.metadata.task != BertEmbedder.HEAD.name:
+        raise UserError(f"{folder.name} holds another sentence encoder. Choose a new --output_dir.")
+    if kind != reading.PAIRS:  # all texts had this prompt, so it is the default
+        own = own.with_prompt(own.prompts["query"])
+    write = functools.partial(sentence_settings.write, own, config.hidden_size, folder.name)
+    folder.companions.append(write)
+
+
+def _mined(count: int, train: Examples, trainer: Trainer, folder: OutputFolder) -> list[list[int]]:
+    """They are kept, since a resumed run no longer has the model that found them."""
+    path, key = folder.path(_MINED_NAME), f"{count} for each of {train.summary()}"
+    kept = text_files.read_json(path) if trainer.step and files.exists(path) else None
+    if isinstance(kept, dict) and key in kept:
+        return kept[key]
+    mined = train.mine(Forward.of(trainer), count)
+    console.say(f"Mined {sum(map(len, mined)):,} hard negatives at step {trainer.step}.")
+    folder.companions.append(functools.partial(files.write_json, path, {key: mined}))
+    return mined
+
+
+def _following(settings: Settings, folder: OutputFolder) -> Settings:
+    """A later command holds out the same rows, and scores the same sizes."""
+    stored = folder.earlier.trained_with
+    kept = {"matryoshka_dims": stored("matryoshka_dims")}
+    if not settings.eval_file and (settings.train_file or settings.data_dir):
+        kept["eval_fraction"] = earlier = stored("eval_fraction")
+        if earlier is not None and settings.eval_fraction > earlier:
+            console.warn(f"Training held out only {earlier}, and so has seen some of these rows.")
+    changes = {k: v for k, v in kept.items() if v is not None and k not in settings.given}
+    return dataclasses.replace(settings, **changes)
+
+
+def _run(settings: Settings) -> dict[str, float]:
+    with start_run(settings, Outputs(train=[_MINED_NAME])) as (cluster, folder):
+        choice = folder.choose_model(modeling.BertConfig)
+        folder.claim(BertEmbedder.HEAD.name)
+        own = _sentence_settings(settings, choice)
+        settings = dataclasses.replace(_following(settings, folder), max_seq_length=own.max_length)
+        sizes = settings.sizes(choice.config.hidden_size)
+        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        splits = reading.read_splits(settings, settings.do_train, settings.needs_dev_data)
+        train, dev = (Examples(data, own, tokenizer) if data else None for data in splits)
+        if train:
+            _prepare_training(settings, folder, own, train.data.kind)
+            train.show(dev, tokenizer)
+
+        steps, warmup = settings.steps(len(train or ()))
+        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
+        head = {"pooling": own.pooling, "scale": settings.similarity_scale, "sizes": sizes}
+        head["ranks_scores"] = bool(train and train.data.kind == reading.SCORES)
+        trainer = Trainer(settings, cluster, folder, BertEmbedder, recipe, **head)
+        forward = Forward.of(trainer)
+        before = folder.metadata.other[_BEFORE] = folder.earlier.other.get(_BEFORE, {})
+
+        if train:
+            folder.metadata.train_data = train.summary()
+            validation = Validation(dict)
+            if dev:
+                folder.metadata.dev_data = dev.summary()
+                evaluate = functools.partial(dev.evaluate, forward, sizes)
+                validation = Validation(evaluate, f"eval_{dev.main_figure()}")
+                if not trainer.step:
+                    before[dev.summary()] = figures = evaluate()
+                    shown = ", ".join(f"{key} = {value:.4f}" for key, value in figures.items())
+                    console.say(f"Before training: {shown}")
+            count = settings.hard_negatives
+            data = train.to_draw(_mined(count, train, trainer, folder) if count else ())
+            trainer.train(batches.shuffled(data, train.sequences, trainer), steps, validation)
+        if dev and settings.do_eval:
+            finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
+            earlier = {f"{key}_before": x for key, x in before.get(dev.summary(), {}).items()}
+            trainer.report(dev.evaluate(finished, sizes) | earlier)
+        return trainer.metrics()
+
+
+def fine_tune(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: Data | Sequence[str] | None = None,
+    eval: Data | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
+    setting, as `eval_fraction` implies `do_eval`. `train` may also be a list of texts.
+    """
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    if settings.get("eval_fraction"):
+        settings.setdefault("do_eval", True)
+    if isinstance(train, list | tuple):
+        train = [{"text": row} if isinstance(row, str) else row for row in train]
+    return _run(Settings.of(data_settings(settings, train=train, eval=eval)))  # type: ignore
+
+
+def define_flags(flags: command.Flags) -> None:
+    command.define(Settings, flags)
+
+
+def run(flags: command.Flags) -> None:
+    _run(command.read(Settings, flags))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    command.run(__doc__, define_flags, run, argv)
+
+
+if __name__ == "__main__":
+    main()
