@@ -19,7 +19,7 @@ from bertlib.tasks.embedding import batches, losses
 from bertlib.training.trainer import Batches, Trainer
 
 _FEW_ROWS = 20  # of the median class
-_DEFAULTS = {"optimizer": "adamw", "learning_rate": 1e-4, "num_train_epochs": 10.0}
+_DEFAULTS = {"optimizer": "adamw", "learning_rate": 1e-4, "num_train_epochs": 5.0}
 _LEAST_STEPS = 40
 _GAIN = 0.1  # so small that the activation after it is nearly linear
 _PENALTY, _FITTING_STEPS = 0.01, 500

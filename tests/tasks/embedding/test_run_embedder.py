@@ -25,7 +25,20 @@ from bertlib.tasks.embedding import batches, losses, reading
 from bertlib.training.trainer import Trainer
 from run_inference import Predictor
 
-WORDS = "door map gate coat coin engine basket pear river station storm harbour".split()
+WORDS = [
+    "door",
+    "map",
+    "gate",
+    "coat",
+    "coin",
+    "engine",
+    "basket",
+    "pear",
+    "river",
+    "station",
+    "storm",
+    "harbour",
+]
 TRIPLETS = [
     {"anchor": f"the {word}", "positive": f"an old {word} " * (n % 3 + 1), "negative": f"blue {n}"}
     for n, word in enumerate(WORDS)

@@ -17,7 +17,20 @@ from bertlib.tasks.search import documents, nearest, store
 from run_inference import Predictor
 from run_search import SearchIndex
 
-WORDS = "door map gate coat coin engine basket pear river station storm harbour".split()
+WORDS = [
+    "door",
+    "map",
+    "gate",
+    "coat",
+    "coin",
+    "engine",
+    "basket",
+    "pear",
+    "river",
+    "station",
+    "storm",
+    "harbour",
+]
 TEXTS = [f"the {word} near {WORDS[n // 2]}" for n, word in enumerate(WORDS)]
 CORPUS = [{"_id": f"d{n}", "title": "Old", "text": text} for n, text in enumerate(TEXTS)]
 
