@@ -98,9 +98,11 @@ class Settings(reading.DataSettings, FineTuningSettings):
         None, "By default the model's, or mean.", choices=("mean", "cls", "max")
     )
     query_prompt: str | None = setting(
-        None, "Put before each text but a pair's documents. By default the model's."
+        None, "Put before a row's first text. By default the model's."
     )
-    document_prompt: str | None = setting(None, "Put before each document. By default the model's.")
+    document_prompt: str | None = setting(
+        None, "Put before its other texts. By default the model's."
+    )
     hard_negatives: int = setting(
         0, "For pairs, so many to mine for each with the starting model.", least=0, most=100
     )
@@ -125,7 +127,9 @@ class Settings(reading.DataSettings, FineTuningSettings):
         return sorted(set(map(int, names)) - {width}, reverse=True)
 
 
-def _sentence_settings(settings: Settings, choice: ModelChoice) -> SentenceSettings:
+def _sentence_settings(
+    settings: Settings, choice: ModelChoice, is_symmetric: bool
+) -> SentenceSettings:
     """The model's own, as far as no flag says otherwise."""
     try:
         own = sentence_settings.read(choice.source) if choice.source else SentenceSettings()
@@ -135,6 +139,9 @@ def _sentence_settings(settings: Settings, choice: ModelChoice) -> SentenceSetti
         own = SentenceSettings()
     given = {"query": settings.query_prompt, "document": settings.document_prompt}
     prompts = {role: own.named_prompt(role) if p is None else p for role, p in given.items()}
+    if is_symmetric and settings.document_prompt is None and not choice.is_continued:
+        prompts["document"] = prompts["query"]
+    others = {name: text for name, text in own.prompts.items() if name not in ("passage", "corpus")}
     length = settings.max_seq_length if "max_seq_length" in settings.given else None
     return dataclasses.replace(
         own,
@@ -142,7 +149,8 @@ def _sentence_settings(settings: Settings, choice: ModelChoice) -> SentenceSetti
         pools_prompt=own.pools_prompt or bool(settings.pooling),
         normalize=True,
         max_length=length_limit(choice.config, length, own.max_length or settings.max_seq_length),
-        prompts=own.prompts | prompts,
+        prompts=others | prompts,
+        prompt=prompts["query"] if prompts["query"] == prompts["document"] else own.prompt,
     )
 
 
@@ -160,8 +168,6 @@ def _prepare_training(
     is_taken = files.exists(folder.path(sentence_settings.MODULES_NAME))
     if is_taken and folder.choice.output.metadata.task != BertEmbedder.HEAD.name:
         raise UserError(f"{folder.name} holds another sentence encoder. Choose a new --output_dir.")
-    if kind != reading.PAIRS:  # all texts had this prompt, so it is the default
-        own = own.with_prompt(own.prompts["query"])
     write = functools.partial(sentence_settings.write, own, config.hidden_size, folder.name)
     folder.companions.append(write)
 
@@ -179,9 +185,11 @@ def _mined(count: int, train: Examples, trainer: Trainer, folder: OutputFolder) 
 
 
 def _following(settings: Settings, folder: OutputFolder) -> Settings:
-    """A later command holds out the same rows, and scores the same sizes."""
+    """A later command reads the same columns, holds out the same rows and scores the same sizes."""
     stored = folder.earlier.trained_with
     kept = {"matryoshka_dims": stored("matryoshka_dims")}
+    if settings.train_file and settings.train_file == stored("train_file"):
+        kept |= {name: stored(name) for name in ("text_columns", "label_column", "label_case")}
     if not settings.eval_file and (settings.train_file or settings.data_dir):
         kept["eval_fraction"] = earlier = stored("eval_fraction")
         if earlier is not None and settings.eval_fraction > earlier:
@@ -194,11 +202,13 @@ def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, Outputs(train=[_MINED_NAME])) as (cluster, folder):
         choice = folder.choose_model(modeling.BertConfig)
         folder.claim(BertEmbedder.HEAD.name)
-        own = _sentence_settings(settings, choice)
-        settings = dataclasses.replace(_following(settings, folder), max_seq_length=own.max_length)
+        settings = _following(settings, folder)
         sizes = settings.sizes(choice.config.hidden_size)
-        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
         splits = reading.read_splits(settings, settings.do_train, settings.needs_dev_data)
+        is_symmetric = splits[0] is not None and splits[0].kind != reading.PAIRS
+        own = _sentence_settings(settings, choice, is_symmetric)
+        settings = dataclasses.replace(settings, max_seq_length=own.max_length or 0)
+        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
         train, dev = (Examples(data, own, tokenizer) if data else None for data in splits)
         if train:
             _prepare_training(settings, folder, own, train.data.kind)

@@ -38,6 +38,7 @@ from bertlib.nn.head import MODEL_CLASSES
 from bertlib.storage import weights
 from bertlib.storage.model_choice import FinishedModelSettings, ModelChoice, ModelSettings
 from bertlib.storage.model_finder import FoundModel, beside_vocab
+from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tokenizer.vocabulary import SPECIAL
 from bertlib.training.precision import ENGINE_KEYS, FLOAT32, TENSORFLOW, EngineSettings
@@ -118,8 +119,9 @@ class Predictor:
         return self._model.heads.by_task()[EMBED].config
 
     def fingerprint(self) -> str:
-        """Tells these weights from others, wherever they lie and whichever engine runs them."""
-        return self._model.fingerprint()
+        """Of the weights and sentence settings, wherever they lie and whatever runs them."""
+        origin = self._model.origin
+        return self._model.fingerprint() + (sentence_settings.digest(origin) if origin else "")
 
     def predict(self, task: str, *inputs: Any, **options: Any) -> list[Result]:
         """Serves a task by its name, such as that of a head of your own."""

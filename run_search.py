@@ -43,12 +43,14 @@ class _IndexSettings(EngineSettings, FormSettings):
     text_columns: list[str] | None = setting(
         None, "The corpus's columns to join into a text. By default usual ones: title and text."
     )
-    id_column: str | None = setting(None, "By default 'id' or the like, or else the row's number.")
+    id_column: str | None = setting(None, "By default 'id' or the like; none numbers the rows.")
     header: bool | None = setting(None, "Whether the corpus has a header, if it does not show it.")
     max_seq_length: int | None = setting(
         None, "Tokens read of a text. By default the model's own length.", least=3
     )
-    pooling: str | None = setting(None, "By default the model's, or mean.", choices=POOLINGS)
+    pooling: str | None = setting(
+        None, "Sets aside the model's own pooling and length.", choices=POOLINGS
+    )
     dimensions: int | None = setting(None, "Keep only so many of each vector's first values.")
     query_prompt: str | None = setting(None, "Put before each query. By default the model's.")
     document_prompt: str | None = setting(None, "Put before each document. By default the model's.")
@@ -100,8 +102,8 @@ class SearchIndex:
         self.predictor = self._load(model or (manifest or {})["model"], own.max_seq_length)
         if manifest and manifest["fingerprint"] != self.predictor.fingerprint():
             raise UserError(
-                f"{folder} was built with other weights than {self.predictor.name} has now: those "
-                f"of {manifest['model']}. Give that model as it was, or a new --index_dir."
+                f"{folder} was built with other weights or settings than those of "
+                f"{self.predictor.name}. Give {manifest['model']} as it was, or a new --index_dir."
             )
         self._reranker = self._load(own.reranker) if own.reranker else None
         if self._reranker:
@@ -288,6 +290,8 @@ def _check(settings: Settings) -> None:
     inputs += [os.path.join(settings.index_dir or "", name) for name in own]
     output_files.require_apart([settings.output_file], inputs, "output_file")
     if settings.qrels_file:
+        if unused := settings.given & {"top_k", "output_file"}:
+            raise UserError(f"--qrels_file writes the best 100 to run.trec. Drop --{min(unused)}.")
         _, folder = require(settings, "queries_file", "output_dir")
         output_files.require_apart(_result_paths(folder), inputs, "output_dir")
 

@@ -27,13 +27,12 @@ _MINING_DEPTH = 200
 
 
 class Examples:
-    """Each text is encoded once. Only a pair that belongs together has a document in it."""
+    """Each text is encoded once. A row's first text is a query, and the others are documents."""
 
     def __init__(self, data: TextData, own: SentenceSettings, tokenizer: Tokenizer) -> None:
         self.data = data
         numbers: dict[tuple[str, str], int] = {}
-        first = own.named_prompt("query")
-        later = own.named_prompt("document") if data.kind == PAIRS else first
+        first, later = map(own.named_prompt, ("query", "document"))
 
         def number(prompt: str, text: str) -> int:
             return numbers.setdefault((prompt, text), len(numbers))

@@ -48,6 +48,11 @@ class TextEmbedder:
     def _own_settings(self) -> SentenceSettings:
         return sentence_settings.read(self._origin) if self._origin else SentenceSettings()
 
+    @functools.cached_property
+    def _prompts(self) -> SentenceSettings:
+        """They hold under any pooling, also where the model's own cannot be followed."""
+        return sentence_settings.prompts_of(self._origin) if self._origin else SentenceSettings()
+
     def __call__(
         self,
         texts: text_input.TextsOrPairs,
@@ -63,7 +68,7 @@ class TextEmbedder:
         if prompt_name is not None and prompt is not None:
             raise UserError("Give prompt_name or prompt, but not both.")
         if prompt_name is not None:
-            prompt = settings.named_prompt(prompt_name)
+            prompt = self._prompts.named_prompt(prompt_name)
         settings = settings if prompt is None else settings.with_prompt(prompt)
         if dimensions is not None:
             require_positive(dimensions=dimensions)

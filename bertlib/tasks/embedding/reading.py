@@ -23,14 +23,17 @@ _USUAL_TEXTS = (
     *(
         [query, positive]
         for query in ("anchor", "query", "question")
-        for positive in ("positive", "pos", "document", "passage", "answer", "sentence")
+        for positive in ("positive", "pos", "document", "passage", "answer", "sentence", "text")
     ),
     *([f"{name}1", f"{name}2"] for name in ("sentence", "question", "text")),
     *(["text_a", "text_b"], ["premise", "hypothesis"], ["text"], ["sentence"]),
 )
-_USUAL_LABELS = ("label", "score", "is_duplicate", "similarity", "category", "class", "intent")
+_USUAL_LABELS = {  # by the number of texts
+    1: ("label", "category", "class", "intent"),
+    2: ("label", "score", "is_duplicate", "similarity"),
+}
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?[ _]?\d*")
-_ID = re.compile(r"|.*id\d?|idx|index|unnamed.*")
+_ROW_NUMBER = re.compile(r"|idx|index|unnamed.*")
 _ANSWERS = dict.fromkeys(("yes", "true", "y"), "1") | dict.fromkeys(("no", "false", "n"), "0")
 
 
@@ -59,6 +62,7 @@ class TextData:
     origin: str  # in words
     rows: list[tuple[str, ...]]  # for pairs: a query, its positive, and any hard negatives
     labels: list[Any]  # for each row: a score, a class, or a judgement's grade
+    names: list[str] = dataclasses.field(default_factory=list)  # of the columns that were read
     corpus: dict[str, str] | None = None  # BEIR's, by id
     judgements: dict[str, dict[str, int]] | None = (
         None  # by the query's text, and the document's id
@@ -81,20 +85,21 @@ class TextData:
         return dataclasses.replace(self, rows=rows, labels=labels, judgements=judged)
 
 
-def read_table(path: str, settings: DataSettings, is_second: bool = False) -> TextData:
-    """A second file, to evaluate on, may be of another kind, with columns of usual names."""
+def read_table(path: str, settings: DataSettings, first: TextData | None = None) -> TextData:
+    """A second file has the `first` one's columns, wherever they stand, or else usual names."""
     options = settings.table_options(settings.header)
     given, label = settings.text_columns or [], settings.label_column
     table = text_tables.open_table(path, options, given, _USUAL_TEXTS)
-    if is_second and not all(table.has(name) or name.isdigit() for name in given):
-        given = []
-    if is_second and not (given or table.has(label or "")):
-        label = None
+    if first and first.kind != TEXTS and first.names and all(map(table.has, first.names)):
+        has_label = first.kind in (SCORES, CLASSES)
+        given, label = (first.names[:-1], first.names[-1]) if has_label else (first.names, label)
+    elif first and table.names:
+        given, label = [], None
     columns = text_tables.text_positions(table, given, _USUAL_TEXTS, "text_columns")
     if not given and len(columns) == 2:
         columns += [at for at, n in enumerate(table.names) if _NEGATIVE.fullmatch(name_key(n))]
-    if label is None and len(columns) < 3:
-        label = next(filter(table.has, _USUAL_LABELS), None)
+    if label is None:
+        label = next(filter(table.has, _USUAL_LABELS.get(len(columns), ())), None)
     is_ignored = label == "none" and not table.has(label)
     table.label_columns = [table.find(label, "label_column")] if label and not is_ignored else []
     used = [*columns, *table.label_columns]
@@ -103,18 +108,27 @@ def read_table(path: str, settings: DataSettings, is_second: bool = False) -> Te
             f"{path}: give each column once, and a --label_column only with one or two texts."
         )
     names = table.names or [str(at) for at in range(table.width)]
-    rest = [n for at, n in enumerate(names) if at not in used and not _ID.fullmatch(name_key(n))]
-    if rest and not table.label_columns and not is_ignored:
+    rest = [name for at, name in enumerate(names) if at not in used and not text_tables.is_id(name)]
+    rest = [name for name in rest if not _ROW_NUMBER.fullmatch(name_key(name))]
+    if rest and not (given and label):
         console.warn(
-            f"{path}: not read: {listed(rest)}. If one holds scores or classes, give it as "
-            "--label_column."
+            f"{path}: not read: {listed(rest)}. If one holds texts, scores or classes, give "
+            "--text_columns and --label_column."
         )
     kind = (SCORES, CLASSES) if table.label_columns else (PAIRS, TEXTS)
-    origin = f"{path}, {overview.columns([table.names and names[at] or '' for at in used], used)}"
-    return _read_rows(TextData(kind[len(columns) == 1], origin, [], []), table, used, settings)
+    shown = [table.names[at] if table.names else "" for at in used]
+    data = TextData(kind[len(columns) == 1], f"{path}, {overview.columns(shown, used)}", [], [])
+    data.names = shown if all(shown) else []
+    _read_rows(data, table, used, settings)
+    if data.kind == SCORES and table.has("premise") and set(data.labels) - {-1} == {0, 1, 2}:
+        raise UserError(
+            f"{path}: NLI's labels 0, 1 and 2 do not rise with likeness. Give the entailments as "
+            "pairs, with the contradictions as negatives; or write 1 for entailment and else 0."
+        )
+    return data
 
 
-def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSettings) -> TextData:
+def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSettings) -> None:
     for number, cells in table.rows(used):
         place, label = table.place(number), ""
         if table.label_columns and not (label := text_tables.as_text(cells.pop(), place)):
@@ -135,7 +149,6 @@ def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSett
                 f"{table.path}: all rows have the same label, so there is nothing to tell apart. "
                 "Check --label_column, or give it as none."
             )
-    return data
 
 
 def _rows_of(cells: list[Cell], kind: str, place: str) -> list[tuple[str, ...]]:
@@ -152,7 +165,8 @@ def _scores(cells: list[tuple[str, str]]) -> list[float]:
     for cell, place in cells:
         if not is_number(cell):
             raise UserError(
-                f"{place}: the label of a pair is {quoted(cell)}. Write a score, or yes or no."
+                f"{place}: the label of a pair is {quoted(cell)}. Write a score, or yes or no; "
+                "or if all pairs belong together, give --label_column=none."
             )
     mark = label_cells.find_decimal_mark(cells)
     return [label_cells.score(cell, mark, place) for cell, place in cells]
@@ -176,7 +190,7 @@ def read_beir(folder: str, splits: list[str], encoding: str | None) -> TextData:
     options = table_files.Options(encoding)
     corpus = documents.by_id(documents.read_corpus(os.path.join(folder, "corpus.jsonl"), options))
     queries = documents.read_queries(os.path.join(folder, "queries.jsonl"), encoding)
-    data = TextData(PAIRS, path, [], [], corpus)
+    data = TextData(PAIRS, path, [], [], corpus=corpus)
     data.judgements = {}
     for query, judged in documents.read_judgements(path, encoding, queries, corpus).items():
         data.judgements.setdefault(queries[query], {}).update(judged)
@@ -207,7 +221,7 @@ def read_splits(
         if fraction:
             train, dev = train.part(fraction, False), train.part(fraction, True)
     if needs_dev and settings.eval_file:
-        dev = read_table(settings.eval_file, settings, is_second=bool(path))
+        dev = read_table(settings.eval_file, settings, train if path else None)
     elif needs_dev and folder and not dev:
         dev = read_beir(folder, ["dev", "test"], settings.encoding)
     if needs_dev and not dev:

@@ -1,6 +1,8 @@
 """How a sentence-transformers model turns its tokens' vectors into one vector."""
 
 import dataclasses
+import hashlib
+import json
 import os
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ from bertlib.storage.model_finder import FoundModel
 POOLINGS = ["cls", "mean", "max", "pooler"]
 MODULES_NAME = "modules.json"
 
+_GENERAL_NAME = "config_sentence_transformers.json"
 _FILES = [MODULES_NAME, "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _ROLES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
@@ -64,6 +67,30 @@ def read(model: FoundModel) -> SentenceSettings:
         ) from error
 
 
+def prompts_of(model: FoundModel) -> SentenceSettings:
+    """The defaults, but for the model's prompts."""
+    _fetch(model)
+    general = _read(model, _GENERAL_NAME) or {}
+    try:
+        prompts = {name: "" + (text or "") for name, text in (general.get("prompts") or {}).items()}
+        prompt = prompts.get(general.get("default_prompt_name"), "")
+    except (AttributeError, TypeError) as error:
+        raise UserError(
+            f"{model.name}: the prompts in {_GENERAL_NAME} have an unknown form. {_REMEDY}"
+        ) from error
+    return SentenceSettings(prompt=prompt, prompts=prompts)
+
+
+def digest(model: FoundModel) -> str:
+    """Of all in the model's settings that bears on a vector."""
+    try:
+        own = read(model)
+    except UserError:
+        return ""
+    facts = [own.pooling, own.max_length, own.lower_case, own.dimensions]
+    return hashlib.sha256(json.dumps([*facts, *map(own.named_prompt, _ROLES)]).encode()).hexdigest()
+
+
 def copy(model: FoundModel, folder: str) -> None:
     """Writes a model's settings into another folder, which then gives the same vectors."""
     _fetch(model)
@@ -75,7 +102,7 @@ def copy(model: FoundModel, folder: str) -> None:
         reason = str(error).removesuffix(_REMEDY)
         console.warn(f"{reason}The export holds the encoder alone, without those steps.")
         return
-    names = [MODULES_NAME, "config_sentence_transformers.json", "sentence_bert_config.json"]
+    names = [MODULES_NAME, _GENERAL_NAME, "sentence_bert_config.json"]
     for name in (*names, f"{modules[1]['path']}/config.json"):
         if (content := _read(model, name)) is not None:
             files.write_json(os.path.join(folder, name), content)
@@ -90,7 +117,7 @@ def write(settings: SentenceSettings, width: int, folder: str) -> None:
     modes = {f"pooling_mode_{key}": own == settings.pooling for key, own in _POOLING_KEYS.items()}
     contents = {
         "1_Pooling/config.json": modes | {"word_embedding_dimension": width},
-        "config_sentence_transformers.json": general,
+        _GENERAL_NAME: general,
         "sentence_bert_config.json": {
             "max_seq_length": settings.max_length,
             "do_lower_case": settings.lower_case,
@@ -122,10 +149,8 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
     modes = _pooling_modes(pooling)
     if len(modes) != 1 or modes[0] not in _POOLING_KEYS.values():
         raise _cannot_follow(model, f"its pooling is {' and '.join(modes) or 'not named'}")
-    general = _read(model, "config_sentence_transformers.json") or {}
-    prompts = {name: "" + (text or "") for name, text in (general.get("prompts") or {}).items()}
-    prompt = prompts.get(general.get("default_prompt_name"), "")
-    if prompt and not pooling.get("include_prompt", True):
+    general, own = _read(model, _GENERAL_NAME) or {}, prompts_of(model)
+    if own.prompt and not pooling.get("include_prompt", True):
         raise _cannot_follow(model, "it leaves its prompt out of the pooling")
     encoder = _read(model, "sentence_bert_config.json") or {}
     tokenizer = _read(model, "tokenizer_config.json") or {}
@@ -133,14 +158,13 @@ def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSett
     dimensions = general.get("truncate_dim")
     if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
         raise _cannot_follow(model, f"its truncate_dim is {dimensions!r:.40}")
-    return SentenceSettings(
+    return dataclasses.replace(
+        own,
         pooling=modes[0],
         normalize="Normalize" in kinds,
         max_length=int(length) if length else None,
         lower_case=bool(encoder.get("do_lower_case")),
-        prompt=prompt,
         dimensions=dimensions,
-        prompts=prompts,
         pools_prompt=pooling.get("include_prompt", True),
     )
 

@@ -1,10 +1,12 @@
 """Reads a corpus, queries, and the judgements that link them."""
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertlib import console
 from bertlib.errors import UserError, quoted
+from bertlib.io import files
 from bertlib.tables import table_files, text_tables
 from bertlib.tables.labelled_text import is_number, tidy_label
 from bertlib.tables.sniffing import Hints
@@ -14,9 +16,13 @@ from bertlib.tasks import overview
 _TEXTS = ("text", "contents", "content", "body", "abstract", "passage", "document", "sentence")
 _USUAL_TEXTS = (*(["title", name] for name in _TEXTS), *([name] for name in _TEXTS))
 _USUAL_QUERIES = (["query"], ["question"], ["text"])
-_USUAL_IDS = ("_id", "id", "doc_id", "docid", "pid")
-_USUAL_QUERY_IDS = ("query_id", "query-id", "qid", "_id", "id")
-_BEIR_NAMES = ("query-id", "corpus-id", "score")
+_USUAL_IDS = ("_id", "id", "doc_id", "docid", "docno", "document_id", "corpus-id", "pid")
+_USUAL_QUERY_IDS = ("query_id", "query-id", "qid", "topic_id", "_id", "id")
+_JUDGEMENT_NAMES = (
+    _USUAL_QUERY_IDS[:-2],
+    _USUAL_IDS[2:],
+    ("score", "relevance", "label", "grade", "rel"),
+)
 
 
 class Document(NamedTuple):
@@ -35,31 +41,48 @@ def read_corpus(
     given = text_columns or ()
     table = text_tables.open_table(path, options, given, _USUAL_TEXTS)
     texts = text_tables.text_positions(table, given, _USUAL_TEXTS, "text_columns")
-    if table.width > 1:
-        names = [table.names[at] if table.names else "" for at in texts]
-        console.say(f"{path}: texts from {overview.columns(names, texts)}.")
-    return _documents(table, texts, id_column or next(filter(table.has, _USUAL_IDS), None))
+    name = id_column or next(filter(table.has, _USUAL_IDS), None)
+    is_counted = name is None or (name == "none" and not table.has(name))
+    ids = [] if is_counted else [table.find(name or "", "id_column")]
+    if name is None:
+        _warn_of_unread_ids(table, "Give it as --id_column.")
+    return _documents(table, texts, ids)
 
 
 def read_queries(path: str, encoding: str | None) -> dict[str, str]:
-    """Texts by their ids. Two columns without a header are an id and a text, as in MS MARCO."""
-    options = table_files.Options(encoding)
-    table = text_tables.open_table(path, options, (), _USUAL_QUERIES)
+    """Texts by their ids. Without a header, a tab stands after an id, as in MS MARCO."""
+    table = text_tables.open_table(path, table_files.Options(encoding), (), _USUAL_QUERIES)
     name = next((names[0] for names in _USUAL_QUERIES if table.has(names[0])), None)
-    id_column = next(filter(table.has, _USUAL_QUERY_IDS), None)
-    if name is None and table.names:
-        if table.width > 2 or id_column:
-            raise UserError(
-                f"{path} has no column of queries. {table.describe_columns()} Name it 'query'."
-            )
-        table = text_tables.open_table(path, table_files.Options(encoding, header=False), ["0"], ())
-        id_column = "0" if table.width > 1 else None
-    position = table.find(name, "queries_file") if name else table.width - 1
-    return by_id(_documents(table, [position], id_column))
+    if name:
+        id_name = next(filter(table.has, _USUAL_QUERY_IDS), None)
+        if id_name is None:
+            _warn_of_unread_ids(table, "Name it 'id'.")
+        ids = [table.find(id_name, "queries_file")] if id_name else []
+        return by_id(_documents(table, [table.find(name, "queries_file")], ids))
+    may_lack_header = isinstance(table, table_files.Delimited) and table.unit == "line"
+    may_lack_header &= table_files.extension(path) != ".csv"
+    if table.names and may_lack_header and not any(map(text_tables.is_id, table.names)):
+        options = table_files.Options(encoding, "\t", False)
+        table = table_files.open_table(table.path, options, Hints((), [0]))
+    if table.names or table.width > 2:
+        raise UserError(
+            f"{path} has no column of queries. {table.describe_columns()} Name it 'query'."
+        )
+    return by_id(_documents(table, [table.width - 1], [0] * (table.width > 1)))
 
 
-def _documents(table: Table, texts: list[int], id_column: str | None) -> Iterator[Document]:
-    ids = [table.find(id_column, "id_column")] if id_column else []
+def _warn_of_unread_ids(table: Table, remedy: str) -> None:
+    if name := next(filter(text_tables.is_id, table.names), None):
+        console.warn(f"{table.path}: the rows are numbered. Is {quoted(name)} their id? {remedy}")
+
+
+def _documents(table: Table, texts: list[int], ids: list[int]) -> Iterator[Document]:
+    def shown(columns: list[int]) -> str:
+        return overview.columns([table.names[at] if table.names else "" for at in columns], columns)
+
+    if (table.names or ids) and not isinstance(table.path, files.MemoryFile):
+        source = shown(ids) if ids else "the rows' numbers"
+        console.say(f"{table.path}: texts from {shown(texts)}, ids from {source}.")
     has_text = False
     for count, (number, cells) in enumerate(table.rows(texts + ids), 1):
         place = table.place(number)
@@ -68,8 +91,9 @@ def _documents(table: Table, texts: list[int], id_column: str | None) -> Iterato
         text = " ".join(filter(None, parts))
         if not name:
             raise UserError(f"{place}: the id is empty. Fill it in, or take out the row.")
-        if ids and not text:
-            table.warn_once("empty", f"{place}: this row has no text.")
+        if table.names and not text:
+            fate = "is kept all the same" if ids else "is left out"
+            table.warn_once("empty", f"{place}: this row has no text, and {fate}.")
         if ids or text:
             has_text |= bool(text)
             yield Document(name, text, place)
@@ -79,7 +103,8 @@ def _documents(table: Table, texts: list[int], id_column: str | None) -> Iterato
 
 def repeated_id(document: Document) -> UserError:
     return UserError(
-        f"{document.place}: the id {quoted(document.id)} is there twice. Give each row its own."
+        f"{document.place}: the id {quoted(document.id)} is there twice. Give each row its own, "
+        "or for a corpus --id_column=none, to number the rows."
     )
 
 
@@ -96,7 +121,7 @@ def _open_judgements(
     path: str, read_lines: Callable[[], Iterator[str]], options: table_files.Options, hints: Hints
 ) -> Table:
     first = next(filter(str.strip, read_lines()), "").split()
-    if len(first) != 4 or first[1] not in ("0", "Q0"):
+    if len(first) != 4 or not is_number(first[3]):
         return table_files.Delimited(path, read_lines, options, hints)
 
     def with_tabs() -> Iterator[str]:  # TREC's form, where any white space separates
@@ -111,15 +136,16 @@ def read_judgements(
     path: str, encoding: str | None, queries: Container[str], documents: Container[str]
 ) -> dict[str, dict[str, int]]:
     """By query and then by document: the grade, where 0 is not relevant."""
-    hints = Hints([_BEIR_NAMES], [0, 1, 2], 2)
+    hints = Hints(list(itertools.product(*_JUDGEMENT_NAMES)), [0, 1, 2], 2)
     table = table_files.open_table(path, table_files.Options(encoding), hints, _open_judgements)
-    columns = {3: [0, 1, 2], 4: [0, 2, 3]}.get(table.width)
-    if all(map(table.has, _BEIR_NAMES)):
-        columns = [table.find(name, "qrels_file") for name in _BEIR_NAMES]
-    if columns is None:
+    columns = {3: [0, 1, 2], 4: [0, 2, 3]}.get(table.width, [])
+    if table.names:
+        found = (next(filter(table.has, names), None) for names in _JUDGEMENT_NAMES)
+        columns = [table.find(name, "qrels_file") for name in found if name]
+    if len(columns) < 3:
         raise UserError(
-            f"{path} holds no judgements. {table.describe_columns()} "
-            "Write a query's id, a document's id and a grade in each row."
+            f"{path}: which columns hold the judgements? {table.describe_columns()} "
+            "Name them query-id, corpus-id and score."
         )
     judgements: dict[str, dict[str, int]] = {}
     for number, cells in table.rows(columns):

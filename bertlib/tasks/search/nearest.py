@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def exact(matrix: np.ndarray, queries: np.ndarray, count: int) -> Iterator[np.nd
     """For each query, the numbers of its `count` nearest rows, in no set order."""
     for first in range(0, len(queries), _BLOCK_QUERIES):
         part = queries[first : first + _BLOCK_QUERIES]
-        rows, scores = np.empty((len(part), 0), np.int64), np.empty((len(part), 0), np.float32)
+        rows: np.ndarray = np.empty((len(part), 0), np.int64)
+        scores: np.ndarray = np.empty((len(part), 0), np.float32)
         for start in range(0, len(matrix), _BLOCK_ROWS):
             cosines = part @ matrix[start : start + _BLOCK_ROWS].T
             best = largest(cosines, count)
@@ -55,7 +57,7 @@ class Clusters:
         if not os.path.exists(path):
             console.say(f"Clustering {len(matrix):,} vectors once, into {path}.")
             count = max(min(math.isqrt(len(matrix)), len(matrix) // _ROWS_PER_CLUSTER), 1)
-            index = faiss.index_factory(
+            index: Any = faiss.index_factory(
                 matrix.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT
             )
             index.cp.min_points_per_centroid = 1  # or it warns of a small corpus
@@ -64,7 +66,7 @@ class Clusters:
             for start in range(0, len(matrix), _BLOCK_ROWS):
                 index.add(matrix[start : start + _BLOCK_ROWS])
             with files.atomic_write(path) as file:
-                faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+                faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore
             del index
         try:
             self._index = faiss.read_index(path)
@@ -74,7 +76,8 @@ class Clusters:
     def search(self, queries: np.ndarray, count: int, probes: int) -> Iterator[np.ndarray]:
         import faiss
 
-        parameters = faiss.SearchParametersIVF(nprobe=probes)
+        parameters = faiss.SearchParametersIVF()
+        parameters.nprobe = probes
         _, found = self._index.search(queries, min(count, self._index.ntotal), params=parameters)
         return (rows[rows >= 0] for rows in found)
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pathlib
+import re
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ MANIFEST_NAME, DOCUMENTS_NAME, VECTORS_NAME = "search_index.json", "documents.sq
 FORMAT_VERSION = 1
 
 _CHUNK_ROWS = 1024  # sorted by length together, and the most that a stop loses
+_DERIVED = re.compile(r"keywords-[a-z_]+-\d+|clusters-\d+\.faiss")
 _KEYS = {"model": str, "fingerprint": str, "width": int, "settings": dict}
 _TABLE = "CREATE TABLE IF NOT EXISTS documents (row INTEGER PRIMARY KEY, id TEXT UNIQUE, text TEXT)"
 
@@ -67,6 +70,7 @@ def build(
         with contextlib.closing(sqlite3.connect(path)) as database:
             try:
                 with database:  # all rows or none
+                    _drop_stale_vectors(database, folder)
                     count = _add_documents(database, corpus, folder)
             except UserError:
                 if not earlier:  # leaves the folder free for other settings
@@ -77,9 +81,18 @@ def build(
             _add_vectors(database, folder, count, manifest["width"], embed)
 
 
+def _drop_stale_vectors(database: sqlite3.Connection, folder: str) -> None:
+    """The documents may have been deleted, to make way for others."""
+    database.execute(_TABLE)
+    if not database.execute("SELECT 1 FROM documents").fetchone():
+        files.remove(os.path.join(folder, VECTORS_NAME))
+        for name in filter(_DERIVED.fullmatch, os.listdir(folder)):
+            path = os.path.join(folder, name)
+            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+
+
 def _add_documents(database: sqlite3.Connection, corpus: Iterable[Document], folder: str) -> int:
     """A corpus may have grown at its end. Any other change is refused."""
-    database.execute(_TABLE)
     (stored,), count = database.execute("SELECT count(*) FROM documents").fetchone(), 0
     remedy = "Give the corpus as it was, with any new rows at its end, or a new --index_dir."
     for document in corpus:

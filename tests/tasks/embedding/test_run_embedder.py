@@ -25,20 +25,8 @@ from bertlib.tasks.embedding import batches, losses, reading
 from bertlib.training.trainer import Trainer
 from run_inference import Predictor
 
-WORDS = [
-    "door",
-    "map",
-    "gate",
-    "coat",
-    "coin",
-    "engine",
-    "basket",
-    "pear",
-    "river",
-    "station",
-    "storm",
-    "harbour",
-]
+WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "river", "station"]
+WORDS += ["storm", "harbour"]
 TRIPLETS = [
     {"anchor": f"the {word}", "positive": f"an old {word} " * (n % 3 + 1), "negative": f"blue {n}"}
     for n, word in enumerate(WORDS)
@@ -234,6 +222,8 @@ def test_the_folder_and_its_export_keep_pooling_and_prompts(trained, tmp_path):
         for row, name in zip(expected[:, None], ("query", "document"), strict=True):
             found = vectors_of(predictor, "a pear", prompt_name=name)
             np.testing.assert_allclose(found, unit(row), atol=1e-6)
+    found = vectors_of(predictor, "a pear", pooling="max", prompt_name="query")
+    np.testing.assert_allclose(found, expected[:1], atol=1e-6)
     short = vectors_of(predictor, "a pear", prompt="work: ", dimensions=8)
     np.testing.assert_allclose(short, unit(expected[:1, :8]), atol=1e-6)
     with pytest.raises(ValueError, match="no prompt 'qeury'. Choose 'query', 'document'"):
@@ -263,12 +253,14 @@ def test_usual_forms_of_tables(tmp_path):
     assert data.rows == [("a", "b", "c")]
     data = read(tmp_path, "a\tb\t2,5\nc\td\t1\n", "a.tsv", text_columns="0,1", label_column="2")
     assert data.labels == [2.5, 1]
+    assert read(tmp_path, "query,text,label\na,b,1\na,c,0\n").kind == reading.SCORES
+    assert read(tmp_path, "question,answer,category\na,b,1\nc,d,2\n").kind == reading.PAIRS
     assert read(tmp_path, "text,label\na,x\nb,y\n", label_column="none").kind == reading.TEXTS
 
 
 def test_a_column_that_may_hold_labels_is_not_passed_over_in_silence(tmp_path, capsys):
-    assert read(tmp_path, "id,text_a,text_b,same\n1,a,b,0\n").kind == reading.PAIRS
-    assert "not read: 'same'" in capsys.readouterr().err
+    assert read(tmp_path, "id,text_a,text_b,is_valid\n1,a,b,0\n").kind == reading.PAIRS
+    assert "not read: 'is_valid'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -279,12 +271,20 @@ def test_a_column_that_may_hold_labels_is_not_passed_over_in_silence(tmp_path, c
         ("text_a,text_b,label\na,b,1\nc,d,\n", "line 3: the label is empty"),
         ("text,label\na,x\nb,x\n", "all rows have the same label"),
         ("text,label\na,Yes\nb,yes\n", "line 3: .* only in letter case"),
+        ("premise,hypothesis,label\na,b,0\nc,d,1\ne,f,2\n", "do not rise with likeness"),
         ("left,right\na,b\n", "which columns hold the texts"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_place(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def test_a_second_file_is_read_by_the_first_ones_names(tmp_path):
+    first = read(tmp_path, "a,b\nq,d\n", text_columns="0,1", header=True)
+    (tmp_path / "b.csv").write_text("b,a\nd,q\n")
+    settings = run_embedder.Settings(text_columns="0,1", header=True)
+    assert reading.read_table(str(tmp_path / "b.csv"), settings, first).rows == [("q", "d")]
 
 
 def test_a_querys_rows_are_held_out_together():

@@ -13,24 +13,14 @@ from training_helpers import results_of
 
 import run_search
 from bertlib.evaluation import retrieval
+from bertlib.tables.table_files import Options
+from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.search import documents, nearest, store
 from run_inference import Predictor
 from run_search import SearchIndex
 
-WORDS = [
-    "door",
-    "map",
-    "gate",
-    "coat",
-    "coin",
-    "engine",
-    "basket",
-    "pear",
-    "river",
-    "station",
-    "storm",
-    "harbour",
-]
+WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "river", "station"]
+WORDS += ["storm", "harbour"]
 TEXTS = [f"the {word} near {WORDS[n // 2]}" for n, word in enumerate(WORDS)]
 CORPUS = [{"_id": f"d{n}", "title": "Old", "text": text} for n, text in enumerate(TEXTS)]
 
@@ -122,6 +112,62 @@ def test_it_knows_its_model_wherever_that_lies_and_refuses_all_else(model, folde
         with pytest.raises(ValueError, match=message):
             SearchIndex(folder, **arguments)
     assert len(SearchIndex(folder, model)) == 12
+
+
+def test_changed_sentence_settings_are_another_model(folder, tmp_path):
+    shutil.copytree(MICRO, tmp_path / "model")
+    sentence_settings.write(sentence_settings.SentenceSettings("cls"), 24, tmp_path / "model")
+    with pytest.raises(ValueError, match="other weights or settings"):
+        SearchIndex(folder, tmp_path / "model")
+
+
+def test_vectors_do_not_outlive_their_documents(model, tmp_path):
+    SearchIndex(tmp_path, model, TEXTS, hybrid=True)
+    (tmp_path / store.DOCUMENTS_NAME).unlink()
+    ((hit,),) = SearchIndex(tmp_path, model, TEXTS[::-1], hybrid=True).search(TEXTS[-1], 1)
+    assert hit == {"id": "1", "score": pytest.approx(1), "text": TEXTS[-1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "2\tone, two\n1\tthree\n", {"2": "one, two", "1": "three"}),
+        ("a.txt", "Hi, you\nSo, question\n", {"1": "Hi, you", "2": "So, question"}),
+        ("a.csv", "query;topic_id\na;7\n", {"7": "a"}),
+    ],
+)
+def test_forms_of_queries(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert documents.read_queries(str(tmp_path / name), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "id_column", "expected"),
+    [
+        ("Contents\nb\n", None, {"1": "Contents", "2": "b"}),
+        ("It needs a title, text, and more\n", None, {"1": "It needs a title, text, and more"}),
+        ("docno,text\n7,a\n", None, {"7": "a"}),
+        ("doc_id,text\n7,a\n7,b\n", "none", {"1": "a", "2": "b"}),
+    ],
+)
+def test_forms_of_a_corpus(tmp_path, content, id_column, expected):
+    (tmp_path / "a.txt").write_text(content)
+    rows = documents.read_corpus(str(tmp_path / "a.txt"), Options(), None, id_column)
+    assert documents.by_id(rows) == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "query_id,doc_id,relevance,iteration\n1,2,3,0\n",
+        ",docno,qid,label\n0,2,1,3\n",
+        "1 4.5 2 3\n",
+        "1\t2\t3.0\n",
+    ],
+)
+def test_forms_of_judgements(tmp_path, content):
+    (tmp_path / "a").write_text(content)
+    assert documents.read_judgements(str(tmp_path / "a"), None, "012", "023") == {"1": {"2": 3}}
 
 
 def test_prompts_and_dimensions_are_kept(model, tmp_path):
