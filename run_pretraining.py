@@ -41,7 +41,7 @@ from bertlib.storage import checkpoints
 from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
-from bertlib.tasks.pretraining import electra, kept_files, recipes, record_rows
+from bertlib.tasks.pretraining import electra, kept_files, recipes, record_rows, repeats
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import devices, record_order
@@ -56,6 +56,7 @@ __all__ = [
     "input_fn_builder", "main", "pretrain", "pretraining_dataset", "run",
 ]  # fmt: skip
 
+_REPEATS_WEIGHT = 2.0
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
 
 
@@ -138,23 +139,28 @@ class BertPretrainer(TaskModel):
         if positions is None or self.objective == "causal_lm":
             positions = Layout(inputs["input_ids"]).row_positions()
         mode = self.bert.keras_mode(training)
-        word_logits, next_logits = self._logits(inputs, mode, positions, ops.ones_like(positions))
+        word_logits, next_logits, _ = self._logits(
+            inputs, mode, positions, ops.ones_like(positions)
+        )
         if self.objective == "causal_lm":
             return {"next_token_logits": mode.layout(positions).to_rows(word_logits)}
         outputs = {"masked_lm_logits": mode.layout(positions).to_rows(word_logits)}
         return outputs | ({"next_sentence_logits": next_logits} if self.next_sentence else {})
 
     def _logits(
-        self, inputs: Tensors, mode: Mode, positions: tf.Tensor, is_masked: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        # The last layer is needed only at [CLS] and at the masked positions.
-        positions = tf.concat([self.bert.summary_position(inputs), ops.cast(positions, "int32")], 1)
-        is_needed = tf.pad(ops.cast(is_masked, "int32"), [[0, 0], [1, 0]], constant_values=1)
+        self, inputs: Tensors, mode: Mode, positions: tf.Tensor, is_masked: tf.Tensor, *more: Any
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Both heads' logits, and the vectors at any `more` positions, which come with a mask."""
+        # The last layer is needed only at [CLS] and at those positions.
+        first, end = self.bert.summary_position(inputs), 1 + ops.shape(positions)[1]
+        positions = tf.concat([first, ops.cast(positions, "int32"), *more[:1]], 1)
+        is_needed = tf.concat([ops.ones_like(first), ops.cast(is_masked, "int32"), *more[1:]], 1)
         rows = self.bert.encode(inputs, mode, positions, is_needed)
-        masked = mode.layout(is_masked).from_rows(rows[:, 1:])
+        masked = mode.layout(is_masked).from_rows(rows[:, 1:end])
         return (
             self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table())),
             self.next_sentence and self.next_sentence(self.bert.pooler(rows[:, 0])),
+            rows[:, end:],
         )
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
@@ -163,8 +169,9 @@ class BertPretrainer(TaskModel):
             batch = _as_next_token_task(batch)
         weights = batch["masked_lm_weights"]  # [B, P], 0 where a row has fewer predictions
         layout = mode.layout(weights != 0)
-        word_logits, next_logits = self._logits(
-            batch, mode, batch["masked_lm_positions"], layout.mask
+        asked = repeats.questions(batch)
+        word_logits, next_logits, answers = self._logits(
+            batch, mode, batch["masked_lm_positions"], layout.mask, *asked
         )
         word_ids = layout.from_rows(batch["masked_lm_ids"])
         next_labels = tf.reshape(batch["next_sentence_labels"], [-1])
@@ -179,6 +186,8 @@ class BertPretrainer(TaskModel):
         if self.next_sentence:
             outputs["next_sentence_loss"] = cross_entropy(next_labels, next_logits)
             outputs["next_sentence_accuracy"] = _is_right(next_labels, next_logits)
+        if asked:
+            outputs[f"{repeats.TERM}_loss"] = _REPEATS_WEIGHT * repeats.row_losses(batch, answers)
         return outputs
 
     def loss_weights(self, batch: Tensors) -> Tensors:
@@ -187,7 +196,7 @@ class BertPretrainer(TaskModel):
         weights = {self._word_term: ops.sum(batch["masked_lm_weights"])}
         if self.objective == "mlm_nsp":
             weights["next_sentence"] = ops.cast(ops.shape(batch["input_ids"])[0], "float32")
-        return weights
+        return weights | repeats.loss_weights(batch)
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
         rows = self.row_outputs(batch, mode)
@@ -314,6 +323,9 @@ class Settings(DataSettings):
     decay_proportion: float = setting(1.0, "The last share of steps, where the rate falls.", most=1)
     weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
     frequency_bias: bool = setting(False, "Start a new model at the words' log frequencies.")
+    repeats_proportion: float = setting(
+        0.0, "The last share of steps, which also ask whether a token recurs. For pairs.", most=1
+    )
     generator_fraction: float = setting(
         0.25, "With electra, the generator's share of the width.", most=1, follows_model=True
     )
@@ -418,6 +430,14 @@ def _trainer(settings: Settings, cluster: devices.Cluster, folder: OutputFolder)
     return Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=settings.objective)
 
 
+def _with_repeats(settings: Settings, batches_from: Batches, steps: int = 0) -> Batches:
+    if not settings.repeats_proportion:
+        return batches_from
+    if settings.objective == "causal_lm":
+        raise UserError("A causal model cannot see if a token recurs. Drop --repeats_proportion.")
+    return repeats.asking(batches_from, steps * (1 - settings.repeats_proportion))
+
+
 def _with_steps(
     settings: Settings, cluster: devices.Cluster, folder: OutputFolder, batches_from: Batches
 ) -> Settings:
@@ -450,9 +470,11 @@ def _run(settings: Settings) -> dict[str, float]:
         data = PretrainingData(
             settings, folder, tokenization.FullTokenizer, settings.recipe == "fast"
         )
-        batches_from = functools.partial(data.batches, cluster.own_rows(settings.train_batch_size))
+        own_rows = cluster.own_rows(settings.train_batch_size)
+        batches_from: Batches = functools.partial(data.batches, own_rows)
         if settings.do_train:
-            settings = _with_steps(settings, cluster, folder, batches_from)
+            settings = _with_steps(settings, cluster, folder, _with_repeats(settings, batches_from))
+            batches_from = _with_repeats(settings, batches_from, settings.num_train_steps)
             data.warn_of_passes(settings.num_train_steps)
         trainer = _trainer(settings, cluster, folder)
         forward = Forward.of(trainer)

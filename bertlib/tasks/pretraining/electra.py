@@ -12,8 +12,9 @@ from bertlib.nn.layers import Dense, FreshTruncatedNormal
 from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import Tensors, TokenModel
+from bertlib.tasks.pretraining import repeats
 
-_DISCRIMINATOR_WEIGHT = 50.0
+_WEIGHTS = {"generator": 1.0, "discriminator": 50.0, repeats.TERM: 5.0}
 _EPSILON = 1e-6
 _HEAD_WIDTH = 64
 
@@ -91,7 +92,8 @@ class ReplacedTokenDetection(TokenModel):
         refilled = restored_ids({**batch, "masked_lm_ids": drawn})  # [B, L]
         is_replaced = ops.cast(refilled != restored_ids(batch), "float32")
 
-        vectors = self.token_vectors({**batch, "input_ids": refilled}, mode)
+        seen = {**batch, "input_ids": refilled}
+        vectors = self.token_vectors(seen, mode)
         layout = mode.layout(batch["input_mask"])
         scores = self.verdict(self.transform(layout.from_rows(vectors), mode=mode))[:, 0]
         scores = layout.to_rows(ops.cast(scores, "float32"))  # [B, L]
@@ -107,19 +109,23 @@ class ReplacedTokenDetection(TokenModel):
             "flagged": is_flagged,
             "caught": is_flagged * is_replaced,
         }
-        return {name: ops.sum(values, axis=1) for name, values in by_token.items()}
+        outputs = {name: ops.sum(values, axis=1) for name, values in by_token.items()}
+        for positions in repeats.questions(batch)[:1]:
+            answers = tf.gather(vectors, positions, batch_dims=1)
+            outputs[f"{repeats.TERM}_loss"] = repeats.row_losses(seen, answers)
+        return outputs
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
         rows = self.row_outputs(batch, mode)
-        return {name: ops.sum(rows.get(name, rows.get(f"{name}_loss"))) for name in self.TALLIES}
+        return {name.removesuffix("_loss"): ops.sum(values) for name, values in rows.items()}
 
     def loss_weights(self, batch: Tensors) -> Tensors:
         tokens = ops.cast(ops.sum(batch["input_mask"]), "float32")
-        return {"generator": ops.sum(batch["masked_lm_weights"]), "discriminator": tokens}
+        weights = {"generator": ops.sum(batch["masked_lm_weights"]), "discriminator": tokens}
+        return weights | repeats.loss_weights(batch)
 
     def total_loss(self, sums: Tensors, weights: Tensors) -> tf.Tensor:
-        mean = {term: sums[term] / (weights[term] + _EPSILON) for term in weights}
-        return mean["generator"] + _DISCRIMINATOR_WEIGHT * mean["discriminator"]
+        return sum(_WEIGHTS[term] * sums[term] / (weights[term] + _EPSILON) for term in weights)
 
     def figures(self, tallies: Mapping[str, float]) -> dict[str, float]:
         ratios = {

@@ -1,0 +1,55 @@
+"""A side task: does a token occur again in its document's part of the row?
+
+Comparing two texts begins with finding the words that they share. A small model does not learn
+that from a short run on masked words, nor from fine-tuning on a few thousand pairs. It does in 200
+steps of this task, which must come late, or it takes the heads that should find the neighbours.
+
+The first value of a token's last vector is the logit, so the task needs no weights of its own.
+"""
+
+import contextlib
+from collections.abc import Generator
+
+from bertlib.frameworks import tf
+from bertlib.nn.task_model import Tensors
+from bertlib.training.trainer import Batches
+
+TERM = "repeats"  # of the loss
+
+_KEY = "asks_for_repeats"
+_ASKED = slice(1, None, 3)  # the last layer is run for these columns alone
+
+
+def asking(batches_from: Batches, first_asked_step: float) -> Batches:
+    def batches(first_step: int) -> Generator[Tensors, None, None]:
+        with contextlib.closing(batches_from(first_step)) as plain:
+            for step, batch in enumerate(plain, first_step):
+                is_asked = int(step >= first_asked_step)
+                yield {**batch, _KEY: tf.fill([len(batch["input_ids"]), 1], is_asked)}
+
+    return batches
+
+
+def questions(batch: Tensors) -> tuple[tf.Tensor, ...]:
+    """The positions [B, Q], and whether each is asked about. Nothing, without this task."""
+    if _KEY not in batch:
+        return ()
+    is_asked = tf.cast(batch["input_mask"][:, _ASKED], tf.int32) * batch[_KEY]
+    return is_asked * tf.range(tf.shape(batch["input_mask"])[1])[_ASKED], is_asked
+
+
+def loss_weights(batch: Tensors) -> dict[str, tf.Tensor]:
+    asked = questions(batch)
+    return {TERM: tf.cast(tf.reduce_sum(asked[1]), tf.float32) + 1e-6} if asked else {}
+
+
+def row_losses(batch: Tensors, vectors: tf.Tensor) -> tf.Tensor:
+    """Each row's sum. `vectors` [B, Q, H] are those at the questions' positions."""
+    ids, is_token = batch["input_ids"], batch["input_mask"] > 0
+    starts = batch.get("document_starts", tf.zeros_like(ids))
+    is_same = (ids[:, _ASKED, None] == ids[:, None]) & (starts[:, _ASKED, None] == starts[:, None])
+    recurs = tf.reduce_sum(tf.cast(is_same & is_token[:, None], tf.int32), axis=2) > 1
+    losses = tf.nn.sigmoid_cross_entropy_with_logits(
+        tf.cast(recurs, tf.float32), tf.cast(vectors[:, :, 0], tf.float32)
+    )
+    return tf.reduce_sum(tf.where(questions(batch)[1] > 0, losses, 0.0), axis=1)
