@@ -266,7 +266,7 @@ def _as_next_token_task(batch: Tensors) -> Tensors:
 
 
 def _is_right(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    return ops.cast(ops.argmax(logits, axis=-1) == ops.cast(labels, "int32"), "float32")
+    return ops.cast(tf.equal(ops.argmax(logits, axis=-1), ops.cast(labels, "int32")), "float32")
 
 
 def pretraining_dataset(
