@@ -79,7 +79,8 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     loaded = pretrained.load_model(found, available[head or own], choice.config, dtype="float32")
     tensors = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, tensors)
-    metadata = dataclasses.replace(found.metadata, do_lower_case=lower_case)
+    metadata = dataclasses.replace(found.metadata.without_calibration(), do_lower_case=lower_case)
+    metadata.thresholds = getattr(loaded.model, "thresholds", None)  # the weights have the rest
     return Source(found, loaded.model, tensors, other_heads, metadata, tokenizer, length)
 
 
@@ -195,6 +196,8 @@ def _run(settings: Settings) -> None:
     data_files = [prefix + weights.DATA_SUFFIX for prefix in stored]
     output.require_apart([*stored, *data_files, *choice.model_files()])
     source = _load(choice, settings.head, settings.max_seq_length)
+    if (way := source.metadata.long_texts) and settings.format in ("saved_model", "huggingface"):
+        console.warn(f"Only this project follows --long_texts={way}. Other programs will truncate.")
     writers: dict[str, Callable[[Source, str], str]] = {
         "saved_model": saved_model.export,
         "huggingface": _write_huggingface,

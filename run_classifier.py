@@ -15,20 +15,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 import modeling
 import optimization
 import tokenization
 from bertlib import console
 from bertlib.cli import command
-from bertlib.cli.settings import setting
 from bertlib.errors import UserError
-from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
+from bertlib.features.long_texts import MAX_WINDOWS, TRUNCATE, EncodedTexts
 from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import batching, converted
+from bertlib.inference import converted
 from bertlib.inference.forward import Forward
 from bertlib.io import files
 from bertlib.nn import v1
@@ -38,8 +35,19 @@ from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors
+from bertlib.storage import checkpoints
+from bertlib.storage.metadata import CLASSIFIER_OPTIONS
 from bertlib.storage.weights import Weights
-from bertlib.tasks.classification import few_shot, reports, sources, stored_head
+from bertlib.tasks.classification import (
+    calibrating,
+    distillation,
+    few_shot,
+    lessons,
+    reports,
+    sources,
+    stored_head,
+)
+from bertlib.tasks.classification.distillation import COMPARISON_NAME, Teacher
 from bertlib.tasks.classification.examples import Examples, check_held_out
 from bertlib.tasks.classification.original import (
     ColaProcessor,
@@ -57,10 +65,14 @@ from bertlib.tasks.classification.original import (
     file_based_input_fn_builder,
     input_fn_builder,
 )
+from bertlib.tasks.classification.outcome import Outcome
+from bertlib.tasks.classification.settings import ClassifierSettings
 from bertlib.tasks.classification.sources import Source
+from bertlib.training import first_layers
 from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Data, data_settings
 from bertlib.training.trainer import Trainer, Validation
+from bertlib.visualize import classifier_report
 
 __all__ = [
     "BertClassifier", "CLASSIFICATION", "ColaProcessor", "DataProcessor", "InputExample",
@@ -81,6 +93,7 @@ class BertClassifier(LabelledModel):
     """BERT with one dense layer on its pooled output. Calling it gives logits [B, num_labels].
 
     `labels` names the outputs, and may stand in for `num_labels`. Regression has one output.
+    `long_texts`, `max_windows` and `thresholds` are stored for a `Predictor` to follow.
     """
 
     HEAD = Head(
@@ -92,6 +105,7 @@ class BertClassifier(LabelledModel):
         tasks=("classify",),
         arguments=("labels", "problem_type"),
     )
+    _TAKES_TEMPERATURE = True
 
     def __init__(
         self,
@@ -99,16 +113,24 @@ class BertClassifier(LabelledModel):
         num_labels: int | None = None,
         labels: Sequence[str] | None = None,
         problem_type: str = CLASSIFICATION,
+        long_texts: str = TRUNCATE,
+        max_windows: int = MAX_WINDOWS,
+        thresholds: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if problem_type not in PROBLEM_TYPES:
             raise UserError(f"problem_type {problem_type!r} is not in {', '.join(PROBLEM_TYPES)}.")
-        self.problem_type = problem_type
+        self.problem_type, self.long_texts, self.max_windows = problem_type, long_texts, max_windows
+        self.thresholds = [float(value) for value in thresholds] if thresholds else None
         self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
         self.transform = HeadTransform(self.config, "classifier", "classifier", _HEAD_DROPOUT)
+        if self.thresholds:
+            self.HEAD = dataclasses.replace(
+                self.HEAD, outputs={**self.HEAD.outputs, "labels": "BC"}
+            )
         if self.transform.dense:  # a descendant's head has that layer in the pooler's place
             self.bert.freeze_pooler()
             self.HEAD = dataclasses.replace(self.HEAD, optional_weights=(POOLER,))
@@ -140,12 +162,29 @@ class BertClassifier(LabelledModel):
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
         logits = self.logits(batch, mode)
         losses = self.example_losses(batch["label_ids"], logits)
-        return {"scores": self.scores(logits), "loss": losses}
+        return {"logits": logits, "scores": self.scores(logits), "loss": losses}
 
     def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
         logits = self(inputs, training=False)
-        has_classes = self.problem_type != REGRESSION
-        return {"logits": logits} | ({"probabilities": self.scores(logits)} if has_classes else {})
+        outputs = {"logits": logits}
+        if self.problem_type != REGRESSION:
+            outputs["probabilities"] = self.scores(logits)
+        if self.thresholds:
+            applies = outputs["probabilities"] > tf.constant(list(self.thresholds))
+            outputs["labels"] = ops.cast(applies, "int32")
+        return outputs
+
+    def options(self) -> Record:
+        """Those of the last three arguments that matter."""
+        cutting = {"long_texts": self.long_texts, "max_windows": self.max_windows}
+        options: Record = {} if self.long_texts == TRUNCATE else cutting
+        return options | ({"thresholds": list(self.thresholds)} if self.thresholds else {})
+
+    def head_record(self) -> Record:
+        return super().head_record() | self.options()
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | self.options()
 
     def label_key(self, label: str) -> str:
         return label.casefold()
@@ -160,30 +199,47 @@ class BertClassifier(LabelledModel):
     ) -> dict[str, Any]:
         if cls.is_in(stored):
             stored_head.warn_of_other_layers(stored)
-        return super().stored_arguments(record, stored, given)
+        arguments = super().stored_arguments(record, stored, given)
+        if arguments is given:  # the head is to be another
+            return given
+        metadata = cls.own_metadata(record)
+        metadata.thresholds = calibrating.stored(metadata, checkpoints.step_in(stored)).thresholds
+        options = {name: getattr(metadata, name) for name in CLASSIFIER_OPTIONS}
+        return {name: value for name, value in options.items() if value} | arguments
+
+    def load_stored(self, stored: Weights, unfit: frozenset[str]) -> list[str]:
+        """A temperature goes into the last layer, and so into any export."""
+        untrained = super().load_stored(stored, unfit)
+        if self.origin and self._TAKES_TEMPERATURE and not unfit:
+            calibration = calibrating.stored(self.origin.metadata, checkpoints.step_in(stored))
+            for weight in self.head.weights if calibration.temperature else ():
+                weight.assign(weight / calibration.temperature)
+        return untrained
 
 
-class _FewShotClassifier(few_shot.Contrastive, BertClassifier):
+class _RunsClassifier(BertClassifier):
+    _TAKES_TEMPERATURE = False  # a run has the weights as trained, and calibrates their outputs
+
+
+class _Pupil(lessons.Pupil, _RunsClassifier):
     pass
 
 
-class Settings(sources.SourceSettings):
-    """The script's flags, and the keywords of `fine_tune`."""
+class _FewShotClassifier(few_shot.Contrastive, _RunsClassifier):
+    pass
 
-    few_shot: bool = setting(
-        False,
-        "For a few rows a class: train contrastively, then fit a linear head.",
-        follows_model=True,
-    )
+
+class Settings(ClassifierSettings):
+    """The script's flags, and the keywords of `fine_tune`."""
 
 
 _RECORD_NAMES = {"train": "train", "dev": "eval", "test": "predict"}
-_CLASS_REPORTS = ("eval_classes{}.tsv", "eval_confusion{}.tsv")
+_REPORTS = ("eval_classes{}.tsv", "eval_confusion{}.tsv", "eval_predictions{}.tsv", "report{}.html")
 _OUTPUTS = Outputs(
     train=["train.tf_record"],
     eval=[
         name.format(suffix)
-        for name in ("eval{}.tf_record", "eval_results{}.txt", *_CLASS_REPORTS)
+        for name in ("eval{}.tf_record", "eval_results{}.txt", COMPARISON_NAME, *_REPORTS)
         for suffix in ("", "_mismatched")
     ],
     predict=[
@@ -198,94 +254,133 @@ def _read_splits(
     settings: Settings, source: Source, folder: OutputFolder, tokenizer: tokenization.Tokenizer
 ) -> dict[str, dict[str, Examples]]:
     """Encodes every split that the command needs, so that none can fail after training."""
-    length = settings.max_seq_length
+    cutting = settings.max_seq_length, settings.long_texts, settings.max_windows
     splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
+    keeps_rows = {"train": settings.teacher, "dev": True, "test": settings.keep_columns}
     if settings.needs_dev_data:
         check_held_out(source, tokenizer, folder.choice.metadata)
     is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
     for kind in itertools.compress(splits, is_needed):
         for suffix, rows in source.splits(kind).items():
-            examples = splits[kind][suffix] = Examples(rows, source, tokenizer, length)
+            examples = splits[kind][suffix] = Examples(
+                rows, source, lambda t: EncodedTexts(t, tokenizer, *cutting), bool(keeps_rows[kind])
+            )
             if not len(examples):
                 raise UserError(f"The {kind} split of {source.name} has no examples. Add some.")
-            sequences = examples.sequences
-            require_segments(sequences.has_second_segment, folder.choice.config.segment_count())
+            has_pairs = examples.sequences.has_second_segment
+            require_segments(has_pairs, folder.choice.config.segment_count())
             console.say(
-                f"Read {len(examples)} {kind}{suffix} examples; {sequences.is_truncated.sum()} "
-                f"truncated to {length} tokens."
+                f"Read {len(examples)} {kind}{suffix} examples; "
+                f"{examples.texts.is_truncated.sum()} truncated to {examples.room}."
             )
     if train := splits["train"].get(""):
         train.show(splits["dev"].get(""), tokenizer)
     return splits
 
 
-def _predict(forward: batching.Model, examples: Examples) -> dict[str, np.ndarray]:
-    return batching.outputs_in_order(forward, examples.sequences, label_ids=examples.targets)
+def _plan(
+    settings: Settings, train: Examples | None, teacher: Teacher | None, replicas: int
+) -> tuple[Settings, type[BertClassifier], Any]:
+    """How to train: the settled flags, the model's class, and what its batches come from."""
+    if not train:
+        return settings, _RunsClassifier, ()
+    problem_type = train.source.problem_type
+    if settings.few_shot:
+        return few_shot.with_defaults(settings, train, problem_type), _FewShotClassifier, train
+    few_shot.suggest(train, problem_type)
+    examples = distillation.with_unlabelled(settings, train)
+    if not lessons.are_needed(settings, examples):
+        return settings, _RunsClassifier, train
+    taught = teacher.logits(examples) if teacher else None
+    settings = lessons.within_memory(settings, examples, replicas)
+    return settings, _Pupil, lessons.Lessons(settings, examples, len(train), taught)
 
 
-def _evaluate(
-    forward: batching.Model, examples: Examples, source: Source, batch_size: int
-) -> tuple[dict, np.ndarray]:
-    """The figures for eval_results.txt, and the scores that they come from."""
-    outputs = _predict(forward, examples)
-    losses, scores = outputs["loss"].astype(np.float64), outputs["scores"]
-    figures = metrics.evaluate(source.problem_type, source.labels, examples.targets, scores)
-    # As in the original, `loss` is the mean over batches, where a short last one weighs more.
-    batches = np.split(losses, range(batch_size, len(losses), batch_size))
-    results = {"eval_loss": losses.mean(), "loss": np.mean([part.mean() for part in batches])}
-    return results | {name: figures[name] for name in source.metrics}, scores
+def _train(trainer: Trainer, forward: Forward, rows: Any, steps: int, dev: Any) -> None:
+    validation, batches = Validation(dict), trainer.shuffled(rows)
+    if dev:
+        size, metric = trainer.settings.eval_batch_size, dev.source.metrics[0]
+        validation = Validation(lambda: Outcome.of(forward, dev).results(size), metric)
+    if isinstance(trainer.model, _FewShotClassifier):
+        batches = few_shot.shuffled(rows, trainer)
+        validation = validation._replace(prepare=few_shot.HeadFitter(rows, trainer))
+    trainer.train(batches, steps, validation)
+
+
+def _report(trainer: Trainer, folder: OutputFolder, outcome: Outcome, suffix: str) -> None:
+    names = [name.format(suffix) for name in _REPORTS]
+    trainer.report(outcome.results(trainer.settings.eval_batch_size), suffix, *names)
+    if not folder.is_chief:
+        return
+    if labels := outcome.labels:
+        scores = outcome.predicted if outcome.problem_type == MULTI_LABEL else outcome.scores
+        facts = outcome.problem_type, labels, outcome.examples.targets, scores
+        console.say(reports.write_class_report(folder.name, suffix, *facts))
+    rows, page = map(folder.path, names[-2:])
+    reports.write_rows(rows, outcome, is_scored=True)
+    classifier_report.write(page, folder.model_folder(), outcome)
+    console.say(f"Wrote {page}, and each row's result to {names[-2]}.")
+
+
+def _write_predictions(folder: OutputFolder, outcome: Outcome, suffix: str) -> None:
+    facts = outcome.problem_type, outcome.labels, outcome.scores, outcome.calibration.thresholds
+    reports.write_predictions(folder.name, suffix, *facts)
+    if outcome.examples.rows:  # which are there for --keep_columns
+        reports.write_rows(folder.path(f"test_predictions{suffix}.tsv"), outcome, is_scored=False)
+    written = folder.path(f"test_results{suffix}.tsv")
+    console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
 
 
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = settings.following(folder.choose_model(modeling.BertConfig))
-        source = sources.choose_source(settings, folder.choice)
+        settings = first_layers.as_start(settings, folder)
+        choice = folder.choose_model(modeling.BertConfig, settings=settings)
+        settings = settings.following(choice)
+        source = sources.choose_source(settings, choice)
         folder.claim(source.name)
+        if settings.calibrate:
+            calibrating.check(source.problem_type, settings.do_train or choice.is_continued)
         folder.metadata.own_data = source.record()
-        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        tokenizer, teacher = folder.tokenizer(tokenization.FullTokenizer), None
+        if settings.teacher and (settings.do_train or choice.is_continued):
+            teacher = Teacher(settings, folder, BertClassifier, tokenization.FullTokenizer)
         splits = _read_splits(settings, source, folder, tokenizer)
         train, dev = splits["train"].get(""), splits["dev"].get("")
-        model_class = BertClassifier
-        if train and settings.few_shot:
-            settings = few_shot.with_defaults(settings, train, source.problem_type)
-            model_class = _FewShotClassifier
-        elif train:
-            few_shot.suggest(train, source.problem_type)
+        settings, model_class, rows = _plan(settings, train, teacher, cluster.replicas)
 
-        steps, warmup = settings.steps(len(train or ()))
-        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
+        steps, warmup = settings.steps(len(rows))
+        recipe = optimization.recipe(
+            settings.optimizer,
+            settings.learning_rate,
+            steps,
+            warmup,
+            weight_decay=settings.weight_decay,
+        )
         head: Any = {"problem_type": source.problem_type, "labels": source.labels}
+        head |= {"long_texts": settings.long_texts, "max_windows": settings.max_windows}
         trainer = Trainer(settings, cluster, folder, model_class, recipe, **head)
         forward = Forward.of(trainer)
-        evaluate = functools.partial(_evaluate, source=source, batch_size=settings.eval_batch_size)
         for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
             for suffix, examples in splits[kind].items():
                 examples.write(folder.path(f"{name}{suffix}.tf_record"))
-
         if train:
             folder.metadata.train_data = train.summary()
             folder.metadata.dev_data = dev.summary() if dev else None
-            validation = Validation(
-                lambda: evaluate(forward, splits["dev"][""])[0], source.metrics[0]
-            )
-            batches = trainer.shuffled(train)
-            if settings.few_shot:
-                batches = few_shot.shuffled(train, trainer)
-                validation = validation._replace(prepare=few_shot.HeadFitter(train, trainer))
-            trainer.train(batches, steps, validation)
+            _train(trainer, forward, rows, steps, dev)
+
         finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
+        outcome_of = functools.cache(functools.partial(Outcome.of, finished))
+        calibration = calibrating.of_run(folder, trainer.step)
+        if settings.calibrate:
+            calibration = calibrating.fit_and_store(outcome_of(dev), folder, trainer.step)
         for suffix, examples in splits["dev"].items() if settings.do_eval else ():
-            results, scores = evaluate(finished, examples)
-            trainer.report(results, suffix, *(name.format(suffix) for name in _CLASS_REPORTS))
-            if cluster.is_chief and source.problem_type != REGRESSION:
-                facts = head | {"targets": examples.targets, "scores": scores}
-                console.say(reports.write_class_report(folder.name, suffix, **facts))
+            _report(trainer, folder, outcome_of(examples).calibrated(calibration), suffix)
         for suffix, examples in splits["test"].items():
-            outputs = _predict(finished.with_batch_size(settings.predict_batch_size), examples)
+            outcome = Outcome.of(finished.with_batch_size(settings.predict_batch_size), examples)
             if cluster.is_chief:
-                reports.write_predictions(folder.name, suffix, **head, scores=outputs["scores"])
-                written = folder.path(f"test_results{suffix}.tsv")
-                console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
+                _write_predictions(folder, outcome.calibrated(calibration), suffix)
+        if teacher and cluster.is_chief:
+            teacher.compare(dev, train)
         return trainer.metrics()
 
 

@@ -215,7 +215,13 @@ def _run(settings: Settings) -> dict[str, float]:
             train.show(dev, tokenizer)
 
         steps, warmup = settings.steps(len(train or ()))
-        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
+        recipe = optimization.recipe(
+            settings.optimizer,
+            settings.learning_rate,
+            steps,
+            warmup,
+            weight_decay=settings.weight_decay,
+        )
         head = {"pooling": own.pooling, "scale": settings.similarity_scale, "sizes": sizes}
         head["ranks_scores"] = bool(train and train.data.kind == reading.SCORES)
         trainer = Trainer(settings, cluster, folder, BertEmbedder, recipe, **head)

@@ -125,20 +125,32 @@ class Predictor:
 
     def predict(self, task: str, *inputs: Any, **options: Any) -> list[Result]:
         """Serves a task by its name, such as that of a head of your own."""
-        if self._model.settings.engine == TENSORFLOW:
-            forks.require_unforked()
-        self.require(task)
-        if task not in self._predictors:
-            self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
-        results = self._predictors[task](*inputs, **options)
+        results = self._predictor(task)(*inputs, **options)
         if self.warns_of_truncation and any(result.get("truncated") for result in results):
             self.warns_of_truncation = False
             console.warn('A text is too long to be read whole. Each such result says "truncated".')
         return results
 
-    def classify(self, texts: TextsOrPairs) -> list[Result]:
-        """For each text or pair: `label` or `labels` with `probabilities`, or else a `score`."""
-        return self.predict("classify", texts)
+    def _predictor(self, task: str) -> Callable:
+        if self._model.settings.engine == TENSORFLOW:
+            forks.require_unforked()
+        self.require(task)
+        if task not in self._predictors:
+            self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
+        return self._predictors[task]
+
+    def max_tokens(self, task: str) -> int | None:
+        """Beyond so many, with the special ones, an input is cut. None if it is read in windows."""
+        return getattr(self._predictor(task), "max_tokens", None)
+
+    def classify(
+        self, texts: TextsOrPairs, top_k: int | None = None, logits: bool = False
+    ) -> list[Result]:
+        """For each text or pair: `label` or `labels` with `probabilities`, or else a `score`.
+
+        `top_k` adds so many of the best classes as `candidates`, and `logits` adds those.
+        """
+        return self.predict("classify", texts, top_k, logits)
 
     def fill_mask(self, texts: Texts, top_k: int = 5) -> list[Result]:
         """For each text, its `masks`, each with its offsets and its `top_k` best `candidates`."""
@@ -269,7 +281,7 @@ class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
     )
     output_file: str = setting("-", "JSON Lines, or .npy for embed; - for standard output.")
     batch_size: int = setting(8, "Full-length texts computed at once.")
-    top_k: int = setting(5, "For fill_mask, the candidates for each mask.")
+    top_k: int = setting(5, "The candidates for each mask; if given, for classify too.")
     pooling: str | None = setting(
         None, "For embed. By default the model's, or mean.", choices=POOLINGS
     )
@@ -305,6 +317,9 @@ def _choose_task(settings: Settings, predictor: Predictor) -> tuple[str, Callabl
         for name in names
         if name in settings.given
     }
+    cannot_fill = predictor.task == "classify" and "fill_mask" not in predictor.tasks
+    if "top_k" in given and (settings.task == "classify" if settings.task else cannot_fill):
+        given["top_k"] = "classify"
     task = settings.task or next(iter(given.values()), predictor.task)
     for name, owner in given.items():
         if owner != task:

@@ -41,10 +41,10 @@ from bertlib.storage import checkpoints
 from bertlib.storage.families.family import TRANSFORM
 from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
-from bertlib.tasks.pretraining import electra, kept_files, recipes, record_rows, repeats
+from bertlib.tasks.pretraining import electra, recipes, record_rows, repeats
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tokenizer import stored as tokenizer_files
-from bertlib.training import devices, record_order
+from bertlib.training import devices, kept_files, record_order
 from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Files, data_settings
 from bertlib.training.settings import steps_setting

@@ -27,6 +27,7 @@ from bertlib.storage import metadata
 from bertlib.tables.table_files import FormSettings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tasks.search import documents, keywords, nearest, store
+from bertlib.tasks.search.settings import RankingSettings
 from bertlib.training.precision import ENGINE_KEYS, EngineSettings
 from bertlib.training.python_data import Data, as_file
 from run_inference import Predictor
@@ -39,7 +40,7 @@ _RESULT_NAMES = ("run.trec", "eval_results.txt")
 _QUERIES_AT_ONCE = 512
 
 
-class _IndexSettings(EngineSettings, FormSettings):
+class _IndexSettings(EngineSettings, FormSettings, RankingSettings):
     text_columns: list[str] | None = setting(
         None, "The corpus's columns to join into a text. By default usual ones: title and text."
     )
@@ -55,13 +56,6 @@ class _IndexSettings(EngineSettings, FormSettings):
     query_prompt: str | None = setting(None, "Put before each query. By default the model's.")
     document_prompt: str | None = setting(None, "Put before each document. By default the model's.")
     batch_size: int = setting(8, "Full-length texts computed at once.")
-    hybrid: bool = setting(False, "Blend the cosine with BM25's score.")
-    keyword_weight: float = setting(0.5, "With --hybrid, BM25's share of the score.", most=1)
-    language: str = setting("english", "With --hybrid, whose word endings to drop; or none.")
-    reranker: str | None = setting(None, "A cross-encoder, to order the best documents anew.")
-    rerank_depth: int = setting(20, "How many documents --reranker reads for each query.")
-    approximate: bool = setting(False, "Search only the clusters near the query, with FAISS.")
-    probes: int = setting(32, "With --approximate, how many clusters to search.", most=10**6)
 
 
 class SearchIndex:

@@ -244,7 +244,13 @@ def _run(settings: Settings) -> dict[str, float]:
             require_segments(has_segments, folder.choice.config.segment_count())
 
         steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
-        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
+        recipe = optimization.recipe(
+            settings.optimizer,
+            settings.learning_rate,
+            steps,
+            warmup,
+            weight_decay=settings.weight_decay,
+        )
         head = {"version_2_with_negative": may_abstain}
         trainer = Trainer(settings, cluster, folder, BertQuestionAnswerer, recipe, **head)
         forward = Forward.of(trainer)

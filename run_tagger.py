@@ -5,6 +5,7 @@ The files are CoNLL, tables of words and tags, or texts with spans; to predict, 
       --init_checkpoint=google-bert/bert-base-cased --do_train --do_eval
 """
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,13 +31,17 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Record
 from bertlib.nn.task_model import LabelledModel, Tensors, TokenModel
 from bertlib.storage.model_choice import ModelChoice
+from bertlib.storage.weights import Weights
 from bertlib.tables.table_files import FormSettings
 from bertlib.tasks.tagging import reading, splits, tag_labels, word_windows
+from bertlib.tasks.tagging.chain import Chain
 from bertlib.tasks.tagging.columns import Columns
+from bertlib.tasks.tagging.crf import TRANSITIONS, Crf
 from bertlib.training.output_folder import OutputFolder, Outputs, start_run
 from bertlib.training.python_data import Data, data_settings
-from bertlib.training.settings import FineTuningSettings
+from bertlib.training.settings import LabelSettings
 from bertlib.training.trainer import Trainer, Validation
+from bertlib.visualize import tagger_report
 
 __all__ = ["BertTagger", "Settings", "TASK", "define_flags", "fine_tune", "main", "run"]
 
@@ -49,7 +54,8 @@ _HEAD_DROPOUT = 0.1
 class BertTagger(TokenModel, LabelledModel):
     """BERT with one dense layer on each token. Calling it gives logits [B, L, num_labels].
 
-    `labels` names the outputs, and may stand in for `num_labels`.
+    `labels` names the outputs, and may stand in for `num_labels`. With `crf`, it also learns
+    which tags follow which.
     """
 
     HEAD = Head(
@@ -69,6 +75,7 @@ class BertTagger(TokenModel, LabelledModel):
         config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         num_labels: int | None = None,
         labels: Sequence[str] | None = None,
+        crf: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(modeling.as_encoder(config), **kwargs)
@@ -76,6 +83,10 @@ class BertTagger(TokenModel, LabelledModel):
         self.transform = HeadTransform(self.config, "tagging", "tagger", _HEAD_DROPOUT)
         shape = (self.num_labels, self.config.hidden_size)
         self.head = OutputLayer("cls/tagger", shape, modeling.create_initializer())
+        self.crf = Crf(self.num_labels) if crf else None
+        if crf:
+            outputs = {**self.HEAD.outputs, "transitions": "BCC"}
+            self.HEAD = dataclasses.replace(self.HEAD, outputs=outputs)
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
@@ -86,29 +97,67 @@ class BertTagger(TokenModel, LabelledModel):
         return self.head(self.transform(vectors, mode=mode))
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
-        return {"logits": self.logits(batch, mode)}
+        return self._with_transitions(self.logits(batch, mode))
+
+    def _with_transitions(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not self.crf:
+            return {"logits": logits}
+        for_each_row = tf.tile(self.crf.transitions()[None], [tf.shape(logits)[0], 1, 1])
+        return {"logits": logits, "transitions": for_each_row}
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
         """`label_ids` [B, L or more] is negative wherever no word's first piece is."""
         label_ids = batch["label_ids"][:, : ops.shape(batch["input_ids"])[1]]
         is_labelled = label_ids >= 0
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-            ops.maximum(label_ids, 0), self.logits(batch, mode, is_labelled)
-        )
+        logits = self.logits(batch, mode, is_labelled)
+        if self.crf:
+            return {"words": ops.sum(self.crf.losses(label_ids, logits))}
+        losses = self.word_losses(ops.maximum(label_ids, 0), logits)
         return {"words": ops.sum(ops.where(is_labelled, losses, 0.0))}
+
+    def word_losses(self, label_ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(label_ids, logits)
 
     def loss_weights(self, batch: Tensors) -> Tensors:
         return {"words": ops.sum(ops.cast(batch["label_ids"] >= 0, "float32"))}
 
     def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
         logits = self(inputs, training=False)
-        return {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+        return self._with_transitions(logits) | {"probabilities": tf.nn.softmax(logits)}
 
     def head_record(self) -> Record:
-        return super().head_record() | {"task": TASK, "problem_type": TASK}
+        own = {"task": TASK, "problem_type": TASK}
+        return super().head_record() | own | ({"crf": True} if self.crf else {})
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"crf": True} if self.crf else {})
+
+    @classmethod
+    def stored_arguments(
+        cls, record: Record, stored: Weights, given: dict[str, Any]
+    ) -> dict[str, Any]:
+        own = {"crf": True} if TRANSITIONS in stored.shapes else {}
+        return own | super().stored_arguments(record, stored, given)
+
+    def unfit_names(self, record: Record, stored: Weights) -> frozenset[str]:
+        names = super().unfit_names(record, stored)
+        return names | stored.shapes.keys() & {TRANSITIONS} if names else names
 
 
-class Settings(FineTuningSettings, FormSettings):
+class _WeightedTagger(BertTagger):
+    """Trains with --class_weights and --label_smoothing."""
+
+    def __init__(self, *args: Any, tag_weights: np.ndarray, smoothing: float, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self._tag_weights, self._smoothing = tag_weights.astype(np.float32), smoothing
+
+    def word_losses(self, label_ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        losses = (1 - self._smoothing) * super().word_losses(label_ids, logits)
+        losses -= self._smoothing * ops.mean(tf.nn.log_softmax(logits), axis=-1)
+        return losses * tf.gather(self._tag_weights, label_ids)
+
+
+class Settings(LabelSettings, FormSettings):
     """The script's flags, and the keywords of `fine_tune`."""
 
     train_file: str | None = setting(None, "Tagged sentences to train on: CoNLL, a table or spans.")
@@ -117,10 +166,12 @@ class Settings(FineTuningSettings, FormSettings):
     word_column: int | None = setting(None, "From 0. By default by heading, or first.", least=0)
     tag_column: int | None = setting(None, "From 0. By default by heading, or last.", least=0)
     case_sensitive_tags: bool = setting(False, "Allow tags that differ only in letter case.")
+    crf: bool = setting(False, "Add a CRF, which gives only valid tags.", follows_model=True)
 
 
+_REPORTS = ("eval_predictions.conll", "report.html")
 _OUTPUTS = Outputs(
-    eval=["eval_results.txt", "eval_entities.txt"],
+    eval=["eval_results.txt", "eval_entities.txt", *_REPORTS],
     predict=[
         *("test_predictions.conll", "test_predictions.jsonl"),
         *("eval_results_predict.txt", "eval_entities_predict.txt"),
@@ -169,8 +220,25 @@ def _choose_labels(
     return stored
 
 
-def _tag(forward: batching.Model, split: splits.Split, labels: Sequence[str]) -> _Outcome:
-    tagging = word_windows.tag_words(forward, split.windows)
+def _model(
+    settings: Settings, train: splits.Split | None, size: int
+) -> tuple[type, dict[str, Any]]:
+    """The class to train, and its arguments beside the labels."""
+    if not (train and (settings.class_weights or settings.label_smoothing)):
+        return BertTagger, {"crf": settings.crf}
+    if settings.crf:
+        raise UserError("--crf scores whole sentences. Drop --class_weights and --label_smoothing.")
+    counts = np.bincount(train.windows.label_ids, minlength=size)
+    weights = counts.sum() / (size * np.maximum(counts, 1))
+    weights = weights if settings.class_weights else np.ones(size)
+    own = {"tag_weights": weights, "smoothing": settings.label_smoothing}
+    return _WeightedTagger, own | {"crf": False}
+
+
+def _tag(forward: batching.Model, split: splits.Split, model: BertTagger) -> _Outcome:
+    labels = model.labels
+    chain = Chain(model.crf.transitions().numpy(), labels) if model.crf else None
+    tagging = word_windows.tag_words(forward, split.windows, chain)
     tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
     if not split.has_tags:
         return _Outcome(tags, {}, "")
@@ -184,10 +252,19 @@ def _report(trainer: Trainer, folder: OutputFolder, outcome: _Outcome, suffix: s
     if not outcome.results:
         folder.set_aside(f"eval_results{suffix}.txt", table_name)
         return
-    trainer.report(outcome.results, suffix, table_name)
+    trainer.report(outcome.results, suffix, table_name, *(() if suffix else _REPORTS))
     if folder.is_chief:
         files.write_text(folder.path(table_name), outcome.table + "\n")
         console.say(outcome.table)
+
+
+def _write_report(
+    folder: OutputFolder, file: reading.TaggedFile, outcome: _Outcome, labels: Sequence[str]
+) -> None:
+    words, page = map(folder.path, _REPORTS)
+    files.write_text(words, file.as_conll(outcome.tags))
+    tagger_report.write(page, folder.model_folder(), file, outcome.tags, entities.Scheme(labels))
+    console.say(f"Wrote {page}, and each word's tags to {_REPORTS[0]}.")
 
 
 def _write_predictions(
@@ -210,6 +287,10 @@ def _run(settings: Settings) -> dict[str, float]:
         tokenizer = folder.tokenizer(tokenization.FullTokenizer)
         source = _read_files(settings, folder.choice, tokenizer)
         labels = _choose_labels(settings, folder.choice, source.get("train"))
+        if settings.crf and "train" in source:
+            tag_labels.prepare_for_crf(source["train"], labels)
+        if folder.earlier.crf and not settings.crf and settings.do_train:
+            raise folder.another_task("it has a CRF")
         encoded = {
             kind: splits.encode(file, kind != "predict", labels, tokenizer, settings.max_seq_length)
             for kind, file in source.items()
@@ -219,8 +300,15 @@ def _run(settings: Settings) -> dict[str, float]:
             splits.show(train, dev, labels, tokenizer)
 
         steps, warmup = settings.steps(len(train.windows) if train else 0)
-        recipe = optimization.recipe(settings.optimizer, settings.learning_rate, steps, warmup)
-        trainer = Trainer(settings, cluster, folder, BertTagger, recipe, labels=labels)
+        recipe = optimization.recipe(
+            settings.optimizer,
+            settings.learning_rate,
+            steps,
+            warmup,
+            weight_decay=settings.weight_decay,
+        )
+        model_class, head = _model(settings, train, len(labels))
+        trainer = Trainer(settings, cluster, folder, model_class, recipe, labels=labels, **head)
         forward = Forward.of(trainer)
 
         if train:
@@ -228,14 +316,18 @@ def _run(settings: Settings) -> dict[str, float]:
             folder.metadata.train_data = train.windows.summary()
             folder.metadata.dev_data = dev.windows.summary() if dev else None
             validation = Validation(
-                lambda: _tag(forward, encoded["eval"], labels).results, "eval_f1"
+                lambda: _tag(forward, encoded["eval"], trainer.model).results, "eval_f1"
             )
             trainer.train(trainer.shuffled(train.windows), steps, validation)
         finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
         if settings.do_eval:
-            _report(trainer, folder, _tag(finished, encoded["eval"], labels))
+            _report(trainer, folder, outcome := _tag(finished, encoded["eval"], trainer.model))
+            if cluster.is_chief:
+                _write_report(folder, encoded["eval"].file, outcome, labels)
         if test:
-            outcome = _tag(finished.with_batch_size(settings.predict_batch_size), test, labels)
+            outcome = _tag(
+                finished.with_batch_size(settings.predict_batch_size), test, trainer.model
+            )
             if cluster.is_chief:
                 _write_predictions(folder, test.file, outcome, labels)
             _report(trainer, folder, outcome, "_predict")

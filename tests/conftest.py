@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 
@@ -13,3 +15,25 @@ def private_cache(tmp_path_factory):
 def narrow_bfloat16(monkeypatch):
     """The tests' models are so narrow that a CPU would train them in float32."""
     monkeypatch.setattr("bertlib.training.devices._LEAST_BFLOAT16_WIDTH", 0)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """A tab, which must show no dialog and meet no error of a script or of its security policy."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+    yield page
+    page.close()
+    assert not faults

@@ -5,7 +5,9 @@ import json
 import numpy as np
 from helpers import EXPECTED, MICRO
 
-from bertlib.frameworks import tf
+import modeling
+import tokenization
+from bertlib.frameworks import keras, tf
 from bertlib.io import example_encoding, tfrecords
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -81,3 +83,12 @@ def results_of(path):
 
 def saved_steps(folder):
     return sorted(int(path.stem.rpartition("-")[2]) for path in folder.glob("model.ckpt-*.index"))
+
+
+def save_small_encoder(folder, layers=1, **keys):
+    """Without dropout, and with weights large enough to learn from in a few steps."""
+    keras.utils.set_random_seed(0)
+    config = modeling.BertConfig(198, 16, layers, 2, 16, initializer_range=0.2).to_dict()
+    tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
+    modeling.BertModel(config | NO_DROPOUT | keys).save_pretrained(folder, tokenizer)
+    return folder

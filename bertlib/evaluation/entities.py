@@ -66,6 +66,7 @@ class Scheme:
             _PREFIXED.fullmatch(label) and label[0] in "BIS" and len(label) > 1 for label in labels
         )
         self._plain_prefix = "I" if OUTSIDE in labels else "S"
+        self._parts = {self.split(label) for label in labels - {OUTSIDE}}
 
     def lacks_prefix(self, tag: str) -> bool:
         tag = self._usual.get(tag, tag)
@@ -76,6 +77,18 @@ class Scheme:
         if self._has_prefixes and (match := _PREFIXED.fullmatch(tag)):
             return match[1], match[2] or "entity"
         return self._plain_prefix, tag
+
+    def may_follow(self, before: str | None, after: str | None) -> bool:
+        """None is a sentence's edge. Only a kind that has a B- or an E- tag needs one."""
+        (last, last_kind), (prefix, kind) = (
+            self.split(self._usual[tag]) if tag and self._usual[tag] != OUTSIDE else ("S", "")
+            for tag in (before, after)
+        )
+        is_open = last not in _CLOSING
+        if is_open and kind == last_kind and prefix not in _OPENING:
+            return True
+        lacks_end = is_open and bool({("E", last_kind), ("L", last_kind)} & self._parts)
+        return not lacks_end and (prefix in _OPENING or ("B", kind) not in self._parts)
 
     def entities(self, tags: Sequence[str]) -> list[Entity]:
         found: list[Entity] = []

@@ -47,8 +47,9 @@ def evaluate(
 ) -> dict[str, float]:
     """`targets` are [rows] ids, [rows] values or [rows, labels] of 0 and 1.
 
-    `scores` are [rows, labels] probabilities or [rows, 1] values. `eval_f1` is that of the
-    second of two classes, the mean over more classes, or pooled over the labels of multi_label.
+    `scores` are [rows, labels] probabilities, [rows, 1] values, or predictions in the targets'
+    form. `eval_f1` is that of the second of two classes, the mean over more classes, or pooled
+    over the labels of multi_label.
     """
     targets, scores = np.asarray(targets), np.asarray(scores)
     if problem_type == REGRESSION:
@@ -58,7 +59,7 @@ def evaluate(
             "eval_spearman": _pearson(_ranks(actual), _ranks(predicted)),
             "eval_mean_absolute_error": float(np.abs(actual - predicted).mean()),
         }
-    counts = class_counts(problem_type, targets, scores)
+    counts = class_counts(problem_type, targets, scores, len(labels))
     occurrences = counts.actual + counts.predicted
     macro_f1 = float(counts.f1.sum() / max(np.count_nonzero(occurrences), 1))
     if problem_type == MULTI_LABEL:
@@ -75,13 +76,17 @@ def evaluate(
     }
 
 
-def class_counts(problem_type: str, targets: np.ndarray, scores: np.ndarray) -> ClassCounts:
+def class_counts(
+    problem_type: str, targets: np.ndarray, scores: np.ndarray, size: int = 0
+) -> ClassCounts:
     if problem_type == MULTI_LABEL:
         actual, predicted = targets > 0, scores > THRESHOLD
         return ClassCounts(actual.sum(0), predicted.sum(0), (actual & predicted).sum(0))
-    actual, predicted = targets.astype(int).ravel(), scores.argmax(axis=1)
+    actual, predicted = targets.astype(int).ravel(), scores
+    if scores.ndim > 1:
+        predicted, size = scores.argmax(axis=1), scores.shape[1]
     groups = (actual, predicted, actual[actual == predicted])
-    return ClassCounts(*(np.bincount(ids, minlength=scores.shape[1]) for ids in groups))
+    return ClassCounts(*(np.bincount(ids, minlength=size) for ids in groups))
 
 
 def confusion_rows(targets: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:

@@ -41,6 +41,8 @@ def export(source: Source, folder: str) -> None:
 def _require_representable(source: Source) -> None:
     text_settings.require(source)
     model = source.model
+    if getattr(model, "crf", None):
+        raise UserError("transformers has no tagger with a CRF. Choose another --format.")
     if source.head.hugging_face_class is None:
         raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
     if difference := config_checks.differences(
@@ -82,6 +84,8 @@ def _config(source: Source) -> dict[str, Any]:
             config["classifier_dropout"] = _HEAD_DROPOUT
     if "problem_type" in source.head.arguments:
         config["problem_type"] = _PROBLEM_TYPES[source.model.problem_type]
+        if options := source.model.options():
+            config[huggingface.OPTIONS_KEY] = options
     return config
 
 

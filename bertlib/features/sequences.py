@@ -50,8 +50,13 @@ class Sequences:
 
     @classmethod
     def from_texts(
-        cls, pairs: Iterable[tuple[str, str | None]], tokenizer: Tokenizer, max_length: int
+        cls,
+        pairs: Iterable[tuple[str, str | None]],
+        tokenizer: Tokenizer,
+        max_length: int,
+        cut: Callable[..., Iterable[tuple]] = lambda *both: [both],
     ) -> Self:
+        """`cut` turns the ids of a pair's two texts into those of its rows."""
         tokenizer = adapt(tokenizer)
 
         def rows() -> Iterator[Row]:
@@ -59,7 +64,7 @@ class Sequences:
             while chunk := list(itertools.islice(remaining, _CHUNK_ROWS)):
                 ids = tokenizer.encode_batch([text or "" for pair in chunk for text in pair])
                 for first, second in zip(ids[::2], ids[1::2], strict=True):
-                    yield tokenizer.frame(first, second, max_length)
+                    yield from (tokenizer.frame(a, b, max_length) for a, b in cut(first, second))
 
         return cls(rows(), max_length)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bertlib.errors import UserError
+from bertlib.features.long_texts import EncodedTexts
 from bertlib.features.sequences import Sequences
 from bertlib.inference import batching
 from bertlib.inference.served_model import ServedModel
@@ -57,7 +58,7 @@ def row_outputs(model: Any, batch: Any, mode: Any) -> Any:
     return model.row_outputs(batch, mode)
 
 
-def with_truncation(results: list[Result], rows: Sequences) -> list[Result]:
+def with_truncation(results: list[Result], rows: Sequences | EncodedTexts) -> list[Result]:
     both = zip(results, rows.is_truncated.tolist(), strict=True)
     return [result | {"truncated": is_truncated} for result, is_truncated in both]
 

@@ -43,7 +43,10 @@ class LoopState:
 
     def note_score(self, step: int, metric: str, score: float) -> None:
         self.evaluations_since_best += 1
-        if not math.isnan(score) and (self.best_score is None or score > self.best_score):
+        sign = -1 if metric.endswith(("loss", "error", "perplexity")) else 1
+        if not math.isnan(score) and (
+            self.best_score is None or sign * score > sign * self.best_score
+        ):
             self.best_step, self.best_metric, self.best_score = step, metric, float(score)
             self.evaluations_since_best = 0
 

@@ -12,10 +12,11 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.io import files, text_files
 from bertlib.storage import families
-from bertlib.storage.metadata import ModelMetadata
+from bertlib.storage.metadata import CLASSIFIER_OPTIONS, ModelMetadata
 from bertlib.tokenizer import stored
 
 CONFIG_NAME = "config.json"
+OPTIONS_KEY = "bert_classifier"  # in the config, for what transformers has no key for
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 
 _ANY_WEIGHTS = (*WEIGHT_FILES, "tf_model.h5", "tf_model.h5.index.json")
@@ -95,7 +96,8 @@ def read_metadata(folder: str) -> ModelMetadata:
         metadata.problem_type, metadata.labels = "regression", []
     elif metadata.labels:
         metadata.problem_type = "classification"
-    return metadata
+    own = config.get(OPTIONS_KEY)
+    return metadata.updated({k: own.get(k) for k in CLASSIFIER_OPTIONS}) if own else metadata
 
 
 def _read_labels(config: dict[str, Any], place: str) -> list[str]:

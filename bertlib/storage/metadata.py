@@ -11,6 +11,7 @@ from bertlib.io import files, text_files
 
 FILE_NAME = "bert_record.json"
 FORMAT_VERSION = 1
+CLASSIFIER_OPTIONS = ("long_texts", "max_windows", "thresholds")  # which exports keep too
 
 
 @dataclasses.dataclass
@@ -22,6 +23,12 @@ class ModelMetadata:
     objective: str | None = None
     problem_type: str | None = None
     labels: list[str] | None = None
+    long_texts: str | None = None
+    max_windows: int | None = None
+    temperature: float | None = None  # the logits of the stored weights are yet to be divided by it
+    thresholds: list[float] | None = None
+    calibrated_step: int | None = None  # of the checkpoint that those two were fitted for
+    crf: bool | None = None
     version_2_with_negative: bool | None = None
     own_data: dict[str, Any] | None = None  # how the training table was read
     conll_columns: dict[str, Any] | None = None
@@ -57,6 +64,9 @@ class ModelMetadata:
 
     def updated(self, keys: Mapping[str, Any]) -> Self:
         return self.from_dict(self.to_dict() | dict(keys))
+
+    def without_calibration(self) -> Self:
+        return dataclasses.replace(self, temperature=None, thresholds=None, calibrated_step=None)
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

@@ -11,7 +11,7 @@ from bertlib.tables.sniffing import Hints, is_column_number
 from bertlib.tables.table import Table
 
 # Used where no flag names the columns.
-_USUAL_TEXTS = (
+USUAL_TEXTS = (
     ["text_a", "text_b"],
     ["sentence1", "sentence2"],
     ["premise", "hypothesis"],
@@ -56,7 +56,7 @@ def open_table(
     text_choices = _choices(
         request.texts,
         (trained.text_names, trained.texts, trained.by_number) if trained else None,
-        _USUAL_TEXTS,
+        USUAL_TEXTS,
     )
     label_choices: list[list[str]] = [[]]
     if request.with_labels:

@@ -20,6 +20,7 @@ class Row(NamedTuple):
     text_b: str | None
     label: Label  # None in a file to predict
     place: str  # such as "train.tsv, line 7"
+    kept: dict[str, str] | None = None  # the cells of --keep_columns
 
 
 @functools.lru_cache(maxsize=4096)

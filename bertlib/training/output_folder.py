@@ -29,6 +29,7 @@ _ALWAYS_TRAINED = (
 _LEAVE_TRAINING_ALONE = {
     *("output_dir", "do_train", "do_eval", "do_predict", "predict_file", "predict_batch_size"),
     *("init_checkpoint", "bert_config_file", "vocab_file", "do_lower_case"),
+    *("calibrate", "keep_columns"),
 }
 
 
@@ -74,6 +75,11 @@ class OutputFolder(contextlib.ExitStack):
 
     def path(self, name: str) -> str:
         return os.path.join(self.name, name)
+
+    def model_folder(self) -> str:
+        """Where the model lies that the run ends with."""
+        is_here = self._settings.do_train or not self.choice.initial or self.choice.is_continued
+        return (self.name if is_here else self.choice.require_initial().folder).rstrip("/")
 
     def choose_model(
         self,

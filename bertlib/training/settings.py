@@ -12,6 +12,7 @@ from bertlib.training.precision import INT8, EngineSettings
 
 MOST_STEPS = 10**12
 _MOST_ROWS = 10**7
+_OWN_TO_A_MODEL = ("objective", "long_texts", "max_windows", "crf")  # followed by any command
 
 
 def steps_setting(default: int | None, help_text: str, least: int = 1) -> Any:
@@ -60,7 +61,9 @@ class TrainingSettings(DeviceSettings, LengthSettings):
         starts_anew = self.do_train and not choice.is_continued
         changes = {}
         for name, _, _, rules in self.declared():
-            is_followed = rules.follows_model and (name == "objective" or not self.bert_config_file)
+            is_followed = rules.follows_model and (
+                name in _OWN_TO_A_MODEL or not self.bert_config_file
+            )
             if not is_followed or name in self.given:
                 continue
             own = value = getattr(self, name)
@@ -83,12 +86,17 @@ class PredictionSettings(TrainingSettings, EngineSettings):
         "With --eval_steps, stop after so many evaluations without a new best; 0 for never.",
         least=0,
     )
+    best_metric: str | None = setting(
+        None, "With --eval_steps, the key of eval_results.txt that chooses the checkpoint."
+    )
 
     def check(self) -> None:
         super().check()
         self.check_engine()
         if self.early_stopping_patience and not self.eval_steps:
             raise UserError("--early_stopping_patience counts evaluations. Give --eval_steps too.")
+        if self.best_metric and not self.eval_steps:
+            raise UserError("--best_metric compares evaluations. Give --eval_steps too.")
 
 
 class FineTuningSettings(PredictionSettings):
@@ -99,6 +107,10 @@ class FineTuningSettings(PredictionSettings):
         None, "If given, it replaces --warmup_proportion.", least=0
     )
     freeze_layers: int = setting(0, "Keep the embeddings and so many lower layers fixed.", least=0)
+    weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
+    layerwise_lr_decay: float = setting(
+        1.0, "Each layer learns at this share of the rate of the one above.", least=0.01, most=1
+    )
 
     def steps(self, examples: int) -> tuple[int, int]:
         """The number of training steps, and of warm-up steps among them."""
@@ -112,3 +124,10 @@ class FineTuningSettings(PredictionSettings):
             )
         warmup = self.num_warmup_steps
         return steps, int(steps * self.warmup_proportion) if warmup is None else warmup
+
+
+class LabelSettings(FineTuningSettings):
+    class_weights: str | None = setting(
+        None, "balanced gives all classes one weight in the loss.", choices=("balanced",)
+    )
+    label_smoothing: float = setting(0.0, "The share of a target spread over all labels.", most=1)

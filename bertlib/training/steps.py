@@ -51,11 +51,12 @@ class TrainStep:
         seed: int,
         micro_batches: int = 1,
         recomputes: bool = False,
+        layer_decay: float = 1.0,
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._cluster, self._shapes = cluster, shapes
         self._seed, self._micro_batches, self._recomputes = seed, micro_batches, recomputes
-        self._variables = model.trainable_variables
+        self._variables, self._layer_decay = model.trainable_variables, layer_decay
         self.scales_loss = model.compute_dtype == "float16"
         self._compiled_gradients = traced(self._gradients, compiled=True)
         self._compiled_update = traced(self._update_layer, compiled=True)
@@ -155,17 +156,24 @@ class TrainStep:
             name = checkpoint_name(variable)
             state = [x.value for x in (variable, *self._optimizer.moments(variable))]
             entry = gradient, *state, _LAYER.sub("layer_0", name)
-            layers[tuple(_LAYER.findall(name))].append(entry)
+            layers[self._share_of_rate(name), *_LAYER.findall(name)].append(entry)
 
         def apply() -> None:
-            for entries in layers.values():
-                self._compiled_update(entries, norm, rate, step, loss_scale)
+            for (share, *_), entries in layers.items():
+                self._compiled_update(entries, norm, rate * share, step, loss_scale)
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
         else:
             apply()
         return norm
+
+    def _share_of_rate(self, name: str) -> float:
+        """The head has the whole rate. The embeddings count as a layer below the first."""
+        layer = re.match(r"bert/(?:embeddings|encoder/layer_(\d+))", name)
+        if self._layer_decay == 1 or not layer:
+            return 1.0
+        return self._layer_decay ** (self._model.config.num_hidden_layers - int(layer[1] or -1))
 
     def _unscaled(self, gradient: tf.Tensor, loss_scale: tf.Tensor) -> tf.Tensor:
         return gradient / loss_scale if self.scales_loss else gradient

@@ -33,7 +33,7 @@ _UNTIMED_STEPS, _TRIAL_SECONDS = 3, 15  # the first steps include tracing and co
 
 
 class Validation(NamedTuple):
-    """Evaluation every --eval_steps. With a `metric`, the checkpoint where it peaks is kept."""
+    """Evaluation every --eval_steps. With a `metric`, its best checkpoint is kept."""
 
     evaluate: Callable[[], Mapping[str, float]]
     metric: str | None = None
@@ -149,6 +149,8 @@ class Trainer:
     def train(self, batches_from: Batches, last_step: int, validation: Validation) -> None:
         """Trains up to `last_step`. Afterwards the model is the one that the folder means."""
         settings, state, folder = self.settings, self._state, self._folder
+        if getattr(settings, "best_metric", None) and self.step < last_step:
+            validation = validation._replace(metric=_metric_named(settings, validation))
         metric = validation.metric if settings.eval_steps else None
         if self.step < last_step:
             state.compare_by(metric, folder.metadata.dev_data if metric else None)
@@ -190,6 +192,7 @@ class Trainer:
         return step_class(
             *(self.model, self._optimizer, self.cluster, self.shapes, settings.random_seed),
             *(settings.gradient_accumulation_steps, settings.recompute_activations),
+            layer_decay=getattr(settings, "layerwise_lr_decay", 1.0),
         )
 
     def steps_in(self, seconds: float, batches_from: Batches) -> int:
@@ -310,6 +313,15 @@ class Trainer:
     def metrics(self) -> dict[str, Any]:
         """All that has been reported."""
         return self._folder.metrics | {"global_step": self.step}
+
+
+def _metric_named(settings: Any, validation: Validation) -> str:
+    """It takes one evaluation to know the names, which is better spent before training."""
+    asked, names = settings.best_metric, list(validation.evaluate())
+    for name in asked, f"eval_{asked}":
+        if name in names:
+            return name
+    raise UserError(f"--best_metric is {asked}. Give one of {', '.join(names)}.")
 
 
 @contextlib.contextmanager

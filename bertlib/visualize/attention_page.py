@@ -1,19 +1,17 @@
 """Attention as one HTML page, which holds its own style, script and numbers."""
 
 import base64
-import hashlib
 import html
 import json
 import math
 import pathlib
-import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.io import files
+from bertlib.io import files, page
 
 MAX_TOKENS = 512
 MAX_VALUES = 10_000_000  # a page of 27 MB
@@ -57,21 +55,11 @@ def require_room(shapes: Sequence[tuple[int, int, int]], what: str) -> None:
 
 
 def write(path: str, model_name: str, text: str, views: Sequence[View]) -> None:
-    parts = (pathlib.Path(__file__).with_suffix(suffix) for suffix in (".html", ".css", ".js"))
-    template, style, script = (part.read_text("utf-8") for part in parts)
     # json escapes all beyond ASCII, U+2028 too. Without "<", nothing can end the script element.
     data = json.dumps({"levels": _LEVELS, "views": list(map(_as_json, views))})
-    page = string.Template(template).substitute(
-        model=html.escape(model_name),
-        text=html.escape(text),
-        data=data.replace("<", "\\u003c"),
-        style=style,
-        script=script,
-        style_hash=_hash(style),
-        script_hash=_hash(script),
-    )
+    fields = {"model": html.escape(model_name), "text": html.escape(text)}
     with files.atomic_write(path, follow_link=True) as file:
-        file.write(page.encode(errors="replace"))  # a path need not be valid Unicode
+        file.write(page.filled(pathlib.Path(__file__), data=data.replace("<", "\\u003c"), **fields))
 
 
 def _as_json(view: View) -> dict[str, Any]:
@@ -79,8 +67,3 @@ def _as_json(view: View) -> dict[str, Any]:
     levels = np.rint(fields.pop("probabilities") * _LEVELS).astype("<u2")
     values = base64.b64encode(levels.tobytes()).decode()
     return fields | {"layers": levels.shape[0], "heads": levels.shape[1], "values": values}
-
-
-def _hash(source: str) -> str:
-    """How the page's security policy names the one script and the one style that it allows."""
-    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

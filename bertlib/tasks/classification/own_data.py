@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from bertlib.cli.settings import setting
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.tables import column_choice, label_cells, table_files
+from bertlib.tables import column_choice, label_cells, strata, table_files
 from bertlib.tables.column_choice import Columns
 from bertlib.tables.labelled_text import Label, Row, tidy_label
 from bertlib.tables.table import Cell, Table
@@ -52,6 +53,10 @@ class TableSettings(table_files.FormSettings):
         "Without --eval_file, the share of --train_file to hold out, drawn with --random_seed.",
         least=-math.inf,
     )
+    stratify: bool = setting(False, "With --eval_fraction, hold out that share of each class.")
+    keep_columns: list[str] | None = setting(
+        None, "Columns to copy into the tables of predictions, or * for all."
+    )
     header: bool | None = setting(None, "Whether tables have a header, where they do not show it.")
     label_case: str | None = _choice("Whether 'Yes' and 'yes' are one label.", "ignore", "keep")
     empty_labels: str | None = _choice("What to do with a row without a label.", "refuse", "skip")
@@ -88,6 +93,7 @@ class OwnData:
         self._eval_fraction = self._choose_eval_fraction()
         # A later command must hold out the same rows, whatever its own seed.
         self._split_seed = self._stored.get("split_seed", seed)
+        self._is_stratified = self._choose_stratified()
         self._open = functools.cache(self._open_table)
         self._form = functools.cache(self._find_form)
         self.labels: tuple[str, ...] = self._find_labels()
@@ -130,6 +136,7 @@ class OwnData:
             if self._eval_fraction:
                 record["eval_fraction"] = self._eval_fraction
                 record["split_seed"] = self._split_seed
+                record |= {"stratify": True} if self._is_stratified else {}
                 if "split_rows" not in record:
                     record["split_rows"], record["split_checksum"] = self._fingerprint
         return record
@@ -187,26 +194,38 @@ class OwnData:
             )
         return earlier if fraction is None else fraction
 
+    def _choose_stratified(self) -> bool:
+        asked, earlier = self._settings.stratify, self._stored.get("stratify", False)
+        if asked and not self._eval_fraction:
+            raise UserError("--stratify shapes a held-out part. Give --eval_fraction too.")
+        if asked and not earlier and "split_seed" in self._stored:
+            console.warn("--stratify is ignored, since the model keeps the split of its training.")
+        return earlier if "split_seed" in self._stored else asked
+
     @functools.cached_property
     def _fingerprint(self) -> tuple[int, int]:
         """The number of rows in the training file, and a checksum of their texts in order."""
         count = checksum = 0
         for row in self._read("train"):
             text = " ".join(f"{row.text_a} {row.text_b or ''}".split())
+            text += f" {row.label}" * self._is_stratified  # whose split depends on the labels too
             count, checksum = count + 1, zlib.crc32(f"{text}\n".encode(), checksum)
         return count, checksum
 
     def _part(self, fraction: float, is_held_out: bool) -> Iterator[Row]:
         total = self._fingerprint[0]
-        if not 0 < (count := round(total * fraction)) < total:
+        # RandomState, unlike numpy's newer generators, draws the same in every release.
+        ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
+        chosen = ranks < round(total * fraction)
+        if self._is_stratified:
+            chosen = strata.held_out([row.label for row in self._matched("train")], ranks, fraction)
+        if not 0 < (count := chosen.sum()) < total:
             raise UserError(
                 f"--eval_fraction={fraction} holds out {count} of the {total} rows of "
                 f"{self._settings.train_file}. Choose a share that leaves rows on both sides, or "
                 "give --eval_file."
             )
-        # RandomState, unlike numpy's newer generators, draws the same in every release.
-        ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
-        return itertools.compress(self._matched("train"), (ranks < count) == is_held_out)
+        return itertools.compress(self._matched("train"), chosen == is_held_out)
 
     def _open_table(self, kind: str) -> tuple[Table, Columns]:
         trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
@@ -244,8 +263,9 @@ class OwnData:
         count, skipped, empty = 0, [], []
         used = columns.texts + columns.labels
         nameless = column_choice.nameless_after_texts(table, columns)
+        kept = self._kept_cells(kind)
         for number, cells in table.rows(used + nameless):
-            place = table.place(number)
+            place, own = table.place(number), next(kept, None)
             if any(cells[len(used) :]):
                 table.warn_once(
                     "nameless",
@@ -269,7 +289,7 @@ class OwnData:
             if not texts[0]:
                 empty.append(place)
             count += 1
-            yield Row(texts[0], texts[1] if text_count > 1 else None, label, place)
+            yield Row(texts[0], texts[1] if text_count > 1 else None, label, place, own)
         if not count:
             raise UserError(f"{table.path} has no examples. Check that it is the right file.")
         fates = {"left out for an empty label": skipped, "kept with an empty text": empty}
@@ -277,6 +297,24 @@ class OwnData:
             if places:
                 more = f"and {len(places) - 1:,} more are" if places[1:] else "is"
                 table.warn_once(fate, f"{places[0]}: this row {more} {fate}.")
+
+    def _kept_cells(self, kind: str) -> Iterator[dict[str, str]]:
+        """Each row's. Beside a file to predict, the other files need not have these columns."""
+        table, settings = self._open(kind)[0], self._settings
+        names = [name.strip() for name in settings.keep_columns or ()]
+        if names == ["*"]:
+            columns = list(range(table.width))
+        else:
+            if kind == "train" and settings.eval_file or kind != "test" and settings.predict_file:
+                names = list(filter(table.has, names))
+            columns = [table.find(name, "keep_columns") for name in names]
+        headings = [table.names[at] if table.names else "" for at in columns]
+        headings = [
+            name if name and headings.count(name) == 1 else f"{name} {at}".strip()
+            for name, at in zip(headings, columns, strict=True)
+        ]
+        for _, cells in table.nested_rows(columns) if columns else ():
+            yield dict(zip(headings, map(_as_string, cells), strict=True))
 
     def _label(self, kind: str, cells: list[Cell], columns: Columns, place: str) -> Label:
         if len(cells) > 1:
@@ -298,16 +336,23 @@ class OwnData:
         are_headers = len(self._open(kind)[1].labels) > 1
         match = label_cells.Matcher(self.labels, "ignore" if are_headers else self._label_case)
         order = {label: index for index, label in enumerate(self.labels)}
-        for text_a, text_b, label, place in self._read(kind):
+        for row in self._read(kind):
+            label, place = row.label, row.place
             if isinstance(label, str):
                 label = match(label, place)
             elif isinstance(label, tuple):
                 label = tuple(sorted({match(name, place) for name in label}, key=order.__getitem__))
-            yield Row(text_a, text_b, label, place)
+            yield row._replace(label=label)
 
 
 def _names(label: Label) -> tuple[str, ...]:
     return label if isinstance(label, tuple) else (str(label),)
+
+
+def _as_string(cell: Any) -> str:
+    if cell is None or isinstance(cell, str):
+        return cell or ""
+    return json.dumps(cell, ensure_ascii=False, default=str)
 
 
 def _text(cell: Cell, place: str) -> str:

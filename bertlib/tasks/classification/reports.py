@@ -1,5 +1,6 @@
 """The files in which evaluation and prediction leave their results."""
 
+import codecs
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bertlib.console import aligned
-from bertlib.evaluation import metrics
+from bertlib.evaluation import confidence, metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.io import files
 from bertlib.tables.labelled_text import is_number
+from bertlib.tasks.classification.outcome import Outcome
 
 _MOST_CLASSES_ON_CONSOLE = 20
 _MOST_CLASSES_IN_CONSOLE_MATRIX = 8
@@ -68,7 +70,12 @@ def _confusion(
 
 
 def write_predictions(
-    output_dir: files.Path, suffix: str, problem_type: str, labels: Sequence[str], scores: ArrayLike
+    output_dir: files.Path,
+    suffix: str,
+    problem_type: str,
+    labels: Sequence[str],
+    scores: ArrayLike,
+    thresholds: Sequence[float] | None = None,
 ) -> None:
     """Writes the original's test_results.tsv, and test_predictions.tsv with names and a header."""
     values = np.asarray(scores, np.float32)
@@ -77,24 +84,59 @@ def write_predictions(
     )
     _write_table(
         os.path.join(output_dir, f"test_predictions{suffix}.tsv"),
-        _named_predictions(problem_type, labels, values),
+        _named_predictions(problem_type, labels, values, thresholds),
     )
 
 
 def _named_predictions(
-    problem_type: str, labels: Sequence[str], scores: np.ndarray
+    problem_type: str, labels: Sequence[str], scores: np.ndarray, thresholds: Sequence[float] | None
 ) -> Iterator[list[str]]:
     names = [] if problem_type == REGRESSION else [_as_text(str(label)) for label in labels]
     yield ["row", "prediction", *names]
-    separator = next((mark for mark in ",;|" if not any(mark in name for name in names)), " | ")
+    separator = _separator(names)
     for number, row in enumerate(scores):
         if problem_type == REGRESSION:
             yield [str(number), str(row.ravel()[0])]
         elif problem_type == MULTI_LABEL:
-            chosen = separator.join(itertools.compress(labels, row > metrics.THRESHOLD))
+            applies = confidence.decisions(problem_type, row, thresholds)
+            chosen = separator.join(itertools.compress(labels, applies))
             yield [str(number), _as_text(chosen), *map(str, row)]
         else:
             yield [str(number), names[row.argmax()], *map(str, row)]
+
+
+def write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
+    """Each row's kept cells and verdict; then its texts if `is_scored`, or else all its scores."""
+    examples, separator = outcome.examples, _separator(outcome.labels)
+    rows = examples.rows
+
+    def in_words(targets: np.ndarray) -> Iterable[str]:
+        return (separator.join(outcome.names(target)) for target in targets)
+
+    columns: dict[str, Iterable] = {"prediction": in_words(outcome.predicted)}
+    if outcome.labels:
+        columns["confidence"] = outcome.confidences
+    if is_scored:
+        columns["actual"] = in_words(examples.targets)
+        columns |= {"correct": outcome.is_right.astype(int)} if outcome.labels else {}
+        columns |= {"loss": outcome.losses, "text": (row.text_a for row in rows)}
+        columns |= {"text_b": (row.text_b or "" for row in rows)} if rows[0].text_b else {}
+    shown = () if is_scored else outcome.labels
+    own = {"row", *columns, *shown}
+    kept = [f"input_{name}" if name in own else name for name in rows[0].kept or ()]
+    lines = (
+        [number, *(row.kept or {}).values(), *cells, *scores[: len(shown)]]
+        for number, row, scores, *cells in zip(
+            itertools.count(), rows, outcome.scores, *columns.values()
+        )
+    )
+    table = itertools.chain([["row", *kept, *columns, *shown]], lines)
+    # Without a byte order mark, a spreadsheet would take the texts for another encoding.
+    _write_table(path, ([_as_text(str(cell)) for cell in line] for line in table), codecs.BOM_UTF8)
+
+
+def _separator(names: Sequence[str]) -> str:
+    return next((mark for mark in ",;|" if not any(mark in name for name in names)), " | ")
 
 
 def _as_text(cell: str) -> str:
@@ -106,7 +148,8 @@ def _as_text(cell: str) -> str:
     return cell
 
 
-def _write_table(path: str, rows: Iterable[Iterable[str]]) -> None:
+def _write_table(path: str, rows: Iterable[Iterable[str]], start: bytes = b"") -> None:
     with files.atomic_write(path) as file:
+        file.write(start)
         for row in rows:
-            file.write(("\t".join(row) + "\n").encode())
+            file.write(("\t".join(row) + "\n").encode(errors="replace"))

@@ -53,6 +53,18 @@ class TextEmbedder:
         """They hold under any pooling, also where the model's own cannot be followed."""
         return sentence_settings.prompts_of(self._origin) if self._origin else SentenceSettings()
 
+    def _length(self, settings: SentenceSettings) -> int:
+        serving, own = self._serving, settings.max_length
+        return (
+            length_limit(serving.model.description, serving.given_length, own)
+            if own
+            else serving.length()
+        )
+
+    @property
+    def max_tokens(self) -> int:
+        return self._length(self._own_settings)
+
     def __call__(
         self,
         texts: text_input.TextsOrPairs,
@@ -72,11 +84,7 @@ class TextEmbedder:
         settings = settings if prompt is None else settings.with_prompt(prompt)
         if dimensions is not None:
             require_positive(dimensions=dimensions)
-        serving, length = self._serving, self._serving.length()
-        if settings.max_length:
-            length = length_limit(
-                serving.model.description, serving.given_length, settings.max_length
-            )
+        serving, length = self._serving, self._length(settings)
         if (key := (settings.pooling, length)) not in self._forwards:
             forward = serving.forward(_text_vectors, length, pooling=key[0])
             self._forwards[key] = batching.Finished(forward, functools.partial(_pooled, key[0]))

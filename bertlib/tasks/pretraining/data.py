@@ -16,9 +16,9 @@ from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.inference.forward import Arrays
 from bertlib.io import files, tfrecords
-from bertlib.tasks.pretraining import kept_files
 from bertlib.tasks.pretraining.record_rows import RecordRows
 from bertlib.tasks.pretraining.text_rows import TextRows
+from bertlib.training import kept_files
 from bertlib.training.output_folder import OutputFolder
 from bertlib.training.settings import TrainingSettings, steps_setting
 

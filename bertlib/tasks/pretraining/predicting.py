@@ -48,7 +48,7 @@ def word_scorer(serving: Serving, length: int) -> batching.Model:
 @serves("fill_mask")
 class MaskFiller:
     def __init__(self, serving: Serving) -> None:
-        self._length = serving.length()
+        self._length = self.max_tokens = serving.length()
         self._tokenizer = tokenizer = serving.tokenizer
         self._mask, self._mask_id = tokenizer.special.mask, tokenizer.special_id("mask")
         self._forward = word_scorer(serving, self._length)

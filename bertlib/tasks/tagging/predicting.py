@@ -9,6 +9,7 @@ from bertlib.evaluation import entities
 from bertlib.inference import text_input
 from bertlib.inference.serving import Serving, row_outputs, serves
 from bertlib.tasks.tagging import spans, word_windows
+from bertlib.tasks.tagging.chain import Chain
 
 
 @serves("tag")
@@ -16,11 +17,12 @@ class TextTagger:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._max_length = serving.tokenizer, serving.length()
         self._forward = serving.forward(row_outputs, self._max_length)
-        self._labels = serving.head["labels"]
-        if not self._labels:  # only its outputs tell how many there are
-            probe = word_windows.WordWindows([["a"]], self._tokenizer, self._max_length).sequences
-            count = self._forward(probe.batch([0], int(probe.lengths[0])))["logits"].shape[-1]
-            self._labels = [str(index) for index in range(count)]
+        self._labels, self._chain = serving.head["labels"], None
+        if not self._labels or serving.head.get("crf"):
+            outputs = word_windows.probe(self._forward, self._tokenizer)
+            self._labels = self._labels or list(map(str, range(outputs["logits"].shape[-1])))
+            if "transitions" in outputs:
+                self._chain = Chain(outputs["transitions"][0], self._labels)
         self._scheme = entities.Scheme(self._labels)
 
     def __call__(self, texts: text_input.Texts) -> list[dict[str, Any]]:
@@ -30,7 +32,7 @@ class TextTagger:
             [text[start:end] for start, end in own] for text, own in zip(texts, places, strict=True)
         ]
         windows = word_windows.WordWindows(words, self._tokenizer, self._max_length)
-        tagging = word_windows.tag_words(self._forward, windows)
+        tagging = word_windows.tag_words(self._forward, windows, self._chain)
         tags = windows.by_sentence([self._labels[index] for index in tagging.label_ids])
         probabilities = windows.by_sentence(tagging.probabilities.tolist())
         return list(map(self._result, texts, places, tags, probabilities))

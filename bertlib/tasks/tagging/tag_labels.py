@@ -8,7 +8,7 @@ from bertlib.evaluation.entities import OUTSIDE, Scheme, usual_spelling, usual_s
 from bertlib.tables.labelled_text import is_number
 from bertlib.tasks.tagging.reading import TaggedFile
 
-MOST_TAGS = 5000
+MOST_TAGS, MOST_TAGS_OF_CRF = 5000, 300
 
 
 def respell(file: TaggedFile, labels: Sequence[str] = ()) -> None:
@@ -65,6 +65,23 @@ def for_training(
             "Check the file, and that --tag_column is the column of tags."
         )
     return tuple(sorted(places, key=lambda tag: (tag != OUTSIDE, tag)))
+
+
+def prepare_for_crf(train: TaggedFile, labels: Sequence[str]) -> None:
+    """A CRF opens an entity only with B-, so it must not be taught IOB1's I-."""
+    if len(labels) > MOST_TAGS_OF_CRF:
+        raise UserError(
+            f"{train.path} has {len(labels):,} tags, and --crf takes at most {MOST_TAGS_OF_CRF}. "
+            "Leave it out."
+        )
+    scheme, usual, changed = Scheme(labels), usual_spellings(labels), 0
+    by_parts = {scheme.split(usual[label]): label for label in labels}
+    for sentence in train.sentences:
+        for kind, start, _ in scheme.entities(sentence.tags):
+            if sentence.tags[start] == by_parts.get(("I", kind)) and ("B", kind) in by_parts:
+                sentence.tags[start], changed = by_parts["B", kind], changed + 1
+    if changed:
+        console.say(f"{train.path}: {changed:,} entities begin with I-, which is learned as B-.")
 
 
 def can_be_scored(file: TaggedFile, labels: Sequence[str]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from bertlib.features import windows
 from bertlib.features.sequences import Sequences
 from bertlib.inference import batching
+from bertlib.tasks.tagging.chain import Chain
 from bertlib.tokenizer.interface import Tokenizer
 
 NO_LABEL = -1
@@ -88,17 +89,34 @@ class Tagging(NamedTuple):
     losses: np.ndarray  # against the given labels; NaN where there is none
 
 
-def tag_words(forward: batching.Model, sentences: WordWindows) -> Tagging:
-    """The likeliest label of each word. `forward` gives `logits`."""
-    count = sentences.word_count
+def probe(forward: batching.Model, tokenizer: Tokenizer) -> batching.Arrays:
+    """The outputs for one word, which show the number of tags and any CRF's transitions."""
+    row = WordWindows([["a"]], tokenizer, 3).sequences
+    return forward(row.batch([0], int(row.lengths[0])))
+
+
+def tag_words(
+    forward: batching.Model, sentences: WordWindows, chain: Chain | None = None
+) -> Tagging:
+    """The likeliest label of each word, or with a CRF, of all. `forward` gives `logits`."""
+    count, kept = sentences.word_count, dict[int, np.ndarray]()
     result = Tagging(np.zeros(count, int), np.zeros(count), np.full(count, np.nan))
     for number, outputs in batching.token_outputs(forward, sentences.sequences):
         words, positions = sentences.rows[number]
         log_probabilities = windows.log_softmax(outputs["logits"][positions])
+        if chain:
+            kept.update(zip(words.tolist(), log_probabilities, strict=True))
+            continue
         result.label_ids[words] = log_probabilities.argmax(axis=1)
         result.probabilities[words] = np.exp(log_probabilities.max(axis=1))
         if len(sentences.label_ids):
             wanted = sentences.label_ids[words]
             losses = -log_probabilities[np.arange(len(words)), wanted]
             result.losses[words] = np.where(wanted == NO_LABEL, np.nan, losses)
+    if chain:
+        for words in filter(len, np.split(np.arange(count), sentences.sentence_starts)):
+            logits = np.array([kept.pop(word) for word in words.tolist()])
+            result.label_ids[words], result.probabilities[words] = chain.best(logits)
+            if len(sentences.label_ids) and NO_LABEL not in (wanted := sentences.label_ids[words]):
+                result.losses[words] = chain.loss(logits, wanted) / len(words)
     return result

@@ -5,13 +5,10 @@ import pytest
 from helpers import MICRO, run
 from scipy import special
 from sklearn.linear_model import LogisticRegression
-from training_helpers import assert_same_tensors
+from training_helpers import assert_same_tensors, save_small_encoder
 
 import export_model
-import modeling
 import run_classifier
-import tokenization
-from bertlib.frameworks import keras
 from bertlib.tasks.classification import few_shot
 from run_inference import Predictor
 
@@ -19,14 +16,6 @@ WORDS = ["door", "river", "storm"]
 ROWS = [{"text": f"{n} {word}", "label": word} for word in WORDS for n in range(4)]
 UNSEEN = [{"text": f"9 {word}", "label": word} for word in WORDS]
 SETTINGS = {"few_shot": True, "train_batch_size": 6, "learning_rate": 5e-3}
-
-
-def save_encoder(folder, **keys):
-    keras.utils.set_random_seed(0)
-    config = modeling.BertConfig(198, 16, 1, 2, 16, initializer_range=0.2).to_dict()
-    tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
-    modeling.BertModel(config | keys).save_pretrained(folder, tokenizer)
-    return folder
 
 
 def test_the_head_is_a_logistic_regression():
@@ -40,7 +29,7 @@ def test_the_head_is_a_logistic_regression():
 
 
 def test_it_gives_an_ordinary_classifier_and_resumes(tmp_path):
-    start, out = save_encoder(tmp_path / "start"), tmp_path / "out"
+    start, out = save_small_encoder(tmp_path / "start"), tmp_path / "out"
     settings = SETTINGS | {"save_checkpoints_steps": 30}
     assert run_classifier.fine_tune(start, out, ROWS, UNSEEN, **settings)["eval_accuracy"] == 1
     run(export_model, init_checkpoint=out, format="huggingface", output_dir=tmp_path / "hf")
@@ -57,7 +46,7 @@ def test_it_gives_an_ordinary_classifier_and_resumes(tmp_path):
 def test_several_labels_on_a_family_with_another_head(tmp_path):
     keys = {"model_type": "distilbert", "type_vocab_size": 0}
     rows = [row | {"label": [row["label"], "wet"][: 1 + (row["label"] != "door")]} for row in ROWS]
-    start, settings = save_encoder(tmp_path / "a", **keys), {"problem_type": "multi_label"}
+    start, settings = save_small_encoder(tmp_path / "a", **keys), {"problem_type": "multi_label"}
     results = run_classifier.fine_tune(start, tmp_path / "b", rows, rows, **SETTINGS | settings)
     assert results["eval_accuracy"] == 1
 

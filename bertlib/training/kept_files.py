@@ -1,4 +1,4 @@
-"""What is made from a corpus once, and kept in the output folder for a resumed run."""
+"""What is made once, and kept in the output folder for a resumed run."""
 
 import hashlib
 import os

@@ -1,0 +1,193 @@
+"""A teacher's verdicts on a student's texts, and the two models side by side."""
+
+import functools
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError, listed
+from bertlib.inference import onnx_export, served_model
+from bertlib.inference.served_model import Heads, ServedModel
+from bertlib.inference.serving import Serving
+from bertlib.io import files
+from bertlib.nn.pretrained import load_model
+from bertlib.storage.model_finder import find_model
+from bertlib.tables import column_choice, text_tables
+from bertlib.tables.labelled_text import Row
+from bertlib.tasks.classification import glue
+from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.outcome import Outcome
+from bertlib.tasks.classification.predicting import TextClassifier
+from bertlib.tasks.classification.sources import Source
+from bertlib.training import kept_files
+from bertlib.training.output_folder import OutputFolder
+from bertlib.training.precision import EngineSettings
+
+COMPARISON_NAME = "distillation.tsv"
+
+_CHUNK_ROWS, _WARM_UP_ROWS, _ROWS_WITHOUT_DEV = 2048, 32, 512
+
+
+class _Classifier:
+    """A finished model, which is loaded only if it has to run."""
+
+    def __init__(self, name: str, settings: EngineSettings, model_class: Any, wordpiece: Any):
+        self.name, self._wordpiece = name, wordpiece
+        if onnx_export.is_in(name):
+            self.model: ServedModel = onnx_export.OnnxExport(name, settings)
+            return
+        found = find_model(name)
+        if found.metadata.head not in (None, "classifier") or not found.read(model_class.is_in):
+            raise self._no_classifier()
+
+        def build() -> Heads:
+            return Heads([load_model(found, model_class, dtype=settings.dtype).model], {})
+
+        digest = functools.cache(lambda: served_model.digest_of_stored(found, None, "classifier"))
+        self.model = ServedModel(settings, found, build, digest, digest)
+
+    def _no_classifier(self) -> UserError:
+        return UserError(f"{self.name} is no finished classifier. Give one as --teacher.")
+
+    @functools.cached_property
+    def _classify(self) -> TextClassifier:
+        if "classify" not in self.model.description.tasks or not self.model.origin:
+            raise self._no_classifier()
+        tokenizer = self.model.origin.tokenizer(self._wordpiece)
+        return TextClassifier(Serving("classify", self.model, tokenizer, 8, None))
+
+    def logits(self, rows: Sequence[Row], source: Source) -> np.ndarray:
+        """In the order of the source's labels."""
+        classify = self._classify
+        logits = classify.logits([(row.text_a, row.text_b or "") for row in rows])
+        names = classify.labels or list(map(str, range(logits.shape[1])))
+        if classify.problem_type != source.problem_type:
+            raise UserError(
+                f"{self.name} was trained for {classify.problem_type}, but this task is "
+                f"{source.problem_type}. Choose another --teacher."
+            )
+        return logits[:, _columns(names, source, self.name)] if source.labels else logits
+
+    def trial(self, rows: Sequence[Row], source: Source) -> dict[str, Any]:
+        self.logits(rows[:_WARM_UP_ROWS], source)
+        start = time.perf_counter()
+        logits = self.logits(rows, source)
+        rate = len(rows) / (time.perf_counter() - start)
+        return {"logits": logits, "rate": rate, "parameters": self._parameters()}
+
+    def _parameters(self) -> float:
+        found = self.model.origin
+        if not (found and found.weight_paths):  # an ONNX export
+            return math.nan
+        return found.read(lambda own: sum(math.prod(own.shapes[n]) for n in own.model_names()))
+
+
+def _columns(names: Sequence[str], source: Source, teacher: str) -> list[int]:
+    """Labels match by name. Where one side has only numbers, those count the other's."""
+    task = next((task for task in glue.TASKS if task.name == source.name), None)
+    names = task.own_labels(list(names)) if task else names
+    numbers = list(map(str, range(len(names))))
+    spellings: tuple[Callable[[str], str], ...] = str, str.casefold
+    for spell in spellings:
+        theirs, ours = list(map(spell, names)), list(map(spell, source.labels))
+        if sorted(theirs) == sorted(ours):
+            return list(map(theirs.index, ours))
+    if sorted(source.labels) == sorted(numbers):
+        return list(map(int, source.labels))
+    raise UserError(
+        f"{teacher} has the labels {listed(names)}, but the data has {listed(source.labels)}. "
+        "Rename the data's labels to the teacher's, or choose another --teacher."
+    )
+
+
+class Teacher:
+    def __init__(self, settings: Any, folder: OutputFolder, model_class: Any, wordpiece: Any):
+        self._folder = folder
+        engine = EngineSettings(
+            engine=settings.teacher_engine or settings.engine,
+            precision=settings.teacher_precision or settings.precision,
+        )
+        engine.check_engine()
+        self._open = lambda name: _Classifier(name, engine, model_class, wordpiece)
+        self._teacher = self._open(settings.teacher)
+        self._engine = f"{engine.engine}, {engine.precision}"
+
+    def _kept(self, kind: str, rows: Sequence[Row], facts: Any, compute: Callable) -> Any:
+        digest = hashlib.sha256(repr([self._teacher.model.digest(), facts]).encode())
+        for row in rows:
+            digest.update(repr(row[:2]).encode())
+
+        def write(path: str) -> None:
+            arrays = compute()
+            files.make_dirs(os.path.dirname(path))
+            with files.atomic_write(path) as file:
+                np.savez(file, **arrays)
+
+        name = f"teacher_{kind}-{digest.hexdigest()[:16]}.npz"
+        with np.load(kept_files.kept(self._folder, name, write)) as arrays:
+            return dict(arrays)
+
+    def logits(self, examples: Examples) -> np.ndarray:
+        rows, source = examples.rows, examples.source
+
+        def compute() -> dict[str, np.ndarray]:
+            parts = []
+            for start in range(0, len(rows), _CHUNK_ROWS):
+                parts.append(self._teacher.logits(rows[start : start + _CHUNK_ROWS], source))
+                console.say(f"The teacher has read {sum(map(len, parts)):,} of {len(rows):,} rows.")
+            return {"logits": np.concatenate(parts)}
+
+        return self._kept("train", rows, source.labels, compute)["logits"]
+
+    def compare(self, dev: Examples | None, train: Examples | None) -> None:
+        """Runs the teacher and the folder's model alike, from raw text."""
+        examples = dev or (train and train.of(train.rows[:_ROWS_WITHOUT_DEV]))
+        if not examples:
+            return
+        rows, source = examples.rows, examples.source
+        trial = functools.partial(self._teacher.trial, rows, source)
+        trials = {"teacher": self._kept("dev", rows, (source.labels, self._engine), trial)}
+        trials["student"] = self._open(self._folder.name).trial(rows, source)
+        metric = source.metrics[0]
+        table = [["model", metric, "million_parameters", "texts_per_second"]]
+        for name, own in trials.items():
+            score = Outcome.of_logits(examples, own["logits"]).figures()[metric]
+            cells = f"{score:.4f}", f"{own['parameters'] / 1e6:.3g}", f"{own['rate']:.1f}"
+            table.append([name, *cells])
+        path = self._folder.path(COMPARISON_NAME)
+        files.write_text(path, "".join("\t".join(row) + "\n" for row in table))
+        console.say(f"On {len(rows):,} {'dev' if dev else 'training'} rows ({self._engine}):")
+        console.say(console.aligned(table))
+
+
+def with_unlabelled(settings: Any, train: Examples) -> Examples:
+    """The training rows, and after them those of --unlabelled_file."""
+    if not (path := settings.unlabelled_file):
+        return train
+    count = 1 if train.rows[0].text_b is None else 2
+    trained = (train.source.record() or {}).get("columns", {}).get("text_names", ())
+    usual = [names for names in (trained, *column_choice.USUAL_TEXTS) if len(names) == count]
+    table = text_tables.open_table(path, settings.table_options(), (), usual)
+    columns = list(range(count))
+    if table.names or table.width != count:
+        names = next((names for names in usual if all(map(table.has, names))), None)
+        if names is None:
+            raise UserError(
+                f"{path}: --unlabelled_file needs the column(s) {listed(usual[0])}, or "
+                f"{count} without a header. {table.describe_columns()}"
+            )
+        columns = [table.find(name, "unlabelled_file") for name in names]
+    rows = []
+    for number, cells in table.rows(columns):
+        texts = [text_tables.as_text(cell, table.place(number)) for cell in cells]
+        rows += [Row(texts[0], "".join(texts[1:]), None, table.place(number))] * any(texts)
+    if not rows:
+        raise UserError(f"{path} has no texts. Check that it is the right file.")
+    console.say(f"Read {len(rows):,} rows without labels from {path}.")
+    return train.of([*train.rows, *rows])

@@ -1,0 +1,227 @@
+"""From a first score to a better model: losses, rates, splits, calibration and distillation."""
+
+import collections
+import csv
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+from helpers import refusal, run
+from scipy import optimize, special
+from sklearn.metrics import f1_score
+from training_helpers import assert_same_tensors, log_of, results_of, save_small_encoder, tensors
+
+import export_model
+import run_classifier
+import run_inference
+from bertlib.errors import UserError
+from bertlib.evaluation.confidence import Calibration
+from bertlib.tasks.classification import distillation, own_data
+from run_inference import Predictor
+
+WORDS = ["door", "door", "door", "door", "door", "river", "river", "storm"]
+ROWS = [{"id": f"={n}", "text": f"{n} {word}", "label": word} for n, word in enumerate(WORDS)]
+TEXTS, CLASSES = [row["text"] for row in ROWS], np.unique(WORDS, return_inverse=True)[1]
+NOISY = [*ROWS, {"id": "é", "text": "7 storm", "label": "door"}]
+QUICK = {"train_batch_size": 8, "optimizer": "adamw", "learning_rate": 1e-2, "num_train_steps": 40}
+ONE_STEP = QUICK | {"learning_rate": 0.0, "num_train_steps": 1}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    return save_small_encoder(tmp_path_factory.mktemp("start"), layers=2)
+
+
+@pytest.fixture(scope="module")
+def trained(start, tmp_path_factory):
+    out, settings = (
+        tmp_path_factory.mktemp("trained"),
+        {"eval_steps": 20, "best_metric": "eval_loss"},
+    )
+    settings |= {"calibrate": True, "keep_columns": "id,text"}
+    run_classifier.fine_tune(start, out, ROWS, NOISY, NOISY, **QUICK | settings)
+    return out
+
+
+def table_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def probabilities(model, texts=TEXTS):
+    return np.array([[*r["probabilities"].values()] for r in Predictor(model).classify(texts)])
+
+
+def test_tables_keep_the_users_columns_as_text(trained):
+    scores = np.loadtxt(trained / "test_results.tsv")
+    for name in "test_predictions.tsv", "eval_predictions.tsv":
+        rows = table_of(trained / name)
+        assert [row["id"] for row in rows] == [f"'={n}" for n in range(8)] + ["é"]
+        assert [row["prediction"] for row in rows] == [*WORDS, "storm"]
+        np.testing.assert_allclose([float(r["confidence"]) for r in rows], scores.max(1), 1e-5)
+    assert [row["correct"] for row in rows] == [*"111111110"]
+
+
+def test_the_best_metric_may_be_one_that_falls(trained, start, tmp_path):
+    losses = {row["step"]: row["eval_loss"] for row in log_of(trained, "eval_log.jsonl")}
+    assert results_of(trained)["global_step"] == min(losses, key=losses.get)
+    with pytest.raises(UserError, match="Give one of eval_loss"):
+        run_classifier.fine_tune(
+            start, tmp_path, ROWS, ROWS, eval_steps=1, best_metric="x", **QUICK
+        )
+
+
+def test_the_temperature_reaches_every_use_once(trained, tmp_path):
+    expected, step = (
+        np.loadtxt(trained / "test_results.tsv")[:8],
+        results_of(trained)["global_step"],
+    )
+    assert abs(np.log(results_of(trained)["temperature"])) > 0.05
+    models = [trained, trained / f"model.ckpt-{step:.0f}"]
+    for kind in "checkpoint", "huggingface":
+        run(export_model, init_checkpoint=trained, format=kind, output_dir=tmp_path / kind)
+        models.append(tmp_path / kind)
+    for model in models:
+        np.testing.assert_allclose(probabilities(model), expected, atol=1e-5)
+    for number, model in enumerate(models[::2]):
+        run_classifier.fine_tune(model, tmp_path / str(number), predict=ROWS)
+        actual = np.loadtxt(tmp_path / str(number) / "test_results.tsv")
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_top_k_adds_the_best_classes(trained, capsys):
+    run(run_inference, init_checkpoint=trained, text="7 storm", top_k=2)
+    result = json.loads(capsys.readouterr().out)
+    ranked = sorted(result["probabilities"].items(), key=lambda item: -item[1])
+    assert len(ranked) == 3
+    assert result["candidates"] == [{"label": a, "probability": b} for a, b in ranked[:2]]
+
+
+def test_calibration_finds_the_least_loss_and_the_best_thresholds():
+    random = np.random.RandomState(0)
+    classes = random.randint(4, size=300)
+    logits = (3 * (random.randn(300, 4) + np.eye(4)[classes])).astype(np.float32)
+    best = optimize.minimize_scalar(
+        lambda t: -special.log_softmax(logits / t, axis=1)[range(300), classes].mean(), (1, 5)
+    )
+    assert Calibration.fit("classification", classes, logits).temperature == pytest.approx(
+        best.x, 1e-2
+    )
+    targets = np.eye(4, dtype=np.int8)[classes[:40]]
+    fitted = Calibration.fit("multi_label", targets, logits[:40])
+    scores = special.expit(logits[:40] / fitted.temperature)
+    for true, own, threshold in zip(targets.T, scores.T, fitted.thresholds, strict=True):
+        assert f1_score(true, own > threshold) == max(f1_score(true, own >= cut) for cut in own)
+
+
+def test_thresholds_reach_the_predictor_and_the_export(start, tmp_path):
+    rows, out = [row | {"label": [row["label"]]} for row in ROWS], tmp_path / "out"
+    settings = {"problem_type": "multi_label", "calibrate": True, "num_train_steps": 4}
+    run_classifier.fine_tune(start, out, rows, rows, rows, **QUICK | settings)
+    thresholds = json.loads((out / "bert_record.json").read_text())["thresholds"]
+    scores = np.loadtxt(out / "test_results.tsv")
+    assert ((scores > thresholds) != (scores > 0.5)).any()
+    expected = [np.unique(WORDS)[row].tolist() for row in scores > thresholds]
+    assert [r["prediction"] for r in table_of(out / "test_predictions.tsv")] == list(
+        map(",".join, expected)
+    )
+    run(export_model, init_checkpoint=out, format="onnx", output_dir=tmp_path / "onnx")
+    for model in out, tmp_path / "onnx":
+        assert [result["labels"] for result in Predictor(model).classify(TEXTS)] == expected
+    outputs = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx").get_outputs()
+    assert "labels" in [output.name for output in outputs]
+
+
+def test_weights_smoothing_and_a_teacher_make_the_stated_loss(
+    trained, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(run_classifier, "_HEAD_DROPOUT", 0.0)
+    monkeypatch.setattr(run_classifier, "_HEAD_INITIALIZER_RANGE", 1.0)
+    (more := tmp_path / "more.txt").write_text("a river\nthe storm\n")
+    settings = {"class_weights": "balanced", "label_smoothing": 0.3, "train_batch_size": 10}
+    settings |= {"teacher": trained, "unlabelled_file": more, "teacher_weight": 0.25}
+    run_classifier.fine_tune(start, out := tmp_path / "out", ROWS, **ONE_STEP | settings)
+    texts = [*TEXTS, "a river", "the storm"]
+    own, taught = (np.log(probabilities(model, texts)) for model in (out, trained))
+    weights = 8 / (3 * np.bincount(CLASSES))[CLASSES]
+    true = -weights * ((0.7 * np.eye(3)[CLASSES] + 0.1) * own[:8]).sum(1)
+    soft = -4 * (special.softmax(taught / 2, 1) * special.log_softmax(own / 2, 1)).sum(1)
+    expected = (0.75 * true.sum() + 0.25 * soft[:8].sum() + soft[8:].sum()) / 10
+    assert log_of(out)[0]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_student_of_few_layers_resumes_without_running_its_teacher(
+    trained, start, tmp_path, monkeypatch
+):
+    out = tmp_path / "out"
+    settings = QUICK | {"teacher": trained, "keep_layers": 1, "save_checkpoints_steps": 30}
+    results = run_classifier.fine_tune(start, out, ROWS, NOISY, **settings)
+    teacher, student = table_of(out / "distillation.tsv")
+    assert float(student["eval_accuracy"]) == pytest.approx(results["eval_accuracy"], abs=1e-4)
+    assert teacher["eval_accuracy"] == f"{results_of(trained)['eval_accuracy']:.4f}"
+    assert float(student["million_parameters"]) < float(teacher["million_parameters"])
+    assert not [name for name in tensors(out) if "layer_1" in name]
+
+    for path in out.glob("model.ckpt-40.*"):
+        path.rename(tmp_path / path.name)
+    monkeypatch.setattr(distillation._Classifier, "logits", None)
+    monkeypatch.setattr(distillation.Teacher, "compare", lambda *_: None)
+    run_classifier.fine_tune(start, out, ROWS, **settings)
+    assert_same_tensors(out / "model.ckpt-40", tmp_path / "model.ckpt-40")
+
+
+def test_a_teacher_with_other_labels_is_refused(trained, start, tmp_path):
+    rows = [row | {"label": row["label"][:2]} for row in ROWS]
+    with pytest.raises(UserError, match="has the labels 'door', 'river', 'storm', but the data"):
+        run_classifier.fine_tune(start, tmp_path, rows, teacher=trained, **QUICK)
+    with pytest.raises(UserError, match="no finished classifier"):
+        run_classifier.fine_tune(start, tmp_path, ROWS, teacher=start, **QUICK)
+
+
+def test_each_layer_has_its_share_of_the_rate(start, tmp_path):
+    settings = {"num_train_steps": 1, "layerwise_lr_decay": 0.5, "weight_decay": 0.0}
+    run_classifier.fine_tune(start, tmp_path, ROWS, **QUICK | settings)
+    before, after = tensors(start / "bert_model.ckpt"), tensors(tmp_path)
+    shares = {"pooler": 1, "encoder/layer_1": 0.5, "encoder/layer_0": 0.25, "embeddings": 0.125}
+    for scope, share in shares.items():  # Adam's first step has the size of the rate
+        steps = [
+            np.abs(after[n] - before[n]).max() for n in before if n.startswith(f"bert/{scope}")
+        ]
+        assert max(steps) == pytest.approx(1e-2 * share, rel=0.01)
+    name = "bert/embeddings/word_embeddings"
+    assert (after[name][-1] == before[name][-1]).all()  # only decay would move an unused word
+
+
+def test_a_stratified_split_has_every_class_and_an_earlier_split_stays(tmp_path):
+    sizes = {"a": 50, "b": 20, "c": 2, "d": 1}
+    lines = [f"text {n} {label},{label}\n" for label, size in sizes.items() for n in range(size)]
+    (path := tmp_path / "rows.csv").write_text("text,label\n" + "".join(lines))
+
+    def data(stored=None, **settings):
+        given = own_data.TableSettings(train_file=str(path), eval_fraction=0.1, **settings)
+        return own_data.OwnData(given, stored, 1)
+
+    plain, stratified = data(), data(stratify=True)
+    assert collections.Counter(r.label for r in stratified.rows("dev")) == {"a": 5, "b": 2, "c": 1}
+    assert len({*stratified.rows("train"), *stratified.rows("dev")}) == 73
+    assert list(data(stratified.record()).rows("dev")) == list(stratified.rows("dev"))
+    assert list(data(plain.record(), stratify=True).rows("dev")) == list(plain.rows("dev"))
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ({"unlabelled_file": "x"}, "Give --teacher too"),
+        ({"stratify": True}, "Give --eval_fraction too"),
+        ({"keep_layers": 3}, "has only 2"),
+        ({"keep_columns": "nobody"}, "has no column 'nobody'"),
+        ({"best_metric": "loss"}, "Give --eval_steps too"),
+        ({"calibrate": True}, "Give --eval_file"),
+        ({"few_shot": True, "long_texts": "windows"}, "--few_shot has a loss of its own"),
+    ],
+)
+def test_flags_that_cannot_be_followed(start, tmp_path, capsys, flags, message):
+    (path := tmp_path / "rows.csv").write_text("text,label\nthe door,a\nthe map,b\n")
+    given = {"init_checkpoint": start, "train_file": path, "output_dir": tmp_path / "out"}
+    assert message in refusal(capsys, run_classifier, "--do_train", **given | flags)
