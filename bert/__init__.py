@@ -24,6 +24,7 @@ __all__ = [
     "run_inference",
     "run_pretraining",
     "run_search",
+    "run_server",
     "run_squad",
     "run_tagger",
     "run_translation",

@@ -13,7 +13,7 @@ LIBRARY = {name for name in MODULES if name.startswith("modeling")} | {
     "tokenization",
 }
 USERS_OF_MODELS = {"run_inference", "extract_features", "export_model", "visualize_model"}
-USERS_OF_MODELS |= {"run_search"}
+USERS_OF_MODELS |= {"run_search", "run_server"}
 
 
 def layer_of(name):

@@ -1,0 +1,83 @@
+"""Gathers the texts of concurrent requests into batches, for one thread to compute."""
+
+import asyncio
+import collections
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+Compute = Callable[[Any, list[Any]], Sequence[Any]]  # from a kind of work and items, to results
+
+
+@dataclasses.dataclass(eq=False)
+class _Request:
+    kind: Hashable  # only requests of one kind share a batch
+    items: Sequence[Any]
+    tokens: Sequence[int]
+    answer: asyncio.Future
+    results: list[Any] = dataclasses.field(default_factory=list)
+
+
+class RequestQueue:
+    """A batch starts as soon as the one before has ended, so a lone request never waits.
+
+    Requests take turns, an item at a time, so a large one holds up no other for long.
+    """
+
+    def __init__(
+        self, compute: Compute, batch_tokens: int, observe: Callable[[int], None] = lambda _: None
+    ) -> None:
+        self._compute, self._batch_tokens, self._observe = compute, batch_tokens, observe
+        self._waiting: collections.deque[_Request] = collections.deque()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "model")
+        self._task: asyncio.Task | None = None
+
+    def submit(self, kind: Hashable, items: Sequence[Any], tokens: Sequence[int]) -> asyncio.Future:
+        """Gives a result for each of one item or more. Cancelling it drops what is left."""
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Request(kind, items, tokens, answer))
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._work())
+        return answer
+
+    async def _work(self) -> None:
+        while shares := self._next_batch():
+            await self._run(shares)
+            self._waiting.extend(shares)
+
+    def _next_batch(self) -> dict[_Request, int]:
+        """How many of its next items each request adds. Those that add any leave the queue."""
+        waiting = [request for request in self._waiting if not request.answer.done()]
+        turns = collections.deque(r for r in waiting if r.kind == waiting[0].kind)
+        shares: dict[_Request, int] = {}
+        room = self._batch_tokens
+        while turns:
+            request = turns.popleft()
+            item = len(request.results) + shares.get(request, 0)
+            if item < len(request.items) and (request.tokens[item] <= room or not shares):
+                shares[request] = shares.get(request, 0) + 1
+                room -= request.tokens[item]
+                turns.append(request)
+        self._waiting = collections.deque(r for r in waiting if r not in shares)
+        return shares
+
+    async def _run(self, shares: dict[_Request, int]) -> None:
+        items = [item for r, count in shares.items() for item in r.items[len(r.results) :][:count]]
+        first, loop = next(iter(shares)), asyncio.get_running_loop()
+        self._observe(len(items))
+        try:
+            results = iter(
+                await loop.run_in_executor(self._thread, self._compute, first.kind, items)
+            )
+        except Exception as error:
+            for request, count in shares.items():
+                if len(shares) > 1 and not request.answer.done():  # to find the one at fault
+                    await self._run({request: count})
+                elif not request.answer.done():
+                    request.answer.set_exception(error)
+            return
+        for request, count in shares.items():
+            request.results += [next(results) for _ in range(count)]
+            if len(request.results) == len(request.items) and not request.answer.done():
+                request.answer.set_result(request.results)

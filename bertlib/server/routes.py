@@ -1,0 +1,134 @@
+"""The routes that use the model: those of text-embeddings-inference and OpenAI, and our own."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import pydantic_core
+from fastapi import APIRouter, Request, Response
+
+from bertlib.evaluation import confidence
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
+from bertlib.inference.serving import Result
+from bertlib.server import bodies
+from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, Refusal
+from bertlib.server.service import SEARCH, Answered, Item, Service
+
+router = APIRouter()
+
+_FUNCTIONS = {"softmax": CLASSIFICATION, "sigmoid": MULTI_LABEL}
+
+
+def _json(value: Any) -> Response:
+    """Many times as fast, for vectors, as FastAPI's own way."""
+    return Response(pydantic_core.to_json(value), media_type="application/json")
+
+
+def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+async def _ask(
+    request: Request, task: str, items: Any, body: bodies.Body, **options: Any
+) -> Answered:
+    items = [items] if isinstance(items, str) else items
+    return await _service(request).ask(request, task, items, body.truncate, **options)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: bodies.Embeddings, request: Request) -> Response:
+    """Vectors of length 1, as OpenAI gives them."""
+    options = {"normalize": True, "prompt_name": None, "dimensions": body.dimensions}
+    results, tokens = await _ask(request, "embed", body.input, body, **options)
+    vectors = [result["embedding"] for result in results]
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(np.array(own, "<f4").tobytes()).decode() for own in vectors]
+    data = [{"object": "embedding", "index": n, "embedding": own} for n, own in enumerate(vectors)]
+    usage, name = (
+        {"prompt_tokens": tokens, "total_tokens": tokens},
+        _service(request).predictor.name,
+    )
+    return _json({"object": "list", "data": data, "model": name, "usage": usage})
+
+
+@router.post("/embed")
+async def embed(body: bodies.Embed, request: Request) -> Response:
+    """A vector for each text."""
+    options = {name: getattr(body, name) for name in ("normalize", "prompt_name", "dimensions")}
+    results, _ = await _ask(request, "embed", body.inputs, body, **options)
+    return _json([result["embedding"] for result in results])
+
+
+@router.post("/predict")
+async def predict(body: bodies.Predict, request: Request) -> Response:
+    """The labels of a text or a pair, best first; for a batch, a list of those."""
+    is_batch = isinstance(body.inputs[0], list)
+    groups: Any = body.inputs if is_batch else [body.inputs]
+    items: list[Item] = [g if isinstance(g, str) else tuple(g) if g[1:] else g[0] for g in groups]
+    results, _ = await _ask(request, "classify", items, body, logits=True)
+    asked = body.parameters or bodies.Parameters()
+    function = "none" if body.raw_scores else asked.function_to_apply
+    rankings = [_ranking(result, function)[: asked.top_k] for result in results]
+    # huggingface_hub sends parameters, and takes the first of a list of answers.
+    return _json(rankings if is_batch or body.parameters else rankings[0])
+
+
+def _ranking(result: Result, function: str | None) -> list[Result]:
+    scores = result.get("probabilities") or {"score": result["score"]}
+    values = result["logits"] if function else scores.values()
+    if function in _FUNCTIONS:
+        values = confidence.scores(_FUNCTIONS[function], np.array([values]))[0].tolist()
+    entries = ({"label": label, "score": own} for label, own in zip(scores, values, strict=True))
+    return sorted(entries, key=lambda entry: -entry["score"])
+
+
+@router.post("/rerank")
+async def rerank(body: bodies.Rerank, request: Request) -> Response:
+    """How well each text suits the query, best first."""
+    if not can_rerank(_service(request)):
+        raise Refusal(LACKS_TASK, "Reranking needs a classifier with one score, or two classes.")
+    pairs = [(body.query, text) for text in body.texts]
+    results, _ = await _ask(request, "classify", pairs, body, logits=True)
+    logits = np.array([result["logits"] for result in results])
+    odds = logits[:, -1] - logits[:, :-1].sum(axis=1)  # the second class means relevant
+    scores = (odds if body.raw_scores else confidence.scores(MULTI_LABEL, odds)).tolist()
+    entries = (
+        {"index": at, "score": scores[at]} | ({"text": body.texts[at]} if body.return_text else {})
+        for at in np.argsort(-odds, kind="stable").tolist()
+    )
+    return _json(list(entries))
+
+
+def can_rerank(service: Service) -> bool:
+    sample = service.samples.get("classify", {})
+    return "score" in sample or ("label" in sample and len(sample["probabilities"]) == 2)
+
+
+@router.post("/tag")
+async def tag(body: bodies.Tag, request: Request) -> Response:
+    """The entities in each text."""
+    return _json((await _ask(request, "tag", body.inputs, body)).results)
+
+
+@router.post("/fill_mask")
+async def fill_mask(body: bodies.FillMask, request: Request) -> Response:
+    """The candidates for each mask in each text."""
+    return _json((await _ask(request, "fill_mask", body.inputs, body, top_k=body.top_k)).results)
+
+
+@router.post("/answer")
+async def answer(body: bodies.Answer, request: Request) -> Response:
+    """The answer to each question, in its own context or in one for all."""
+    questions = [body.questions] if isinstance(body.questions, str) else body.questions
+    contexts = [body.contexts] * len(questions) if isinstance(body.contexts, str) else body.contexts
+    if len(contexts) != len(questions):
+        raise Refusal(BAD_INPUT, "Give a context for each question, or one string for all.")
+    options = body.model_dump(include={"max_answer_length", "null_score_diff_threshold"})
+    pairs = list(zip(questions, contexts, strict=True))
+    return _json((await _ask(request, "answer", pairs, body, **options)).results)
+
+
+@router.post("/search")
+async def search(body: bodies.Search, request: Request) -> Response:
+    """The best documents for each query."""
+    return _json((await _ask(request, SEARCH, body.queries, body, top_k=body.top_k)).results)

@@ -1,0 +1,277 @@
+"""The server on loopback, with the clients that people use."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import huggingface_hub
+import numpy as np
+import openai
+import pytest
+import requests
+import uvicorn
+from helpers import MICRO, command, refusal
+from released_runs import V1
+from scipy import special
+
+import run_server
+from run_inference import Predictor
+from run_search import SearchIndex
+
+TEXTS = ["the door", "a storm near the old harbour", "map"]
+LONG = "door " * 100
+
+
+@contextlib.contextmanager
+def serving(**settings):
+    config = uvicorn.Config(
+        run_server.create_app(**settings), lifespan="off", log_level="error", loop="asyncio"
+    )
+    server = uvicorn.Server(config)
+    with run_server._reserve("127.0.0.1", 0) as listener:
+        listener.listen()
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Predictor(MICRO)
+
+
+@pytest.fixture(scope="module")
+def index(model, tmp_path_factory):
+    SearchIndex(folder := tmp_path_factory.mktemp("index"), model, TEXTS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def url(index):
+    with serving(index_dir=index, payload_limit=100_000, max_client_batch_size=8) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    with serving(init_checkpoint=V1 / "mrpc") as url:
+        yield url
+
+
+def post(url, **body):
+    response = requests.post(url, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def vectors(model, texts=TEXTS, **options):
+    return [result["embedding"] for result in model.embed(texts, **{"normalize": True} | options)]
+
+
+def until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    pytest.fail("It did not come about.")
+
+
+def test_the_openai_client(url, model):
+    create = openai.OpenAI(base_url=f"{url}/v1", api_key="none").embeddings.create
+    for options in {}, {"encoding_format": "float"}, {"dimensions": 5}:
+        answer = create(input=TEXTS, model="any", **options)
+        expected = vectors(model, dimensions=options.get("dimensions"))
+        np.testing.assert_allclose([each.embedding for each in answer.data], expected, atol=1e-6)
+    assert answer.usage.prompt_tokens == sum(len(model.tokenizer.tokenize(t)) + 2 for t in TEXTS)
+    with pytest.raises(openai.APIStatusError, match="102 tokens") as refused:
+        create(input=LONG, model="any")
+    assert (refused.value.status_code, refused.value.type) == (413, "invalid_request_error")
+
+
+def test_the_hugging_face_client(url, model, classifier):
+    client = huggingface_hub.InferenceClient(f"{url}/embed", token="none")
+    actual = client.feature_extraction(LONG, normalize=False, truncate=True)
+    np.testing.assert_allclose(actual, vectors(model, LONG, normalize=False), atol=1e-6)
+    expected = post(f"{classifier}/predict", inputs="the door")
+    for address in classifier, f"{classifier}/predict":
+        labels = huggingface_hub.InferenceClient(address, token="none").text_classification(
+            "the door"
+        )
+        assert [{"label": each.label, "score": each.score} for each in labels] == expected
+
+
+def test_predict_and_rerank(classifier):
+    pairs = [("door", text) for text in TEXTS]
+    results = Predictor(V1 / "mrpc").classify(pairs, logits=True)
+    batch = post(f"{classifier}/predict", inputs=[["map"], *pairs])
+    for ranking, result in zip(batch[1:], results, strict=True):
+        assert ranking[0]["label"] == result["label"]
+        assert {e["label"]: e["score"] for e in ranking} == pytest.approx(result["probabilities"])
+    raw = post(f"{classifier}/predict", inputs=pairs[0], raw_scores=True)
+    assert [e["score"] for e in raw] == pytest.approx(sorted(results[0]["logits"])[::-1], abs=1e-6)
+    scores = special.softmax([result["logits"] for result in results], axis=1)[:, 1]
+    assert post(f"{classifier}/rerank", query="door", texts=TEXTS, return_text=True) == [
+        {"index": n, "score": pytest.approx(scores[n]), "text": TEXTS[n]}
+        for n in np.argsort(-scores)
+    ]
+
+
+def test_our_own_routes_answer_as_in_python(url, model, index):
+    assert post(f"{url}/fill_mask", inputs="a [MASK]", top_k=2) == model.fill_mask("a [MASK]", 2)
+    assert post(f"{url}/search", queries="map") == SearchIndex(index, model).search("map")
+    with serving(init_checkpoint=V1 / "tagger") as tagger:
+        assert post(f"{tagger}/tag", inputs=LONG) == Predictor(V1 / "tagger").tag(LONG)
+        assert post(tagger, inputs="a") == post(f"{tagger}/embed", inputs="a")
+        assert (
+            requests.post(f"{tagger}/rerank", json={"query": "a", "texts": ["b"]}).status_code
+            == 424
+        )
+    with serving(init_checkpoint=V1 / "squad") as reader:
+        expected = Predictor(V1 / "squad").answer("Who?", LONG)
+        assert post(f"{reader}/answer", questions="Who?", contexts=LONG) == expected
+
+
+def test_concurrent_answers_are_each_ones_own(url, model):
+    texts = [f"{n} " + "door " * (n % 7) for n in range(48)]
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        actual = list(pool.map(lambda text: post(f"{url}/embed", inputs=text)[0], texts))
+    np.testing.assert_allclose(actual, vectors(model, texts), atol=1e-5)
+    assert 'bert_requests_total{route="/embed",status="200"}' in requests.get(f"{url}/metrics").text
+    assert requests.get(f"{url}/info").json()["max_tokens"]["embed"] == 64
+
+
+@pytest.mark.parametrize(
+    "route, body, status, message",
+    [
+        ("embed", {"inputs": ["a", LONG]}, 413, "Text 1 has 102 tokens, and the model reads 64"),
+        ("search", {"queries": LONG}, 413, "102 tokens"),
+        ("embed", {"inputs": ["a"] * 9}, 413, "at most 8"),
+        ("embed", {"inputs": "a" * 50_001, "truncate": True}, 413, "50,000 characters"),
+        ("embed", {"inputs": ["a", 1]}, 422, "inputs[1]: Input should be a valid string"),
+        ("embed", {"inputs": []}, 422, "at least 1 item"),
+        ("embed", {"inputs": "\ud800"}, 422, "inputs"),
+        ("embed", {"inputs": "a", "prompt_name": "x"}, 422, "'x'"),
+        ("embed", {"inputs": "a", "dimensions": 99}, 422, "have 24"),
+        ("embed", b'{"inputs": ', 422, "JSON object"),
+        ("embed", b"[" * 90_000, 422, "body"),
+        ("predict", {"inputs": TEXTS}, 422, "[[a], [b], [c]]"),
+        ("tag", {"inputs": "a"}, 424, "cannot tag"),
+    ],
+    ids=lambda value: str(value)[:20].encode(errors="replace").decode(),
+)
+def test_refusals(url, route, body, status, message):
+    data = body if isinstance(body, bytes) else json.dumps(body)
+    response = requests.post(f"{url}/{route}", data, headers={"Content-Type": "application/json"})
+    assert (response.status_code, set(response.json())) == (status, {"error", "error_type"})
+    assert message in response.json()["error"]
+
+
+def begun(url, start, **headers):
+    """A connection that has sent the start of a request."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)
+    connection.putrequest("POST", "/embed")
+    for name, value in {"content_type": "application/json", **headers}.items():
+        connection.putheader(name.replace("_", "-"), value)
+    connection.endheaders(start)
+    return contextlib.closing(connection)
+
+
+def test_a_large_body_is_refused_before_its_end(url):
+    with begun(url, b"{", content_length=10**9) as connection:
+        assert connection.getresponse().status == 413
+    with begun(url, b"fffff\r\n" + b" " * 100_001, transfer_encoding="chunked") as connection:
+        assert connection.getresponse().status == 413
+
+
+def test_a_full_queue_refuses_and_a_client_that_left_is_dropped(monkeypatch):
+    with serving(init_checkpoint=MICRO, max_concurrent_requests=2, auto_truncate=True) as url:
+        seen, gate, embed = [], threading.Event(), Predictor.embed
+
+        def slow(self, texts, **options):
+            seen.extend(texts)
+            gate.wait(30)
+            return embed(self, texts, **options)
+
+        def accepted(count):
+            return lambda: f"bert_accepted_requests {count}" in requests.get(f"{url}/metrics").text
+
+        monkeypatch.setattr(Predictor, "embed", slow)
+        with begun(url, b'{"inputs": "a"}', content_length=15) as first:
+            until(lambda: seen)
+            with begun(url, b'{"inputs": "b"}', content_length=15):
+                until(accepted(2))
+                assert requests.post(f"{url}/embed", json={"inputs": "c"}).status_code == 429
+                assert requests.get(f"{url}/health").ok
+            until(accepted(1))
+            gate.set()
+            assert first.getresponse().status == 200
+        post(f"{url}/embed", inputs=LONG)
+        assert seen == ["a", LONG]
+
+
+def test_the_command_with_a_key_finishes_its_work_on_sigterm():
+    key, flags = {"Authorization": "Bearer secret"}, {"init_checkpoint": V1 / "onnx", "port": 0}
+    environment = os.environ | {"BERT_API_KEY": "secret"}
+    with subprocess.Popen(
+        command("run_server", **flags), stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        try:
+            url = next(line for line in process.stderr if "Serving on" in line).split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            paths = "", "health", "info", "metrics", "openapi.json"
+            assert [requests.get(f"{url}/{p}").status_code for p in paths] == [200] * 2 + [401] * 3
+            wrong = {"Authorization": "Bearer secré"}
+            assert requests.post(url, json={"inputs": "a"}, headers=wrong).status_code == 401
+            body = b'{"inputs": "a private text"}'
+            with begun(url, body[:5], content_length=len(body), **key) as connection:
+                until(
+                    lambda: (
+                        "accepted_requests 1" in requests.get(f"{url}/metrics", headers=key).text
+                    )
+                )
+                process.send_signal(signal.SIGTERM)
+                time.sleep(0.3)
+                connection.send(body[5:])
+                assert connection.getresponse().status == 424  # it is a classifier's export
+            assert process.wait(30) == 0 and "private" not in process.stderr.read()
+        finally:
+            process.kill()
+
+
+def test_an_address_that_is_taken_or_open(url, capsys):
+    flags = {"init_checkpoint": MICRO, "port": url.rpartition(":")[2]}
+    assert "Choose another --host or --port" in refusal(capsys, run_server, **flags)
+    for address in "127.0.0.1", "::1", "0.0.0.0":
+        run_server._warn_if_open(address)
+    assert capsys.readouterr().err.count("BERT_API_KEY") == 1
+
+
+def test_schemathesis_finds_no_server_error(url, tmp_path):
+    options = "--checks=not_a_server_error --max-examples=15 --seed=1 --phases=coverage,fuzzing"
+    program = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
+    result = subprocess.run(
+        [*program, *options.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0 and "Tested: 12" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_page(url, page):
+    addresses = []
+    page.on("request", lambda request: addresses.append(request.url))
+    page.goto(url)
+    page.select_option("#route", "/search")
+    page.get_by_label("Query").fill("<img src=x onerror=alert(1)> door")
+    page.get_by_role("button").click()
+    page.wait_for_selector("#status:has-text('200')")
+    assert {hit["text"] for hit in json.loads(page.inner_text("#answer"))[0]} == set(TEXTS)
+    assert addresses == [f"{url}/", f"{url}/search"]
