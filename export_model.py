@@ -196,8 +196,9 @@ def _run(settings: Settings) -> None:
     data_files = [prefix + weights.DATA_SUFFIX for prefix in stored]
     output.require_apart([*stored, *data_files, *choice.model_files()])
     source = _load(choice, settings.head, settings.max_seq_length)
-    if (way := source.metadata.long_texts) and settings.format in ("saved_model", "huggingface"):
-        console.warn(f"Only this project follows --long_texts={way}. Other programs will truncate.")
+    for name in ("long_texts", "crf") if settings.format != "checkpoint" else ():
+        if getattr(source.metadata, name):
+            console.warn(f"--{name} is no part of the graph. Outside this project, it is ignored.")
     writers: dict[str, Callable[[Source, str], str]] = {
         "saved_model": saved_model.export,
         "huggingface": _write_huggingface,

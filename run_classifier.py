@@ -339,7 +339,7 @@ def _run(settings: Settings) -> dict[str, float]:
         source = sources.choose_source(settings, choice)
         folder.claim(source.name)
         if settings.calibrate:
-            calibrating.check(source.problem_type, settings.do_train or choice.is_continued)
+            calibrating.check(settings, source.problem_type, choice)
         folder.metadata.own_data = source.record()
         tokenizer, teacher = folder.tokenizer(tokenization.FullTokenizer), None
         if settings.teacher and (settings.do_train or choice.is_continued):

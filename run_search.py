@@ -103,13 +103,13 @@ class SearchIndex:
         if self._reranker:
             self._reranker.require("classify")
             self._rerank("", [""])  # refuses an unfit one before the long work
-        self._cut_count = 0
+        self.cut_count = 0  # documents and queries
         if rows is not None:
             manifest = manifest or self._new_manifest()
             store.build(folder, manifest, rows, functools.partial(self._embed, role="document"))
-            if self._cut_count:
+            if self.cut_count:
                 console.warn(
-                    f"{self._cut_count:,} documents are longer than the model reads, and only "
+                    f"{self.cut_count:,} documents are longer than the model reads, and only "
                     "their beginnings have a vector. Split them, or search with --hybrid."
                 )
         self._store = store.Store(folder, (manifest or {})["width"])
@@ -149,7 +149,7 @@ class SearchIndex:
         prompt = getattr(own, f"{role}_prompt")
         name = role if prompt is None else None
         results = self.predictor.embed(texts, own.pooling, True, name, prompt, own.dimensions)
-        self._cut_count += sum(result["truncated"] for result in results)
+        self.cut_count += sum(result["truncated"] for result in results)
         return nearest.normalized(np.array([result["embedding"] for result in results], np.float32))
 
     def search(self, queries: text_input.Texts, top_k: int = 10) -> list[list[Result]]:

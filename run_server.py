@@ -107,6 +107,7 @@ def _run(settings: Settings) -> None:
         _warn_if_open(host)
         config = uvicorn.Config(
             _app(settings),
+            http="h11",  # which, unlike httptools, limits the size of headers
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input. The message gives the file, place, cause and remedy; scripts show it alone."""
 
 
+class ModelFailure(UserError):
+    """The fault lies with the model or the machine, and not with the texts."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended training, after its step was saved."""
 

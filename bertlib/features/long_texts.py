@@ -5,11 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.features.sequences import Sequences
 from bertlib.tokenizer.interface import Tokenizer, adapt, fit_pair
 
 WAYS = TRUNCATE, HEAD_TAIL, WINDOWS = "truncate", "head_tail", "windows"
 MAX_WINDOWS = 32
+# A text's logit lies between its windows' mean and their largest. The largest lets one window
+# decide, however many there are. The mean lets rival classes be weighed over the whole text.
+SHARE_OF_LARGEST = {MULTI_LABEL: 1.0, CLASSIFICATION: 0.5, REGRESSION: 0.0}
 
 Ids = Sequence[int]
 
@@ -64,14 +68,11 @@ class EncodedTexts:
             for name, values in rows.items()
         }
 
-    def pooled(self, logits: np.ndarray, is_score: bool) -> np.ndarray:
-        """From [rows, C] to [texts, C]: halfway between the windows' mean and their largest.
-
-        The largest lets one window decide, however many there are. The mean lets all of them
-        learn. A score has the mean alone.
-        """
+    def pooled(self, logits: np.ndarray, problem_type: str) -> np.ndarray:
+        """From [rows, C] to [texts, C]."""
         mean = np.add.reduceat(logits, self.firsts) / self.counts[:, None].astype(np.float32)
-        return mean if is_score else (mean + np.maximum.reduceat(logits, self.firsts)) / 2
+        largest = np.maximum.reduceat(logits, self.firsts)
+        return mean + SHARE_OF_LARGEST[problem_type] * (largest - mean)
 
 
 def _head_and_tail(ids: Ids, count: int) -> Ids:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bertlib.errors import UserError
+from bertlib.errors import ModelFailure
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,7 +37,7 @@ class Rows(Protocol):
 
 def require_finite(outputs: Arrays) -> Arrays:
     if not all(np.isfinite(values).all() for values in outputs.values()):
-        raise UserError(
+        raise ModelFailure(
             "The model's outputs are not finite. Its weights may come from a run that "
             "diverged, or overflow 16 bits. Use another checkpoint, or float32."
         )

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from bertlib.errors import UserError
+from bertlib.errors import ModelFailure
 from bertlib.features import sequences
 from bertlib.frameworks import tf
 from bertlib.inference.batching import require_finite
@@ -77,7 +77,9 @@ class Forward:
         try:
             outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            raise UserError("Out of memory. Lower the batch size or --max_seq_length.") from error
+            raise ModelFailure(
+                "Out of memory. Lower the batch size or --max_seq_length."
+            ) from error
         return require_finite(outputs)
 
     def _own_part(self, batch: Mapping[str, np.ndarray]) -> Arrays:

@@ -33,7 +33,8 @@ def create(predictor: Any, index: Any, limits: Limits, key: str, facts: dict[str
     served = [_ROUTES.get(task, f"/{task}") for task in service.max_tokens]
     served += ["/rerank"] * routes.can_rerank(service) + ["/v1/embeddings"] * ("/embed" in served)
     own_route = routes.predict if predictor.task == "classify" else routes.embed
-    app.post("/", responses=errors)(own_route)  # for a client that is given the address alone
+    # For a client that is given the address alone.
+    app.post("/", responses=errors, dependencies=routes.router.dependencies)(own_route)
     options = "".join(f"<option>{route}</option>" for route in served)
     html = page.filled(pathlib.Path(__file__).with_name("page"), options=options)
     facts = facts | {"model_id": predictor.name, "routes": served, "max_tokens": service.max_tokens}
@@ -80,11 +81,19 @@ async def _refuse(request: Request, error: Any) -> Response:
 
 def _fault(error: RequestValidationError) -> str:
     """Of the forms that a key may have, the one that the value comes closest to."""
-    fault = max(error.errors(), key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
+
+    def closeness(fault: Any) -> tuple:
+        return [at for at in fault["loc"] if isinstance(at, int)], not fault["type"].endswith(
+            "_type"
+        )
+
+    fault = max(error.errors(), key=closeness)
     if fault["type"] == "json_invalid" or len(fault["loc"]) == 1:
         return "The body must be a JSON object, sent with 'Content-Type: application/json'."
     if any(own["type"] == "too_long" for own in error.errors()):
         return "inputs: a pair has at most two texts. Write a batch as [[a], [b], [c]]."
     _, key, *inner = fault["loc"]
     place = key + "".join(f"[{part}]" for part in inner if isinstance(part, int))
+    if key == "input" and isinstance(fault["input"], int | list) and fault["input"]:
+        return "input: send texts, not ids. In LangChain, set check_embedding_ctx_length=False."
     return f"{place}: {fault['msg']}."

@@ -1,20 +1,19 @@
 """The routes that use the model: those of text-embeddings-inference and OpenAI, and our own."""
 
 import base64
+import contextlib
 from typing import Any
 
 import numpy as np
 import pydantic_core
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from bertlib.evaluation import confidence
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
 from bertlib.inference.serving import Result
 from bertlib.server import bodies
-from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, Refusal
+from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, TOO_MUCH, Refusal
 from bertlib.server.service import SEARCH, Answered, Item, Service
-
-router = APIRouter()
 
 _FUNCTIONS = {"softmax": CLASSIFICATION, "sigmoid": MULTI_LABEL}
 
@@ -26,6 +25,18 @@ def _json(value: Any) -> Response:
 
 def _service(request: Request) -> Service:
     return request.app.state.service
+
+
+async def require_few_texts(request: Request) -> None:
+    """It comes before the check of each text, which would hold up all other requests."""
+    most = _service(request).limits.max_client_batch_size
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):  # that check names those
+        for values in (await request.json()).values():
+            if isinstance(values, list) and len(values) > most:
+                raise Refusal(TOO_MUCH, f"There are {len(values):,} texts. Send at most {most:,}.")
+
+
+router = APIRouter(dependencies=[Depends(require_few_texts)])
 
 
 async def _ask(
@@ -131,4 +142,5 @@ async def answer(body: bodies.Answer, request: Request) -> Response:
 @router.post("/search")
 async def search(body: bodies.Search, request: Request) -> Response:
     """The best documents for each query."""
-    return _json((await _ask(request, SEARCH, body.queries, body, top_k=body.top_k)).results)
+    results, _ = await _ask(request, SEARCH, body.queries, body, top_k=body.top_k)
+    return _json([result["results"] for result in results])

@@ -1,6 +1,8 @@
 """A model behind a queue: checks a request's texts, and waits for their results."""
 
 import asyncio
+import functools
+import itertools
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 from starlette.requests import ClientDisconnect, Request
 
 from bertlib import console
-from bertlib.errors import UserError
+from bertlib.errors import ModelFailure, UserError
 from bertlib.inference.request_queue import RequestQueue
 from bertlib.server.metrics import Metrics
 from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, TOO_MUCH, Refusal
@@ -18,8 +20,11 @@ SEARCH = "search"
 
 _SERVED = ("embed", "classify", "tag", "answer", "fill_mask")
 _CHARACTERS_IN_LOOP = 4000  # more are tokenized in a thread, so that other requests go on
+_CHARACTERS_AS_A_TOKEN = 64  # tokenizing so many takes about as long as computing one
+_MOST_MASKS = 32
 
 Item = str | tuple[str, str]
+Group = tuple[str, ...]
 
 
 class Answered(NamedTuple):
@@ -54,10 +59,14 @@ class Service:
                 self.max_tokens[task] = predictor.max_tokens("embed" if task == SEARCH else task)
 
     def _compute(self, kind: tuple[str, Any], items: list[Item]) -> Sequence[Any]:
-        task, options = kind
-        return getattr(self._index if task == SEARCH else self.predictor, task)(
-            items, **dict(options)
-        )
+        task, options = kind[0], dict(kind[1])
+        if task != SEARCH:
+            return getattr(self.predictor, task)(items, **options)
+        before = self._index.cut_count
+        found = self._index.search(items, **options)
+        if self._index.cut_count > before and len(items) > 1:  # to tell which
+            return [self._compute(kind, [item])[0] for item in items]
+        return [{"results": own, "truncated": self._index.cut_count > before} for own in found]
 
     def require(self, task: str) -> None:
         if task not in self.max_tokens:
@@ -75,57 +84,73 @@ class Service:
     ) -> Answered:
         self.require(task)
         may_cut = self.limits.auto_truncate if truncate is None else truncate
-        tokens, most = await self._tokens(items), self.max_tokens[task]
-        for number, count in enumerate(tokens):
-            if most and count > most and not may_cut:
-                raise _too_long(number, f"has {count:,} tokens, and the model reads {most:,}")
-        tokens = [min(count, most or count) for count in tokens]
-        answer = self._queue.submit((task, tuple(options.items())), items, tokens)
+        work = asyncio.ensure_future(self._answer(task, items, may_cut, tuple(options.items())))
         leaving = asyncio.ensure_future(request.receive())  # after the body, only that can come
-        leaving.add_done_callback(lambda _: answer.cancel())
+        leaving.add_done_callback(lambda _: work.cancel())
         try:
-            results = await answer
+            return await work
         except asyncio.CancelledError:
             if leaving.done():
                 raise ClientDisconnect from None
             raise
+        finally:
+            leaving.cancel()
+
+    async def _answer(
+        self, task: str, items: Sequence[Item], may_cut: bool, options: tuple
+    ) -> Answered:
+        groups = [(item,) if isinstance(item, str) else item for item in items]
+        tokens = await self._tokens(groups, self.max_tokens[task], may_cut)
+        costs = self._costs(task, groups, tokens)
+        try:
+            results = await self._queue.submit((task, options), items, costs)
+        except ModelFailure as error:
+            console.warn(str(error))
+            raise Refusal(LACKS_TASK, str(error)) from None
         except UserError as error:
             raise Refusal(BAD_INPUT, str(error)) from None
         except Exception as error:  # whose message may quote a text
             place = "".join(traceback.format_tb(error.__traceback__))
             console.warn(f"{task} failed with {type(error).__name__}:\n{place}")
             raise Refusal(500, "The model failed. See the server's log.") from None
-        finally:
-            leaving.cancel()
-        for number, result in enumerate(results if task != SEARCH else ()):
+        for number, result in enumerate(results):
             if result.get("truncated") and not may_cut:  # by its prompt, or as a question
                 raise _too_long(number, "is too long for the model")
         return Answered(results, sum(tokens))
 
-    async def _tokens(self, items: Sequence[Item]) -> list[int]:
-        """Each item's, with the special ones."""
-        limits, tokenizer = self.limits, self.predictor.tokenizer
-        if len(items) > limits.max_client_batch_size:
-            raise Refusal(
-                TOO_MUCH,
-                f"There are {len(items):,} texts. Send at most {limits.max_client_batch_size:,}.",
-            )
-        groups = [(item,) if isinstance(item, str) else item for item in items]
+    async def _tokens(self, groups: list[Group], most: int | None, may_cut: bool) -> list[int]:
+        """How many the model will read of each item, with the special ones."""
+        limits, tokenizer, counts = self.limits, self.predictor.tokenizer, []
         for number, texts in enumerate(groups):
-            if max(map(len, texts)) > (most := limits.max_text_characters):
-                raise Refusal(
-                    TOO_MUCH, f"Text {number} has more than {most:,} characters. Split it."
-                )
-        distinct = list({text for texts in groups for text in texts})
+            if max(map(len, texts)) > limits.max_text_characters:
+                raise _too_much(number, f"{limits.max_text_characters:,} characters")
+        is_small = sum(map(len, itertools.chain(*groups))) <= _CHARACTERS_IN_LOOP
+        for number, texts in enumerate(groups):
+            encode = functools.partial(tokenizer.encode_batch, texts)
+            ids = encode() if is_small else await asyncio.to_thread(encode)
+            count = sum(map(len, ids)) + tokenizer.special_count(len(texts) > 1)
+            if not most and count > limits.max_text_tokens:
+                raise _too_much(number, f"{limits.max_text_tokens:,} tokens")
+            if most and count > most and not may_cut:
+                raise _too_long(number, f"has {count:,} tokens, and the model reads {most:,}")
+            counts.append(min(count, most or count))
+        return counts
 
-        def count() -> list[int]:
-            sizes = dict(zip(distinct, map(len, tokenizer.encode_batch(distinct)), strict=True))
-            return [
-                sum(sizes[t] for t in own) + tokenizer.special_count(len(own) > 1) for own in groups
-            ]
+    def _costs(self, task: str, groups: list[Group], tokens: list[int]) -> list[int]:
+        """Each item's work, counted in tokens."""
+        if task == SEARCH and getattr(self.limits, "reranker", None):
+            return [self.limits.max_batch_tokens] * len(groups)
+        costs = []
+        for number, (texts, count) in enumerate(zip(groups, tokens, strict=True)):
+            masks = texts[0].count(self.predictor.tokenizer.special.mask) * (task == "fill_mask")
+            if masks > _MOST_MASKS:  # each may need a window of its own
+                raise _too_much(number, f"{_MOST_MASKS} masks")
+            costs.append(count * max(masks, 1) + sum(map(len, texts)) // _CHARACTERS_AS_A_TOKEN)
+        return costs
 
-        is_small = sum(map(len, distinct)) <= _CHARACTERS_IN_LOOP
-        return count() if is_small else await asyncio.to_thread(count)
+
+def _too_much(number: int, limit: str) -> Refusal:
+    return Refusal(TOO_MUCH, f"Text {number} has more than {limit}. Split it.")
 
 
 def _too_long(number: int, finding: str) -> Refusal:

@@ -38,7 +38,7 @@ def as_start(settings: Any, folder: OutputFolder) -> Any:
             found.read(lower_part),
             config | {"num_hidden_layers": count},
             found.stored_tokenizer(),
-            dataclasses.replace(found.metadata.without_calibration(), flags=None),
+            dataclasses.replace(found.metadata.without_calibration(), last_step=None),
             overwrite=True,
         )
 

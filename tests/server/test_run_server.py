@@ -131,6 +131,7 @@ def test_our_own_routes_answer_as_in_python(url, model, index):
     assert post(f"{url}/search", queries="map") == SearchIndex(index, model).search("map")
     with serving(init_checkpoint=V1 / "tagger") as tagger:
         assert post(f"{tagger}/tag", inputs=LONG) == Predictor(V1 / "tagger").tag(LONG)
+        assert requests.post(f"{tagger}/tag", json={"inputs": "." * 9000}).status_code == 413
         assert post(tagger, inputs="a") == post(f"{tagger}/embed", inputs="a")
         assert (
             requests.post(f"{tagger}/rerank", json={"query": "a", "texts": ["b"]}).status_code
@@ -158,6 +159,8 @@ def test_concurrent_answers_are_each_ones_own(url, model):
         ("embed", {"inputs": ["a"] * 9}, 413, "at most 8"),
         ("embed", {"inputs": "a" * 50_001, "truncate": True}, 413, "50,000 characters"),
         ("embed", {"inputs": ["a", 1]}, 422, "inputs[1]: Input should be a valid string"),
+        ("fill_mask", {"inputs": "[MASK]" * 33, "truncate": True}, 413, "more than 32 masks"),
+        ("predict", {"inputs": [["a", "b"], "c"]}, 422, "inputs[1]: Input should be a valid list"),
         ("embed", {"inputs": []}, 422, "at least 1 item"),
         ("embed", {"inputs": "\ud800"}, 422, "inputs"),
         ("embed", {"inputs": "a", "prompt_name": "x"}, 422, "'x'"),

@@ -1,6 +1,7 @@
 """--calibrate: fitting a model's calibration, and keeping it with the model."""
 
 import dataclasses
+from typing import Any
 
 from bertlib import console
 from bertlib.errors import UserError
@@ -8,18 +9,24 @@ from bertlib.evaluation.confidence import Calibration
 from bertlib.evaluation.metrics import REGRESSION
 from bertlib.storage.checkpoints import step_in
 from bertlib.storage.metadata import ModelMetadata
+from bertlib.storage.model_choice import ModelChoice
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.training.output_folder import OutputFolder
 
 
-def check(problem_type: str, is_in_output: bool) -> None:
+def check(settings: Any, problem_type: str, choice: ModelChoice) -> None:
     if problem_type == REGRESSION:
         raise UserError("--calibrate needs classes, but the labels are scores. Leave it out.")
-    if not is_in_output:
+    if settings.do_train:
+        return
+    if not choice.is_continued:
         raise UserError(
             "--calibrate stores its result with the model, but --output_dir holds none. "
             "Give the folder that the model was trained in, or add --do_train."
         )
+    for name in ("max_seq_length", "long_texts", "max_windows"):
+        if choice.metadata.trained_with(name, own := getattr(settings, name)) != own:
+            raise UserError(f"--calibrate must read texts as the model does. Leave out --{name}.")
 
 
 def stored(metadata: ModelMetadata, step: int) -> Calibration:
@@ -30,11 +37,17 @@ def stored(metadata: ModelMetadata, step: int) -> Calibration:
 
 
 def of_run(folder: OutputFolder, step: int) -> Calibration:
-    """That of the model which the run loaded, unless it has been trained since."""
-    source = folder.choice.source
-    if source is None or folder.metadata.flags:
-        return Calibration()
-    return stored(source.metadata, step if folder.choice.is_continued else source.read(step_in))
+    """That of the weights that the run has ended with."""
+    choice, was_trained = folder.choice, bool(folder.metadata.flags)
+    if not choice.is_continued:
+        source = None if was_trained else choice.source
+        return stored(source.metadata, source.read(step_in)) if source else Calibration()
+    calibration = stored(folder.earlier, step)
+    if was_trained and calibration.temperature:  # an earlier checkpoint is still the best
+        _store(calibration, folder, step)
+    elif was_trained and folder.earlier.temperature:
+        console.warn("The earlier calibration does not fit the new weights, and is dropped.")
+    return calibration
 
 
 def fit_and_store(dev: Outcome, folder: OutputFolder, step: int) -> Calibration:
@@ -46,7 +59,15 @@ def fit_and_store(dev: Outcome, folder: OutputFolder, step: int) -> Calibration:
     )
     if calibration.thresholds:
         console.say("The thresholds are fitted to the dev rows, which therefore score too well.")
+    if calibration.temperature and not 0.1 < calibration.temperature < 10:
+        console.warn(
+            "So extreme a temperature means a model that has hardly learned. Train longer."
+        )
+    _store(calibration, folder, step)
+    return calibration
+
+
+def _store(calibration: Calibration, folder: OutputFolder, step: int) -> None:
     if folder.is_chief:
         metadata = ModelMetadata.read(folder.name) or ModelMetadata()
         dataclasses.replace(metadata, **vars(calibration), calibrated_step=step).write(folder.name)
-    return calibration

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError, listed
+from bertlib.evaluation.confidence import Calibration
 from bertlib.inference import onnx_export, served_model
 from bertlib.inference.served_model import Heads, ServedModel
 from bertlib.inference.serving import Serving
@@ -74,12 +74,18 @@ class _Classifier:
             )
         return logits[:, _columns(names, source, self.name)] if source.labels else logits
 
-    def trial(self, rows: Sequence[Row], source: Source) -> dict[str, Any]:
+    def trial(self, examples: Examples) -> list[str]:
+        """Its score, its size and its speed."""
+        rows, source = examples.rows, examples.source
         self.logits(rows[:_WARM_UP_ROWS], source)
         start = time.perf_counter()
-        logits = self.logits(rows, source)
+        outcome = Outcome.of_logits(examples, self.logits(rows, source))
         rate = len(rows) / (time.perf_counter() - start)
-        return {"logits": logits, "rate": rate, "parameters": self._parameters()}
+        if thresholds := self._classify.thresholds:
+            order = _columns(self._classify.labels, source, self.name)
+            outcome = outcome.calibrated(Calibration(None, [thresholds[at] for at in order]))
+        score = outcome.figures()[source.metrics[0]]
+        return [f"{score:.4f}", f"{self._parameters() / 1e6:.3g}", f"{rate:.1f}"]
 
     def _parameters(self) -> float:
         found = self.model.origin
@@ -114,56 +120,42 @@ class Teacher:
             precision=settings.teacher_precision or settings.precision,
         )
         engine.check_engine()
-        self._open = lambda name: _Classifier(name, engine, model_class, wordpiece)
-        self._teacher = self._open(settings.teacher)
-        self._engine = f"{engine.engine}, {engine.precision}"
+        self._classes = model_class, wordpiece
+        self._teacher = _Classifier(settings.teacher, engine, *self._classes)
 
-    def _kept(self, kind: str, rows: Sequence[Row], facts: Any, compute: Callable) -> Any:
-        digest = hashlib.sha256(repr([self._teacher.model.digest(), facts]).encode())
+    def logits(self, examples: Examples) -> np.ndarray:
+        rows, source = examples.rows, examples.source
+        digest = hashlib.sha256(repr([self._teacher.model.digest(), source.labels]).encode())
         for row in rows:
             digest.update(repr(row[:2]).encode())
 
         def write(path: str) -> None:
-            arrays = compute()
-            files.make_dirs(os.path.dirname(path))
-            with files.atomic_write(path) as file:
-                np.savez(file, **arrays)
-
-        name = f"teacher_{kind}-{digest.hexdigest()[:16]}.npz"
-        with np.load(kept_files.kept(self._folder, name, write)) as arrays:
-            return dict(arrays)
-
-    def logits(self, examples: Examples) -> np.ndarray:
-        rows, source = examples.rows, examples.source
-
-        def compute() -> dict[str, np.ndarray]:
             parts = []
             for start in range(0, len(rows), _CHUNK_ROWS):
                 parts.append(self._teacher.logits(rows[start : start + _CHUNK_ROWS], source))
                 console.say(f"The teacher has read {sum(map(len, parts)):,} of {len(rows):,} rows.")
-            return {"logits": np.concatenate(parts)}
+            with files.atomic_write(path) as file:
+                np.save(file, np.concatenate(parts))
 
-        return self._kept("train", rows, source.labels, compute)["logits"]
+        name = f"teacher_logits-{digest.hexdigest()[:16]}.npy"
+        return np.load(kept_files.kept(self._folder, name, write))
 
     def compare(self, dev: Examples | None, train: Examples | None) -> None:
         """Runs the teacher and the folder's model alike, from raw text."""
         examples = dev or (train and train.of(train.rows[:_ROWS_WITHOUT_DEV]))
         if not examples:
             return
-        rows, source = examples.rows, examples.source
-        trial = functools.partial(self._teacher.trial, rows, source)
-        trials = {"teacher": self._kept("dev", rows, (source.labels, self._engine), trial)}
-        trials["student"] = self._open(self._folder.name).trial(rows, source)
-        metric = source.metrics[0]
-        table = [["model", metric, "million_parameters", "texts_per_second"]]
-        for name, own in trials.items():
-            score = Outcome.of_logits(examples, own["logits"]).figures()[metric]
-            cells = f"{score:.4f}", f"{own['parameters'] / 1e6:.3g}", f"{own['rate']:.1f}"
-            table.append([name, *cells])
+        engine = self._teacher.model.settings  # which an export may have changed
+        student = _Classifier(self._folder.name, engine, *self._classes)
+        table = [
+            ["model", examples.source.metrics[0], "million_parameters", "texts_per_second"],
+            ["teacher", *self._teacher.trial(examples)],
+            ["student", *student.trial(examples)],
+        ]
         path = self._folder.path(COMPARISON_NAME)
         files.write_text(path, "".join("\t".join(row) + "\n" for row in table))
-        console.say(f"On {len(rows):,} {'dev' if dev else 'training'} rows ({self._engine}):")
-        console.say(console.aligned(table))
+        rows = f"{len(examples):,} {'dev' if dev else 'training'} rows"
+        console.say(f"On {rows}, {engine.engine} in {engine.precision}:\n{console.aligned(table)}")
 
 
 def with_unlabelled(settings: Any, train: Examples) -> Examples:
@@ -173,7 +165,7 @@ def with_unlabelled(settings: Any, train: Examples) -> Examples:
     count = 1 if train.rows[0].text_b is None else 2
     trained = (train.source.record() or {}).get("columns", {}).get("text_names", ())
     usual = [names for names in (trained, *column_choice.USUAL_TEXTS) if len(names) == count]
-    table = text_tables.open_table(path, settings.table_options(), (), usual)
+    table = text_tables.open_table(path, settings.table_options(settings.header), (), usual)
     columns = list(range(count))
     if table.names or table.width != count:
         names = next((names for names in usual if all(map(table.has, names))), None)

@@ -12,6 +12,7 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.evaluation import confidence
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.features.long_texts import SHARE_OF_LARGEST
 from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
 from bertlib.nn.mode import Mode
@@ -119,6 +120,5 @@ class Pupil:
         logits, exists = windows.to_rows(self.logits(rows, mode)), windows.mask[:, :, None]
         counts = tf.reduce_sum(tf.cast(exists, tf.float32), axis=1)
         mean = tf.reduce_sum(tf.where(exists, logits, 0.0), axis=1) / counts  # [B, C]
-        if self.problem_type == REGRESSION:
-            return mean
-        return (mean + tf.reduce_max(tf.where(exists, logits, -1e30), axis=1)) / 2
+        largest = tf.reduce_max(tf.where(exists, logits, -1e30), axis=1)
+        return mean + SHARE_OF_LARGEST[self.problem_type] * (largest - mean)

@@ -23,11 +23,11 @@ class Outcome:
 
     @classmethod
     def of(cls, forward: batching.Model, examples: Examples) -> Self:
-        texts, is_score = examples.texts, examples.source.problem_type == REGRESSION
+        texts, problem_type = examples.texts, examples.source.problem_type
         targets = examples.targets.repeat(texts.counts, axis=0)
         outputs = batching.outputs_in_order(forward, texts.sequences, label_ids=targets)
         if texts.has_windows:
-            return cls.of_logits(examples, texts.pooled(outputs["logits"], is_score))
+            return cls.of_logits(examples, texts.pooled(outputs["logits"], problem_type))
         return cls(examples, outputs["logits"], outputs["scores"], outputs["loss"])
 
     @classmethod

@@ -197,7 +197,9 @@ class OwnData:
     def _choose_stratified(self) -> bool:
         asked, earlier = self._settings.stratify, self._stored.get("stratify", False)
         if asked and not self._eval_fraction:
-            raise UserError("--stratify shapes a held-out part. Give --eval_fraction too.")
+            raise UserError(
+                "--stratify shapes a held-out part. Give --eval_fraction too, and no --eval_file."
+            )
         if asked and not earlier and "split_seed" in self._stored:
             console.warn("--stratify is ignored, since the model keeps the split of its training.")
         return earlier if "split_seed" in self._stored else asked

@@ -23,7 +23,7 @@ class TextClassifier:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._length, head = serving.tokenizer, serving.length(), serving.head
         self.labels, self.problem_type = head["labels"], head["problem_type"]
-        self._thresholds = head.get("thresholds")
+        self.thresholds = head.get("thresholds")
         self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
         self._forward = serving.forward(_scores, self._length)
@@ -50,7 +50,7 @@ class TextClassifier:
         encoded = EncodedTexts(pairs, self._tokenizer, self._length, **self._cutting)
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
         if encoded.has_windows:
-            logits = encoded.pooled(outputs["logits"], self.problem_type == REGRESSION)
+            logits = encoded.pooled(outputs["logits"], self.problem_type)
             scores = confidence.scores(self.problem_type, logits)
             outputs = {"logits": logits, "probabilities": scores}
         return encoded, outputs
@@ -61,7 +61,7 @@ class TextClassifier:
         labels = self.labels or [str(index) for index in range(len(scores))]
         verdict: Result = {"label": labels[int(scores.argmax())]}
         if self.problem_type == MULTI_LABEL:
-            applies = confidence.decisions(MULTI_LABEL, scores, self._thresholds)
+            applies = confidence.decisions(MULTI_LABEL, scores, self.thresholds)
             verdict = {"labels": list(itertools.compress(labels, applies))}
         verdict["probabilities"] = dict(zip(labels, scores.tolist(), strict=True))
         if top_k:

@@ -120,7 +120,9 @@ def write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
         columns["actual"] = in_words(examples.targets)
         columns |= {"correct": outcome.is_right.astype(int)} if outcome.labels else {}
         columns |= {"loss": outcome.losses, "text": (row.text_a for row in rows)}
-        columns |= {"text_b": (row.text_b or "" for row in rows)} if rows[0].text_b else {}
+        columns |= (
+            {"text_b": (row.text_b or "" for row in rows)} if rows[0].text_b is not None else {}
+        )
     shown = () if is_scored else outcome.labels
     own = {"row", *columns, *shown}
     kept = [f"input_{name}" if name in own else name for name in rows[0].kept or ()]

@@ -23,7 +23,9 @@ class ClassifierSettings(SourceSettings, LabelSettings):
     max_windows: int = setting(
         32, "The most windows of a text. Follows the model.", most=1024, follows_model=True
     )
-    calibrate: bool = setting(False, "Fit a temperature, and any thresholds, on the dev rows.")
+    calibrate: bool = setting(
+        False, "With another action, fit a temperature and any thresholds on the dev rows."
+    )
     few_shot: bool = setting(
         False,
         "For a few rows a class: train contrastively, then fit a linear head.",

@@ -94,7 +94,7 @@ class TextEmbedder:
         matrix = batching.outputs_in_order(self._forwards[key], rows)["vectors"]
         if (dimensions or 0) > (width := matrix.shape[1]):
             raise UserError(f"dimensions is {dimensions}, but the model's vectors have {width}.")
-        matrix = matrix[:, :dimensions]
+        matrix = matrix[:, : dimensions or (settings.dimensions if normalize else None)]
         if settings.normalize if normalize is None else normalize:
             matrix = normalized(matrix)
         matrix = matrix[:, : dimensions or settings.dimensions]
