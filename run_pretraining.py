@@ -39,9 +39,15 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage import checkpoints
 from bertlib.storage.families.family import TRANSFORM
-from bertlib.storage.model_choice import ModelChoice
 from bertlib.storage.weights import Weights
-from bertlib.tasks.pretraining import electra, recipes, record_rows, repeats
+from bertlib.tasks.pretraining import (
+    electra,
+    neighbour_bias,
+    objectives,
+    recipes,
+    record_rows,
+    repeats,
+)
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import devices, kept_files, record_order
@@ -115,14 +121,14 @@ class BertPretrainer(TaskModel):
         super().__init__(**kwargs)
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
-        if objective == "mlm_nsp" and not _has_next_sentence(self.config):
+        if objective == "mlm_nsp" and not objectives.has_next_sentence(self.config):
             objective = "mlm"
         self.objective = objective
-        _check_objective(objective, self.config, [name for name in OBJECTIVES if name != "electra"])
+        objectives.check(objective, self.config, [name for name in OBJECTIVES if name != "electra"])
         self.masked_lm = MaskedLmHead(self.config)
         self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
         self.next_sentence: Any = None
-        if _has_next_sentence(self.config):
+        if objectives.has_next_sentence(self.config):
             self.next_sentence = OutputLayer(
                 "cls/seq_relationship",
                 (2, self.config.hidden_size),
@@ -238,20 +244,6 @@ class ElectraPretrainer(electra.ReplacedTokenDetection):
         super().__init__(bert, small, stack, MaskedLmHead(small, "generator_predictions"), **kwargs)
 
 
-def _has_next_sentence(config: modeling.BertConfig) -> bool:
-    return NEXT_SENTENCE.rstrip("/") in config.family.heads["pretraining"].names
-
-
-def _check_objective(objective: str, config: modeling.BertConfig, known: list = OBJECTIVES) -> None:
-    if objective not in known:
-        raise UserError(f"The objective {objective!r} is not one of {', '.join(known)}.")
-    if objective == "causal_lm" and not config.is_decoder:
-        raise UserError(
-            "The objective causal_lm needs causal attention: without it, the model would see the "
-            'tokens that it is to guess. Give a --bert_config_file with "is_decoder": true.'
-        )
-
-
 def _as_next_token_task(batch: Tensors) -> Tensors:
     """The records' text without masks, where each token is to give the one after it."""
     ids, shift = restored_ids(batch), [[0, 0], [0, 1]]
@@ -323,6 +315,7 @@ class Settings(DataSettings):
     decay_proportion: float = setting(1.0, "The last share of steps, where the rate falls.", most=1)
     weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
     frequency_bias: bool = setting(False, "Start a new model at the words' log frequencies.")
+    neighbour_bias: bool = setting(False, "Start a new rotary model with attention to neighbours.")
     repeats_proportion: float = setting(
         0.0, "The last share of steps, which also ask whether a token recurs. For pairs.", most=1
     )
@@ -389,37 +382,6 @@ def _named_sizes(settings: Settings) -> dict[str, Any] | None:
     return recipes.fast_config(config) if is_fast else config
 
 
-def _with_recipe(settings: Settings, choice: ModelChoice, is_fresh: bool) -> Settings:
-    """Settles the objective, and the flags that were not given."""
-    objective, is_fast = settings.objective, settings.recipe == "fast"
-    lack = "raw text has no sentence pairs" if settings.reads_text else ""
-    lack = lack if _has_next_sentence(choice.config) else "only BERT has a next sentence head"
-    if objective == "mlm_nsp" and "objective" in settings.given:
-        if lack:
-            raise UserError(f"Give --objective=mlm, as {lack}.")
-    elif objective == "mlm_nsp" and (lack or is_fast):
-        console.say(f"Using --objective=mlm, as {lack or 'the recipe has it'}.")
-        objective = "mlm"
-    _check_objective(objective, choice.config)
-    defaults = (
-        recipes.fast_defaults(choice.config.hidden_size, is_fresh, objective) if is_fast else {}
-    )
-    changes = {name: value for name, value in defaults.items() if name not in settings.given}
-    return dataclasses.replace(settings, objective=objective, **changes)
-
-
-def _warn_of_mismatch(settings: Settings, choice: ModelChoice) -> None:
-    objective, trained_for = settings.objective, choice.metadata.trained_with("objective")
-    if settings.do_train:
-        if choice.config.is_decoder and objective != "causal_lm":
-            console.warn(
-                'With "is_decoder", a masked token is guessed from the text before it alone. '
-                "For a model that writes text, give --objective=causal_lm."
-            )
-    elif trained_for not in (None, objective) and (trained_for, objective) != ("mlm_nsp", "mlm"):
-        console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
-
-
 def _trainer(settings: Settings, cluster: devices.Cluster, folder: OutputFolder) -> Trainer:
     steps = settings.num_train_steps, settings.num_warmup_steps
     decays = settings.decay_proportion, settings.weight_decay
@@ -463,8 +425,8 @@ def _run(settings: Settings) -> dict[str, float]:
         choice = folder.choose_model(modeling.BertConfig, _named_sizes(settings), settings)
         folder.claim(BertPretrainer.HEAD.name)
         is_fresh = not (settings.init_checkpoint or folder.earlier.initial_weights)
-        settings = _with_recipe(settings.following(choice), choice, is_fresh)
-        _warn_of_mismatch(settings, choice)
+        settings = objectives.settled(settings.following(choice), choice, is_fresh)
+        objectives.warn_of_mismatch(settings, choice)
         folder.metadata.do_lower_case = choice.stated_casing()
 
         data = PretrainingData(
@@ -482,6 +444,8 @@ def _run(settings: Settings) -> dict[str, float]:
         if settings.do_train:
             if settings.frequency_bias and not choice.source:
                 trainer.model.word_bias.assign(data.log_frequencies())
+            if settings.neighbour_bias and not choice.source:
+                neighbour_bias.apply(trainer.model)
             trainer.train(batches_from, settings.num_train_steps, validation)
         if settings.do_eval:
             trainer.report(validation.evaluate())

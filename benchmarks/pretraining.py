@@ -7,6 +7,7 @@ Runs that OUT_DIR has finished already are only reported.
 
 import argparse
 import json
+import math
 import statistics
 import time
 from pathlib import Path
@@ -21,23 +22,16 @@ from bertlib.io import files
 from bertlib.storage.model_folder import EVAL_LOG_NAME
 
 FAST = {"recipe": "fast", "model_size": "tiny"}
-HOUR = FAST | {"model_size": "mini", "precision": "mixed_bfloat16"}
-UNTRAINED = {"num_train_steps": 1, "learning_rate": 1e-9}
 RUNS: dict[str, dict[str, Any]] = {
-    "untrained": FAST | UNTRAINED,
+    "untrained": FAST | {"num_train_steps": 1, "learning_rate": 1e-9, "neighbour_bias": False},
     "bert": {"train_minutes": 10, "learning_rate": 2e-3, "warmup_proportion": 0.2},
     "fast": FAST | {"train_minutes": 10},
     "electra": FAST | {"train_minutes": 10, "objective": "electra"},
     "steps": FAST | {"num_train_steps": 1200},
-    "hour": HOUR | {"train_minutes": 55},
-    "hour_untrained": HOUR | UNTRAINED,
+    "long": FAST | {"train_minutes": 35},
 }
-# The score, the rate and the epochs, as for Google's BERT-Tiny in docs/glue.md.
-TASKS = {
-    "SST-2": ("eval_accuracy", 3e-4, 1),
-    "MRPC": ("eval_accuracy", 1e-4, 3),
-    "STS-B": ("eval_pearson", 1e-4, 4),
-}
+# The score and the epochs, as for Google's BERT-Tiny in docs/glue.md.
+TASKS = {"SST-2": ("eval_accuracy", 1), "MRPC": ("eval_accuracy", 3), "STS-B": ("eval_pearson", 4)}
 PLOTTED = {"bert": "BERT's recipe", "fast": "--recipe=fast"}
 
 
@@ -56,7 +50,7 @@ def pretrain(options: argparse.Namespace, name: str) -> dict[str, float]:
 
 
 def fine_tune(options: argparse.Namespace, name: str, task: str) -> float:
-    score, learning_rate, epochs = TASKS[task]
+    score, epochs = TASKS[task]
     return run_classifier.fine_tune(
         init_checkpoint=options.out_dir / name,
         output_dir=options.out_dir / f"{name}_{task}",
@@ -64,7 +58,8 @@ def fine_tune(options: argparse.Namespace, name: str, task: str) -> float:
         data_dir=options.glue_dir / task,
         do_train=True,
         do_eval=True,
-        learning_rate=learning_rate,
+        optimizer="adamw",
+        learning_rate=3e-4,
         num_train_epochs=epochs,
         random_seed=1,
     )[score]
@@ -103,14 +98,14 @@ def main() -> None:
             files.write_json(path, pretrain(options, name))
         results[name] = json.loads(path.read_text())
     for name, figures in results.items():
-        for task in [task for task in TASKS if task not in figures]:
+        for task in [task for task in TASKS if task not in figures and name != "steps"]:
             figures[task] = fine_tune(options, name, task)
             files.write_json(out / f"{name}.json", figures)
     if PLOTTED.keys() <= results.keys():
         plot(out, results)
     print(f"| Run | Minutes | Steps | Loss | {' | '.join(TASKS)} | Mean |\n|---|" + "--:|" * 7)
     for name, figures in results.items():
-        scores = [figures[task] for task in TASKS]
+        scores = [figures.get(task, math.nan) for task in TASKS]
         cells = [name, f"{figures['minutes']:.1f}", f"{figures['global_step']:,.0f}"]
         cells.append(f"{figures['masked_lm_loss']:.2f}" if "masked_lm_loss" in figures else "")
         cells += [f"{score:.3f}" for score in (*scores, statistics.mean(scores))]

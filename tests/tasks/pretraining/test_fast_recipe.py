@@ -18,6 +18,7 @@ from training_helpers import (
     tensors,
 )
 
+import build_vocab
 import export_model
 import modeling
 import run_classifier
@@ -27,7 +28,7 @@ from bertlib.corpus import token_stream
 from bertlib.frameworks import keras, tf
 from bertlib.nn.mode import Mode
 from bertlib.storage import checkpoints
-from bertlib.tasks.pretraining import electra
+from bertlib.tasks.pretraining import electra, neighbour_bias, recipes
 from bertlib.tasks.pretraining.text_rows import TextRows
 from bertlib.training.trainer import Trainer
 
@@ -135,10 +136,18 @@ def test_one_command_learns_a_vocabulary_and_a_modernbert(fast):
         2,
     )
     assert tokenization.FullTokenizer.from_pretrained(out).tokenize("The cat") == ["the", "cat"]
-    assert log[0]["loss"] < 0.85 * np.log(config.vocab_size)  # the words' frequencies are known
-    assert figures["masked_lm_loss"] < 0.7 * log[0]["loss"]
+    assert figures["masked_lm_loss"] < 0.55 * np.log(config.vocab_size)
     rates = [line["learning_rate"] for line in log]
     assert rates[0] == 0 and rates[10] == rates[50] == max(rates) > 10 * rates[-1]
+
+
+def test_a_new_model_knows_the_words_frequencies(corpus, tmp_path):
+    texts = {"input_text": corpus, "eval_text": corpus, "vocab_size": 60}
+    figures = run_pretraining.pretrain(
+        None, tmp_path, recipe="fast", num_train_steps=1, learning_rate=0.0, **texts, **SMALL
+    )
+    size = modeling.BertConfig.from_json_file(tmp_path / "bert_config.json").vocab_size
+    assert figures["masked_lm_loss"] < 0.85 * np.log(size)
 
 
 def test_its_folder_is_scored_again_fine_tuned_and_exported(fast, corpus, tmp_path):
@@ -266,3 +275,13 @@ def test_further_training_keeps_the_architecture_and_takes_records(tmp_path):
 def test_refusals(corpus, tmp_path, capsys, flags, message):
     assert message in refusal(capsys, run_pretraining, **text_flags(tmp_path, corpus, **flags))
     assert not list(tmp_path.glob("out/model.ckpt*"))
+
+
+def test_a_new_model_begins_by_looking_at_its_neighbours():
+    config = recipes.fast_config(build_vocab.named_config("tiny", 50)) | {"initializer_range": 1e-4}
+    bert = modeling.BertModel(config)
+    neighbour_bias.apply(bert)
+    for layer in bert.attention_probabilities({"input_ids": np.full((1, 128), 9)}):
+        at_middle = layer.numpy()[0, :2, 60]
+        assert at_middle.argmax(axis=1).tolist() == [59, 61]
+        assert at_middle[:, 56:65].sum(axis=1).min() > 0.7

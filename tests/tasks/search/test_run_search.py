@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -255,3 +256,11 @@ def test_bad_judgements_are_refused_with_their_place(tmp_path, content, message)
 )
 def test_flags_that_do_not_go_together(tmp_path, capsys, flags, message):
     assert message in refusal(capsys, run_search, index_dir=tmp_path, **flags)
+
+
+def test_an_index_of_format_version_1_opens(model):
+    """Never build it again with later code."""
+    (hits,) = SearchIndex(Path(__file__).with_name("index_v1"), model).search("a pear", 12)
+    expected = cosines(model, "a pear", [f"Old {text}" for text in TEXTS])
+    scores = {hit["id"]: hit["score"] for hit in hits}
+    assert scores == pytest.approx({f"d{n}": own for n, own in enumerate(expected)}, abs=1e-5)
