@@ -1,8 +1,8 @@
 """A side task: does a token occur again in its document's part of the row?
 
 Comparing two texts begins with finding the words that they share. A small model does not learn
-that from a short run on masked words, nor from fine-tuning on a few thousand pairs. It does in a few
-hundred steps of this task, which takes any heads that have not yet found the neighbours.
+that from a short run on masked words, nor from fine-tuning on a few thousand pairs. It does in a
+few hundred steps of this task, which takes any heads that have not yet found the neighbours.
 
 The first value of a token's last vector is the logit, so the task needs no weights of its own.
 """
