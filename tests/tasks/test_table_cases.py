@@ -7,6 +7,7 @@ from helpers import MICRO, ROOT
 import tokenization
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
+from bertlib.features.long_texts import EncodedTexts
 from bertlib.io.files import MemoryFile
 from bertlib.storage.metadata import ModelMetadata
 from bertlib.tables.table_files import Options
@@ -29,7 +30,9 @@ def classified(name, **flags):
     settings = sources.SourceSettings(train_file=path_of(name), **flags)
     source = sources.TableSource(settings, ModelMetadata(), None)
     train, dev = (
-        Examples(source.splits(kind)[""], source, TOKENIZER, 16) if source.has(kind) else None
+        Examples(source.splits(kind)[""], source, lambda texts: EncodedTexts(texts, TOKENIZER, 16))
+        if source.has(kind)
+        else None
         for kind in ("train", "dev")
     )
     train.show(dev, TOKENIZER)
