@@ -99,7 +99,7 @@ class Service:
     async def _answer(
         self, task: str, items: Sequence[Item], may_cut: bool, options: tuple
     ) -> Answered:
-        groups = [(item,) if isinstance(item, str) else item for item in items]
+        groups: list[Group] = [(item,) if isinstance(item, str) else item for item in items]
         tokens = await self._tokens(groups, self.max_tokens[task], may_cut)
         costs = self._costs(task, groups, tokens)
         try:
