@@ -39,6 +39,7 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.task_model import TaskModel, Tensors
 from bertlib.storage import checkpoints
 from bertlib.storage.families.family import TRANSFORM
+from bertlib.storage.metadata import ModelMetadata
 from bertlib.storage.weights import Weights
 from bertlib.tasks.pretraining import (
     electra,
@@ -342,7 +343,7 @@ def _with_vocabulary(settings: Settings, folder: OutputFolder) -> Settings:
     if settings.vocab_file or settings.init_checkpoint or not settings.input_text:
         return settings
     if path := tokenizer_files.find(folder.name):
-        size = folder.earlier.trained_with("vocab_size")
+        size = (ModelMetadata.read(folder.name) or ModelMetadata()).trained_with("vocab_size")
         if "vocab_size" in settings.given and size != settings.vocab_size:
             raise UserError(
                 f"{path} would be used. Leave out --vocab_size, or choose a new folder."

@@ -188,6 +188,24 @@ def test_a_resumed_run_ends_with_the_same_two_networks(replaced, tmp_path, monke
     assert any(name.startswith("generator/layer_0") for name in tensors(out))
 
 
+def test_the_one_command_goes_on_with_the_vocabulary_that_it_learned(corpus, tmp_path, capsys):
+    out, copy = tmp_path / "out", tmp_path / "copy"
+    flags = SMALL | {"recipe": "fast", "objective": "electra", "model_size": "tiny"}
+    flags |= {"input_text": corpus, "num_train_steps": 4, "save_checkpoints_steps": 2}
+    run(run_pretraining, output_dir=out, vocab_size=60, **flags)
+    shutil.copytree(out, copy, ignore=shutil.ignore_patterns("model.ckpt-4*"))
+    message = refusal(capsys, run_pretraining, output_dir=copy, vocab_size=70, **flags)
+    assert "Leave out --vocab_size" in message
+    run(run_pretraining, output_dir=copy, vocab_size=60, **flags)
+    assert_same_tensors(copy, out, 0)
+
+    run(export_model, init_checkpoint=out, format="huggingface", output_dir=tmp_path / "hf")
+    exported = modeling.BertModel.from_pretrained(tmp_path / "hf")
+    assert exported.config.model_type == "modernbert"
+    for name, values in exported.named_weights().items():
+        np.testing.assert_array_equal(values, tensors(out)[name])
+
+
 def test_electra_reports_both_networks(replaced):
     names = {"generator_loss", "discriminator_loss", "discriminator_precision"}
     first, results = log_of(replaced[0])[0], results_of(replaced[0])
