@@ -17,7 +17,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.cli import command
-from bertlib.cli.settings import require, setting
+from bertlib.cli.settings import require, require_effect, setting
 from bertlib.errors import UserError, require_extra
 from bertlib.evaluation import retrieval
 from bertlib.inference import text_input
@@ -27,7 +27,7 @@ from bertlib.storage import metadata
 from bertlib.tables.table_files import FormSettings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tasks.search import documents, keywords, nearest, store
-from bertlib.tasks.search.settings import RankingSettings
+from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
 from bertlib.training.precision import ENGINE_KEYS, EngineSettings
 from bertlib.training.python_data import Data, as_file
 from run_inference import Predictor
@@ -256,14 +256,7 @@ class Settings(_IndexSettings):
     duplicate_threshold: float = setting(0.9, "The least cosine of a near copy.", most=1)
 
 
-_NEEDS = {
-    "keyword_weight": "hybrid",
-    "language": "hybrid",
-    "rerank_depth": "reranker",
-    "probes": "approximate",
-    "duplicate_threshold": "duplicates",
-    "output_dir": "qrels_file",
-}
+_NEEDS = RANKING_NEEDS | {"duplicate_threshold": "duplicates", "output_dir": "qrels_file"}
 
 
 def _check(settings: Settings) -> None:
@@ -274,9 +267,7 @@ def _check(settings: Settings) -> None:
         raise UserError(f"Give --{asked[0]} or --{asked[1]}, but not both.")
     if not (asked or settings.corpus_file):
         raise UserError("Give --corpus_file, --query, --queries_file or --duplicates.")
-    for name, needed in _NEEDS.items():
-        if name in settings.given and not getattr(settings, needed):
-            raise UserError(f"--{name} has no effect without --{needed}. Give that too.")
+    require_effect(settings, _NEEDS)
     inputs = [settings.corpus_file, settings.queries_file, settings.qrels_file]
     for path in filter(None, inputs):
         input_lines.require_input(path)

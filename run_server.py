@@ -15,12 +15,12 @@ from typing import Any
 
 from bertlib import console
 from bertlib.cli import command
-from bertlib.cli.settings import require, setting
+from bertlib.cli.settings import require, require_effect, setting
 from bertlib.errors import UserError, require_extra
 from bertlib.server.settings import Limits
 from bertlib.storage.model_choice import FinishedModelSettings
 from bertlib.tasks.search import store
-from bertlib.tasks.search.settings import RankingSettings
+from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
 from bertlib.training.precision import ENGINE_KEYS, EngineSettings
 from run_inference import Predictor
 from run_search import SearchIndex
@@ -48,6 +48,7 @@ def _load(settings: Settings) -> tuple[Predictor, SearchIndex | None]:
         if ranking:
             raise UserError(f"--{min(ranking)} belongs to /search. Give --index_dir too.")
         return Predictor(*require(settings, "init_checkpoint"), **options), None
+    require_effect(settings, RANKING_NEEDS)
     if (manifest := store.read_manifest(os.path.expanduser(settings.index_dir))) is None:
         raise UserError(f"{settings.index_dir} holds no index. Build one with run_search.py.")
     options["max_seq_length"] = settings.max_seq_length or manifest["settings"]["max_seq_length"]

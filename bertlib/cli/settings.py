@@ -132,6 +132,13 @@ def require(settings: object, *names: str) -> list[Any]:
     return [getattr(settings, name) for name in names]
 
 
+def require_effect(settings: BaseSettings, needs: dict[str, str]) -> None:
+    """Each key, if it is given, needs the setting that is its value."""
+    for name, needed in needs.items():
+        if name in settings.given and not getattr(settings, needed):
+            raise UserError(f"--{name} has no effect without --{needed}. Give that too.")
+
+
 class EncodingSettings(BaseSettings):
     encoding: str | None = setting(
         None, "The encoding of files that are neither UTF-8 nor UTF-16, such as cp1252."

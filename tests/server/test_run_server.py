@@ -259,6 +259,11 @@ def test_an_address_that_is_taken_or_open(url, capsys):
     assert capsys.readouterr().err.count("BERT_API_KEY") == 1
 
 
+def test_a_ranking_flag_without_effect_is_refused(tmp_path, capsys):
+    assert "Give --index_dir too" in refusal(capsys, run_server, port=0, probes=3)
+    assert "--approximate" in refusal(capsys, run_server, port=0, probes=3, index_dir=tmp_path)
+
+
 def test_schemathesis_finds_no_server_error(url, tmp_path):
     options = "--checks=not_a_server_error --max-examples=15 --seed=1 --phases=coverage,fuzzing"
     program = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]

@@ -2,6 +2,13 @@
 
 from bertlib.cli.settings import BaseSettings, setting
 
+RANKING_NEEDS = {
+    "keyword_weight": "hybrid",
+    "language": "hybrid",
+    "rerank_depth": "reranker",
+    "probes": "approximate",
+}
+
 
 class RankingSettings(BaseSettings):
     hybrid: bool = setting(False, "Blend the cosine with BM25's score.")
