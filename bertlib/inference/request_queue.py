@@ -9,6 +9,8 @@ from typing import Any
 
 Compute = Callable[[Any, list[Any]], Sequence[Any]]  # from a kind of work and items, to results
 
+_PAUSE_SECONDS, _MOST_PAUSES, _ENOUGH_REQUESTS = 0.001, 20, 32
+
 
 @dataclasses.dataclass(eq=False)
 class _Request:
@@ -20,7 +22,7 @@ class _Request:
 
 
 class RequestQueue:
-    """A batch starts as soon as the one before has ended, so a lone request never waits.
+    """A lone request never waits. Under load, a batch waits only while requests keep coming.
 
     Requests take turns, an item at a time, so a large one holds up no other for long.
     """
@@ -44,7 +46,17 @@ class RequestQueue:
     async def _work(self) -> None:
         while shares := self._next_batch():
             await self._run(shares)
-            self._waiting.extend(shares)
+            has_company = len(shares) + len(self._waiting) > 1
+            self._waiting.extend(request for request in shares if not request.answer.done())
+            if has_company:
+                await self._gather()
+
+    async def _gather(self) -> None:
+        """Clients that have just been answered often come back, and a fuller batch is cheaper."""
+        counts = [-1, -1]
+        while counts[-2] < len(self._waiting) < _ENOUGH_REQUESTS and len(counts) < _MOST_PAUSES:
+            counts.append(len(self._waiting))
+            await asyncio.sleep(_PAUSE_SECONDS)
 
     def _next_batch(self) -> dict[_Request, int]:
         """How many of its next items each request adds. Those that add any leave the queue."""

@@ -39,3 +39,34 @@ def test_a_bad_request_fails_alone():
 
 def test_a_cancelled_request_is_not_computed():
     assert outcome(("x", "abc"), ("x", "d"), cancelled=[0])[0] == ["d"]
+
+
+def conversation(monkeypatch, clients):
+    """The batches and the pauses, when each client sends a word, then the next once answered."""
+    batches, pauses, sleep = [], [], asyncio.sleep
+
+    async def pause(seconds):
+        pauses.append(seconds)
+        await sleep(0)
+
+    async def client(queue, words):
+        for word in words.split():
+            await queue.submit("x", word, [1] * len(word))
+
+    async def play():
+        queue = RequestQueue(lambda _, items: batches.append("".join(items)) or items, 4)
+        await asyncio.gather(*(client(queue, words) for words in clients))
+
+    monkeypatch.setattr(asyncio, "sleep", pause)
+    asyncio.run(play())
+    return batches, pauses
+
+
+def test_a_lone_client_never_waits(monkeypatch):
+    assert conversation(monkeypatch, ["a bcdefg h"]) == (["a", "bcde", "fg", "h"], [])
+
+
+def test_clients_that_come_back_join_those_that_were_left_waiting(monkeypatch):
+    batches, pauses = conversation(monkeypatch, ["a A", "b B", "c C", "d", "e"])
+    assert batches == ["abcd", "eABC"]
+    assert 0 < sum(pauses) < 0.01
