@@ -55,7 +55,8 @@ def table(headings: Sequence[str], lines: Sequence[Line]) -> str:
     def cell(tag: str, value: Any, like: Any) -> str:
         shown = f"{value:.3f}" if isinstance(value, float | np.floating) else value
         kind = "" if isinstance(like, str) else ' class="number"'
-        return f"<{tag}{kind}>{_text(shown) if isinstance(shown, str) else f'{shown:,}'}</{tag}>"
+        text = _text(shown) if isinstance(shown, str) else f"{shown:,}"
+        return f"<{tag}{kind}>{text.replace('_', '_<wbr>')}</{tag}>"  # so that long labels wrap
 
     def row(line: Line) -> str:
         marks = f' data-classes="{" ".join(map(str, line.classes))}"' * bool(len(line.classes))
