@@ -29,10 +29,11 @@ RUNS: dict[str, dict[str, Any]] = {
     "electra": FAST | {"train_minutes": 10, "objective": "electra"},
     "steps": FAST | {"num_train_steps": 1200},
     "long": FAST | {"train_minutes": 27},
+    "long_electra": FAST | {"train_minutes": 27, "objective": "electra"},
 }
 # The score and the epochs, as for Google's BERT-Tiny in docs/glue.md.
 TASKS = {"SST-2": ("eval_accuracy", 1), "MRPC": ("eval_accuracy", 3), "STS-B": ("eval_pearson", 4)}
-PLOTTED = {"bert": "BERT's recipe", "fast": "--recipe=fast"}
+PLOTTED = {"bert": "BERT's recipe", "long": "--recipe=fast"}
 
 
 def pretrain(options: argparse.Namespace, name: str) -> dict[str, float]:
