@@ -366,6 +366,8 @@ def _run(settings: Settings) -> dict[str, float]:
         if train:
             folder.metadata.train_data = train.summary()
             folder.metadata.dev_data = dev.summary() if dev else None
+            if settings.frequency_bias and not choice.is_continued:
+                lessons.start_at_frequencies(trainer.model.head.output_bias, train)
             _train(trainer, forward, rows, steps, dev)
 
         finished = converted.on_engine(forward, trainer.model, settings, tokenizer)

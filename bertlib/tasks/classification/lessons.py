@@ -79,6 +79,21 @@ def are_needed(settings: Any, train: Examples) -> bool:
     return bool(flags or settings.teacher or train.texts.has_windows)
 
 
+def start_at_frequencies(bias: Any, train: Examples) -> None:
+    """Sets a new head's bias to the best constant guess. Each count gets one more, to be finite."""
+    problem_type, targets = train.source.problem_type, train.targets
+    if np.any(bias.numpy()):
+        console.say("The head is trained already, so --frequency_bias leaves it as it is.")
+    elif problem_type == REGRESSION:
+        bias.assign([targets.mean()])
+    elif problem_type == MULTI_LABEL:
+        counts = targets.sum(axis=0)
+        bias.assign(np.log((counts + 1) / (len(targets) - counts + 1)))
+    else:
+        counts = np.bincount(targets, minlength=bias.shape[0]) + 1
+        bias.assign(np.log(counts / counts.sum()))
+
+
 def within_memory(settings: Any, train: Examples, replicas: int) -> Any:
     """Splits a batch until a part has few enough windows, unless the user has said how."""
     rows, most = settings.train_batch_size // replicas, train.texts.counts.max()

@@ -31,6 +31,7 @@ class ClassifierSettings(SourceSettings, LabelSettings):
         "For a few rows a class: train contrastively, then fit a linear head.",
         follows_model=True,
     )
+    frequency_bias: bool = setting(False, "Start a new head at the labels' frequencies.")
     teacher: str | None = setting(None, "A finished classifier, whose soft labels are learned too.")
     unlabelled_file: str | None = setting(None, "More texts, which the teacher alone labels.")
     teacher_weight: float = setting(0.8, "Its share of a labelled row's loss.", most=1)
@@ -49,7 +50,10 @@ class ClassifierSettings(SourceSettings, LabelSettings):
             raise UserError(f"--{name} belongs to distillation. Give --teacher too.")
         if self.keep_columns and (self.task_name or self.processor):
             raise UserError("--keep_columns is for your own tables. Leave it out.")
-        others = [n for n in ("teacher", "class_weights", "label_smoothing") if getattr(self, n)]
+        if self.frequency_bias and self.class_weights:
+            raise UserError("--class_weights makes all labels alike. Drop it or --frequency_bias.")
+        extras = "teacher", "class_weights", "label_smoothing", "frequency_bias"
+        others = [name for name in extras if getattr(self, name)]
         others += ["long_texts=windows"] * (self.long_texts == long_texts.WINDOWS)
         if self.few_shot and self.do_train and others:
             raise UserError(f"--few_shot has a loss of its own. Leave out it or --{others[0]}.")

@@ -151,6 +151,30 @@ def test_weights_smoothing_and_a_teacher_make_the_stated_loss(
     assert log_of(out)[0]["loss"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("problem_type", "labels", "expected"),
+    [
+        ("classification", WORDS, np.log([6 / 11, 3 / 11, 2 / 11])),
+        ("multi_label", ["a,b", *"aaaaaab"], np.log([8 / 2, 3 / 7])),
+        ("regression", [1.5] * 4 + [4.5] * 4, [3.0]),
+    ],
+)
+def test_a_new_head_may_start_at_the_frequencies(start, tmp_path, problem_type, labels, expected):
+    rows = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+    settings = ONE_STEP | {"frequency_bias": True, "problem_type": problem_type}
+    run_classifier.fine_tune(start, tmp_path, rows, **settings)
+    np.testing.assert_allclose(tensors(tmp_path)["output_bias"], expected, 1e-6)
+
+
+def test_frequencies_leave_a_trained_head_and_exclude_class_weights(trained, tmp_path):
+    settings = ONE_STEP | {"frequency_bias": True}
+    run_classifier.fine_tune(trained, tmp_path / "with", ROWS, **settings)
+    run_classifier.fine_tune(trained, tmp_path / "without", ROWS, **ONE_STEP)
+    assert_same_tensors(tmp_path / "with", tmp_path / "without")
+    with pytest.raises(UserError, match="Drop it or --frequency_bias"):
+        run_classifier.fine_tune(trained, tmp_path, ROWS, class_weights="balanced", **settings)
+
+
 def test_a_student_of_few_layers_resumes_without_running_its_teacher(
     trained, start, tmp_path, monkeypatch
 ):
