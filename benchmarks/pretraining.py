@@ -29,6 +29,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "electra": FAST | {"train_minutes": 10, "objective": "electra"},
     "steps": FAST | {"num_train_steps": 1200},
     "long": FAST | {"train_minutes": 27},
+    "long_electra": FAST | {"train_minutes": 45, "objective": "electra"},
 }
 # The score and the epochs, as for Google's BERT-Tiny in docs/glue.md.
 TASKS = {"SST-2": ("eval_accuracy", 1), "MRPC": ("eval_accuracy", 3), "STS-B": ("eval_pearson", 4)}
