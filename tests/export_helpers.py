@@ -28,7 +28,7 @@ def saved(folder, kind, **changes):
     """A one-layer model with seeded weights, which is also written to `folder`."""
     head, arguments, own_changes = KINDS[kind]
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
-    config |= {"num_hidden_layers": 1} | own_changes | changes
+    config |= {"num_hidden_layers": 2} | own_changes | changes
     model = export_model.MODEL_CLASSES[head](config, **arguments)
     rng = np.random.RandomState(0)
     for weight in model.weights:

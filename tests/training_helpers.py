@@ -24,10 +24,10 @@ def write_config(folder, **changes):
 
 
 def pretraining_flags(folder, config=None, **flags):
-    """Flags that train a one-layer model from scratch, which is quick to trace."""
+    """Flags that train a two-layer model from scratch, which is quick to trace."""
     return {
         "input_file": RECORDS,
-        "bert_config_file": write_config(folder, **{"num_hidden_layers": 1, **(config or {})}),
+        "bert_config_file": write_config(folder, **{"num_hidden_layers": 2, **(config or {})}),
         "vocab_file": MICRO / "vocab.txt",
         "output_dir": folder / "out",
         "max_seq_length": 48,
@@ -85,10 +85,10 @@ def saved_steps(folder):
     return sorted(int(path.stem.rpartition("-")[2]) for path in folder.glob("model.ckpt-*.index"))
 
 
-def save_small_encoder(folder, layers=1, **keys):
+def save_small_encoder(folder, layers=2, **keys):
     """Without dropout, and with weights large enough to learn from in a few steps."""
     keras.utils.set_random_seed(0)
-    config = modeling.BertConfig(198, 16, layers, 2, 16, initializer_range=0.2).to_dict()
+    config = modeling.BertConfig(198, 16, layers, 2, 24, initializer_range=0.2).to_dict()
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
     modeling.BertModel(config | NO_DROPOUT | keys).save_pretrained(folder, tokenizer)
     return folder

@@ -59,7 +59,7 @@ class TrainStep:
         self._variables, self._layer_decay = model.trainable_variables, layer_decay
         self.scales_loss = model.compute_dtype == "float16"
         self._compiled_gradients = traced(self._gradients, compiled=True)
-        self._compiled_update = traced(self._update_layer, compiled=True)
+        self._compiled_updates: dict[tuple, Callable] = {}
         self._compiled_norm = traced(self._norm, compiled=True)
         self._function: Callable | None = None
 
@@ -150,7 +150,7 @@ class TrainStep:
         self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor, loss_scale: tf.Tensor
     ) -> tf.Tensor:
         norm = self._compiled_norm(gradients, loss_scale)
-        # Without their numbers the layers look alike, so XLA compiles for only one of them.
+        # Without their numbers the layers look alike, so that they can share a trace.
         layers = collections.defaultdict(list)
         for gradient, variable in zip(gradients, self._variables, strict=True):
             name = checkpoint_name(variable)
@@ -159,14 +159,24 @@ class TrainStep:
             layers[self._share_of_rate(name), *_LAYER.findall(name)].append(entry)
 
         def apply() -> None:
-            for (share, *_), entries in layers.items():
-                self._compiled_update(entries, norm, rate * share, step, loss_scale)
+            for layer, entries in layers.items():
+                self._compiled_update(layer)(entries, norm, rate * layer[0], step, loss_scale)
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
         else:
             apply()
         return norm
+
+    def _compiled_update(self, layer: tuple) -> Callable:
+        """On one device, all layers share a function, and XLA compiles for only one of them.
+
+        Under a strategy, a trace keeps the variables of its first call, so each layer has its own.
+        """
+        key = layer if tf.distribute.has_strategy() else ()
+        if key not in self._compiled_updates:
+            self._compiled_updates[key] = traced(self._update_layer, compiled=True)
+        return self._compiled_updates[key]
 
     def _share_of_rate(self, name: str) -> float:
         """The head has the whole rate. The embeddings count as a layer below the first."""

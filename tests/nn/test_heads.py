@@ -24,7 +24,9 @@ TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 
 
 def make(name, **arguments):
-    config = modeling.BertConfig(198, 8, 1, 2, 8, max_position_embeddings=32, initializer_range=0.3)
+    config = modeling.BertConfig(
+        198, 8, 2, 2, 12, max_position_embeddings=32, initializer_range=0.3
+    )
     keys = config.to_dict()
     if MODEL_CLASSES[name] is modeling_seq2seq.Seq2SeqModel:
         keys["is_encoder_decoder"] = True

@@ -20,7 +20,7 @@ TOKEN_NAMES = ("input_ids", "input_mask", "segment_ids")
 IDS, MASK, SEGMENTS = (PRETRAINING[name] for name in TOKEN_NAMES)
 CHECKPOINT = str(MICRO / "bert_model.ckpt")
 CONFIG = modeling.BertConfig.from_json_file(MICRO / "bert_config.json")
-SMALL = modeling.BertConfig(198, 8, 1, 2, 8)
+SMALL = modeling.BertConfig(198, 8, 2, 2, 12)
 
 
 def close(actual, expected, name=""):

@@ -14,7 +14,7 @@ from bertlib.nn import recompute
 from bertlib.nn.mode import Mode
 from bertlib.training import devices
 
-SIZES = modeling.BertConfig(30, 8, 2, 2, 8, initializer_range=0.3).to_dict()
+SIZES = modeling.BertConfig(30, 8, 2, 2, 12, initializer_range=0.3).to_dict()
 MASK = (np.arange(9) < np.array([[9], [4]])).astype(np.int32)
 IDS = np.arange(18, dtype=np.int32).reshape(2, 9) + 3
 BATCH = {"input_ids": IDS, "input_mask": MASK, "label_ids": np.array([1, 0])}

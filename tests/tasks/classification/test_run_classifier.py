@@ -242,7 +242,7 @@ def test_a_table_is_learned_and_its_labels_stored(tmp_path, problem_type, labels
     columns = {"text_columns": "review", "label_column": "mood", "problem_type": problem_type}
     flags = mrpc_flags(tmp_path, train_file=train_file, eval_fraction=0.2, **LEARNING_FLAGS)
     flags |= {
-        "bert_config_file": write_config(tmp_path, num_hidden_layers=1, initializer_range=0.1)
+        "bert_config_file": write_config(tmp_path, num_hidden_layers=2, initializer_range=0.1)
     }
     run(run_classifier, **flags, **columns)
     assert results_of(tmp_path / "out")[metric] > 0.95

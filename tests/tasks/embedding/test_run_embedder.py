@@ -51,7 +51,7 @@ def start(tmp_path_factory):
     """One layer, which is quick to trace."""
     folder = tmp_path_factory.mktemp("start")
     keras.utils.set_random_seed(0)
-    config = modeling.BertConfig(198, 16, 1, 2, 16, max_position_embeddings=32)
+    config = modeling.BertConfig(198, 16, 2, 2, 24, max_position_embeddings=32)
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
     modeling.BertModel(config).save_pretrained(folder, tokenizer)
     return folder

@@ -127,6 +127,6 @@ def test_exports_keep_the_kind_of_model_or_refuse_it(model_folder, tmp_path, cap
 def test_a_run_cannot_go_on_as_another_kind_of_model(model_folder, tmp_path, capsys):
     flags = pretraining_flags(tmp_path, output_dir=model_folder, num_train_steps=121)
     flags["bert_config_file"] = write_config(
-        tmp_path, **CAUSAL | {"is_decoder": False}, num_hidden_layers=1
+        tmp_path, **CAUSAL | {"is_decoder": False}, num_hidden_layers=2
     )
     assert "is_decoder is True, not False" in refusal(capsys, run_pretraining, **flags)

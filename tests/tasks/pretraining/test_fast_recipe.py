@@ -225,7 +225,7 @@ def test_electras_folder_is_its_discriminator(replaced, tmp_path):
 
 def test_a_draw_that_equals_the_true_token_counts_as_original():
     keras.utils.set_random_seed(0)
-    model = run_pretraining.ElectraPretrainer(modeling.BertConfig(20, 8, 1, 2, 8))
+    model = run_pretraining.ElectraPretrainer(modeling.BertConfig(20, 8, 2, 2, 12))
     model.word_bias.assign(50.0 * (np.arange(20) == 7))  # the generator always draws 7
     model.verdict.bias.assign([5.0])  # and the discriminator flags every token
     batch = {

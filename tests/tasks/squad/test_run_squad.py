@@ -62,7 +62,7 @@ def trained(tmp_path_factory):
     run(
         run_squad,
         *("--do_train", "--do_predict", "--version_2_with_negative"),
-        bert_config_file=write_config(folder, num_hidden_layers=1, **NO_DROPOUT),
+        bert_config_file=write_config(folder, num_hidden_layers=2, **NO_DROPOUT),
         vocab_file=MICRO / "vocab.txt",
         train_file=V2,
         predict_file=V2,
