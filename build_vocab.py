@@ -10,15 +10,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
-from bertlib.corpus import vocab_extension, vocab_learning, word_counts
+from bertlib import command, console
+from bertlib.corpus import vocab_learning
+from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.io import files
-from bertlib.storage import huggingface, model_finder, model_folder
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_choice import ModelSettings
+from bertlib.models import huggingface, model_folder, stored_model
+from bertlib.models.choice import ModelSettings
+from bertlib.models.metadata import ModelMetadata
+from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import stored, vocabulary
 
 __all__ = [
@@ -83,7 +82,7 @@ def learn_vocabulary(settings: Settings, folder: str) -> None:
 
     do_lower_case = settings.do_lower_case is not False
     split_words = tokenization.BasicTokenizer(do_lower_case).tokenize
-    counts = word_counts.count(inputs, settings.encoding, split_words)
+    counts = vocab_learning.count(inputs, settings.encoding, split_words)
     if do_lower_case and (damage := counts.lower_casing_damage()):
         console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
     tokens = vocab_learning.learn(counts.words, settings.vocab_size, settings.min_count)
@@ -135,7 +134,7 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
             "a list of them."
         )
     _require_no_weights(folder)
-    model = model_finder.find_model(name)
+    model = stored_model.find_model(name)
     config_file, vocab_file = (
         settings.bert_config_file,
         settings.vocab_file or model.require_vocab(),
@@ -152,12 +151,12 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
     pieces = list(map(tokenizer.wordpiece_tokenizer.tokenize, words))
     spellings = list(map(tokenizer.convert_tokens_to_ids, pieces))
     tensors = model.read(
-        lambda weights: vocab_extension.extended_tensors(weights, len(old.tokens), spellings)
+        lambda weights: vocab_learning.extended_tensors(weights, len(old.tokens), spellings)
     )
     model_folder.save(
         folder,
         tensors,
-        config | {"vocab_size": len(tensors[vocab_extension.EMBEDDINGS])},
+        config | {"vocab_size": len(tensors[vocab_learning.EMBEDDINGS])},
         dataclasses.replace(old, tokens=old.tokens + words),
         dataclasses.replace(model.metadata, do_lower_case=do_lower_case),
     )
@@ -170,15 +169,15 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
 def _new_words(settings: Settings, tokenizer: tokenization.FullTokenizer) -> list[str]:
     split_words, spell = tokenizer.basic_tokenizer.tokenize, tokenizer.wordpiece_tokenizer.tokenize
     if settings.new_words_file:
-        listed = vocab_extension.listed_words(
+        listed = vocab_learning.listed_words(
             settings.new_words_file, settings.encoding, split_words
         )
         words = [word for word in listed if word not in tokenizer.vocab]
         source = f"in {settings.new_words_file}"
     else:
         inputs = files.expand_globs(settings.input_file or "", "input_file")
-        counts = word_counts.count(inputs, settings.encoding, split_words).words
-        words = vocab_extension.most_useful_words(counts, spell, settings.min_count)
+        counts = vocab_learning.count(inputs, settings.encoding, split_words).words
+        words = vocab_learning.most_useful_words(counts, spell, settings.min_count)
         words = words[: settings.num_new_words]
         source = f"that occurs --min_count={settings.min_count} times in {settings.input_file}"
     if not words:

@@ -15,17 +15,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
-from bertlib.corpus import memory, reading, records, shards, workers
-from bertlib.corpus.reading import Document, Sentences
-from bertlib.corpus.shard_folder import ShardFolder
-from bertlib.corpus.summary import Summary
-from bertlib.corpus.word_cache import WordCache
+from bertlib import command, console
+from bertlib.corpus import reading, records, shards, workers
+from bertlib.corpus.reading import Document, Sentences, WordCache
+from bertlib.corpus.records import Summary
+from bertlib.corpus.shards import ShardFolder
+from bertlib.data import files, output_files
 from bertlib.errors import UserError
-from bertlib.io import files, output_files
-from bertlib.storage import model_finder, model_folder
+from bertlib.models import model_folder, stored_model
+from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import interface, vocabulary
 from bertlib.tokenizer.interface import PLAIN, Tokenizer
 
@@ -244,7 +242,7 @@ def _exact_records(
 ) -> Iterator[bytes]:
     """The original's records: one generator makes every draw, and all is shuffled in memory."""
     sizes = settings.max_seq_length, settings.dupe_factor
-    memory.require_room(memory.estimate_tokens(inputs), 0, *sizes)
+    workers.require_room(workers.estimate_tokens(inputs), 0, *sizes)
     documents = reading.read_documents(
         inputs, WordCache(tokenizer).tokenize, settings.encoding, settings.split_sentences
     )
@@ -254,7 +252,7 @@ def _exact_records(
     rng = random.Random(settings.random_seed)
     rng.shuffle(documents)
     unshuffled = _make_records(_recipe(settings), documents, tokenizer, rng, summary)
-    memory.require_room(summary.text_tokens, len(documents), *sizes)
+    workers.require_room(summary.text_tokens, len(documents), *sizes)
     serialized = list(unshuffled)
     rng.shuffle(serialized)
     yield from serialized
@@ -317,15 +315,15 @@ def _create_data(settings: Settings) -> None:
     summary.report(output, settings.split_sentences)
 
 
-def _find_model(settings: Settings) -> model_finder.FoundModel:
+def _find_model(settings: Settings) -> stored_model.StoredModel:
     """As in the training scripts, a vocabulary that is given takes the place of the model's."""
     path, name = settings.vocab_file, settings.init_checkpoint
     if path and (path.endswith(".txt") or files.exists(path) and not files.is_dir(path)):
-        model = model_finder.find_model(name, False) if name else model_finder.beside_vocab(path)
+        model = stored_model.find_model(name, False) if name else stored_model.beside_vocab(path)
         return model.with_vocab(path)
     if not (name := path or name):
         raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
-    return model_finder.find_model(name, weights=False)
+    return stored_model.find_model(name, weights=False)
 
 
 def _check_settings(settings: Settings, outputs: list[str]) -> None:

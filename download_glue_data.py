@@ -7,11 +7,10 @@ import os
 import tempfile
 from collections.abc import Sequence
 
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import BaseSettings, require, setting
+from bertlib import command, console
+from bertlib.data import downloads, files
 from bertlib.errors import UserError
-from bertlib.io import downloads, files
+from bertlib.settings import BaseSettings, require, setting
 from bertlib.tasks.classification import glue
 
 __all__ = [

@@ -16,24 +16,21 @@ import numpy as np
 import modeling
 import run_inference
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import require, setting
+from bertlib import command, console
 from bertlib.errors import UserError, require_extra
 from bertlib.export import destination, huggingface, onnx, saved_model
 from bertlib.export.source import Source, failed_check
 from bertlib.frameworks import tf
 from bertlib.inference import engines
+from bertlib.models import model_folder, weights
+from bertlib.models.choice import FinishedModelSettings, ModelChoice, ModelSettings, length_limit
+from bertlib.models.metadata import ModelMetadata
 from bertlib.nn import pretrained
-from bertlib.nn.head import NEXT_SENTENCE, POOLER  # noqa: F401  (released here)
-from bertlib.storage import model_folder, weights
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_choice import (
-    FinishedModelSettings,
-    ModelChoice,
-    ModelSettings,
-    length_limit,
+from bertlib.nn.pretrained import (
+    NEXT_SENTENCE,
+    POOLER,  # noqa: F401  (released here)
 )
+from bertlib.settings import require, setting
 from bertlib.tasks.embedding import sentence_settings
 
 __all__ = ["FORMATS", "MODEL_CLASSES", "Settings", "define_flags", "main", "run"]

@@ -21,17 +21,17 @@ from tqdm import tqdm
 
 import modeling
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib import command, console
+from bertlib.data import files, output_files, text_files
+from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
-from bertlib.features.sequences import Sequences, split_pair
+from bertlib.hardware import TENSORFLOW, EngineSettings
 from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
-from bertlib.io import files, input_lines, output_files
-from bertlib.io.input_lines import LineCounter
+from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
+from bertlib.nn import devices
 from bertlib.nn.pretrained import load_model
-from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
+from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding import vectors
 from bertlib.tasks.embedding.original import (
     InputExample,
@@ -41,8 +41,7 @@ from bertlib.tasks.embedding.original import (
     read_examples,
 )
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
-from bertlib.training import devices
-from bertlib.training.precision import TENSORFLOW, EngineSettings
+from bertlib.tokenizer.sequences import Sequences, split_pair
 
 __all__ = [
     "InputExample", "InputFeatures", "Settings", "convert_examples_to_features", "define_flags",
@@ -117,7 +116,7 @@ def _write_features(
 
     def groups() -> Iterator[Sequences]:
         with tqdm(unit=" lines", disable=None, leave=False) as progress:
-            for lines in input_lines.read(settings.input_file or "", settings.encoding):
+            for lines in text_files.read(settings.input_file or "", settings.encoding):
                 rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
                 truncated.add(rows.is_truncated.tolist())
                 yield rows
@@ -173,7 +172,7 @@ def _check(settings: Settings) -> None:
     if table and not (settings.input_file or settings.output_file or settings.pooling):
         return
     require(settings, "input_file", "output_file")
-    input_lines.require_input(settings.input_file or "")
+    text_files.require_input(settings.input_file or "")
     is_npy = str(settings.output_file).endswith(".npy")
     poolings = ", ".join(POOLINGS)
     if settings.pooling not in (None, *POOLINGS):

@@ -23,12 +23,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.io import files
-from bertlib.nn import v1
-from bertlib.nn.dropout import fresh_key, seed_generator
-from bertlib.nn.functions import (
+from bertlib.models import config_checks, families, huggingface
+from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
+from bertlib.nn.layout import Layout, as_tokens, check_length, read_inputs
+from bertlib.nn.mode import Mode, fresh_key, seed_generator
+from bertlib.nn.positions import RelativeBias, rotate
+from bertlib.nn.pretrained import POOLER, Head, PretrainedModel
+from bertlib.tf1 import scopes
+from bertlib.tf1.functions import (
     assert_rank,
     create_attention_mask_from_input_mask,
     create_causal_mask,
@@ -40,14 +45,6 @@ from bertlib.nn.functions import (
     reshape_from_matrix,
     reshape_to_matrix,
 )
-from bertlib.nn.head import POOLER, Head
-from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
-from bertlib.nn.layout import Layout
-from bertlib.nn.mode import Mode
-from bertlib.nn.model_inputs import as_tokens, check_length, read_inputs
-from bertlib.nn.positions import RelativeBias, rotate
-from bertlib.nn.pretrained import PretrainedModel
-from bertlib.storage import config_checks, families, huggingface
 
 __all__ = [
     "AttentionLayer", "Batch", "BertConfig", "BertModel", "EmbeddingLookup",
@@ -421,7 +418,7 @@ class BertModel(PretrainedModel):
         config.check("The config")
         self.config = config
         width, spread = config.hidden_size, config.initializer_range
-        with v1.model_scope(scope, "bert") as scope:
+        with scopes.model_scope(scope, "bert") as scope:
             self.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
             self.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
             self.projection: Any = None
@@ -554,7 +551,7 @@ class BertModel(PretrainedModel):
 
     def load_stored(self, stored: Any, unfit: frozenset[str]) -> list[str]:
         fresh = super().load_stored(stored, unfit)
-        if not v1.in_graph():  # the constructor's outputs came from random weights
+        if not scopes.in_graph():  # the constructor's outputs came from random weights
             self._keep_given_outputs()
         return fresh
 
@@ -589,7 +586,7 @@ def embedding_lookup(
 ) -> tuple[tf.Tensor, tf.Variable]:
     """The vectors of ids [B, L], and the table. For ids [B, L, K], K vectors lie side by side."""
     config = BertConfig(vocab_size, embedding_size, initializer_range=initializer_range)
-    with v1.naming({"word_embeddings": word_embedding_name}):
+    with scopes.naming({"word_embeddings": word_embedding_name}):
         layer = EmbeddingLookup(config, "")
     vectors = layer(tf.convert_to_tensor(input_ids))
     if len(vectors.shape) > 3:
@@ -627,9 +624,9 @@ def embedding_postprocessor(
     names = {
         "token_type_embeddings": token_type_embedding_name,
         "position_embeddings": position_embedding_name,
-        "LayerNorm": v1.unused_scope("LayerNorm"),
+        "LayerNorm": scopes.unused_scope("LayerNorm"),
     }
-    with v1.naming(names):
+    with scopes.naming(names):
         layer = EmbeddingPostprocessor(config, "")
     segment_ids = tf.reshape(token_type_ids, [-1]) if use_token_type else None
     mode = Mode(dropout_key=fresh_key())
@@ -664,7 +661,7 @@ def attention_layer(
         attention_probs_dropout_prob=attention_probs_dropout_prob,
         initializer_range=initializer_range,
     )
-    with v1.naming():
+    with scopes.naming():
         layer = AttentionLayer(config, "", (from_width, to_width))
     layer.query.activation, layer.key.activation = query_act, key_act
     layer.value.activation = value_act
@@ -697,7 +694,7 @@ def transformer_model(
         initializer_range=initializer_range,
     )  # fmt: skip
     config.check("transformer_model")
-    with v1.naming():
+    with scopes.naming():
         stack = TransformerModel(config, "").stack
     mask = layout.attention_mask(layout) if attention_mask is None else attention_mask
     mask, mode, outputs = tf.convert_to_tensor(mask), Mode(dropout_key=fresh_key()), []

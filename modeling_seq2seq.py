@@ -12,18 +12,14 @@ import numpy as np
 import modeling
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import search
-from bertlib.nn.dropout import fresh_key, seed_generator
-from bertlib.nn.head import Head
+from bertlib.models import config_checks
+from bertlib.nn import beam_search, decoder_steps
+from bertlib.nn.heads import TaskModel, Tensors, cross_entropy
 from bertlib.nn.layers import ScopedLayer
-from bertlib.nn.layout import Layout
-from bertlib.nn.losses import cross_entropy
-from bertlib.nn.mode import Mode
-from bertlib.nn.model_inputs import read_inputs
+from bertlib.nn.layout import Layout, read_inputs
+from bertlib.nn.mode import Mode, fresh_key, seed_generator
 from bertlib.nn.positions import RelativeBias
-from bertlib.nn.task_model import TaskModel, Tensors
-from bertlib.storage import config_checks
-from bertlib.tasks.generation import decoder_steps
+from bertlib.nn.pretrained import Head
 
 __all__ = ["DecoderLayer", "Generator", "Seq2SeqConfig", "Seq2SeqModel", "SharedEmbedding"]
 
@@ -260,5 +256,5 @@ class Generator:
         step = (self.steps.cached if use_cache else self.steps.uncached)(sources)
         limits = np.array([len(source) + extra_length for source in sources])
         if beam_size == 1:
-            return search.one_by_one(step, limits, self._end_id)
-        return search.beam(step, limits, self._end_id, beam_size, length_penalty)
+            return beam_search.one_by_one(step, limits, self._end_id)
+        return beam_search.beam(step, limits, self._end_id, beam_size, length_penalty)

@@ -8,8 +8,8 @@ from typing import Any
 from bertlib import signatures
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.nn import v1
 from bertlib.nn.layers import checkpoint_name
+from bertlib.tf1 import scopes
 
 __all__ = [
     "AdamWeightDecayOptimizer", "Muon", "WarmupInverseSqrtDecay", "WarmupLinearDecay",
@@ -26,7 +26,7 @@ def _create_train_op(
     num_warmup_steps: int | None,
     use_tpu: bool = False,
 ) -> tf.Operation:
-    if not v1.in_graph():
+    if not scopes.in_graph():
         raise UserError(
             "create_optimizer(loss, ...) needs a tf.compat.v1 graph. Outside one, leave out "
             "loss and use_tpu, and you get a Keras optimizer."
@@ -158,11 +158,11 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
     ) -> None:
         if isinstance(learning_rate, int):
             learning_rate = float(learning_rate)
-        if v1.in_graph() and not callable(learning_rate):
+        if scopes.in_graph() and not callable(learning_rate):
             rate = learning_rate  # a number, or a tensor that holds the program's own schedule
             learning_rate = lambda _step=None: rate  # noqa: E731
         # A Saver would look for Keras's count of steps in checkpoints, so it goes elsewhere.
-        with tf.Graph().as_default() if v1.in_graph() else contextlib.nullcontext():
+        with tf.Graph().as_default() if scopes.in_graph() else contextlib.nullcontext():
             super().__init__(learning_rate=learning_rate, name=name, **kwargs)
         self.weight_decay_rate = weight_decay_rate
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
@@ -231,7 +231,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         self, grads_and_vars: Iterable[tuple], global_step: Any = None, name: str | None = None
     ) -> Any:
         """In a `tf.compat.v1` graph this gives an op. It leaves `global_step` as it is."""
-        if not v1.in_graph():
+        if not scopes.in_graph():
             return super().apply_gradients(grads_and_vars)
         if global_step is None:
             global_step = tf.compat.v1.train.get_global_step()
@@ -241,7 +241,7 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
             if gradient is None or variable is None:
                 continue
             variable = variable.value if isinstance(variable, keras.Variable) else variable
-            mean, square = v1.get_slot(variable, "adam_m"), v1.get_slot(variable, "adam_v")
+            mean, square = scopes.get_slot(variable, "adam_m"), scopes.get_slot(variable, "adam_v")
             gradient, value = tf.convert_to_tensor(gradient), tf.identity(variable)
             new_mean, new_square, update = self._adam(
                 gradient, value, mean, square, checkpoint_name(variable), global_step

@@ -18,26 +18,22 @@ from typing import Any
 import modeling
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
+from bertlib import command, console
+from bertlib.data import files
+from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.features.long_texts import MAX_WINDOWS, TRUNCATE, EncodedTexts
-from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.io import files
-from bertlib.nn import v1
-from bertlib.nn.head import POOLER, Head
-from bertlib.nn.head_forms import HeadTransform, text_vector
+from bertlib.models import checkpoints
+from bertlib.models.metadata import CLASSIFIER_OPTIONS
+from bertlib.models.weights import Weights
+from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, text_vector
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Record
-from bertlib.nn.task_model import LabelledModel, Tensors
-from bertlib.storage import checkpoints
-from bertlib.storage.metadata import CLASSIFIER_OPTIONS
-from bertlib.storage.weights import Weights
+from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.report import classifier_report
 from bertlib.tasks.classification import (
     calibrating,
     distillation,
@@ -49,6 +45,7 @@ from bertlib.tasks.classification import (
 )
 from bertlib.tasks.classification.distillation import COMPARISON_NAME, Teacher
 from bertlib.tasks.classification.examples import Examples, check_held_out
+from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, EncodedTexts
 from bertlib.tasks.classification.original import (
     ColaProcessor,
     DataProcessor,
@@ -68,11 +65,11 @@ from bertlib.tasks.classification.original import (
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.settings import ClassifierSettings
 from bertlib.tasks.classification.sources import Source
+from bertlib.tf1 import scopes
+from bertlib.tokenizer.sequences import require_segments
 from bertlib.training import first_layers
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.python_data import Data, data_settings
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.trainer import Trainer, Validation
-from bertlib.visualize import classifier_report
 
 __all__ = [
     "BertClassifier", "CLASSIFICATION", "ColaProcessor", "DataProcessor", "InputExample",
@@ -439,7 +436,7 @@ def create_model(
         model = BertClassifier(bert_config, num_labels)
     if model.num_labels != num_labels:
         raise UserError(f"num_labels is {num_labels}, but the model has {model.num_labels}.")
-    logits = model(v1.token_inputs(input_ids, input_mask, segment_ids), training=is_training)
+    logits = model(scopes.token_inputs(input_ids, input_mask, segment_ids), training=is_training)
     losses = model.example_losses(tf.convert_to_tensor(labels), logits)
     return ops.mean(losses), losses, logits, model.scores(logits)
 

@@ -17,25 +17,24 @@ from typing import Any
 import modeling
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import setting
+from bertlib import command, console
+from bertlib.data import files, text_files
+from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.io import files, text_files
-from bertlib.nn.head import Head
+from bertlib.models import config_checks
+from bertlib.models.choice import ModelChoice, length_limit
+from bertlib.nn.heads import TaskModel, Tensors
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import TaskModel, Tensors
-from bertlib.storage import config_checks
-from bertlib.storage.model_choice import ModelChoice, length_limit
-from bertlib.tasks.embedding import batches, losses, reading, sentence_settings
+from bertlib.nn.pretrained import Head
+from bertlib.settings import setting
+from bertlib.tasks.embedding import contrastive, reading, sentence_settings
 from bertlib.tasks.embedding.examples import Examples
 from bertlib.tasks.embedding.sentence_settings import SentenceSettings
 from bertlib.tasks.embedding.vectors import text_vectors
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.python_data import Data, data_settings
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
 
@@ -60,7 +59,7 @@ class BertEmbedder(TaskModel):
         config: modeling.BertConfig | Mapping[str, Any] | modeling.BertModel,
         pooling: str = "mean",
         ranks_scores: bool = False,
-        scale: float = losses.SCALE,
+        scale: float = contrastive.SCALE,
         sizes: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
@@ -81,7 +80,7 @@ class BertEmbedder(TaskModel):
         return text_vectors(self.bert, batch, mode, self.pooling, [-1])
 
     def batch_loss(self, vectors: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        loss = losses.cosent if self.ranks_scores else losses.contrastive
+        loss = contrastive.cosent_loss if self.ranks_scores else contrastive.contrastive_loss
         return sum(loss(vectors[:, :size], targets, self.scale) for size in (None, *self.sizes))
 
 
@@ -110,7 +109,7 @@ class Settings(reading.DataSettings, FineTuningSettings):
         None, "Smaller sizes at which the vectors should serve too, such as 64,128."
     )
     similarity_scale: float = setting(
-        losses.SCALE, "The factor on cosines: 1 / temperature.", least=1e-3, most=1000
+        contrastive.SCALE, "The factor on cosines: 1 / temperature.", least=1e-3, most=1000
     )
 
     def check(self) -> None:
@@ -241,7 +240,7 @@ def _run(settings: Settings) -> dict[str, float]:
                     console.say(f"Before training: {shown}")
             count = settings.hard_negatives
             data = train.to_draw(_mined(count, train, trainer, folder) if count else ())
-            trainer.train(batches.shuffled(data, train.sequences, trainer), steps, validation)
+            trainer.train(contrastive.shuffled(data, train.sequences, trainer), steps, validation)
         if dev and settings.do_eval:
             finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
             earlier = {f"{key}_before": x for key, x in before.get(dev.summary(), {}).items()}

@@ -22,26 +22,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tokenization
-from bertlib import console, tasks
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib import command, console, hardware, tasks
+from bertlib.data import files, output_files, text_files
+from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION  # noqa: F401  (released here)
+from bertlib.hardware import ENGINE_KEYS, FLOAT32, TENSORFLOW, EngineSettings
 from bertlib.inference import cache, converted, onnx_export, served_model, text_input
 from bertlib.inference.served_model import EMBED, Heads, ServedModel
 from bertlib.inference.serving import PREDICTORS, Result, Serving, require_positive
 from bertlib.inference.text_input import Texts, TextsOrPairs
-from bertlib.io import files, input_lines, output_files, text_files
-from bertlib.io.input_lines import LineCounter
-from bertlib.nn import forks
-from bertlib.nn.head import MODEL_CLASSES
-from bertlib.storage import weights
-from bertlib.storage.model_choice import FinishedModelSettings, ModelChoice, ModelSettings
-from bertlib.storage.model_finder import FoundModel, beside_vocab
+from bertlib.models import weights
+from bertlib.models.choice import FinishedModelSettings, ModelChoice, ModelSettings
+from bertlib.models.stored_model import StoredModel, beside_vocab
+from bertlib.nn.pretrained import MODEL_CLASSES
+from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tokenizer.vocabulary import SPECIAL
-from bertlib.training.precision import ENGINE_KEYS, FLOAT32, TENSORFLOW, EngineSettings
 
 if TYPE_CHECKING:  # a converted model is served without TensorFlow
     import modeling
@@ -133,7 +131,7 @@ class Predictor:
 
     def _predictor(self, task: str) -> Callable:
         if self._model.settings.engine == TENSORFLOW:
-            forks.require_unforked()
+            hardware.require_unforked()
         self.require(task)
         if task not in self._predictors:
             self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
@@ -220,7 +218,7 @@ def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> 
     choice.config_path()  # refuses a missing one before a missing vocabulary
 
     def build() -> Heads:
-        forks.require_unforked()
+        hardware.require_unforked()
         for script in HEAD_SCRIPTS:
             importlib.import_module(script)
         import modeling
@@ -262,7 +260,7 @@ def _in_memory(model: Any, settings: EngineSettings) -> ServedModel:
 
 
 def _tokenizer_for(
-    origin: FoundModel | None, vocab_file: files.Path | None, do_lower_case: bool | None
+    origin: StoredModel | None, vocab_file: files.Path | None, do_lower_case: bool | None
 ) -> tokenization.Tokenizer:
     if vocab_file:
         path = os.fspath(vocab_file)
@@ -339,8 +337,8 @@ def _answers(settings: Settings, task: str, serve: Callable, mask: str) -> Itera
     path, context = settings.input_file or "-", settings.context
     if settings.context_file:
         context = text_files.read_text(settings.context_file, encoding=settings.encoding)
-    batches: Any = input_lines.read_with_errors(path, settings.encoding)
-    source = text_files.STANDARD_INPUT if path in input_lines.STANDARD_INPUT else path
+    batches: Any = text_files.read_with_errors(path, settings.encoding)
+    source = text_files.STANDARD_INPUT if path in text_files.STANDARD_INPUT_PATHS else path
     if settings.text:
         source, batches = "--text", [settings.text]
     goes_on = source == text_files.STANDARD_INPUT and not settings.output_file.endswith(".npy")
@@ -369,7 +367,7 @@ def _run(settings: Settings) -> None:
         require(settings, "input_file")
     source = None if settings.text else settings.input_file or "-"
     for path in filter(None, [source, settings.context_file]):
-        input_lines.require_input(path)
+        text_files.require_input(path)
 
     names = ("bert_config_file", "vocab_file", "do_lower_case", "max_seq_length", "batch_size")
     predictor = Predictor(model, **{key: getattr(settings, key) for key in names + ENGINE_KEYS})

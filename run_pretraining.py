@@ -20,40 +20,30 @@ import build_vocab
 import modeling
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import setting
+from bertlib import command, console
 from bertlib.corpus.masking import restored_ids
+from bertlib.data import files, record_features
+from bertlib.data.python_data import Files, data_settings
 from bertlib.errors import UserError
-from bertlib.features import record_features
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference.forward import Forward
-from bertlib.io import files
-from bertlib.nn import v1
-from bertlib.nn.head import NEXT_SENTENCE, POOLER, Head
-from bertlib.nn.head_forms import transform_dense
+from bertlib.models import checkpoints
+from bertlib.models.families.family import TRANSFORM
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.weights import Weights
+from bertlib.nn import devices
+from bertlib.nn.heads import TaskModel, Tensors, cross_entropy, transform_dense
 from bertlib.nn.layers import LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.nn.layout import Layout
-from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import TaskModel, Tensors
-from bertlib.storage import checkpoints
-from bertlib.storage.families.family import TRANSFORM
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.weights import Weights
-from bertlib.tasks.pretraining import (
-    electra,
-    neighbour_bias,
-    objectives,
-    recipes,
-    record_rows,
-    repeats,
-)
+from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER, Head
+from bertlib.settings import setting
+from bertlib.tasks.pretraining import data, electra, recipes, repeats
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
+from bertlib.tf1 import scopes
 from bertlib.tokenizer import stored as tokenizer_files
-from bertlib.training import devices, kept_files, record_order
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.python_data import Files, data_settings
+from bertlib.training import data_order, kept_files
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import steps_setting
 from bertlib.training.trainer import Batches, Trainer, Validation
 
@@ -122,14 +112,16 @@ class BertPretrainer(TaskModel):
         super().__init__(**kwargs)
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
-        if objective == "mlm_nsp" and not objectives.has_next_sentence(self.config):
+        if objective == "mlm_nsp" and not recipes.has_next_sentence(self.config):
             objective = "mlm"
         self.objective = objective
-        objectives.check(objective, self.config, [name for name in OBJECTIVES if name != "electra"])
+        recipes.check_objective(
+            objective, self.config, [name for name in OBJECTIVES if name != "electra"]
+        )
         self.masked_lm = MaskedLmHead(self.config)
         self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
         self.next_sentence: Any = None
-        if objectives.has_next_sentence(self.config):
+        if recipes.has_next_sentence(self.config):
             self.next_sentence = OutputLayer(
                 "cls/seq_relationship",
                 (2, self.config.hidden_size),
@@ -266,7 +258,7 @@ def pretraining_dataset(
     input_files: record_features.Paths, max_seq_length: int = 128, max_predictions_per_seq: int = 20
 ) -> tf.data.Dataset:
     """The records in plain or gzip files (a list, or globs), in order and not yet batched."""
-    features = record_rows.features(max_seq_length, max_predictions_per_seq)
+    features = data.features(max_seq_length, max_predictions_per_seq)
     return record_features.dataset(input_files, features)
 
 
@@ -420,14 +412,14 @@ def _with_steps(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    outputs = Outputs(train=[record_order.COUNTS_NAME])
+    outputs = Outputs(train=[data_order.COUNTS_NAME])
     with start_run(settings, outputs) as (cluster, folder):
         settings = _with_vocabulary(settings, folder)
         choice = folder.choose_model(modeling.BertConfig, _named_sizes(settings), settings)
         folder.claim(BertPretrainer.HEAD.name)
         is_fresh = not (settings.init_checkpoint or folder.earlier.initial_weights)
-        settings = objectives.settled(settings.following(choice), choice, is_fresh)
-        objectives.warn_of_mismatch(settings, choice)
+        settings = recipes.settled(settings.following(choice), choice, is_fresh)
+        recipes.warn_of_mismatch(settings, choice)
         folder.metadata.do_lower_case = choice.stated_casing()
 
         data = PretrainingData(
@@ -446,7 +438,7 @@ def _run(settings: Settings) -> dict[str, float]:
             if settings.frequency_bias and not choice.source:
                 trainer.model.word_bias.assign(data.log_frequencies())
             if settings.neighbour_bias and not choice.source:
-                neighbour_bias.apply(trainer.model)
+                recipes.apply_neighbour_bias(trainer.model)
             trainer.train(batches_from, settings.num_train_steps, validation)
         if settings.do_eval:
             trainer.report(validation.evaluate())
@@ -511,7 +503,7 @@ def get_masked_lm_output(
     label_ids: tf.Tensor,
     label_weights: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    with v1.naming():
+    with scopes.naming():
         head = MaskedLmHead(bert_config)
     logits = head(gather_indexes(input_tensor, positions), tf.convert_to_tensor(output_weights))
     losses = cross_entropy(tf.reshape(label_ids, [-1]), logits)
@@ -524,7 +516,7 @@ def get_next_sentence_output(
     bert_config: modeling.BertConfig, input_tensor: tf.Tensor, labels: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     initializer = modeling.create_initializer(bert_config.initializer_range)
-    with v1.naming():
+    with scopes.naming():
         head = OutputLayer("cls/seq_relationship", (2, bert_config.hidden_size), initializer)
     logits = head(tf.convert_to_tensor(input_tensor))
     losses = cross_entropy(tf.reshape(labels, [-1]), logits)
@@ -537,7 +529,7 @@ def input_fn_builder(
     max_predictions_per_seq: int,
     is_training: bool,
     num_cpu_threads: int = 4,
-) -> v1.InputFn:
+) -> scopes.InputFn:
     """Full batches without end, in evaluation too. Training mixes `num_cpu_threads` files."""
 
     def rows() -> tf.data.Dataset:
@@ -548,7 +540,7 @@ def input_fn_builder(
         parts = [pretraining_dataset(paths[n::count], *lengths) for n in range(len(paths))[:count]]
         return tf.data.Dataset.sample_from_datasets(parts)
 
-    return v1.input_fn(rows, is_training, drop_remainder=True)
+    return scopes.input_fn(rows, is_training, drop_remainder=True)
 
 
 if __name__ == "__main__":

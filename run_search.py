@@ -15,21 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import require, require_effect, setting
+from bertlib import command, console
+from bertlib.data import files, output_files, text_files
+from bertlib.data.python_data import Data, as_file
+from bertlib.data.table_files import FormSettings
 from bertlib.errors import UserError, require_extra
 from bertlib.evaluation import retrieval
+from bertlib.hardware import ENGINE_KEYS, EngineSettings
 from bertlib.inference import text_input
 from bertlib.inference.serving import Result, require_positive
-from bertlib.io import files, input_lines, output_files
-from bertlib.storage import metadata
-from bertlib.tables.table_files import FormSettings
+from bertlib.models import metadata
+from bertlib.settings import require, require_effect, setting
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tasks.search import documents, keywords, nearest, store
 from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
-from bertlib.training.precision import ENGINE_KEYS, EngineSettings
-from bertlib.training.python_data import Data, as_file
 from run_inference import Predictor
 
 __all__ = ["SearchIndex", "Settings", "define_flags", "main", "run"]
@@ -270,7 +269,7 @@ def _check(settings: Settings) -> None:
     require_effect(settings, _NEEDS)
     inputs = [settings.corpus_file, settings.queries_file, settings.qrels_file]
     for path in filter(None, inputs):
-        input_lines.require_input(path)
+        text_files.require_input(path)
     own = (store.MANIFEST_NAME, store.DOCUMENTS_NAME, store.VECTORS_NAME)
     inputs += [os.path.join(settings.index_dir or "", name) for name in own]
     output_files.require_apart([settings.output_file], inputs, "output_file")

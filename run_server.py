@@ -13,15 +13,14 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import require, require_effect, setting
+from bertlib import command, console
 from bertlib.errors import UserError, require_extra
+from bertlib.hardware import ENGINE_KEYS, EngineSettings
+from bertlib.models.choice import FinishedModelSettings
 from bertlib.server.settings import Limits
-from bertlib.storage.model_choice import FinishedModelSettings
+from bertlib.settings import require, require_effect, setting
 from bertlib.tasks.search import store
 from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
-from bertlib.training.precision import ENGINE_KEYS, EngineSettings
 from run_inference import Predictor
 from run_search import SearchIndex
 

@@ -16,24 +16,20 @@ from absl import flags as absl_flags
 import modeling
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib import command, console
+from bertlib.data import files
+from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
-from bertlib.features.sequences import require_segments
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
-from bertlib.io import files
-from bertlib.nn import v1
-from bertlib.nn.head import POOLER, Head
-from bertlib.nn.head_forms import HeadTransform
+from bertlib.models.choice import length_limit
+from bertlib.nn.heads import HeadTransform, Tensors, TokenModel
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Record
-from bertlib.nn.task_model import Tensors, TokenModel
-from bertlib.storage.model_choice import length_limit
-from bertlib.tasks.squad import decoding, metrics, question_windows
+from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.settings import EncodingSettings, require, setting
+from bertlib.tasks.squad import decoding, question_windows
 from bertlib.tasks.squad.decoding import Answer
 from bertlib.tasks.squad.original import (
     FeatureWriter,
@@ -48,8 +44,9 @@ from bertlib.tasks.squad.original import (
 from bertlib.tasks.squad.predicting import USUAL_LENGTH
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.python_data import Data, data_settings
+from bertlib.tf1 import scopes
+from bertlib.tokenizer.sequences import require_segments
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
 
@@ -185,7 +182,7 @@ def _read(
 
 
 def _warn_about_scoring(path: str, examples: Sequence[SquadExample], may_abstain: bool) -> None:
-    unscored = [example for example in examples if not metrics.is_scorable(example)]
+    unscored = [example for example in examples if not decoding.is_scorable(example)]
     if 0 < len(unscored) < len(examples):
         console.warn(
             f"{path}: {len(unscored)} questions, first {unscored[0].qas_id!r}, have no answers and "
@@ -199,7 +196,7 @@ def _warn_about_scoring(path: str, examples: Sequence[SquadExample], may_abstain
 
 
 def _has_answers(questions: QuestionWindows) -> bool:
-    return any(map(metrics.is_scorable, questions.examples))
+    return any(map(decoding.is_scorable, questions.examples))
 
 
 def _answer(
@@ -257,7 +254,7 @@ def _run(settings: Settings) -> dict[str, float]:
 
         def evaluate(forward: batching.Model = forward) -> dict[str, float]:
             answers = _answer(settings, forward, read(dev_file))
-            return metrics.evaluate(read(dev_file).examples, answers, may_abstain)
+            return decoding.evaluate(read(dev_file).examples, answers, may_abstain)
 
         if train:
             folder.metadata.train_data = train.summary()
@@ -276,7 +273,7 @@ def _run(settings: Settings) -> dict[str, float]:
                 _write_answers(settings, folder, test, answers)
             if _has_answers(test):
                 suffix = "" if dev_file == settings.predict_file else "_predict"
-                trainer.report(metrics.evaluate(test.examples, answers, may_abstain), suffix)
+                trainer.report(decoding.evaluate(test.examples, answers, may_abstain), suffix)
             else:
                 folder.set_aside("eval_results_predict.txt")
         return trainer.metrics()
@@ -323,7 +320,7 @@ def create_model(
     use_one_hot_embeddings: bool,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Start and end logits [B, L], from a graph's variables, or outside one from fresh weights."""
-    inputs = v1.token_inputs(input_ids, input_mask, segment_ids)
+    inputs = scopes.token_inputs(input_ids, input_mask, segment_ids)
     logits = BertQuestionAnswerer(bert_config)(inputs, training=is_training)
     return logits["start_logits"], logits["end_logits"]
 

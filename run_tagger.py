@@ -15,33 +15,30 @@ import numpy as np
 import modeling
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import require, setting
+from bertlib import command, console
+from bertlib.data import files
+from bertlib.data.python_data import Data, data_settings
+from bertlib.data.table_files import FormSettings
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
-from bertlib.io import files
-from bertlib.nn.head import POOLER, Head
-from bertlib.nn.head_forms import HeadTransform
+from bertlib.models.choice import ModelChoice
+from bertlib.models.weights import Weights
+from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, TokenModel
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Record
-from bertlib.nn.task_model import LabelledModel, Tensors, TokenModel
-from bertlib.storage.model_choice import ModelChoice
-from bertlib.storage.weights import Weights
-from bertlib.tables.table_files import FormSettings
-from bertlib.tasks.tagging import reading, splits, tag_labels, word_windows
-from bertlib.tasks.tagging.chain import Chain
+from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.report import tagger_report
+from bertlib.settings import require, setting
+from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.crf import TRANSITIONS, Crf
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.python_data import Data, data_settings
+from bertlib.tasks.tagging.word_windows import Chain
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import LabelSettings
 from bertlib.training.trainer import Trainer, Validation
-from bertlib.visualize import tagger_report
 
 __all__ = ["BertTagger", "Settings", "TASK", "define_flags", "fine_tune", "main", "run"]
 
@@ -211,7 +208,7 @@ def _choose_labels(
     stored = tuple(choice.metadata.labels or ()) if choice.metadata.head == TASK else ()
     if train:
         is_case_sensitive = settings.case_sensitive_tags
-        return tag_labels.for_training(train, stored, choice.is_continued, is_case_sensitive)
+        return splits.for_training(train, stored, choice.is_continued, is_case_sensitive)
     if not stored:
         raise UserError(
             f"{settings.init_checkpoint or settings.output_dir} holds no tagger with named tags. "
@@ -288,7 +285,7 @@ def _run(settings: Settings) -> dict[str, float]:
         source = _read_files(settings, folder.choice, tokenizer)
         labels = _choose_labels(settings, folder.choice, source.get("train"))
         if settings.crf and "train" in source:
-            tag_labels.prepare_for_crf(source["train"], labels)
+            splits.prepare_for_crf(source["train"], labels)
         if folder.earlier.crf and not settings.crf and settings.do_train:
             raise folder.another_task("it has a CRF")
         encoded = {

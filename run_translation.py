@@ -21,21 +21,19 @@ import numpy as np
 import modeling_seq2seq
 import optimization
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import EncodingSettings, require, setting
+from bertlib import command, console, hardware
+from bertlib.data import files, text_files
+from bertlib.data.python_data import Data, Files, as_file, data_settings
 from bertlib.errors import UserError
 from bertlib.evaluation import bleu
+from bertlib.hardware import ENGINE_KEYS, TENSORFLOW, EngineSettings
 from bertlib.inference import batching, text_input
 from bertlib.inference.forward import Forward
-from bertlib.io import files, text_files
-from bertlib.nn import forks
-from bertlib.storage import huggingface
+from bertlib.models import huggingface
+from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.generation import engine_steps, parallel_text
 from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
-from bertlib.training.output_folder import OutputFolder, Outputs, start_run
-from bertlib.training.precision import ENGINE_KEYS, TENSORFLOW, EngineSettings
-from bertlib.training.python_data import Data, Files, as_file, data_settings
+from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import PredictionSettings, steps_setting
 from bertlib.training.trainer import Trainer, Validation
 
@@ -85,7 +83,7 @@ class Translator:
         return cls(model, tokenization.FullTokenizer.from_pretrained(name), **kwargs)
 
     def __call__(self, texts: text_input.Texts) -> list[str]:
-        forks.require_unforked()
+        hardware.require_unforked()
         lines = EncodedLines(text_input.as_texts(texts), self.tokenizer, "the texts")
         return self.translate_encoded(lines)
 

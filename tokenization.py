@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bertlib.data.files import Path
 from bertlib.errors import UserError
-from bertlib.io.files import Path
-from bertlib.tokenizer import characters, fast_wordpiece, interface, offsets, stored, vocabulary
+from bertlib.tokenizer import characters, fast_wordpiece, interface, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
 __all__ = [
@@ -96,7 +96,7 @@ class FullTokenizer(Tokenizer):
 
         For a model with BPE, Unigram or added tokens, that is a Tokenizer of another class.
         """
-        from bertlib.storage.model_finder import find_model
+        from bertlib.models.stored_model import find_model
 
         return find_model(os.fsdecode(name), weights=False).tokenizer(cls, do_lower_case)
 
@@ -119,10 +119,10 @@ class FullTokenizer(Tokenizer):
         """
         if getattr(self.tokenize, "__func__", None) is not FullTokenizer.tokenize:
             return super().tokenize_with_offsets(convert_to_unicode(text))
-        return offsets.tokenize_with_offsets(self, convert_to_unicode(text))
+        return characters.tokenize_with_offsets(self, convert_to_unicode(text))
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return offsets.word_spans(self.basic_tokenizer.tokenize(text), text, self.do_lower_case)
+        return characters.word_spans(self.basic_tokenizer.tokenize(text), text, self.do_lower_case)
 
     def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
         """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""

@@ -17,17 +17,16 @@ from typing import Any
 import numpy as np
 
 import tokenization
-from bertlib import console
-from bertlib.cli import command
-from bertlib.cli.settings import require, setting
+from bertlib import command, console
+from bertlib.data import output_files
 from bertlib.errors import UserError
-from bertlib.features.sequences import Sequences, require_segments, split_pair
 from bertlib.inference.batching import require_finite
-from bertlib.io import output_files
-from bertlib.storage import huggingface, weights
-from bertlib.storage.model_choice import ModelChoice, ModelSettings
-from bertlib.visualize import attention_page, curves, plots
-from bertlib.visualize.attention_page import View
+from bertlib.models import huggingface, weights
+from bertlib.models.choice import ModelChoice, ModelSettings
+from bertlib.report import attention_page, curves, plots
+from bertlib.report.attention_page import View
+from bertlib.settings import require, setting
+from bertlib.tokenizer.sequences import Sequences, require_segments, split_pair
 
 __all__ = [
     "MAX_POSITIONS", "Settings", "define_flags", "draw_attention", "draw_positions",

@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bertlib.io import files
+from bertlib.data import files
 
 ROOT = Path(__file__).resolve().parent.parent
 VARIANTS = [

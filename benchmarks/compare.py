@@ -19,7 +19,7 @@ import huggingface_hub
 
 from benchmarks.arithmetic import TRAINING_PASSES, forward_flops
 from benchmarks.measuring import MARK, Job
-from bertlib.training.precision import BFLOAT16, ENGINES, FLOAT32, INT8
+from bertlib.hardware import BFLOAT16, ENGINES, FLOAT32, INT8
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_PACKAGES = [

@@ -129,7 +129,7 @@ def prepare(job: Job) -> None:
     import run_classifier
     import run_pretraining
     import tokenization
-    from bertlib.storage import model_finder
+    from bertlib.models import stored_model
     from bertlib.training import data_order
 
     models, processor = job["models"], run_classifier.MrpcProcessor()
@@ -164,7 +164,7 @@ def prepare(job: Job) -> None:
             [int(row["input_mask"].sum()), int(row["masked_lm_weights"].sum())]
             for row in pretraining.take(5000).as_numpy_iterator()
         ],
-        "configs": {size: model_finder.find_model(name).config() for size, name in models.items()},
+        "configs": {size: stored_model.find_model(name).config() for size, name in models.items()},
     }
     with open(f"{job['folder']}/data.json", "w") as file:
         json.dump(content, file)

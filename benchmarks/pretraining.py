@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 import build_vocab
 import run_classifier
 import run_pretraining
-from bertlib.io import files
-from bertlib.storage.model_folder import EVAL_LOG_NAME
+from bertlib.data import files
+from bertlib.models.model_folder import EVAL_LOG_NAME
 
 FAST = {"recipe": "fast", "model_size": "tiny"}
 RUNS: dict[str, dict[str, Any]] = {

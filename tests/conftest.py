@@ -14,7 +14,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def narrow_bfloat16(monkeypatch):
     """The tests' models are so narrow that a CPU would train them in float32."""
-    monkeypatch.setattr("bertlib.training.devices._LEAST_BFLOAT16_WIDTH", 0)
+    monkeypatch.setattr("bertlib.nn.devices._LEAST_BFLOAT16_WIDTH", 0)
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from helpers import EXPECTED, MICRO
 
 import modeling
 import tokenization
+from bertlib.data import tfrecords
 from bertlib.frameworks import keras, tf
-from bertlib.io import example_encoding, tfrecords
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 RECORDS = EXPECTED / "pretraining.tfrecord"
@@ -54,7 +54,7 @@ def mrpc_flags(folder, **flags):
 
 
 def write_records(path, features, compress=False):
-    tfrecords.write(path, example_encoding.encode_examples(features), compress)
+    tfrecords.write(path, tfrecords.encode_examples(features), compress)
     return path
 
 

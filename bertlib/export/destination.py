@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.inference.onnx_export import MANIFEST_NAME
-from bertlib.io import files, text_files
 
 
 class ExportFolder:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.export import text_settings, transformers_outputs
 from bertlib.export.source import Source, compare, failed_check
-from bertlib.io import files
-from bertlib.nn.head import NEXT_SENTENCE, POOLER
-from bertlib.storage import config_checks, families, huggingface
-from bertlib.storage.families.family import grouped
+from bertlib.models import config_checks, families, huggingface
+from bertlib.models.families.family import grouped
+from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
 
 _PROBLEM_TYPES = {
     CLASSIFICATION: "single_label_classification",

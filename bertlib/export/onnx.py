@@ -4,15 +4,15 @@ import math
 import os
 from typing import Any
 
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.export.source import ID_SPECS, Source
-from bertlib.features.sequences import TOKEN_FEATURES
+from bertlib.hardware import ONNXRUNTIME
 from bertlib.inference import calibration, engines
 from bertlib.inference.converted import MODEL_NAME
 from bertlib.inference.served_model import Description, Heads
-from bertlib.io import files
 from bertlib.tasks.embedding import sentence_settings
-from bertlib.training.precision import ONNXRUNTIME
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
 _MAX_BYTES = 2**31  # of one protocol buffer
 # A processor without VNNI overflows on sums of full 8-bit products, and an export may meet one.

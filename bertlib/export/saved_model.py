@@ -9,8 +9,8 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.export.source import ID_SPECS, Arrays, Source, compare
-from bertlib.features.sequences import Sequences
 from bertlib.frameworks import tf
+from bertlib.tokenizer.sequences import Sequences
 
 _SAMPLE_PAIRS = [
     ("The café's doors opened at 9:30.", "Nobody came."),

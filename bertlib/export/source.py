@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
-from bertlib.nn.head import Head
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_finder import FoundModel
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel
+from bertlib.nn.pretrained import Head
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -22,7 +22,7 @@ TOLERANCE = 1e-4  # times an output's largest magnitude, where that is above 1
 
 @dataclasses.dataclass
 class Source:
-    found: FoundModel
+    found: StoredModel
     model: Any
     weights: dict[str, Any]  # by checkpoint name; only those that the checkpoint had
     other_heads: dict[str, np.ndarray]  # which only a checkpoint has room for

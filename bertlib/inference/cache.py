@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.io import files
 
 MAX_BYTES = 10 << 30
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.data import text_files
 from bertlib.errors import UserError
-from bertlib.features.sequences import PAIR_MARK, Sequences, split_pair
 from bertlib.inference import text_input
 from bertlib.inference.batching import require_finite
 from bertlib.inference.engines import Arrays, Run
-from bertlib.io import text_files
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import PAIR_MARK, Sequences, split_pair
 
 MOST_TEXTS = 256
 MOST_TOKENS = 256

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, helper, numpy_helper, save_model
 
 from bertlib.frameworks import keras, tf
 from bertlib.inference.engines import Arrays
-from bertlib.nn import fusion
+from bertlib.nn import mode
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 
@@ -98,7 +98,7 @@ def _add_weights(graph: GraphProto, arrays: dict[str, np.ndarray]) -> None:
 def _converting(model: Any) -> Iterator[None]:
     """The graph is in float32, whatever the model was trained in."""
     policies = [(layer, layer.dtype_policy) for layer in model._flatten_layers()]
-    before, token = logging.root.manager.disable, fusion.is_converting.set(True)
+    before, token = logging.root.manager.disable, mode.is_converting.set(True)
     logging.disable(logging.WARNING)  # the converter's advice does not apply here
     try:
         for layer, _ in policies:
@@ -108,4 +108,4 @@ def _converting(model: Any) -> Iterator[None]:
         for layer, policy in policies:
             layer.dtype_policy = policy
         logging.disable(before)
-        fusion.is_converting.reset(token)
+        mode.is_converting.reset(token)

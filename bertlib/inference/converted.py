@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bertlib import console
+from bertlib import console, hardware
 from bertlib.errors import require_extra
-from bertlib.features import sequences
+from bertlib.hardware import INT8, TENSORFLOW, EngineSettings
 from bertlib.inference import batching, cache, calibration, engines
 from bertlib.inference.engines import Arrays, Run
+from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.training import precision
-from bertlib.training.precision import INT8, TENSORFLOW, EngineSettings
 
 MODEL_NAME = "model.onnx"
 
@@ -77,7 +76,7 @@ def load(graph: Graph, samples: list[Arrays], settings: EngineSettings) -> Run:
     if settings.precision != INT8 or graph.is_int8:
         return engines.load(graph.path(samples[0]), settings.engine, settings.precision)
     # Without instructions for them, a processor overflows on sums of full 8-bit products.
-    levels = 127 if precision.has_instructions(INT8) else 63
+    levels = 127 if hardware.has_instructions(INT8) else 63
 
     def write(folder: str) -> None:
         require_extra("--precision=int8", "onnx", "onnx", "onnxruntime")

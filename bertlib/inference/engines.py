@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.training.precision import BFLOAT16, FLOAT32, ONNXRUNTIME, OPENVINO
+from bertlib.hardware import BFLOAT16, FLOAT32, ONNXRUNTIME, OPENVINO
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Mapping[str, np.ndarray]], Arrays]

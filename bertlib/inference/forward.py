@@ -7,13 +7,12 @@ from typing import Self
 import numpy as np
 
 from bertlib.errors import ModelFailure
-from bertlib.features import sequences
 from bertlib.frameworks import tf
 from bertlib.inference.batching import require_finite
+from bertlib.nn.devices import Cluster, Shapes
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
-from bertlib.nn.shapes import Shapes
-from bertlib.training.devices import Cluster
+from bertlib.tokenizer import sequences
 from bertlib.training.trainer import Trainer
 
 Arrays = dict[str, np.ndarray]

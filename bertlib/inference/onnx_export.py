@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from bertlib.data import text_files
 from bertlib.errors import UserError
+from bertlib.hardware import FLOAT32, INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
 from bertlib.inference import cache, converted
 from bertlib.inference.served_model import Description, Heads, ServedModel
-from bertlib.io import text_files
-from bertlib.storage import model_finder
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.training.precision import FLOAT32, INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
+from bertlib.models import stored_model
+from bertlib.models.metadata import ModelMetadata
 
 MANIFEST_NAME = "export.json"
 
@@ -33,7 +33,7 @@ class OnnxExport(ServedModel):
         folder = os.path.expanduser(name)
         self._path, place = (os.path.join(folder, n) for n in (converted.MODEL_NAME, MANIFEST_NAME))
         manifest = text_files.read_json(place, limit=text_files.MAX_CONFIG_SIZE)
-        origin = model_finder.describe_folder(name, folder, [])
+        origin = stored_model.describe_folder(name, folder, [])
         try:
             self._is_int8 = manifest["int8"]
             flags = manifest.get("flags", {"max_seq_length": manifest["max_seq_length"]})
@@ -63,7 +63,7 @@ class OnnxExport(ServedModel):
         return converted.Graph(needs_int8 and self.digest(), lambda _: self._path, self._is_int8)
 
 
-def _description(manifest: dict[str, Any], origin: model_finder.FoundModel) -> Description:
+def _description(manifest: dict[str, Any], origin: stored_model.StoredModel) -> Description:
     if "description" in manifest:
         return Description(
             **manifest["description"] | {"longest": manifest["description"]["longest"] or math.inf}

@@ -7,12 +7,12 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from bertlib.data import files, text_files
+from bertlib.hardware import TENSORFLOW, EngineSettings
 from bertlib.inference import batching, cache, converted
-from bertlib.io import files, text_files
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_finder import FoundModel
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.training.precision import TENSORFLOW, EngineSettings
 
 EMBED = "embed"  # which any encoder serves
 
@@ -59,7 +59,7 @@ class Description:
 @dataclasses.dataclass
 class ServedModel:
     settings: EngineSettings
-    origin: FoundModel | None
+    origin: StoredModel | None
     build: Callable[[], Heads]
     digest: Callable[[], str]  # of all that `build` depends on
     fingerprint: Callable[[], str]  # of the weights alone, and the same in every release
@@ -106,7 +106,7 @@ class ServedModel:
             )
 
         from bertlib.inference.forward import Forward
-        from bertlib.training import devices
+        from bertlib.nn import devices
 
         model = self.heads.by_task()[task]
         settings = devices.DeviceSettings(precision=self.settings.precision)
@@ -116,7 +116,7 @@ class ServedModel:
         return Forward(bound, shapes, batch_size, cluster, segments)
 
 
-def weight_files(found: FoundModel) -> list[str]:
+def weight_files(found: StoredModel) -> list[str]:
     """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
     paths = [path := found.weight_paths[0]]
     if files.exists(f"{path}.index"):
@@ -131,7 +131,7 @@ def weight_files(found: FoundModel) -> list[str]:
     return paths
 
 
-def digest_of_stored(found: FoundModel, config_file: str | None, *more: Any) -> str:
+def digest_of_stored(found: StoredModel, config_file: str | None, *more: Any) -> str:
     paths = [*weight_files(found), *filter(None, [config_file or found.config_file])]
     return repr(
         [cache.digest_of_files(paths), found.metadata.to_dict() | {"base_model": None}, *more]

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features.long_texts import EncodedTexts
-from bertlib.features.sequences import Sequences
 from bertlib.inference import batching
 from bertlib.inference.served_model import ServedModel
-from bertlib.storage.model_choice import length_limit
+from bertlib.models.choice import length_limit
+from bertlib.tasks.classification.long_texts import EncodedTexts
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences
 
 Result = dict[str, Any]
 Class = TypeVar("Class", bound=Callable)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.features.sequences import PAIR_MARK, Pair, split_pair
+from bertlib.tokenizer.sequences import PAIR_MARK, Pair, split_pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from bertlib.frameworks import keras, ops, tf
-from bertlib.nn import fusion, v1
+from bertlib.nn import mode
 from bertlib.nn.mode import PLAIN, Mode
+from bertlib.tf1 import scopes
 
 
 class ScopedLayer(keras.layers.Layer):
@@ -19,8 +20,8 @@ class ScopedLayer(keras.layers.Layer):
 
     def new_weight(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
         path = f"{self.scope}/{name}".lstrip("/")
-        if v1.is_active():
-            weight = v1.get_weight(path, shape, initializer)  # tracked once it is an attribute
+        if scopes.is_active():
+            weight = scopes.get_weight(path, shape, initializer)  # tracked once it is an attribute
         else:
             weight = self.add_weight(shape, initializer, "float32", autocast=False, name=name)
         weight.checkpoint_name = path  # Keras's own variable paths change between releases
@@ -30,7 +31,7 @@ class ScopedLayer(keras.layers.Layer):
         """A table's rows. ops.take would wrap a negative id."""
         # A sparse gradient repeats rows, which falsifies the norm in a program's own clipping.
         # In a graph, the product makes it dense.
-        return tf.gather(table.value * 1.0 if v1.in_graph() else table.value, ids)
+        return tf.gather(table.value * 1.0 if scopes.in_graph() else table.value, ids)
 
     def cast(self, values: tf.Tensor) -> tf.Tensor:
         """Weights are stored in float32, and computed with in the layer's precision."""
@@ -42,7 +43,7 @@ class FreshTruncatedNormal(keras.initializers.TruncatedNormal):
     """One Keras initializer repeats its values, which would make query and key equal."""
 
     def __call__(self, shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
-        if v1.in_graph():  # there the graph's seed decides
+        if scopes.in_graph():  # there the graph's seed decides
             return tf.random.truncated_normal(shape, self.mean, self.stddev, dtype or "float32")
         return keras.initializers.TruncatedNormal(self.mean, self.stddev)(shape, dtype)
 
@@ -110,9 +111,9 @@ class LayerNorm(ScopedLayer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         values = ops.cast(inputs, "float32")  # 16 bits cannot hold an epsilon of 1e-12
-        if fusion.is_converting.get():
+        if mode.is_converting.get():
             weights = (weight.value for weight in self.weights)
-            return fusion.onnx_op("LayerNormalization", values, *weights, epsilon=self.epsilon)
+            return mode.onnx_op("LayerNormalization", values, *weights, epsilon=self.epsilon)
         centered = values - ops.mean(values, axis=-1, keepdims=True)
         variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
         scaled = centered * ops.rsqrt(variance + self.epsilon) * self.gamma

@@ -1,12 +1,168 @@
-"""The choices for one forward pass, which every layer is handed."""
+"""The choices for one forward pass, which every layer is handed, and what carries them out."""
 
+import contextvars
 import dataclasses
+import functools
+import json
+import math
+import zlib
 from collections.abc import Callable
 
-from bertlib.frameworks import tf
-from bertlib.nn import compiled_rows, fusion, recompute
-from bertlib.nn.dropout import dropout
+from bertlib.frameworks import keras, tf
 from bertlib.nn.layout import Layout, UnpaddedLayout
+from bertlib.tf1 import scopes
+
+# Stateless dropout: a mask follows from a key and a site, so a resumed run repeats it.
+
+
+_LEVELS = 1 << 16
+
+
+def make_key(seed: tf.Tensor, *numbers: tf.Tensor | int) -> tf.Tensor:
+    """A key that differs for each pair of ints `seed`, each of `numbers`, and each replica."""
+    context = tf.distribute.get_replica_context()
+    key = tf.cast(seed, tf.int32)
+    for number in (*numbers, context.replica_id_in_sync_group if context else 0):
+        key = tf.random.fold_in(key, tf.cast(number, tf.int32))
+    return key
+
+
+def seed_generator() -> keras.random.SeedGenerator | None:
+    """None in a graph, where a Saver would look for the generator's state in checkpoints."""
+    return None if scopes.in_graph() else keras.random.SeedGenerator()
+
+
+def fresh_key(seeds: keras.random.SeedGenerator | None = None) -> tf.Tensor:
+    """Another key at each call, and at each run of a graph."""
+    if seeds is None:
+        return make_key(tf.random.uniform([2], 0, tf.int32.max, tf.int32))
+    return make_key(seeds.next())
+
+
+def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) -> tf.Tensor:
+    """Zeroes a share `rate` of the values and scales up the rest. No key means no dropout."""
+    if key is None or rate == 0:
+        return values
+    site_key = tf.bitwise.bitwise_xor(key, [zlib.crc32(site.encode()) >> 1, 0])
+    # Drawing is the costly part, so each 32 random bits serve two values.
+    size = tf.size(values)
+    bits = tf.random.stateless_uniform([(size + 1) // 2], site_key, None, None, tf.int32)
+    levels = tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:size]
+    dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
+    is_kept = levels >= dropped_levels - _LEVELS // 2
+    factors = tf.cast(is_kept, values.dtype) * (_LEVELS / (_LEVELS - dropped_levels))
+    return values * tf.ensure_shape(tf.reshape(factors, tf.shape(values)), values.shape)
+
+
+# An XLA-compiled activation for a matrix whose number of rows changes with every batch.
+#
+# TensorFlow runs GELU and its gradient as over a dozen passes through memory, and keeps several of
+# the results for the backward pass. XLA makes one pass each way, but compiles anew for each shape.
+# So it is given the matrix in blocks of one fixed shape.
+
+
+_BLOCK_VALUES = 1 << 18
+
+
+def in_float32(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
+    """In 16 bits, each of an activation's steps and constants would add a rounding error."""
+    return tf.cast(function(tf.cast(matrix, tf.float32)), matrix.dtype)
+
+
+def compiled_by_rows(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
+    """`in_float32(function, matrix)`, for a function that treats each row on its own."""
+    forward, backward = _compile(function, matrix.shape[1], matrix.dtype)
+
+    @tf.custom_gradient
+    def differentiable(matrix: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+        matrix = tf.stop_gradient(matrix)  # or a tape would trace the loop's gradient, in vain
+        return forward(matrix), lambda gradient: backward(matrix, gradient)
+
+    return differentiable(matrix)
+
+
+@functools.cache
+def _compile(function: Callable, width: int, dtype: tf.DType) -> tuple[Callable, Callable]:
+    forward = functools.partial(in_float32, function)
+
+    def backward(block: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(block)
+            result = forward(block)
+        return tape.gradient(result, block, gradient)
+
+    return _in_blocks(forward, width, dtype, 1), _in_blocks(backward, width, dtype, 2)
+
+
+def _in_blocks(function: Callable, width: int, dtype: tf.DType, arguments: int) -> Callable:
+    rows = max(_BLOCK_VALUES // width, 1)
+    compiled = tf.function(function, autograph=False, jit_compile=True)
+
+    def on_matrices(*matrices: tf.Tensor) -> tf.Tensor:
+        def add_block(index: tf.Tensor, results: tf.TensorArray) -> tuple:
+            blocks = [matrix[index * rows : (index + 1) * rows] for matrix in matrices]
+            used = tf.shape(blocks[0])[0]
+            result = compiled(*(tf.pad(block, [[0, rows - used], [0, 0]]) for block in blocks))
+            return index + 1, results.write(index, result[:used])
+
+        count = (tf.shape(matrices[0])[0] + rows - 1) // rows
+        results = tf.TensorArray(dtype, count, infer_shape=False, element_shape=[None, width])
+        _, results = tf.while_loop(lambda index, _: index < count, add_block, (0, results))
+        return tf.ensure_shape(results.concat(), [None, width])
+
+    signature = [tf.TensorSpec([None, width], dtype)] * arguments
+    return tf.function(on_matrices, signature, autograph=False)
+
+
+# Layer norm and GELU in the forms that ONNX Runtime and OpenVINO turn into one kernel each.
+#
+# TensorFlow is faster on other forms, so these are used only while a model is being converted.
+
+
+is_converting = contextvars.ContextVar("is_converting", default=False)
+
+_ACTIVATIONS = {
+    "gelu": lambda x: x * 0.5 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "exact_gelu": lambda x: x * 0.5 * (1 + tf.math.erf(onnx_op("Div", x, math.sqrt(2)))),
+}
+
+
+def fusable_activation(function: Callable) -> Callable:
+    if is_converting.get() and getattr(function, "__module__", None) == "modeling":
+        return _ACTIVATIONS.get(function.__name__, function)
+    return function
+
+
+def onnx_op(name: str, *inputs: tf.Tensor, **attributes: float) -> tf.Tensor:
+    """Holds the place of an op that TensorFlow lacks or would rewrite. It keeps the first shape."""
+    token = json.dumps([name, attributes])
+    (result,) = tf.raw_ops.PyFuncStateless(input=inputs, token=token, Tout=[tf.float32])
+    return tf.ensure_shape(result, inputs[0].shape)
+
+
+# Runs a layer again in the backward pass, so that only its inputs are kept until then.
+#
+# `tf.recompute_grad` takes only floats, so dropout's masks would be drawn once, and kept.
+
+
+def recomputed(function: Callable, *inputs: tf.Tensor | None) -> tf.Tensor:
+    """`function(*inputs)`. Only these inputs and the variables that it reads get gradients."""
+    numbers = {i: x for i, x in enumerate(inputs) if x is not None and not x.dtype.is_bool}
+
+    def call_with(values: dict[int, tf.Tensor]) -> tf.Tensor:
+        return function(*(values.get(index, x) for index, x in enumerate(inputs)))
+
+    def backward(gradient: tf.Tensor, variables: list[tf.Variable] | None = None) -> tuple | dict:
+        gradient = tf.convert_to_tensor(gradient)
+        # No compiler can tell that this is zero, so none starts early or reuses the first pass.
+        zero = tf.reduce_any(tf.math.is_nan(gradient[:1]))
+        late = {index: x + tf.cast(zero, x.dtype) for index, x in numbers.items()}
+        with tf.GradientTape() as tape:
+            tape.watch([x for x in late.values() if x.dtype.is_floating])
+            result = call_with(late)
+        return tape.gradient(result, (late, variables) if variables else late, gradient)
+
+    return tf.custom_gradient(lambda values: (call_with(values), backward))(numbers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +187,14 @@ class Mode:
             return layer(*inputs, mode=mode, **layouts)
 
         arguments = self.dropout_key, self.attention_bias, *inputs
-        return recompute.call(call, *arguments) if self.recomputes else call(*arguments)
+        return recomputed(call, *arguments) if self.recomputes else call(*arguments)
 
     def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
         return dropout(values, rate or 0.0, self.dropout_key, site)
 
     def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
-        apply = compiled_rows.apply if self.unpadded else compiled_rows.in_float32
-        return apply(fusion.activation(activation), tokens)
+        apply = compiled_by_rows if self.unpadded else in_float32
+        return apply(fusable_activation(activation), tokens)
 
     def with_cached(
         self, site: str, keys: tf.Tensor | None, values: tf.Tensor | None

@@ -1,22 +1,55 @@
 """What the encoder and every model with a head share: loading, saving and Keras's config."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bertlib import console
+from bertlib import console, hardware
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.io import files
-from bertlib.nn import forks
-from bertlib.nn.head import MODEL_CLASSES, Head
+from bertlib.models import model_folder, weights
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel, find_model
+from bertlib.models.weights import Weights
 from bertlib.nn.layers import by_checkpoint_name, checkpoint_name
-from bertlib.storage import model_folder, weights
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_finder import FoundModel, find_model
-from bertlib.storage.weights import Weights
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
 from bertlib.tokenizer.stored import StoredTokenizer
+
+# What a model declares of itself, once, for training, inference and export to read.
+
+
+POOLER, NEXT_SENTENCE = "bert/pooler/", "cls/seq_relationship/"
+
+MODEL_CLASSES: dict[str, Any] = {}  # by the names of their heads, as far as they are imported
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Shapes are written as axes: "BLC" is rows, their length, and then classes or the like."""
+
+    name: str
+    # How the names of its variables begin. A checkpoint with the first one has this head.
+    weights: tuple[str, ...] = ()
+    # What training gives it beside the tokens, and what an export gives.
+    inputs: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    outputs: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Scopes that it can do without, of which each needs those before, and the outputs that cannot.
+    optional_weights: tuple[str, ...] = ()
+    optional_outputs: tuple[str, ...] = ()
+    needs_pairs: bool = False
+    hugging_face_class: str | None = None  # after the family's name, as in "ForMaskedLM"
+    tasks: tuple[str, ...] = ()  # of a Predictor; see `serving.serves`
+    # The constructor's arguments that are stored with the weights.
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def token_inputs(self) -> tuple[str, ...]:
+        """The inputs that have a column for each token."""
+        return (*TOKEN_FEATURES, *(name for name, axes in self.inputs.items() if "L" in axes))
+
 
 Tensors = Mapping[str, tf.Tensor]
 Record = dict[str, Any]  # metadata as it is stored, which is how users' subclasses are shown it
@@ -34,9 +67,9 @@ class PretrainedModel(keras.Model):
             MODEL_CLASSES[cls.HEAD.name] = cls
 
     def __init__(self, **kwargs: Any) -> None:
-        forks.require_unforked()
+        hardware.require_unforked()
         super().__init__(**kwargs)
-        self.origin: FoundModel | None = None
+        self.origin: StoredModel | None = None
 
     def finish_building(self) -> None:
         self.built = True
@@ -152,7 +185,7 @@ class Loaded(NamedTuple):
 
 
 def load_model(
-    found: FoundModel,
+    found: StoredModel,
     model_class: Any,
     config: Any = None,
     then: Callable[[Loaded], None] = lambda _: None,
@@ -177,7 +210,7 @@ def load_model(
     return found.read(load)
 
 
-def heads_of(found: FoundModel) -> list[Any]:
+def heads_of(found: StoredModel) -> list[Any]:
     """The classes of a stored model's heads, its own first.
 
     Pre-training's comes last, since a checkpoint may still carry the head that it started with.

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from bertlib.io import page
+from bertlib.report import page
 from bertlib.server import bodies, routes
 from bertlib.server.guard import GONE, Guard
 from bertlib.server.metrics import Metrics

@@ -8,7 +8,7 @@ import numpy as np
 import pydantic_core
 from fastapi import APIRouter, Depends, Request, Response
 
-from bertlib.evaluation import confidence
+from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
 from bertlib.inference.serving import Result
 from bertlib.server import bodies
@@ -88,7 +88,7 @@ def _ranking(result: Result, function: str | None) -> list[Result]:
     scores = result.get("probabilities") or {"score": result["score"]}
     values = result["logits"] if function else scores.values()
     if function in _FUNCTIONS:
-        values = confidence.scores(_FUNCTIONS[function], np.array([values]))[0].tolist()
+        values = metrics.scores_of(_FUNCTIONS[function], np.array([values]))[0].tolist()
     entries = ({"label": label, "score": own} for label, own in zip(scores, values, strict=True))
     return sorted(entries, key=lambda entry: -entry["score"])
 
@@ -102,7 +102,7 @@ async def rerank(body: bodies.Rerank, request: Request) -> Response:
     results, _ = await _ask(request, "classify", pairs, body, logits=True)
     logits = np.array([result["logits"] for result in results])
     odds = logits[:, -1] - logits[:, :-1].sum(axis=1)  # the second class means relevant
-    scores = (odds if body.raw_scores else confidence.scores(MULTI_LABEL, odds)).tolist()
+    scores = (odds if body.raw_scores else metrics.scores_of(MULTI_LABEL, odds)).tolist()
     entries = (
         {"index": at, "score": scores[at]} | ({"text": body.texts[at]} if body.return_text else {})
         for at in np.argsort(-odds, kind="stable").tolist()

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect, Request
 
 from bertlib import console
 from bertlib.errors import ModelFailure, UserError
-from bertlib.inference.request_queue import RequestQueue
 from bertlib.server.metrics import Metrics
 from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, TOO_MUCH, Refusal
+from bertlib.server.request_queue import RequestQueue
 from bertlib.server.settings import Limits
 
 SEARCH = "search"

@@ -1,6 +1,6 @@
 """The server's limits."""
 
-from bertlib.cli.settings import BaseSettings, setting
+from bertlib.settings import BaseSettings, setting
 
 
 class Limits(BaseSettings):

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from bertlib import console
 from bertlib.errors import listed, quoted
-from bertlib.features.sequences import Sequences
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences
 
 EXAMPLE_COUNT = 2
 

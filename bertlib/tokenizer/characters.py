@@ -1,9 +1,14 @@
-"""What BERT's tokenizer does to each character. Both tokenizer paths take their rules from here."""
+"""What BERT's tokenizer does to each character, and which characters a token came from."""
 
+import functools
+import itertools
 import re
 import string
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+from bertlib.errors import UserError
 
 _IDEOGRAPH = re.compile(
     r"[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
@@ -62,3 +67,128 @@ def normalize(text: str, lower_case: bool) -> str:
     if lower_case:
         text = unicodedata.normalize("NFD", text.lower()).translate(_WITHOUT_ACCENTS)
     return text.translate(_PUNCTUATION_APART)
+
+
+# Which characters of a text each word and token came from.
+
+
+Located = tuple[list[str], list[int], list[int]]  # token i came from text[starts[i]:ends[i]]
+
+_SLACK = 16  # bytes by which a token may lie further on than expected
+
+
+def tokenize_with_offsets(tokenizer: Any, text: str) -> Located:
+    """What a FullTokenizer's `tokenize` gives, with each piece's start and end in the text."""
+    tokens, starts, ends = [], [], []
+    cutter, words = tokenizer.wordpiece_tokenizer, tokenizer.basic_tokenizer.tokenize(text)
+    for word, letter_starts, letter_ends in _located_words(words, text, tokenizer.do_lower_case):
+        first = 0
+        for piece in cutter.tokenize(word):
+            length = (
+                len(word) if piece == cutter.unk_token else len(piece) - len("##") * (first > 0)
+            )
+            tokens.append(piece)
+            starts.append(letter_starts[first])
+            ends.append(letter_ends[first + length - 1])
+            first += length
+    return tokens, starts, ends
+
+
+def word_spans(words: list[str], text: str, lower_case: bool) -> list[tuple[int, int]]:
+    """The start and end of each of the words that BERT splits the text into."""
+    return [(starts[0], ends[-1]) for _, starts, ends in _located_words(words, text, lower_case)]
+
+
+def _located_words(
+    words: list[str], text: str, lower_case: bool
+) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Each normalized word, with the start and end in the text of each of its letters."""
+    starts, ends = _letter_origins(text, lower_case)
+    if sum(map(len, words)) != len(starts):
+        raise UserError(
+            "This tokenizer's basic_tokenizer changes the text in a way of its own, so offsets "
+            "cannot be given. Use the standard one."
+        )
+    first = 0
+    for word in words:
+        after = first + len(word)
+        yield word, starts[first:after], ends[first:after]
+        first = after
+
+
+def _letter_origins(text: str, lower_case: bool) -> tuple[list[int], list[int]]:
+    """For each letter that normalizing leaves, the part of the text that it stands for.
+
+    A character's neighbours can change which letters it becomes, as with a final sigma, but
+    never how many.
+    """
+    starts: list[int] = []
+    ends: list[int] = []
+    attached = 0  # the letters that an accent here would sit on
+    for index, char in enumerate(text):
+        if count := _letter_count(char, lower_case):
+            starts += [index] * count
+            ends += [index + 1] * count
+            attached = count
+        elif char.isspace():
+            attached = 0
+        elif attached and unicodedata.category(char) == "Mn":
+            ends[-attached:] = [index + 1] * attached
+    return starts, ends
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _letter_count(char: str, lower_case: bool) -> int:
+    return len(normalize(char, lower_case).replace(" ", ""))
+
+
+def align(
+    text: str,
+    spellings: list[bytes],
+    normalize: Callable[[str], str],
+    unknown: bytes,
+    vocab: Container[str],
+) -> tuple[list[int], list[int]]:
+    """The starts and ends of tokens that spell the normalized text in UTF-8, less its spaces.
+
+    A token of white space alone gets an empty span in front of the next.
+    """
+    stream = bytearray()
+    origins: list[tuple[int, int]] = []  # of each byte
+    is_known: list[bool] = []  # whether an unknown token ends before it
+    is_after_space = False
+    for start, end in _clusters(text):
+        letters = normalize(text[start:end])
+        is_unchanged = letters == text[start:end]
+        for at, letter in enumerate(letters, start):
+            own = letter.encode().strip()
+            stream += own
+            origins += [(at, at + 1) if is_unchanged else (start, end)] * len(own)
+            is_known += [n == 0 and (is_after_space or letter in vocab) for n in range(len(own))]
+            is_after_space = not own
+    origins.append((len(text), len(text)))
+    starts, ends, first = [], [], 0
+    for spelling in spellings:
+        if spelling == unknown and not stream.startswith(unknown, first):
+            later = range(first + 1, len(stream))
+            after = next((at for at in later if is_known[at]), len(stream))
+        else:
+            first = max(first, stream.find(spelling, first, first + len(spelling) + _SLACK))
+            after = min(first + len(spelling), len(stream))
+        starts.append(origins[first][0])
+        ends.append(origins[after - 1][1] if after > first else starts[-1])
+        first = after
+    return starts, ends
+
+
+def _clusters(text: str) -> Iterator[tuple[int, int]]:
+    """Each character with those that normalizing may merge into it."""
+    firsts = [at for at, char in enumerate(text) if not at or not _attaches(char)]
+    return itertools.pairwise([*firsts, len(text)])
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _attaches(char: str) -> bool:
+    """Marks, Hangul's vowels and finals, joiners, and the voicing marks of half-width kana."""
+    is_mark = unicodedata.category(char)[0] == "M"
+    return is_mark or "\u1160" <= char <= "\u11ff" or char in "\u200c\u200d\uff9e\uff9f"

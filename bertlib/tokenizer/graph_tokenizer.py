@@ -1,11 +1,255 @@
 """BERT's exact tokenizer as a tf.Module, for tf.data pipelines and SavedModels."""
 
+import functools
+import sys
+import unicodedata
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.tokenizer import vocabulary
-from bertlib.tokenizer.graph_wordpiece import PieceCutter
-from bertlib.tokenizer.graph_words import WordSplitter
+from bertlib.tokenizer import characters, vocabulary
 from bertlib.tokenizer.interface import PLAIN, Style
+
+# The tokenizer's rules for each character, as arrays that a graph can search.
+#
+# They are read off Python's own string methods, so the graph follows the same Unicode release as
+# the plain tokenizer, and not that of the TensorFlow which runs it.
+
+
+# A character's traits are these bits, with its combining class above them.
+DELETED, SPACE, STANDS_ALONE, ACCENT, CASED, CASE_IGNORABLE = (1 << bit for bit in range(6))
+COMBINING_UNIT = 1 << 6
+
+CAPITAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
+FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
+NO_CHARACTER = -1
+
+_END_OF_IDEOGRAPHS = 0x30000  # their ranges include unassigned code points
+
+
+@functools.cache
+def _notable_characters() -> str:
+    """All but the unassigned and private planes, to which no rule applies."""
+    return "".join(
+        char
+        for char in map(chr, range(sys.maxunicode + 1))
+        if ord(char) < _END_OF_IDEOGRAPHS or unicodedata.category(char) not in ("Cn", "Co")
+    )
+
+
+def _traits_of(char: str) -> int:
+    cleaned = characters.clean(char)
+    if cleaned != char:
+        return {"": DELETED, " ": SPACE}.get(cleaned, STANDS_ALONE)
+    # Python exposes these two properties only through what they do to a sigma.
+    is_cased = (char + CAPITAL_SIGMA).lower().endswith(FINAL_SIGMA)
+    is_ignorable = not is_cased and f"a{char}{CAPITAL_SIGMA}".lower().endswith(FINAL_SIGMA)
+    return (
+        SPACE * (char == " ")
+        + STANDS_ALONE * characters.is_punctuation(char)
+        + ACCENT * (unicodedata.category(char) == "Mn")
+        + CASED * is_cased
+        + CASE_IGNORABLE * is_ignorable
+        + COMBINING_UNIT * unicodedata.combining(char)
+    )
+
+
+@functools.cache
+def trait_runs() -> tuple[np.ndarray, np.ndarray]:
+    """The first code point of each run of characters with equal traits, and those traits."""
+    chars = _notable_characters()
+    traits = np.zeros(sys.maxunicode + 1, np.int32)
+    traits[list(map(ord, chars))] = list(map(_traits_of, chars))
+    starts = np.flatnonzero(np.diff(traits, prepend=-1)).astype(np.int32)
+    return starts, traits[starts]
+
+
+@functools.cache
+def foldings() -> tuple[np.ndarray, np.ndarray]:
+    """The code points that lower-casing or NFD changes, and a padded row of what each becomes."""
+    changed = {
+        ord(char): folded
+        for char in _notable_characters()
+        if (folded := unicodedata.normalize("NFD", char.lower())) != char
+    }
+    rows = np.full((len(changed), max(map(len, changed.values()))), NO_CHARACTER, np.int32)
+    for row, folded in zip(rows, changed.values(), strict=True):
+        row[: len(folded)] = list(map(ord, folded))
+    return np.array(list(changed), np.int32), rows
+
+
+# Splits texts into BERT's words, in core TensorFlow ops.
+#
+# A batch travels as one vector of code points, with a second that gives each one's text.
+
+
+class Words(NamedTuple):
+    """The characters of all words, end to end. Each field has an entry for each character."""
+
+    codes: tf.Tensor
+    rows: tf.Tensor  # the number of its text
+    is_first: tf.Tensor  # in its word
+    is_last: tf.Tensor
+
+
+def search(sorted_keys: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """For each wanted value, the index of the last key that is not above it, or else 0."""
+    return tf.maximum(tf.searchsorted(sorted_keys, wanted, side="right") - 1, 0)
+
+
+def select(is_kept: tf.Tensor, *vectors: tf.Tensor) -> list[tf.Tensor]:
+    kept = tf.where(is_kept)[:, 0]
+    return [tf.gather(vector, kept) for vector in vectors]
+
+
+def _has(traits: tf.Tensor, bits: int) -> tf.Tensor:
+    return tf.not_equal(tf.bitwise.bitwise_and(traits, bits), 0)
+
+
+def _previous(flags: tf.Tensor) -> tf.Tensor:
+    return tf.concat([[False], flags], 0)[:-1]
+
+
+def _next(flags: tf.Tensor) -> tf.Tensor:
+    return tf.concat([flags, [False]], 0)[1:]
+
+
+class WordSplitter:
+    def __init__(self, lower_case: bool) -> None:
+        self._lower_case = lower_case
+        self._run_starts, self._run_traits = map(tf.constant, trait_runs())
+        if lower_case:
+            self._foldable, self._folded = map(tf.constant, foldings())
+
+    def __call__(self, texts: tf.Tensor) -> Words:
+        # The space keeps the texts apart. Invalid bytes become U+FFFD, which is deleted.
+        decoded = tf.strings.unicode_decode(texts + " ", "UTF-8", errors="replace")
+        codes, rows = decoded.values, decoded.value_rowids()
+        codes, rows = select(~_has(self._traits(codes), DELETED), codes, rows)
+        if self._lower_case:
+            codes, rows = self._fold(self._with_final_sigmas(codes), rows)
+            codes = self._with_marks_in_order(codes)
+            codes, rows = select(~_has(self._traits(codes), ACCENT), codes, rows)
+        traits = self._traits(codes)
+        joins = ~_has(traits, SPACE | STANDS_ALONE)
+        is_first, is_last = ~(joins & _previous(joins)), ~(joins & _next(joins))
+        return Words(*select(~_has(traits, SPACE), codes, rows, is_first, is_last))
+
+    def _traits(self, codes: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._run_traits, search(self._run_starts, codes))
+
+    def _with_final_sigmas(self, codes: tf.Tensor) -> tf.Tensor:
+        """A sigma is final after a cased letter and before none, accents and the like aside."""
+        traits = self._traits(codes)
+        places = tf.where(~_has(traits, CASE_IGNORABLE))
+        is_cased = _has(tf.gather_nd(traits, places), CASED)
+        is_sigma = tf.equal(tf.gather_nd(codes, places), ord(CAPITAL_SIGMA))
+        (finals,) = select(is_sigma & _previous(is_cased) & ~_next(is_cased), places)
+        sigmas = tf.fill(tf.shape(finals)[:1], ord(FINAL_SIGMA))
+        return tf.tensor_scatter_nd_update(codes, finals, sigmas)
+
+    def _fold(self, codes: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Lower-cases and decomposes each character, which may make several of it."""
+        entries = search(self._foldable, codes)
+        changes = tf.equal(tf.gather(self._foldable, entries), codes)
+        padding = [[0, 0], [0, self._folded.shape[1] - 1]]
+        unchanged = tf.pad(codes[:, None], padding, constant_values=NO_CHARACTER)
+        folded = tf.where(changes[:, None], tf.gather(self._folded, entries), unchanged)
+        places = tf.where(tf.not_equal(folded, NO_CHARACTER))
+        return tf.gather_nd(folded, places), tf.gather(rows, places[:, 0])
+
+    def _with_marks_in_order(self, codes: tf.Tensor) -> tf.Tensor:
+        """NFD's last step: each run of combining marks is sorted by class, ties left in order."""
+        classes = tf.cast(self._traits(codes) // COMBINING_UNIT, tf.int64)
+        runs = tf.cumsum(tf.cast(tf.equal(classes, 0), tf.int64))
+        marks = tf.where(classes > 0)
+        keys = tf.gather_nd(runs * 256 + classes, marks)
+        # Of equal values, top_k gives the earlier first.
+        order = tf.math.top_k(-keys, tf.size(keys)).indices
+        in_order = tf.gather(tf.gather_nd(codes, marks), order)
+        return tf.tensor_scatter_nd_update(codes, marks, in_order)
+
+
+# WordPiece in core TensorFlow ops: a trie held in sorted arrays, walked for all words at once.
+
+
+_CODE_POINTS = sys.maxunicode + 1
+_NO_PIECE = -1
+
+
+class PieceCutter:
+    def __init__(self, vocab: Mapping[str, int], unk_token: str, max_word_length: int) -> None:
+        self._unknown_id, self._max_word_length = vocab[unk_token], max_word_length
+        # A node stands for the start of some token, and node 0 for the empty one. In this order
+        # the keys of the edges into the nodes ascend, so an edge's index is its node's number.
+        starts = {token[:end] for token in (*vocab, "##") for end in range(len(token) + 1)}
+        nodes = {start: n for n, start in enumerate(sorted(starts, key=lambda s: (len(s), s)))}
+        edges = [nodes[s[:-1]] * _CODE_POINTS + ord(s[-1]) if s else -1 for s in nodes]
+        self._edges = tf.constant(edges, tf.int64)
+        self._node_ids = tf.constant([vocab.get(start, _NO_PIECE) for start in nodes], tf.int32)
+        self._inner_root = nodes["##"]
+
+    def __call__(self, words: Words) -> list[tf.Tensor]:
+        """The ids of all pieces, and the number of each one's text."""
+        word_of = tf.cumsum(tf.cast(words.is_first, tf.int32)) - 1  # for each character
+
+        def sum_over_word(flags: tf.Tensor) -> tf.Tensor:
+            return tf.gather(tf.math.segment_sum(tf.cast(flags, tf.int32), word_of), word_of)
+
+        ids, ends = self._longest_pieces(words)
+        is_too_long = sum_over_word(tf.ones_like(word_of)) > self._max_word_length
+        is_taken = self._taken_pieces(words.is_first & ~is_too_long, ends, words.is_last)
+        is_unknown = is_too_long | (sum_over_word(is_taken & tf.equal(ids, _NO_PIECE)) > 0)
+        return select(
+            tf.where(is_unknown, words.is_first, is_taken),
+            tf.where(is_unknown, self._unknown_id, ids),
+            words.rows,
+        )
+
+    def _longest_pieces(self, words: Words) -> list[tf.Tensor]:
+        """For each character, the id and last place of the longest piece that starts there."""
+
+        def step(
+            starts: tf.Tensor, places: tf.Tensor, nodes: tf.Tensor, ids: tf.Tensor, ends: tf.Tensor
+        ) -> list[tf.Tensor]:
+            codes = tf.cast(tf.gather(words.codes, places), tf.int64)
+            keys = tf.cast(nodes, tf.int64) * _CODE_POINTS + codes
+            nodes = search(self._edges, keys)
+            has_edge = tf.equal(tf.gather(self._edges, nodes), keys)
+            node_ids = tf.gather(self._node_ids, nodes)
+            is_piece = has_edge & tf.not_equal(node_ids, _NO_PIECE)
+            found, found_ids, found_ends = select(is_piece, starts[:, None], node_ids, places)
+            return [
+                *select(has_edge & ~tf.gather(words.is_last, places), starts, places + 1, nodes),
+                tf.tensor_scatter_nd_update(ids, found, found_ids),
+                tf.tensor_scatter_nd_update(ends, found, found_ends),
+            ]
+
+        places = tf.range(tf.size(words.codes))
+        roots = tf.where(words.is_first, 0, self._inner_root)
+        state = [places, places, roots, tf.fill(tf.shape(places), _NO_PIECE), places]
+        return tf.while_loop(_any_left, step, state)[-2:]
+
+    def _taken_pieces(self, is_start: tf.Tensor, ends: tf.Tensor, is_last: tf.Tensor) -> tf.Tensor:
+        """Where pieces start, when each word is cut from its front."""
+
+        def step(starts: tf.Tensor, is_taken: tf.Tensor) -> list[tf.Tensor]:
+            last_places = tf.gather(ends, starts)
+            marks = tf.ones_like(starts, tf.bool)
+            return [
+                *select(~tf.gather(is_last, last_places), last_places + 1),
+                tf.tensor_scatter_nd_update(is_taken, starts[:, None], marks),
+            ]
+
+        starts = tf.cast(tf.where(is_start)[:, 0], tf.int32)
+        return tf.while_loop(_any_left, step, [starts, is_start])[-1]
+
+
+def _any_left(starts: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
+    return tf.size(starts) > 0
 
 
 class GraphTokenizer(tf.Module):

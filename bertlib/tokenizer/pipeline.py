@@ -1,13 +1,15 @@
-"""Byte-level BPE and Unigram, run by the `tokenizers` library from a tokenizer.json."""
+"""Hugging Face's tokenizers: byte-level BPE, Unigram, and WordPiece with added tokens."""
 
 import functools
 import json
 import os
-from collections.abc import Iterable, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib.errors import UserError
-from bertlib.tokenizer import characters, offsets
+from bertlib.tokenizer import characters
 from bertlib.tokenizer.interface import AddedToken, Style, Tokenizer, as_text, as_texts
 
 Json = dict[str, Any]
@@ -49,13 +51,13 @@ class PipelineTokenizer(Tokenizer):
     def encode_within(self, texts: Sequence[str]) -> list[list[int]]:
         return self.encode_batch(t if t in self._added or not t else f" {t}" for t in texts)
 
-    def tokenize_with_offsets(self, text: str | bytes) -> offsets.Located:
+    def tokenize_with_offsets(self, text: str | bytes) -> characters.Located:
         text = _encodable(as_text(text))
         tokens = self.tokenize(text)
         spellings = [b"".join(self._spelling(token).split()) for token in tokens]
         unknown = self._spelling(self.special.unk)
         normalize = functools.cache(self._normalize)
-        return tokens, *offsets.align(text, spellings, normalize, unknown, self.vocab)
+        return tokens, *characters.align(text, spellings, normalize, unknown, self.vocab)
 
     def _normalize(self, text: str) -> str:
         normalized = bytes(self._to_bytes.encode(text).ids).decode()
@@ -71,7 +73,7 @@ class PipelineTokenizer(Tokenizer):
         return token.replace(_SPACE_MARK, " ").encode()
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return offsets.word_spans(characters.normalize(text, False).split(), text, False)
+        return characters.word_spans(characters.normalize(text, False).split(), text, False)
 
     def continues_word(self, token: str) -> bool:
         first = self._spelling(token)[:1] or b" "
@@ -168,3 +170,95 @@ def with_template(style: Style, pipeline: Json, tokens: list[str], path: str) ->
         )
     special = style.special._replace(cls=tokens[first], sep=tokens[last])
     return style._replace(special=special, separators=separators, has_segments=has_segments)
+
+
+# WordPiece with the tokens that a Hugging Face model adds, which are found before words are.
+
+
+Part = tuple[int, int, str | None]  # a start, an end, and the added token there, if it is one
+
+
+class WithAddedTokens(Tokenizer):
+    def __init__(self, wordpiece: Tokenizer, tokens: list[str]) -> None:
+        self._wordpiece, self.style = wordpiece, wordpiece.style
+        self.vocab_file, self.do_lower_case = wordpiece.vocab_file, wordpiece.do_lower_case
+        self.vocab, self.inv_vocab = wordpiece.vocab, wordpiece.inv_vocab
+        self.vocab.update((token, index) for index, token in enumerate(tokens))
+        self.inv_vocab.update((index, token) for token, index in self.vocab.items())
+        # First those that are matched as they are written, then those in the normalized text.
+        self._searches = []
+        for normalized in (False, True):
+            own = {
+                "".join(self._letters(token.content, normalized)): token
+                for token in self.style.added
+                if token.normalized == normalized
+            }
+            patterns = [
+                rf"(?<!\w){re.escape(text)}(?!\w)" if own[text].single_word else re.escape(text)
+                for text in sorted(filter(None, own), key=len, reverse=True)
+            ]
+            if patterns:
+                self._searches.append((normalized, re.compile("|".join(patterns)), own))
+
+    def _letters(self, text: str, normalized: bool) -> Sequence[str]:
+        return [_normalized(char, self.do_lower_case) for char in text] if normalized else text
+
+    def _parts(self, text: str, shift: int = 0, step: int = 0) -> Iterator[Part]:
+        if step == len(self._searches):
+            yield shift, shift + len(text), None
+            return
+        normalized, pattern, tokens = self._searches[step]
+        letters, done = self._letters(text, normalized), 0
+        matches = list(pattern.finditer("".join(letters) if normalized else text))
+        origins = [at for at, own in enumerate(letters) for _ in own] if matches else []
+        for match in matches:
+            start, end = origins[match.start()], origins[match.end() - 1] + 1
+            yield from self._parts(text[done:start], shift + done, step + 1)
+            yield shift + start, shift + end, tokens[match[0]].content
+            done = end
+        yield from self._parts(text[done:], shift + done, step + 1)
+
+    def tokenize(self, text: str | bytes) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode_batch([text])[0])
+
+    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
+        rows = [
+            [(text[a:b], token) for a, b, token in self._parts(text)] for text in as_texts(texts)
+        ]
+        between = (text for row in rows for text, token in row if not token)
+        ids = iter(self._wordpiece.encode_batch(between))
+        return [
+            [n for _, token in row for n in ([self.vocab[token]] if token else next(ids))]
+            for row in rows
+        ]
+
+    def tokenize_with_offsets(self, text: str | bytes) -> characters.Located:
+        text, tokens, starts, ends = as_text(text), [], [], []
+        for start, end, token in self._parts(text):
+            own: characters.Located = ([token or ""], [0], [end - start])
+            own = own if token else self._wordpiece.tokenize_with_offsets(text[start:end])
+            tokens += own[0]
+            starts += [start + at for at in own[1]]
+            ends += [start + at for at in own[2]]
+        return tokens, starts, ends
+
+    def word_spans(self, text: str) -> list[tuple[int, int]]:
+        return [
+            (start + first, start + after)
+            for start, end, token in self._parts(text)
+            for first, after in (
+                [(0, end - start)] if token else self._wordpiece.word_spans(text[start:end])
+            )
+        ]
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        return self._wordpiece.decode(ids, after)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _normalized(char: str, lower_case: bool) -> str:
+    letters = characters.clean(char)
+    if not lower_case:
+        return letters
+    apart = unicodedata.normalize("NFD", letters.lower())
+    return "".join(letter for letter in apart if unicodedata.category(letter) != "Mn")

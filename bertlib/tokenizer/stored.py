@@ -5,12 +5,12 @@ import json
 import os
 from typing import Any, Self
 
+from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.io import files, text_files
 from bertlib.tokenizer import pipeline as library
 from bertlib.tokenizer import vocabulary
-from bertlib.tokenizer.added_tokens import WithAddedTokens
 from bertlib.tokenizer.interface import PLAIN, AddedToken, Style, Tokenizer
+from bertlib.tokenizer.pipeline import WithAddedTokens
 from bertlib.tokenizer.vocabulary import SPECIAL, SpecialTokens
 
 VOCAB, PIPELINE, SETTINGS = "vocab.txt", "tokenizer.json", "tokenizer_config.json"

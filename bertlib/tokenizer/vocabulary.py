@@ -5,9 +5,9 @@ import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from bertlib.data import text_files
+from bertlib.data.files import Path
 from bertlib.errors import UserError
-from bertlib.io import text_files
-from bertlib.io.files import Path
 
 
 class SpecialTokens(NamedTuple):

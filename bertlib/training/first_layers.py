@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from bertlib.errors import UserError
-from bertlib.storage import metadata, model_folder
-from bertlib.storage.model_finder import find_model
-from bertlib.storage.weights import Weights
+from bertlib.models import metadata, model_folder
+from bertlib.models.stored_model import find_model
+from bertlib.models.weights import Weights
 from bertlib.training import kept_files
-from bertlib.training.output_folder import OutputFolder
+from bertlib.training.run import OutputFolder
 
 
 def as_start(settings: Any, folder: OutputFolder) -> Any:

@@ -6,8 +6,8 @@ import re
 import tempfile
 from collections.abc import Callable, Sequence
 
-from bertlib.io import files
-from bertlib.training.output_folder import OutputFolder
+from bertlib.data import files
+from bertlib.training.run import OutputFolder
 
 
 def digest(corpus: Sequence[str], *settings: object) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 from bertlib import console
+from bertlib.data import files
 from bertlib.frameworks import tf
-from bertlib.io import files
-from bertlib.storage.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
+from bertlib.models.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
 _SUMMARY_STEPS = 10
 _FLUSH_SECONDS = 5

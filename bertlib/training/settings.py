@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any, Self
 
 from bertlib import console
-from bertlib.cli.settings import require, setting
 from bertlib.errors import UserError
-from bertlib.storage.model_choice import LengthSettings, ModelChoice, length_limit
-from bertlib.training.devices import DeviceSettings
-from bertlib.training.precision import INT8, EngineSettings
+from bertlib.hardware import INT8, EngineSettings
+from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
+from bertlib.nn.devices import DeviceSettings
+from bertlib.settings import require, setting
 
 MOST_STEPS = 10**12
 _MOST_ROWS = 10**7

@@ -15,16 +15,15 @@ import numpy as np
 from bertlib import console
 from bertlib.errors import Stopped, UserError
 from bertlib.frameworks import keras, tf
+from bertlib.models import checkpoints, weights
+from bertlib.nn.devices import Cluster
 from bertlib.nn.layers import checkpoint_name
 from bertlib.nn.pretrained import Loaded, load_model
-from bertlib.storage import checkpoints, weights
 from bertlib.training import data_order
-from bertlib.training.devices import Cluster
-from bertlib.training.output_folder import OutputFolder
+from bertlib.training.run import OutputFolder
 from bertlib.training.run_log import NoLog, RunLog
 from bertlib.training.settings import TrainingSettings
-from bertlib.training.steps import TrainStep
-from bertlib.training.whole_batch import WholeBatchStep
+from bertlib.training.steps import GradCacheStep, TrainStep
 
 # Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
 Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
@@ -188,7 +187,7 @@ class Trainer:
 
     def _train_step(self) -> TrainStep:
         settings = self.settings
-        step_class = WholeBatchStep if hasattr(self.model, "batch_loss") else TrainStep
+        step_class = GradCacheStep if hasattr(self.model, "batch_loss") else TrainStep
         return step_class(
             *(self.model, self._optimizer, self.cluster, self.shapes, settings.random_seed),
             *(settings.gradient_accumulation_steps, settings.recompute_activations),

@@ -1,6 +1,6 @@
 import pytest
 
-from bertlib.corpus import sentences
+from bertlib.corpus import reading
 
 
 @pytest.mark.parametrize(
@@ -18,9 +18,9 @@ from bertlib.corpus import sentences
     ],
 )
 def test_sentences_are_found_again(expected):
-    assert sentences.split(" ".join(expected)) == expected
+    assert reading.split(" ".join(expected)) == expected
 
 
 def test_sentences_without_spaces_between_them():
     expected = ["潮が引いた。", "「誰か見た？」", "誰も見ていない"]
-    assert sentences.split("".join(expected)) == expected
+    assert reading.split("".join(expected)) == expected

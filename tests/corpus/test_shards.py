@@ -16,8 +16,8 @@ from helpers import MICRO, command, read_records, refusal, run, run_process
 
 import create_pretraining_data as script
 from bertlib.corpus import reading, records, shards
-from bertlib.corpus.shard_folder import ShardFolder
-from bertlib.io import tfrecords
+from bertlib.corpus.shards import ShardFolder
+from bertlib.data import tfrecords
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 MASK = SPECIAL.index("[MASK]")

@@ -14,8 +14,8 @@ from training_helpers import tensors
 
 import run_classifier
 import tokenization
-from bertlib.features.sequences import Sequences
 from bertlib.frameworks import tf
+from bertlib.tokenizer.sequences import Sequences
 
 # Loads as Python users do, and then as TensorFlow Serving does: a graph, fed by tensor names.
 SERVE = """

@@ -16,7 +16,7 @@ import export_model
 import run_classifier
 from bertlib.export.source import Source
 from bertlib.frameworks import tf
-from bertlib.storage import huggingface, weights
+from bertlib.models import huggingface, weights
 
 
 @pytest.fixture(scope="module")

@@ -28,8 +28,8 @@ import run_squad
 import run_tagger
 import run_translation
 import tokenization
+from bertlib import hardware
 from bertlib.inference import cache
-from bertlib.training import precision
 from run_inference import Predictor
 
 ENGINES = ["onnxruntime", "openvino"]
@@ -127,14 +127,14 @@ def cosines(a, b):
 
 @pytest.mark.parametrize(
     ("engine", "number_format"),
-    [(e, p) for e, own in precision.ENGINES.items() for p in own if p != "float32"],
+    [(e, p) for e, own in hardware.ENGINES.items() for p in own if p != "float32"],
 )
 def test_every_precision_rounds_but_stays_close(engine, number_format):
     exact = np.array([row["embedding"] for row in in_tensorflow("embed")])
     rounded = vectors(Predictor(MICRO, engine=engine, precision=number_format))
     assert cosines(exact, rounded).min() > 0.995
     # OpenVINO keeps to float32 on a processor without bfloat16.
-    if number_format != "mixed_bfloat16" or precision.has_instructions(number_format):
+    if number_format != "mixed_bfloat16" or hardware.has_instructions(number_format):
         assert np.abs(exact - rounded).max() > 1e-4
 
 
@@ -354,7 +354,7 @@ def test_the_classifier_trains_in_tensorflow_and_is_scored_on_an_engine(tmp_path
 def test_the_other_scripts_predict_alike(script, model, data, output, tmp_path, empty_cache):
     flags = {"init_checkpoint": RELEASED / model, "predict_file": RELEASED / "data" / data}
     written = set()
-    for engine in precision.ENGINES:
+    for engine in hardware.ENGINES:
         run(script, "--do_predict", output_dir=tmp_path / engine, engine=engine, **flags)
         written.add((tmp_path / engine / output).read_text())
     assert len(written) == 1 and list(empty_cache.glob("*/model.onnx"))
@@ -407,7 +407,7 @@ def test_a_missing_engine_names_its_extra(monkeypatch):
 def test_a_precision_that_is_slower_here_gets_a_warning(
     engine, features, warns, monkeypatch, capsys
 ):
-    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+    monkeypatch.setattr(hardware, "cpu_features", lambda: features)
     Predictor(MICRO, engine=engine, precision="mixed_bfloat16").embed("a")
     assert capsys.readouterr().err.count("slower than float32") == warns
 
@@ -421,6 +421,6 @@ def test_a_precision_that_is_slower_here_gets_a_warning(
     ],
 )
 def test_int8_gets_a_warning_where_it_is_slower(engine, features, warns, monkeypatch, capsys):
-    monkeypatch.setattr(precision, "cpu_features", lambda: features)
+    monkeypatch.setattr(hardware, "cpu_features", lambda: features)
     Predictor(MICRO, engine=engine, precision="int8")
     assert capsys.readouterr().err.count("no instructions for int8") == warns

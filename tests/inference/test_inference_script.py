@@ -13,8 +13,8 @@ from helpers import MICRO, refusal, run
 import create_pretraining_data
 import extract_features
 import run_inference
+from bertlib.data import text_files
 from bertlib.errors import UserError
-from bertlib.io import input_lines, text_files
 
 MODEL = {"init_checkpoint": MICRO / "bert_model.ckpt"}
 CONTEXT = "Zoë repaired the boat near the river."
@@ -98,14 +98,14 @@ def test_each_line_is_answered_before_the_next_is_read(micro, monkeypatch):
 )
 def test_standard_input_in_the_forms_that_files_have(monkeypatch, data, encoding):
     send(monkeypatch, [data])
-    assert sum(input_lines.read("-", encoding), []) == ["Zoë", "", "b"]
+    assert sum(text_files.read("-", encoding), []) == ["Zoë", "", "b"]
 
 
 def test_undecodable_standard_input_is_named(monkeypatch):
     for data in (b"a\nZo\xeb\n", gzip.compress(b"a\nZo\xeb\n")):
         send(monkeypatch, [data])
         with pytest.raises(UserError, match="^standard input, line 2.*--encoding"):
-            list(input_lines.read("-", None))
+            list(text_files.read("-", None))
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import run_classifier
 import run_pretraining
 import run_tagger
 from bertlib.errors import UserError
+from bertlib.models import model_folder, weights
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import find_model
 from bertlib.nn.pretrained import heads_of
-from bertlib.storage import model_folder, weights
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_finder import find_model
 from run_inference import Predictor
 
 CHECKPOINT = MICRO / "bert_model.ckpt"

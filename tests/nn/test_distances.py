@@ -8,10 +8,10 @@ import pytest
 import modeling
 from bertlib.frameworks import keras, tf
 from bertlib.inference.forward import Forward
+from bertlib.nn.devices import Shapes
 from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
 from bertlib.nn.positions import RelativeBias
-from bertlib.nn.shapes import Shapes
 from modeling_seq2seq import Seq2SeqConfig, Seq2SeqModel
 
 SIZES = {"vocab_size": 23, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -9,8 +9,8 @@ import modeling_seq2seq
 import run_inference
 import tokenization
 from bertlib.frameworks import keras, tf
+from bertlib.models.stored_model import find_model
 from bertlib.nn.pretrained import MODEL_CLASSES, heads_of
-from bertlib.storage.model_finder import find_model
 
 ARGUMENTS = {
     "classifier": {"labels": ["b", "a", "c"]},

@@ -13,8 +13,7 @@ import modeling
 import run_classifier
 import run_pretraining
 from bertlib.frameworks import keras, tf
-from bertlib.nn.dropout import dropout, make_key
-from bertlib.nn.mode import Mode
+from bertlib.nn.mode import Mode, dropout, make_key
 
 PRETRAINING = dict(np.load(EXPECTED / "pretraining.npz"))
 CLASSIFIER = dict(np.load(EXPECTED / "classifier.npz"))

@@ -10,8 +10,7 @@ import optimization
 import run_classifier
 import run_pretraining
 from bertlib.frameworks import keras, tf
-from bertlib.nn.shapes import Shapes
-from bertlib.training.devices import Cluster
+from bertlib.nn.devices import Cluster, Shapes
 from bertlib.training.steps import TrainStep
 
 PRETRAINING = dict(np.load(EXPECTED / "pretraining.npz"))

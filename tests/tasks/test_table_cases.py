@@ -5,15 +5,15 @@ import pytest
 from helpers import MICRO, ROOT
 
 import tokenization
+from bertlib.data.files import MemoryFile
+from bertlib.data.table_files import Options
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
-from bertlib.features.long_texts import EncodedTexts
-from bertlib.io.files import MemoryFile
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.tables.table_files import Options
+from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks.classification import sources
 from bertlib.tasks.classification.examples import Examples
-from bertlib.tasks.tagging import reading, splits, tag_labels
+from bertlib.tasks.classification.long_texts import EncodedTexts
+from bertlib.tasks.tagging import reading, splits
 
 CASES = ROOT / "tests" / "cases"
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
@@ -44,7 +44,7 @@ def tagged(name, dev=None, **columns):
         each and reading.read(path_of(each), True, TOKENIZER.word_spans, Options(), **columns)
         for each in (name, dev)
     )
-    labels = tag_labels.for_training(train, (), False, False)
+    labels = splits.for_training(train, (), False, False)
     encoded = (file and splits.encode(file, True, labels, TOKENIZER, 16) for file in (train, dev))
     splits.show(*encoded, labels, TOKENIZER)
     return labels, [(sentence.words, sentence.tags) for sentence in train.sentences]

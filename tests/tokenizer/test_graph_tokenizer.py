@@ -12,8 +12,8 @@ from helpers import MICRO, REFERENCE, hub_file
 
 import tokenization
 from bertlib.errors import UserError
-from bertlib.features.sequences import Sequences
 from bertlib.frameworks import tf
+from bertlib.tokenizer.sequences import Sequences
 
 CASES = [json.loads(line) for line in (REFERENCE / "tokenization.jsonl").read_bytes().splitlines()]
 IS_LOWER_CASED = {"micro": True, "uncased": True, "cased": False, "multilingual_cased": False}

@@ -9,8 +9,8 @@ import sys
 import pytest
 from helpers import MICRO, REFERENCE, ROOT
 
-from bertlib.features.sequences import Sequences
 from bertlib.tokenizer import stored
+from bertlib.tokenizer.sequences import Sequences
 from tokenization import FullTokenizer
 
 TOKENIZERS = REFERENCE / "tokenizers"

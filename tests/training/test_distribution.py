@@ -27,7 +27,7 @@ import run_embedder
 import run_pretraining
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.training import devices
+from bertlib.nn import devices
 
 OPTIONS = {"dynamic_masking": True, "do_eval": True, "eval_batch_size": 5, "max_eval_steps": 3}
 TWO_DEVICES = """
@@ -37,7 +37,7 @@ from bertlib.frameworks import keras, tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import optimization, run_classifier, run_pretraining
-from bertlib.nn.dropout import make_key
+from bertlib.nn.mode import make_key
 
 pretraining, classifier = json.loads(sys.argv[1])
 run_pretraining.main(pretraining)

@@ -50,7 +50,7 @@ RUNS = {
         | {"num_attention_heads": 2, "num_hidden_layers": 2, "num_decoder_layers": 3}
         | {"num_warmup_steps": 1},
     ),
-    **{family: ("run_classifier", MOODS) for family in FAMILIES},
+    **dict.fromkeys(FAMILIES, ("run_classifier", MOODS)),
 }
 # Each replica draws masks of its own, so the comparison needs a run without dropout.
 ON_TWO_DEVICES = """

@@ -21,9 +21,9 @@ from training_helpers import (
 )
 
 import run_pretraining
+from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.io import files, lock
-from bertlib.storage import checkpoints
+from bertlib.models import checkpoints
 from bertlib.training import run_log
 
 OPTIONS = {
@@ -183,9 +183,9 @@ def test_a_folder_behind_gfile_resumes(undisturbed, tmp_path):
 
 
 def test_the_lock_of_an_object_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
-    (tmp_path / lock.LOCK_NAME).write_text("the last beat of a dead run")
+    monkeypatch.setattr(files, "HEARTBEAT_SECONDS", 0.3)
+    (tmp_path / files.LOCK_NAME).write_text("the last beat of a dead run")
     folder = f"file://{tmp_path}"
-    with lock.training_lock(folder), pytest.raises(UserError, match="Another run"):
-        lock.training_lock(folder).__enter__()
+    with files.training_lock(folder), pytest.raises(UserError, match="Another run"):
+        files.training_lock(folder).__enter__()
     assert not list(tmp_path.iterdir())

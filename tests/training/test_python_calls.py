@@ -21,9 +21,9 @@ import run_pretraining
 import run_squad
 import run_tagger
 import run_translation
-from bertlib.io import text_files
+from bertlib.data import text_files
+from bertlib.data.python_data import as_file
 from bertlib.training import run_log
-from bertlib.training.python_data import as_file
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,8 @@ import modeling_seq2seq
 import run_classifier
 import run_pretraining
 from bertlib.frameworks import keras, tf
-from bertlib.nn import recompute
+from bertlib.nn import devices, mode
 from bertlib.nn.mode import Mode
-from bertlib.training import devices
 
 SIZES = modeling.BertConfig(30, 8, 2, 2, 12, initializer_range=0.3).to_dict()
 MASK = (np.arange(9) < np.array([[9], [4]])).astype(np.int32)
@@ -55,7 +54,7 @@ def test_xla_cannot_merge_the_two_passes():
     def step(x, key):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = recompute.call(lambda x, key: tf.tanh(x) * tf.sin(tf.cast(key, x.dtype)), x, key)
+            y = mode.recomputed(lambda x, key: tf.tanh(x) * tf.sin(tf.cast(key, x.dtype)), x, key)
             loss = tf.reduce_sum(y * y)
         return loss, tape.gradient(loss, x)
 
@@ -67,8 +66,8 @@ def test_xla_cannot_merge_the_two_passes():
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_flag_keeps_the_updates(tmp_path, monkeypatch, jit_compile):
     flags = {"gradient_accumulation_steps": 2, "jit_compile": jit_compile, "num_train_steps": 3}
-    calls, call = [], recompute.call
-    monkeypatch.setattr(recompute, "call", lambda *given: calls.append(1) or call(*given))
+    calls, call = [], mode.recomputed
+    monkeypatch.setattr(mode, "call", lambda *given: calls.append(1) or call(*given))
     for name, recomputes in (("kept", False), ("again", True)):
         own = pretraining_flags(tmp_path / name, recompute_activations=recomputes, **flags)
         run(run_pretraining, **own)

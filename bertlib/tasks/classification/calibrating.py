@@ -5,13 +5,12 @@ from typing import Any
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.evaluation.confidence import Calibration
-from bertlib.evaluation.metrics import REGRESSION
-from bertlib.storage.checkpoints import step_in
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_choice import ModelChoice
+from bertlib.evaluation.metrics import REGRESSION, Calibration
+from bertlib.models.checkpoints import step_in
+from bertlib.models.choice import ModelChoice
+from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks.classification.outcome import Outcome
-from bertlib.training.output_folder import OutputFolder
+from bertlib.training.run import OutputFolder
 
 
 def check(settings: Any, problem_type: str, choice: ModelChoice) -> None:

@@ -10,24 +10,23 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.data import column_choice, files, text_tables
+from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed
-from bertlib.evaluation.confidence import Calibration
+from bertlib.evaluation.metrics import Calibration
+from bertlib.hardware import EngineSettings
 from bertlib.inference import onnx_export, served_model
 from bertlib.inference.served_model import Heads, ServedModel
 from bertlib.inference.serving import Serving
-from bertlib.io import files
+from bertlib.models.stored_model import find_model
 from bertlib.nn.pretrained import load_model
-from bertlib.storage.model_finder import find_model
-from bertlib.tables import column_choice, text_tables
-from bertlib.tables.labelled_text import Row
 from bertlib.tasks.classification import glue
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.predicting import TextClassifier
 from bertlib.tasks.classification.sources import Source
 from bertlib.training import kept_files
-from bertlib.training.output_folder import OutputFolder
-from bertlib.training.precision import EngineSettings
+from bertlib.training.run import OutputFolder
 
 COMPARISON_NAME = "distillation.tsv"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.features.long_texts import EncodedTexts
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.tables.labelled_text import Row
+from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks import overview
+from bertlib.tasks.classification.long_texts import EncodedTexts
 from bertlib.tasks.classification.sources import Source, TableSource
 from bertlib.tokenizer.interface import Tokenizer
 

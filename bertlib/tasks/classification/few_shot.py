@@ -11,11 +11,10 @@ from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.frameworks import tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
-from bertlib.nn.head_forms import summary_vector, text_vector
+from bertlib.nn.heads import Tensors, summary_vector, text_vector
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors
 from bertlib.tasks.classification.examples import Examples
-from bertlib.tasks.embedding import batches, losses
+from bertlib.tasks.embedding import contrastive
 from bertlib.training.trainer import Batches, Trainer
 
 _FEW_ROWS = 20  # of the median class
@@ -41,7 +40,7 @@ class Contrastive:
         return summary_vector(self.bert, batch, mode)
 
     def batch_loss(self, vectors: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        return losses.contrastive(vectors, targets)
+        return contrastive.contrastive_loss(vectors, targets)
 
     def head_inputs(self, batch: Tensors, mode: Mode) -> Tensors:
         inputs = self.transform(text_vector(self.bert, batch, mode), mode=mode)
@@ -71,8 +70,8 @@ def shuffled(train: Examples, trainer: Trainer) -> Batches:
     """With several labels a row, each set of labels is a class."""
     firsts: dict[tuple[int, ...], int] = {}
     identities = [firsts.setdefault(tuple(train.sequences[row]), row) for row in range(len(train))]
-    data = batches.Classes(np.arange(len(train)), train.targets, np.array(identities))
-    return batches.shuffled(data, train.sequences, trainer)
+    data = contrastive.Classes(np.arange(len(train)), train.targets, np.array(identities))
+    return contrastive.shuffled(data, train.sequences, trainer)
 
 
 class HeadFitter:

@@ -10,14 +10,14 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.evaluation import confidence
+from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.features.long_texts import SHARE_OF_LARGEST
-from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
+from bertlib.nn.heads import Tensors
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors
 from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.long_texts import SHARE_OF_LARGEST
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
 _WINDOWS_AT_ONCE = 64
 
@@ -48,7 +48,7 @@ class Lessons:
             share = np.where(rows < self._labelled, settings.teacher_weight, 1)[:, None]
             lesson |= {
                 "weights": weights * (1 - share),
-                "taught": confidence.scores(self._problem_type, self._taught[rows] / heat),
+                "taught": metrics.scores_of(self._problem_type, self._taught[rows] / heat),
                 "taught_weights": share * heat**2,  # as heat flattens the gradients by that much
                 "heat": np.full_like(share, heat, float),
             }

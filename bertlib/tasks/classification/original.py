@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from bertlib.data import files, record_features, tfrecords
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.features import record_features
-from bertlib.features.sequences import TOKEN_FEATURES, Sequences
 from bertlib.frameworks import tf
-from bertlib.io import example_encoding, files, tfrecords
-from bertlib.nn import v1
 from bertlib.tasks.classification import glue
+from bertlib.tf1 import scopes
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import TOKEN_FEATURES, Sequences
 
 
 @dataclasses.dataclass(eq=False)
@@ -165,7 +164,7 @@ def file_based_convert_examples_to_features(
             rows = convert_examples_to_features(chunk, label_list, max_seq_length, tokenizer)
             features = {name: np.array([vars(row)[name] for row in rows]) for name in vars(rows[0])}
             features["label_ids"] = features.pop("label_id")
-            yield from example_encoding.encode_examples(features)
+            yield from tfrecords.encode_examples(features)
 
     tfrecords.write(output_file, records(), follow_link=True)
 
@@ -189,13 +188,13 @@ def classifier_dataset(
 
 def file_based_input_fn_builder(
     input_file: record_features.Paths, seq_length: int, is_training: bool, drop_remainder: bool
-) -> v1.InputFn:
+) -> scopes.InputFn:
     rows = functools.partial(classifier_dataset, input_file, seq_length)
-    return v1.input_fn(rows, is_training, drop_remainder)
+    return scopes.input_fn(rows, is_training, drop_remainder)
 
 
 def input_fn_builder(
     features: Sequence[InputFeatures], seq_length: int, is_training: bool, drop_remainder: bool
-) -> v1.InputFn:
-    rows = functools.partial(v1.rows_of, features, *TOKEN_FEATURES, label_ids="label_id")
-    return v1.input_fn(rows, is_training, drop_remainder)
+) -> scopes.InputFn:
+    rows = functools.partial(scopes.rows_of, features, *TOKEN_FEATURES, label_ids="label_id")
+    return scopes.input_fn(rows, is_training, drop_remainder)

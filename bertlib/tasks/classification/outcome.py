@@ -6,9 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from bertlib.evaluation import confidence, metrics
-from bertlib.evaluation.confidence import Calibration
-from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
+from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION, Calibration
 from bertlib.inference import batching
 from bertlib.tasks.classification.examples import Examples
 
@@ -33,8 +32,8 @@ class Outcome:
     @classmethod
     def of_logits(cls, examples: Examples, logits: np.ndarray, temperature: float = 1) -> Self:
         problem_type, scaled = examples.source.problem_type, logits / temperature
-        losses = confidence.losses(problem_type, examples.targets, scaled)
-        return cls(examples, logits, confidence.scores(problem_type, scaled), losses)
+        losses = metrics.losses_of(problem_type, examples.targets, scaled)
+        return cls(examples, logits, metrics.scores_of(problem_type, scaled), losses)
 
     def calibrated(self, calibration: Calibration) -> Self:
         temperature = calibration.temperature
@@ -53,7 +52,7 @@ class Outcome:
     def predicted(self) -> np.ndarray:
         """In the form of the targets."""
         if self.problem_type == MULTI_LABEL:
-            return confidence.decisions(MULTI_LABEL, self.scores, self.calibration.thresholds)
+            return metrics.decisions(MULTI_LABEL, self.scores, self.calibration.thresholds)
         return self.scores[:, 0] if self.problem_type == REGRESSION else self.scores.argmax(axis=1)
 
     @property
@@ -78,8 +77,8 @@ class Outcome:
         figures = metrics.evaluate(self.problem_type, self.labels, targets, predicted)
         return {name: figures[name] for name in self.examples.source.metrics}
 
-    def reliability(self) -> confidence.Reliability:
-        return confidence.Reliability.of(self.problem_type, self.examples.targets, self.scores)
+    def reliability(self) -> metrics.Reliability:
+        return metrics.Reliability.of(self.problem_type, self.examples.targets, self.scores)
 
     def results(self, batch_size: int) -> dict[str, float]:
         """The figures for eval_results.txt."""

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
-from bertlib.cli.settings import setting
+from bertlib.data import column_choice, label_cells, table_files
+from bertlib.data.column_choice import Columns
+from bertlib.data.labelled_text import Label, Row, tidy_label
+from bertlib.data.table import Cell, Table
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
-from bertlib.tables import column_choice, label_cells, strata, table_files
-from bertlib.tables.column_choice import Columns
-from bertlib.tables.labelled_text import Label, Row, tidy_label
-from bertlib.tables.table import Cell, Table
+from bertlib.settings import setting
 from bertlib.tasks import overview
 
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
@@ -220,7 +220,9 @@ class OwnData:
         ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
         chosen = ranks < round(total * fraction)
         if self._is_stratified:
-            chosen = strata.held_out([row.label for row in self._matched("train")], ranks, fraction)
+            chosen = label_cells.held_out(
+                [row.label for row in self._matched("train")], ranks, fraction
+            )
         if not 0 < (count := chosen.sum()) < total:
             raise UserError(
                 f"--eval_fraction={fraction} holds out {count} of the {total} rows of "

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.evaluation import confidence
+from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
-from bertlib.features.long_texts import WINDOWS, EncodedTexts
 from bertlib.inference import batching, text_input
 from bertlib.inference.serving import Result, Serving, require_positive, serves, with_truncation
+from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
 
 def _scores(model: Any, batch: Any, mode: Any) -> Any:
@@ -51,7 +51,7 @@ class TextClassifier:
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
         if encoded.has_windows:
             logits = encoded.pooled(outputs["logits"], self.problem_type)
-            scores = confidence.scores(self.problem_type, logits)
+            scores = metrics.scores_of(self.problem_type, logits)
             outputs = {"logits": logits, "probabilities": scores}
         return encoded, outputs
 
@@ -61,7 +61,7 @@ class TextClassifier:
         labels = self.labels or [str(index) for index in range(len(scores))]
         verdict: Result = {"label": labels[int(scores.argmax())]}
         if self.problem_type == MULTI_LABEL:
-            applies = confidence.decisions(MULTI_LABEL, scores, self.thresholds)
+            applies = metrics.decisions(MULTI_LABEL, scores, self.thresholds)
             verdict = {"labels": list(itertools.compress(labels, applies))}
         verdict["probabilities"] = dict(zip(labels, scores.tolist(), strict=True))
         if top_k:

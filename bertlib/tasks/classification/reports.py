@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bertlib.console import aligned
-from bertlib.evaluation import confidence, metrics
+from bertlib.data import files
+from bertlib.data.labelled_text import is_number
+from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
-from bertlib.io import files
-from bertlib.tables.labelled_text import is_number
 from bertlib.tasks.classification.outcome import Outcome
 
 _MOST_CLASSES_ON_CONSOLE = 20
@@ -98,7 +98,7 @@ def _named_predictions(
         if problem_type == REGRESSION:
             yield [str(number), str(row.ravel()[0])]
         elif problem_type == MULTI_LABEL:
-            applies = confidence.decisions(problem_type, row, thresholds)
+            applies = metrics.decisions(problem_type, row, thresholds)
             chosen = separator.join(itertools.compress(labels, applies))
             yield [str(number), _as_text(chosen), *map(str, row)]
         else:

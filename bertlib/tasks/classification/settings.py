@@ -1,10 +1,10 @@
 """The classifier's flags beyond those that name its data."""
 
-from bertlib.cli.settings import setting
 from bertlib.errors import UserError
-from bertlib.features import long_texts
+from bertlib.hardware import ENGINES, PRECISIONS
+from bertlib.settings import setting
+from bertlib.tasks.classification import long_texts
 from bertlib.tasks.classification.sources import SourceSettings
-from bertlib.training.precision import ENGINES, PRECISIONS
 from bertlib.training.settings import LabelSettings
 
 _OF_A_TEACHER = (

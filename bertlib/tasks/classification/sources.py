@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
-from bertlib.cli.settings import require, setting
+from bertlib.data.labelled_text import Row, parse_score
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.storage.metadata import ModelMetadata
-from bertlib.storage.model_choice import ModelChoice
-from bertlib.tables.labelled_text import Row, parse_score
+from bertlib.models.choice import ModelChoice
+from bertlib.models.metadata import ModelMetadata
+from bertlib.settings import require, setting
 from bertlib.tasks.classification import glue, own_data, stored_head
 from bertlib.training.settings import FineTuningSettings
 

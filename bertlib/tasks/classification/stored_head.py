@@ -1,9 +1,9 @@
 """Whether a checkpoint's output_weights are a classifier's. Forks give that name to any head."""
 
 from bertlib import console
-from bertlib.storage import weights
-from bertlib.storage.families.family import TRANSFORM
-from bertlib.storage.weights import Weights
+from bertlib.models import weights
+from bertlib.models.families.family import TRANSFORM
+from bertlib.models.weights import Weights
 
 NAMES = ("output_weights", "output_bias")
 

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from bertlib.evaluation import metrics, retrieval
-from bertlib.features.sequences import Sequences
 from bertlib.inference import batching
 from bertlib.tasks import overview
-from bertlib.tasks.embedding import batches
+from bertlib.tasks.embedding import contrastive
 from bertlib.tasks.embedding.reading import CLASSES, PAIRS, SCORES, TEXTS, TextData
 from bertlib.tasks.embedding.sentence_settings import SentenceSettings
 from bertlib.tasks.search import nearest
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences
 
 LOSSES = {
     PAIRS: "in-batch contrastive",
@@ -72,16 +72,16 @@ class Examples:
 
     def to_draw(
         self, mined: Sequence[list[int]] = ()
-    ) -> batches.Pairs | batches.Scored | batches.Classes:
+    ) -> contrastive.Pairs | contrastive.Scored | contrastive.Classes:
         rows, labels = self._rows, self.data.labels
         if self.data.kind == SCORES:
-            return batches.Scored(rows, labels)
+            return contrastive.Scored(rows, labels)
         if self.data.kind == CLASSES:
             texts = np.array(rows)[:, 0]
-            return batches.Classes(texts, labels, self._identities[texts])
+            return contrastive.Classes(texts, labels, self._identities[texts])
         rows = [row * 2 for row in rows] if self.data.kind == TEXTS else rows
         rows = [row + more for row, more in zip(rows, mined, strict=True)] if mined else rows
-        return batches.Pairs(rows, self._identities)
+        return contrastive.Pairs(rows, self._identities)
 
     def _vectors(self, forward: batching.Model) -> np.ndarray:
         return batching.outputs_in_order(forward, self.sequences)["vectors"]
@@ -92,7 +92,7 @@ class Examples:
         One that ranks before it may well be a positive that nobody has marked.
         """
         vectors = nearest.normalized(self._vectors(forward))
-        related = batches.Pairs(self._rows, self._identities).related
+        related = contrastive.Pairs(self._rows, self._identities).related
         corpus = np.unique(list(self._corpus.values()))
         queries = vectors[[row[0] for row in self._rows]]
         found, mined = nearest.exact(vectors[corpus], queries, _MINING_DEPTH), []

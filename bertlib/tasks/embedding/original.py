@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bertlib.features.sequences import Sequences, split_pair
-from bertlib.io import files, text_files
-from bertlib.nn import v1
+from bertlib.data import files, text_files
+from bertlib.tf1 import scopes
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences, split_pair
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +44,7 @@ def convert_examples_to_features(
     ]
 
 
-def input_fn_builder(features: Sequence[InputFeatures], seq_length: int) -> v1.InputFn:
+def input_fn_builder(features: Sequence[InputFeatures], seq_length: int) -> scopes.InputFn:
     names = "input_ids", "input_mask", "input_type_ids"
-    rows = functools.partial(v1.rows_of, features, *names, unique_ids="unique_id")
-    return v1.input_fn(rows, is_training=False, drop_remainder=False)
+    rows = functools.partial(scopes.rows_of, features, *names, unique_ids="unique_id")
+    return scopes.input_fn(rows, is_training=False, drop_remainder=False)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features.sequences import Sequences
 from bertlib.inference import batching, text_input
 from bertlib.inference.served_model import EMBED
 from bertlib.inference.serving import Result, Serving, require_positive, serves, with_truncation
-from bertlib.storage.model_choice import length_limit
+from bertlib.models.choice import length_limit
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS, SentenceSettings
 from bertlib.tasks.search.nearest import normalized
+from bertlib.tokenizer.sequences import Sequences
 
 
 def _text_vectors(bert: Any, batch: Any, mode: Any, pooling: str) -> Any:

@@ -7,13 +7,12 @@ import zlib
 from typing import Any, Self
 
 from bertlib import console
-from bertlib.cli.settings import setting
+from bertlib.data import files, label_cells, table_files, text_tables
+from bertlib.data.delimited import name_key
+from bertlib.data.labelled_text import is_number, tidy_label
+from bertlib.data.table import Cell, Table
 from bertlib.errors import UserError, listed, quoted
-from bertlib.io import files
-from bertlib.tables import label_cells, table_files, text_tables
-from bertlib.tables.delimited import name_key
-from bertlib.tables.labelled_text import is_number, tidy_label
-from bertlib.tables.table import Cell, Table
+from bertlib.settings import setting
 from bertlib.tasks import overview
 from bertlib.tasks.search import documents
 

@@ -7,11 +7,11 @@ import os
 from typing import Any, Self
 
 from bertlib import console
+from bertlib.data import files, text_files
 from bertlib.errors import UserError, listed, quoted
-from bertlib.features.sequences import Pair
-from bertlib.io import files, text_files
-from bertlib.storage import hub
-from bertlib.storage.model_finder import FoundModel
+from bertlib.models import hub
+from bertlib.models.stored_model import StoredModel
+from bertlib.tokenizer.sequences import Pair
 
 POOLINGS = ["cls", "mean", "max", "pooler"]
 MODULES_NAME = "modules.json"
@@ -52,7 +52,7 @@ class SentenceSettings:
         return (first.lower(), second.lower()) if self.lower_case else (first, second)
 
 
-def read(model: FoundModel) -> SentenceSettings:
+def read(model: StoredModel) -> SentenceSettings:
     """The model's settings; the defaults for a model that has none."""
     _fetch(model)
     modules = _read(model, MODULES_NAME)
@@ -67,7 +67,7 @@ def read(model: FoundModel) -> SentenceSettings:
         ) from error
 
 
-def prompts_of(model: FoundModel) -> SentenceSettings:
+def prompts_of(model: StoredModel) -> SentenceSettings:
     """The defaults, but for the model's prompts."""
     _fetch(model)
     general = _read(model, _GENERAL_NAME) or {}
@@ -81,7 +81,7 @@ def prompts_of(model: FoundModel) -> SentenceSettings:
     return SentenceSettings(prompt=prompt, prompts=prompts)
 
 
-def digest(model: FoundModel) -> str:
+def digest(model: StoredModel) -> str:
     """Of all in the model's settings that bears on a vector."""
     try:
         own = read(model)
@@ -91,7 +91,7 @@ def digest(model: FoundModel) -> str:
     return hashlib.sha256(json.dumps([*facts, *map(own.named_prompt, _ROLES)]).encode()).hexdigest()
 
 
-def copy(model: FoundModel, folder: str) -> None:
+def copy(model: StoredModel, folder: str) -> None:
     """Writes a model's settings into another folder, which then gives the same vectors."""
     _fetch(model)
     if (modules := _read(model, MODULES_NAME)) is None:
@@ -136,7 +136,7 @@ def write(settings: SentenceSettings, width: int, folder: str) -> None:
         files.write_json(os.path.join(folder, name), content)
 
 
-def _interpret(model: FoundModel, modules: list[dict[str, str]]) -> SentenceSettings:
+def _interpret(model: StoredModel, modules: list[dict[str, str]]) -> SentenceSettings:
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise _cannot_follow(model, f"its steps are {', '.join(kinds)}")
@@ -178,11 +178,11 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     return [_POOLING_KEYS.get(key, key) for key in keys]
 
 
-def _cannot_follow(model: FoundModel, reason: str) -> UserError:
+def _cannot_follow(model: StoredModel, reason: str) -> UserError:
     return UserError(f"The embeddings of {model.name} cannot be reproduced: {reason}. {_REMEDY}")
 
 
-def _read(model: FoundModel, name: str) -> Any:
+def _read(model: StoredModel, name: str) -> Any:
     """The content of one of the model's JSON files; None if it has no such file."""
     path = os.path.join(model.folder, name)
     return (
@@ -190,7 +190,7 @@ def _read(model: FoundModel, name: str) -> Any:
     )
 
 
-def _fetch(model: FoundModel) -> None:
+def _fetch(model: StoredModel) -> None:
     try:
         hub.add_files(model.name, model.folder, _FILES)
     except UserError as error:

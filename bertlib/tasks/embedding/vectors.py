@@ -6,10 +6,10 @@ from typing import Any
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.nn.head import POOLER
+from bertlib.models.stored_model import StoredModel
+from bertlib.nn.heads import Tensors
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors
-from bertlib.storage.model_finder import FoundModel
+from bertlib.nn.pretrained import POOLER
 
 
 def token_vectors(bert: Any, batch: Tensors, mode: Mode, layers: Sequence[int]) -> Tensors:
@@ -46,7 +46,7 @@ def _pooled(
     return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
-def require_pooler(model: FoundModel) -> None:
+def require_pooler(model: StoredModel) -> None:
     names = model.read(lambda stored: stored.shapes)
     if not all(f"{POOLER}dense/{part}" in names for part in ("kernel", "bias")):
         raise UserError(f"{model.name} has no pooler. Choose --pooling=mean or --pooling=cls.")

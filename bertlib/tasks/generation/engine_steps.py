@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bertlib.frameworks import tf
+from bertlib.hardware import EngineSettings
 from bertlib.inference import calibration, converted
 from bertlib.inference.engines import Arrays
-from bertlib.tasks.generation.decoder_steps import Cache, DecoderSteps
+from bertlib.nn.decoder_steps import Cache, DecoderSteps
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.training.precision import EngineSettings
 
 _LONGEST_SAMPLE = 64
 

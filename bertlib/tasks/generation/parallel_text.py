@@ -10,11 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from bertlib import console
+from bertlib.data import table_files, text_files
+from bertlib.data.delimited import Hints
+from bertlib.data.files import MemoryFile
 from bertlib.errors import UserError, listed
-from bertlib.io import text_files
-from bertlib.io.files import MemoryFile
-from bertlib.tables import table_files
-from bertlib.tables.sniffing import Hints
 from bertlib.tasks import overview
 from bertlib.tokenizer.interface import Tokenizer
 

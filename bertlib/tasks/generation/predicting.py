@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.features.sequences import Sequences
-from bertlib.inference import batching, search, text_input
+from bertlib.inference import batching, text_input
 from bertlib.inference.serving import Result, Serving, require_positive, serves
+from bertlib.nn import beam_search
 from bertlib.tasks.pretraining.predicting import word_scorer
 from bertlib.tokenizer.interface import Row
+from bertlib.tokenizer.sequences import Sequences
 
 MAX_NEW_TOKENS = 10_000
 
@@ -65,8 +66,8 @@ class TextGenerator:
             return (log_probabilities + temperature * np.array(noise)).argmax(axis=1)
 
         limits = np.full(len(prompts), limit)
-        return search.one_by_one(
-            step, limits, self._end_id, draw if temperature else search.likeliest
+        return beam_search.one_by_one(
+            step, limits, self._end_id, draw if temperature else beam_search.likeliest
         )
 
     def _row(self, ids: list[int]) -> Row:

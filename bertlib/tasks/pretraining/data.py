@@ -1,26 +1,160 @@
-"""From pre-training's records or raw text to masked batches, for training and for evaluation."""
+"""From pre-training's records or raw text to masked batches, for training and evaluation."""
 
+import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from bertlib import console
-from bertlib.cli.settings import EncodingSettings, setting
-from bertlib.corpus import token_stream
+from bertlib.corpus import reading
 from bertlib.corpus.masking import Masker, restored_ids
+from bertlib.data import files, record_features, tfrecords
+from bertlib.data.record_features import PlacedRecord, floats, ints
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.inference.forward import Arrays
-from bertlib.io import files, tfrecords
-from bertlib.tasks.pretraining.record_rows import RecordRows
-from bertlib.tasks.pretraining.text_rows import TextRows
-from bertlib.training import kept_files
-from bertlib.training.output_folder import OutputFolder
+from bertlib.settings import EncodingSettings, setting
+from bertlib.tokenizer.interface import Tokenizer
+from bertlib.training import data_order, kept_files
+from bertlib.training.run import OutputFolder
 from bertlib.training.settings import TrainingSettings, steps_setting
+
+# Pre-training records as checked batches, for training and for evaluation.
+
+
+def features(max_seq_length: int, max_predictions: int) -> record_features.Features:
+    return record_features.token_features(max_seq_length) | {
+        "masked_lm_positions": ints(max_predictions),
+        "masked_lm_ids": ints(max_predictions),
+        "masked_lm_weights": floats(max_predictions),
+        "next_sentence_labels": ints(1),
+    }
+
+
+class RecordRows:
+    def __init__(
+        self, paths: Sequence[str], folder: OutputFolder, max_seq_length: int, max_predictions: int
+    ) -> None:
+        self._paths, self._folder, config = paths, folder, folder.choice.config
+        self._features = features(max_seq_length, max_predictions)
+        self._settings = (
+            f"{max_seq_length} tokens, {max_predictions} masked, {config.vocab_size} ids"
+        )
+        vocabulary = config.vocab_size, "the vocabulary's ids"
+        self._ranges = {
+            "input_ids": vocabulary,
+            "masked_lm_ids": vocabulary,
+            "input_mask": (2, "padding or token"),
+            "segment_ids": (config.segment_count(), "the config's type_vocab_size"),
+            "masked_lm_positions": (max_seq_length, "the sequence's positions"),
+            "next_sentence_labels": (2, "next or random"),
+        }
+
+    @functools.cached_property
+    def _sources(self) -> list[data_order.RecordFile]:
+        """Only training needs the files counted."""
+        data_order.warn_of_missing_shards(self._paths)
+        counts = data_order.RecordCounts(self._folder.name, self._settings)
+        sources = counts.count(self._paths, self._parse)
+        if not any(source.records for source in sources):
+            raise data_order.no_records(self._paths)
+        if self._folder.is_chief:
+            counts.save()
+        return sources
+
+    @property
+    def count(self) -> int:
+        return sum(source.records for source in self._sources)
+
+    @property
+    def description(self) -> str:
+        return f"{self.count} records in {len(self._paths)} file(s)"
+
+    def shuffled(self, size: int, own_rows: slice, seed: int, first_step: int) -> Iterator[Arrays]:
+        records = data_order.shuffled(self._sources, seed, first_step * size)
+        while True:
+            yield self._parse(list(itertools.islice(records, size))[own_rows])
+
+    def in_order(self, size: int) -> Iterator[Arrays]:
+        records = data_order.in_file_order(self._paths)
+        while True:
+            yield self._parse(list(itertools.islice(records, size)))
+
+    def _parse(self, records: Sequence[PlacedRecord]) -> Arrays:
+        """Refuses any record that the model could not read rightly."""
+        batch = record_features.parse(records, self._features)
+        for name, (limit, meaning) in self._ranges.items():
+            record_features.check_range(records, name, batch[name], limit, meaning)
+            batch[name] = batch[name].astype(np.int32)
+        is_token = np.take_along_axis(batch["input_mask"], batch["masked_lm_positions"], axis=1)
+        if (is_misplaced := ((batch["masked_lm_weights"] != 0) > is_token).any(axis=1)).any():
+            row = int(is_misplaced.argmax())
+            raise UserError(
+                f"{record_features.place_of(records[row])}: a masked position lies in the "
+                "padding. Make the records again."
+            )
+        return batch
+
+
+# Full rows of running text, which look like those of fine-tuning.
+#
+# A row is [CLS] A [SEP], and every second one [CLS] A [SEP] B [SEP], where B begins a sentence.
+# If a document ends inside a row, the next follows with a [CLS] of its own, and neither sees the
+# other.
+
+
+_SENTENCE_ENDS = ".!?。！？।؟"
+_SHIFT = 0.382  # of a row, by which each pass moves the cuts. The golden section seldom repeats.
+
+
+class TextRows:
+    def __init__(self, ids: np.ndarray, tokenizer: Tokenizer, length: int, segments: int) -> None:
+        """`ids` are a token stream."""
+        self._ids, self._room = ids, length - 2
+        self._cls, self._sep = tokenizer.special_id("cls"), tokenizer.special_id("sep")
+        self._ends = [tokenizer.vocab[mark] for mark in _SENTENCE_ENDS if mark in tokenizer.vocab]
+        self._separators = [self._sep] * tokenizer.style.separators
+        self._second_segment = int(tokenizer.style.has_segments and segments > 1)
+        self.count = -(-len(ids) // self._room)
+        self.description = f"{len(ids)} tokens"
+
+    def shuffled(self, size: int, own_rows: slice, seed: int, first_step: int) -> Iterator[Arrays]:
+        order = data_order.shuffled_rows(self.count, size, seed, first_step)
+        for step, numbers in enumerate(order, first_step):
+            passes = (step * size + np.arange(size)) // self.count
+            yield self._batch(numbers[own_rows], passes[own_rows])
+
+    def in_order(self, size: int) -> Iterator[Arrays]:
+        for first in range(0, self.count, size):
+            numbers = np.arange(first, min(first + size, self.count))
+            yield self._batch(numbers, np.zeros_like(numbers))
+
+    def _batch(self, numbers: np.ndarray, passes: np.ndarray) -> Arrays:
+        starts = numbers * self._room + (passes * _SHIFT % 1 * self._room).astype(int)
+        texts = self._ids[(starts[:, None] + np.arange(self._room)) % len(self._ids)]
+        ids = np.pad(texts.astype(np.int32), [(0, 0), (1, 1)])
+        ids[:, 0], ids[:, -1] = self._cls, self._sep
+        segment_ids = np.zeros_like(ids)
+        may_cut = np.isin(ids[:, :-4], self._ends) & (ids[:, 1:-3] != self._sep)
+        for row, segments, places, turn in zip(ids, segment_ids, may_cut, numbers + passes):  # noqa: B905
+            if turn % 2 and len(places := np.flatnonzero(places)):
+                cut = places[turn // 2 % len(places)] + 1
+                row[cut:-1] = [*self._separators, *row[cut : -1 - len(self._separators)]]
+                second = itertools.takewhile(self._cls.__ne__, row[cut + 1 :].tolist())
+                segments[cut + 1 :][: len(list(second))] = self._second_segment
+        columns = np.arange(ids.shape[1], dtype=np.int32)
+        return {
+            "input_ids": ids,
+            "input_mask": np.ones_like(ids),
+            "segment_ids": segment_ids,
+            "document_starts": np.maximum.accumulate(columns * (ids == self._cls), axis=1),
+            "next_sentence_labels": np.zeros_like(ids[:, :1]),
+        }
+
 
 OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm", "electra"]
 
@@ -117,8 +251,10 @@ class PretrainingData:
                 return RecordRows(paths, folder, length, settings.max_predictions_per_seq)
             rules = tokenizer.stored.tokens, tokenizer.stored.pipeline, tokenizer.style
             digest = kept_files.digest(paths, rules, tokenizer.do_lower_case, settings.encoding)
-            write: Callable = lambda to: token_stream.write(to, paths, tokenizer, settings.encoding)  # noqa: E731
-            ids = token_stream.read(
+            write = lambda to: reading.write_token_stream(
+                to, paths, tokenizer, settings.encoding
+            )
+            ids = reading.read_token_stream(
                 kept_files.kept(folder, f"{flag}-{digest}.ids", write), tokenizer
             )
             return TextRows(ids, tokenizer, length, choice.config.segment_count())

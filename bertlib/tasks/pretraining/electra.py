@@ -8,10 +8,9 @@ from typing import Any
 
 from bertlib.corpus.masking import restored_ids
 from bertlib.frameworks import ops, tf
+from bertlib.nn.heads import Tensors, TokenModel, cross_entropy
 from bertlib.nn.layers import Dense, FreshTruncatedNormal
-from bertlib.nn.losses import cross_entropy
 from bertlib.nn.mode import Mode
-from bertlib.nn.task_model import Tensors, TokenModel
 from bertlib.tasks.pretraining import repeats
 
 _WEIGHTS = {"generator": 1.0, "discriminator": 50.0, repeats.TERM: 5.0}

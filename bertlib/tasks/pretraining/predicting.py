@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertlib.features.sequences import Sequences
 from bertlib.inference import batching, text_input
 from bertlib.inference.serving import Result, Serving, require_positive, serves
 from bertlib.tokenizer.interface import Row
+from bertlib.tokenizer.sequences import Sequences
 
 _SLOTS = 16  # masks that one row asks about, at most
 _MASKS_AT_ONCE = 128  # each takes a score for the whole vocabulary

@@ -1,8 +1,16 @@
-"""A recipe is a model for each size, and defaults for the flags."""
+"""Pre-training's recipes and objectives, and the defaults that follow from them."""
 
+import dataclasses
 from typing import Any
 
-from bertlib.storage import families
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError
+from bertlib.models import families
+from bertlib.models.choice import ModelChoice
+from bertlib.nn.pretrained import NEXT_SENTENCE
+from bertlib.tasks.pretraining.data import OBJECTIVES
 
 RECIPES = ("bert", "fast")
 
@@ -46,3 +54,80 @@ def fast_config(bert: dict[str, Any]) -> dict[str, Any]:
             "classifier_pooling": "mean",  # masked LM gives [CLS] nothing to learn
         }
     )
+
+
+# Which objective a run has, and which defaults follow from it and from the recipe.
+
+
+def has_next_sentence(config: Any) -> bool:
+    return NEXT_SENTENCE.rstrip("/") in config.family.heads["pretraining"].names
+
+
+def check_objective(objective: str, config: Any, known: list = OBJECTIVES) -> None:
+    if objective not in known:
+        raise UserError(f"The objective {objective!r} is not one of {', '.join(known)}.")
+    if objective == "causal_lm" and not config.is_decoder:
+        raise UserError(
+            "The objective causal_lm needs causal attention: without it, the model would see the "
+            'tokens that it is to guess. Give a --bert_config_file with "is_decoder": true.'
+        )
+
+
+def settled(settings: Any, choice: ModelChoice, is_fresh: bool) -> Any:
+    """Settles the objective, and the flags that were not given."""
+    objective, is_fast = settings.objective, settings.recipe == "fast"
+    lack = "raw text has no sentence pairs" if settings.reads_text else ""
+    lack = lack if has_next_sentence(choice.config) else "only BERT has a next sentence head"
+    if objective == "mlm_nsp" and "objective" in settings.given:
+        if lack:
+            raise UserError(f"Give --objective=mlm, as {lack}.")
+    elif objective == "mlm_nsp" and (lack or is_fast):
+        console.say(f"Using --objective=mlm, as {lack or 'the recipe has it'}.")
+        objective = "mlm"
+    check_objective(objective, choice.config)
+    defaults = fast_defaults(choice.config, is_fresh, objective) if is_fast else {}
+    changes = {name: value for name, value in defaults.items() if name not in settings.given}
+    return dataclasses.replace(settings, objective=objective, **changes)
+
+
+def warn_of_mismatch(settings: Any, choice: ModelChoice) -> None:
+    objective, trained_for = settings.objective, choice.metadata.trained_with("objective")
+    if settings.do_train:
+        if choice.config.is_decoder and objective != "causal_lm":
+            console.warn(
+                'With "is_decoder", a masked token is guessed from the text before it alone. '
+                "For a model that writes text, give --objective=causal_lm."
+            )
+    elif trained_for not in (None, objective) and (trained_for, objective) != ("mlm_nsp", "mlm"):
+        console.warn(f"The model was trained with --objective={trained_for}, not {objective}.")
+
+
+# A start from which a new model need not first discover that nearby tokens matter.
+#
+# That discovery takes hundreds of steps, as attention begins spread over the whole row. With rotary
+# positions, the biases of a query and a key give a score that depends on their distance alone.
+
+
+_OFFSETS = (-1, 1)  # of the tokens that a layer's first heads look at. The others start as usual.
+_PEAK = 6.0  # the score there
+
+
+def apply_neighbour_bias(model: Any) -> None:
+    """To each attention layer that has rotation and biases."""
+    for layer in model._flatten_layers():
+        if getattr(layer, "rope_theta", None) and layer.query.bias is not None:
+            queries, keys = _biases(layer.heads, layer.query.bias.shape[0], layer.rope_theta)
+            layer.query.bias.assign(queries.ravel())
+            layer.key.bias.assign(keys.ravel())
+
+
+def _biases(heads: int, width: int, theta: float) -> np.ndarray:
+    """[query or key, heads, 2, pairs], for the pairs of columns that turn together."""
+    pairs = width // heads // 2
+    count = max(pairs // 2, 1)  # the slow half of the pairs stays free, to compare distant tokens
+    size = (np.arange(pairs) < count) * (_PEAK * (2 * pairs) ** 0.5 / count) ** 0.5
+    biases = np.zeros((2, heads, 2, pairs), np.float32)
+    for head, offset in enumerate(_OFFSETS[:heads]):
+        angles = offset * theta ** (-np.arange(pairs) / pairs)
+        biases[0, head], biases[1, head, 0] = size * [np.cos(angles), np.sin(angles)], size
+    return biases

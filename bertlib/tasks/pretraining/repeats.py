@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Generator
 
 from bertlib.frameworks import tf
-from bertlib.nn.task_model import Tensors
+from bertlib.nn.heads import Tensors
 from bertlib.training.trainer import Batches
 
 TERM = "repeats"  # of the loss

@@ -5,12 +5,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertlib import console
+from bertlib.data import files, table_files, text_tables
+from bertlib.data.delimited import Hints
+from bertlib.data.labelled_text import is_number, tidy_label
+from bertlib.data.table import Table
 from bertlib.errors import UserError, quoted
-from bertlib.io import files
-from bertlib.tables import table_files, text_tables
-from bertlib.tables.labelled_text import is_number, tidy_label
-from bertlib.tables.sniffing import Hints
-from bertlib.tables.table import Table
 from bertlib.tasks import overview
 
 _TEXTS = ("text", "contents", "content", "body", "abstract", "passage", "document", "sentence")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.io import files
 
 NO_LANGUAGE = "none"
 

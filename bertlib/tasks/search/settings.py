@@ -1,6 +1,6 @@
 """The ways to rank an index's documents."""
 
-from bertlib.cli.settings import BaseSettings, setting
+from bertlib.settings import BaseSettings, setting
 
 RANKING_NEEDS = {
     "keyword_weight": "hybrid",

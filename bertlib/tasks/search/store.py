@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.io import files, lock, text_files
 from bertlib.tasks.search import documents
 from bertlib.tasks.search.documents import Document
 
@@ -57,7 +57,7 @@ def build(
 ) -> None:
     """Stores all documents first, so that a bad row shows early. Then adds the missing vectors."""
     path, refusal = os.path.join(folder, DOCUMENTS_NAME), f"Another run is building {folder}. Wait."
-    with lock.held(os.path.join(folder, ".index.lock"), refusal), _database_errors(path):
+    with files.held(os.path.join(folder, ".index.lock"), refusal), _database_errors(path):
         earlier = read_manifest(folder)
         if earlier and any(earlier[key] != manifest[key] for key in ("fingerprint", "settings")):
             raise UserError(f"Another run has built {folder} meanwhile. Choose a new --index_dir.")

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib import console, signatures
+from bertlib.data import files, record_features, tfrecords
 from bertlib.errors import UserError
-from bertlib.features import record_features, windows
-from bertlib.features.sequences import TOKEN_FEATURES
 from bertlib.frameworks import tf
-from bertlib.io import example_encoding, files, tfrecords
-from bertlib.nn import v1
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import TARGETS, QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
-from bertlib.tokenizer import characters
+from bertlib.tf1 import scopes
+from bertlib.tokenizer import characters, sequences
 from bertlib.tokenizer.interface import Tokenizer, adapt
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
 
 @dataclasses.dataclass(eq=False)
@@ -110,7 +109,7 @@ class FeatureWriter:
         if self.is_training:
             targets = feature.start_position, feature.end_position, bool(feature.is_impossible)
             values |= zip(TARGETS, targets, strict=True)
-        (record,) = example_encoding.encode_examples({k: np.array([values[k]]) for k in values})
+        (record,) = tfrecords.encode_examples({k: np.array([values[k]]) for k in values})
         self._file.write(tfrecords.frame(record))
         self.num_features += 1
 
@@ -131,9 +130,9 @@ def squad_dataset(
 
 def input_fn_builder(
     input_file: record_features.Paths, seq_length: int, is_training: bool, drop_remainder: bool
-) -> v1.InputFn:
+) -> scopes.InputFn:
     rows = functools.partial(squad_dataset, input_file, seq_length, is_training)
-    return v1.input_fn(rows, is_training, drop_remainder)
+    return scopes.input_fn(rows, is_training, drop_remainder)
 
 
 def get_final_text(pred_text: str, orig_text: str, do_lower_case: bool) -> str:
@@ -158,7 +157,7 @@ class _FeatureRow:
         positions = sorted(feature.token_to_orig_map)
         owns = np.array([feature.token_is_max_context.get(at, False) for at in positions], bool)
         self.example_index, self.first_position = feature.example_index, min(positions, default=0)
-        self.window = windows.Window(0, len(owns), owns)
+        self.window = sequences.Window(0, len(owns), owns)
         self._feature, self._example, self._do_lower_case = feature, example, do_lower_case
 
     def cut(self, context: str, first: int, last: int) -> tuple[str, int, int]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bertlib.errors import UserError
-from bertlib.features.sequences import Pair
 from bertlib.inference import text_input
 from bertlib.inference.serving import Serving, require_positive, row_outputs, serves
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
+from bertlib.tokenizer.sequences import Pair
 
 USUAL_LENGTH = 384
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from bertlib import console
 from bertlib.errors import UserError
-from bertlib.features import windows
-from bertlib.features.sequences import Sequences
 from bertlib.tasks import overview
 from bertlib.tasks.squad.reading import SquadExample, single_spaced
+from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import PLAIN, Tokenizer
+from bertlib.tokenizer.sequences import Sequences
 
 FIRST_UNIQUE_ID = 1_000_000_000
 TARGETS = ("start_positions", "end_positions", "is_impossible")
@@ -27,7 +27,7 @@ class Passage(NamedTuple):
 class Row(NamedTuple):
     example_index: int
     passage: Passage
-    window: windows.Window
+    window: sequences.Window
     first_position: int  # where the window begins in the sequence
 
     def cut(self, context: str, first: int, last: int) -> tuple[str, int, int]:
@@ -72,7 +72,7 @@ class QuestionWindows:
         for index, (example, query) in enumerate(zip(examples, queries, strict=True)):
             passage = passages[example.context]
             answer = _answer_pieces(example, passage, tokenizer) if is_training else None
-            for window in windows.slide(
+            for window in sequences.slide(
                 len(passage.ids), max_seq_length - len(query) - special, doc_stride
             ):
                 self.rows.append(Row(index, passage, window, len(query) + special - 1))

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bertlib import console, signatures
+from bertlib.data import files, object_tables, text_files
 from bertlib.errors import UserError, listed, quoted
-from bertlib.io import files, text_files
-from bertlib.tables import object_tables
 
 _JSON_SPACE = re.compile(r"\s*")
 _KINDS = {list: "a list", str: "a string", bool: "true or false", int: "a whole number"}

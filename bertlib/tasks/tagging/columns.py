@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from bertlib.data.delimited import Hints, name_key
+from bertlib.data.table import Table
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
-from bertlib.tables.delimited import name_key
-from bertlib.tables.sniffing import Hints
-from bertlib.tables.table import Table
 
 Row = tuple[int, list[Any]]  # its number from 1, and its cells
 

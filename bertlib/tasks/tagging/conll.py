@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from bertlib import console
+from bertlib.data import delimited, table_files, text_files
+from bertlib.data.delimited import Hints
+from bertlib.data.table import Table
 from bertlib.errors import UserError, quoted
 from bertlib.evaluation.entities import OUTSIDE
-from bertlib.io import text_files
-from bertlib.tables import delimited, table_files
-from bertlib.tables.sniffing import Hints
-from bertlib.tables.table import Table
 from bertlib.tasks.tagging import columns
 from bertlib.tasks.tagging.columns import Row
 

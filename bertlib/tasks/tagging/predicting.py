@@ -8,8 +8,8 @@ import numpy as np
 from bertlib.evaluation import entities
 from bertlib.inference import text_input
 from bertlib.inference.serving import Serving, row_outputs, serves
-from bertlib.tasks.tagging import spans, word_windows
-from bertlib.tasks.tagging.chain import Chain
+from bertlib.tasks.tagging import reading, word_windows
+from bertlib.tasks.tagging.word_windows import Chain
 
 
 @serves("tag")
@@ -45,7 +45,7 @@ class TextTagger:
         probabilities: Sequence[float],
     ) -> dict[str, Any]:
         found = [
-            spans.entity_in(text, words, entity)
+            reading.entity_in(text, words, entity)
             | {"probability": float(np.mean(probabilities[entity.start : entity.end]))}
             for entity in self._scheme.entities(tags)
         ]

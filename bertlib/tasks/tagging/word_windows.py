@@ -1,4 +1,4 @@
-"""Sentences as BERT's input, such that each word is read at exactly one position."""
+"""Sentences as BERT's input, each word read at exactly one token, and the tags that follow."""
 
 import bisect
 import itertools
@@ -8,11 +8,54 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertlib.features import windows
-from bertlib.features.sequences import Sequences
+from bertlib.evaluation.entities import Scheme
 from bertlib.inference import batching
-from bertlib.tasks.tagging.chain import Chain
+from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences
+
+# The best valid tags of a sentence under a CRF, and how likely they are. N = words, C = tags.
+
+
+_BARRED = -1e9
+
+
+class Chain:
+    def __init__(self, transitions: np.ndarray, labels: Sequence[str]) -> None:
+        may_follow = Scheme(labels).may_follow
+        edges = [None, *labels]  # None stands before and after a sentence
+        barred = _BARRED * ~np.array([[may_follow(a, b) for b in edges] for a in edges])
+        self._steps, self._first, self._last = barred[1:, 1:], barred[0, 1:], barred[1:, 0]
+        self._transitions = transitions.astype(np.float64)
+
+    def best(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Viterbi's tags [N] for `logits` [N, C], and their probabilities among valid taggings."""
+        scores, steps = logits.astype(np.float64), self._transitions + self._steps
+        scores[0] += self._first
+        scores[-1] += self._last
+        ahead = _paths(scores, steps, np.maximum)
+        tags = [ahead[-1].argmax()]
+        for paths in ahead[-2::-1]:
+            tags.append((paths + steps[:, tags[-1]]).argmax())
+        forward = _paths(scores, steps, np.logaddexp)
+        through = forward + _paths(scores[::-1], steps.T, np.logaddexp)[::-1] - scores
+        own = through[np.arange(len(tags)), tags[::-1]]
+        return np.array(tags[::-1]), np.exp(own - np.logaddexp.reduce(forward[-1]))
+
+    def loss(self, logits: np.ndarray, tags: np.ndarray) -> float:
+        """-log p of these tags among all taggings, as in training."""
+        own = logits[np.arange(len(tags)), tags].sum()
+        own += self._transitions[tags[:-1], tags[1:]].sum()
+        return np.logaddexp.reduce(_paths(logits, self._transitions, np.logaddexp)[-1]) - own
+
+
+def _paths(scores: np.ndarray, steps: np.ndarray, combine: np.ufunc) -> np.ndarray:
+    """[N, C]: the scores of all paths that end in each tag at each word, combined."""
+    paths = scores.astype(np.float64)
+    for word in range(1, len(paths)):
+        paths[word] += combine.reduce(paths[word - 1, :, None] + steps, axis=0)
+    return paths
+
 
 NO_LABEL = -1
 
@@ -48,7 +91,7 @@ class WordWindows:
                 ids = [piece for word in words for piece in pieces_of[word]]
                 firsts = [0, *itertools.accumulate(len(pieces_of[word]) for word in words)]
                 self.long_sentences += len(ids) > size
-                for window in windows.slide(len(ids), size, max(size // 2, 1)):
+                for window in sequences.slide(len(ids), size, max(size // 2, 1)):
                     low, high = (bisect.bisect_left(firsts, edge) for edge in window[:2])
                     places = np.array(firsts[low:high], int) - window.start
                     owned = np.flatnonzero(window.owns[places])
@@ -103,7 +146,7 @@ def tag_words(
     result = Tagging(np.zeros(count, int), np.zeros(count), np.full(count, np.nan))
     for number, outputs in batching.token_outputs(forward, sentences.sequences):
         words, positions = sentences.rows[number]
-        log_probabilities = windows.log_softmax(outputs["logits"][positions])
+        log_probabilities = sequences.log_softmax(outputs["logits"][positions])
         if chain:
             kept.update(zip(words.tolist(), log_probabilities, strict=True))
             continue

@@ -16,7 +16,7 @@ import export_model
 import run_classifier
 import run_inference
 from bertlib.errors import UserError
-from bertlib.evaluation.confidence import Calibration
+from bertlib.evaluation.metrics import Calibration
 from bertlib.tasks.classification import distillation, own_data
 from run_inference import Predictor
 

@@ -10,7 +10,7 @@ from training_helpers import log_of, save_small_encoder
 import export_model
 import run_classifier
 import tokenization
-from bertlib.features.long_texts import EncodedTexts
+from bertlib.tasks.classification.long_texts import EncodedTexts
 from run_inference import Predictor
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")

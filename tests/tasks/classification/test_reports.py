@@ -2,7 +2,7 @@ import numpy as np
 from helpers import EXPECTED
 
 from bertlib.tasks.classification import reports
-from bertlib.training.output_folder import OutputFolder, Outputs
+from bertlib.training.run import OutputFolder, Outputs
 from bertlib.training.settings import TrainingSettings
 
 

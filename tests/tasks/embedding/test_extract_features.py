@@ -13,8 +13,8 @@ from helpers import EXPECTED, MICRO, refusal, run
 import extract_features
 import modeling
 import tokenization
-from bertlib.io import output_files
-from bertlib.storage import weights
+from bertlib.data import output_files
+from bertlib.models import weights
 
 SENTENCES = MICRO / "sentences.txt"
 MODEL = {"init_checkpoint": MICRO / "bert_model.ckpt"}

@@ -21,7 +21,7 @@ import modeling
 import run_embedder
 import tokenization
 from bertlib.frameworks import keras
-from bertlib.tasks.embedding import batches, losses, reading
+from bertlib.tasks.embedding import contrastive, reading
 from bertlib.training.trainer import Trainer
 from run_inference import Predictor
 
@@ -71,17 +71,19 @@ def test_the_losses_follow_their_formulas():
     targets = np.array([[-1, -1], [-1, -1], [1, 0], [0, 1], [1, -1], [0, 0]], np.float32)
     first = special.logsumexp(logits[2:, 0]) - logits[[2, 4], 0].mean()
     second = special.logsumexp(logits[[2, 3, 5], 1]) - logits[3, 1]
-    assert float(losses.contrastive(vectors, targets)) == pytest.approx((first + second) / 2, 1e-5)
+    assert float(contrastive.contrastive_loss(vectors, targets)) == pytest.approx(
+        (first + second) / 2, 1e-5
+    )
 
     low, high, tied = logits[[0, 1, 2], [3, 4, 5]]
     scores = np.tile(np.float32([1, 4, 4]), 2)[:, None]
     expected = np.log1p(np.exp(low - high) + np.exp(low - tied))
-    assert float(losses.cosent(vectors, scores)) == pytest.approx(expected, 1e-5)
+    assert float(contrastive.cosent_loss(vectors, scores)) == pytest.approx(expected, 1e-5)
 
 
 def test_copies_and_known_positives_are_not_negatives():
     # Queries 0 and 1 share the document 10. Query 0 has 11 too, in a row outside the batch.
-    data = batches.Pairs([[0, 10], [1, 10], [2, 11, 12], [0, 11]], np.arange(13))
+    data = contrastive.Pairs([[0, 10], [1, 10], [2, 11, 12], [0, 11]], np.arange(13))
     rows, targets = data.draw(np.arange(3), np.random.RandomState(0))
     assert rows.tolist() == [0, 1, 2, 10, 10, 11, 10, 10, 12]
     assert targets[3:].T.tolist() == [
@@ -89,12 +91,12 @@ def test_copies_and_known_positives_are_not_negatives():
         [-1, 1, 0, -1, -1, 0],
         [0, -1, 1, -1, -1, 0],
     ]
-    assert (targets[:3] == losses.IGNORED).all()
+    assert (targets[:3] == contrastive.IGNORED).all()
 
 
 def test_each_text_gets_a_partner_of_its_class():
     labels = ["a", "a", "b", "c"]
-    data = batches.Classes(np.arange(4), labels, np.array([0, 1, 2, 0]))
+    data = contrastive.Classes(np.arange(4), labels, np.array([0, 1, 2, 0]))
     rows, targets = data.draw(np.array([0, 2, 3]), np.random.RandomState(0))
     assert rows.tolist() == [0, 2, 3, 1, 2, 3]
     assert targets[:, 0].tolist() == [-1, 0, -1, 1, 0, -1]  # 3 is the same text as 0

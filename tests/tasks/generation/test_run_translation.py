@@ -13,7 +13,7 @@ import run_inference
 import run_translation
 import tokenization
 from bertlib.evaluation import bleu
-from bertlib.tokenizer import detokenizing
+from bertlib.tokenizer import interface
 from modeling_seq2seq import Seq2SeqModel
 from run_translation import Translator
 
@@ -258,7 +258,7 @@ def test_without_sacrebleu_the_install_command_is_given(data, tmp_path, capsys, 
 def test_detokenizing_restores_ordinary_text(text):
     words = tokenization.BasicTokenizer(do_lower_case=False).tokenize(text)
     pieces = [piece for word in words for piece in (word[0], *(f"##{char}" for char in word[1:]))]
-    assert detokenizing.detokenize(pieces) == text
+    assert interface.detokenize(pieces) == text
 
 
 @pytest.mark.parametrize(
@@ -272,7 +272,7 @@ def test_detokenizing_restores_ordinary_text(text):
     ],
 )
 def test_a_continuation_joins_its_text(before, pieces, added):
-    assert detokenizing.continuation(before, pieces) == added
+    assert interface.continuation(before, pieces) == added
 
 
 @pytest.mark.parametrize("side", ["source", "target"])

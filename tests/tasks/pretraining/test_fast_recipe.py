@@ -24,12 +24,12 @@ import modeling
 import run_classifier
 import run_pretraining
 import tokenization
-from bertlib.corpus import token_stream
+from bertlib.corpus import reading
 from bertlib.frameworks import keras, tf
+from bertlib.models import checkpoints
 from bertlib.nn.mode import Mode
-from bertlib.storage import checkpoints
-from bertlib.tasks.pretraining import electra, neighbour_bias, recipes
-from bertlib.tasks.pretraining.text_rows import TextRows
+from bertlib.tasks.pretraining import electra, recipes
+from bertlib.tasks.pretraining.data import TextRows
 from bertlib.training.trainer import Trainer
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
@@ -50,8 +50,8 @@ def corpus(tmp_path_factory):
 
 
 def stream_of(*paths):
-    token_stream.write(target := f"{paths[0]}.ids", list(map(str, paths)), TOKENIZER, None)
-    return token_stream.read(target, TOKENIZER)
+    reading.write_token_stream(target := f"{paths[0]}.ids", list(map(str, paths)), TOKENIZER, None)
+    return reading.read_token_stream(target, TOKENIZER)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_resumed_run_ends_with_the_same_two_networks(replaced, tmp_path, monke
     shutil.copytree(out, copy := tmp_path / "out")
     for path in copy.glob("model.ckpt-6*"):
         path.unlink()
-    monkeypatch.setattr(token_stream, "write", None)  # the tokens were kept
+    monkeypatch.setattr(reading, "write", None)  # the tokens were kept
     run(run_pretraining, **flags | {"output_dir": copy})
     assert saved_steps(copy) == [3, 6] and log_of(copy) == log_of(out)
     assert_same_tensors(copy, out, 0)
@@ -298,7 +298,7 @@ def test_refusals(corpus, tmp_path, capsys, flags, message):
 def test_a_new_model_begins_by_looking_at_its_neighbours():
     config = recipes.fast_config(build_vocab.named_config("tiny", 50)) | {"initializer_range": 1e-4}
     bert = modeling.BertModel(config)
-    neighbour_bias.apply(bert)
+    recipes.apply_neighbour_bias(bert)
     for layer in bert.attention_probabilities({"input_ids": np.full((1, 128), 9)}):
         at_middle = layer.numpy()[0, :2, 60]
         assert at_middle.argmax(axis=1).tolist() == [59, 61]

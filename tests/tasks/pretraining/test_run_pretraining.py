@@ -21,10 +21,10 @@ from training_helpers import (
 import run_pretraining
 import tokenization
 from bertlib.corpus.masking import Masker, restored_ids
+from bertlib.data import tfrecords
 from bertlib.frameworks import tf
-from bertlib.io import tfrecords
 from bertlib.tokenizer import vocabulary
-from bertlib.training import record_order
+from bertlib.training import data_order
 
 EVALUATION = {
     "init_checkpoint": MICRO / "bert_model.ckpt",
@@ -167,30 +167,30 @@ def test_dynamic_masking_changes_each_pass(tmp_path):
 @pytest.fixture
 def shards(tmp_path, monkeypatch):
     for name, value in (("FILES_IN_GROUP", 2), ("RECORDS_IN_BLOCK", 4), ("BLOCKS_IN_WINDOW", 3)):
-        monkeypatch.setattr(record_order, name, value)
+        monkeypatch.setattr(data_order, name, value)
     paths = [str(tmp_path / f"shard{number}") for number in range(6)]
     for number, (path, size) in enumerate(zip(paths, [31, 1, 0, 17, 40, 11], strict=True)):
         tfrecords.write(path, (b"%d.%d" % (number, n) for n in range(size)), compress=number % 2)
-    return record_order.RecordCounts(str(tmp_path), "").count(paths, len)
+    return data_order.RecordCounts(str(tmp_path), "").count(paths, len)
 
 
 def test_each_epoch_has_every_record_once_and_can_be_entered_anywhere(shards):
-    order = list(itertools.islice(record_order.shuffled(shards, 7, 0), 300))
+    order = list(itertools.islice(data_order.shuffled(shards, 7, 0), 300))
     assert set(collections.Counter(order).values()) == {3}
     assert len(set(order[:100])) == 100 and order[:100] != order[100:200]
     assert all(data.decode() == f"{path[-1]}.{number}" for data, path, number in order)
     for position in range(0, 290, 7):
-        entered = record_order.shuffled(shards, 7, position)
+        entered = data_order.shuffled(shards, 7, position)
         assert list(itertools.islice(entered, 10)) == order[position : position + 10]
 
 
 def test_resuming_opens_only_the_shards_that_were_open(shards, tmp_path, monkeypatch):
-    counts = record_order.RecordCounts(str(tmp_path), "")
+    counts = data_order.RecordCounts(str(tmp_path), "")
     counts.count([shard.path for shard in shards], len)
     counts.save()
     opened, reader = [], tfrecords.Reader
     monkeypatch.setattr(tfrecords, "Reader", lambda *given: opened.append(given) or reader(*given))
-    again = record_order.RecordCounts(str(tmp_path), "").count([s.path for s in shards], len)
+    again = data_order.RecordCounts(str(tmp_path), "").count([s.path for s in shards], len)
     assert again == shards
-    next(record_order.shuffled(again, 7, 10**6 + 95))
+    next(data_order.shuffled(again, 7, 10**6 + 95))
     assert 1 <= len(opened) <= 2

@@ -13,8 +13,8 @@ from released_runs import V1
 from training_helpers import results_of
 
 import run_search
+from bertlib.data.table_files import Options
 from bertlib.evaluation import retrieval
-from bertlib.tables.table_files import Options
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.search import documents, nearest, store
 from run_inference import Predictor

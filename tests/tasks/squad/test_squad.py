@@ -11,12 +11,12 @@ import pytest
 from helpers import MICRO, as_forward
 
 import tokenization
+from bertlib.data.files import MemoryFile
 from bertlib.errors import UserError
-from bertlib.features import windows
-from bertlib.io.files import MemoryFile
-from bertlib.tasks.squad import decoding, metrics
+from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import GivenAnswer, SquadExample, read_squad_examples
+from bertlib.tokenizer import sequences
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 CASES = Path(__file__).parent / "cases"
@@ -201,7 +201,7 @@ def test_each_token_belongs_to_exactly_one_window():
     rng = random.Random(0)
     for _ in range(300):
         count, size, stride = rng.randint(1, 60), rng.randint(1, 20), rng.randint(1, 25)
-        found = windows.slide(count, size, stride)
+        found = sequences.slide(count, size, stride)
         owned = [w.start + place for w in found for place in np.flatnonzero(w.owns)]
         assert sorted(owned) == list(range(count))
         assert [window.end == count for window in found] == [False] * (len(found) - 1) + [True]
@@ -268,7 +268,7 @@ def test_without_a_candidate_the_answer_is_empty(context, threshold):
     ],
 )
 def test_scores_follow_the_definition(prediction, references, is_version_2, expected):
-    assert metrics.score(prediction, references, is_version_2) == expected
+    assert decoding.score(prediction, references, is_version_2) == expected
 
 
 def test_scores_are_split_by_answerability_and_leave_out_questions_without_answers():
@@ -284,7 +284,7 @@ def test_scores_are_split_by_answerability_and_leave_out_questions_without_answe
         answer("boat", "boat", "boat", 0, null_threshold=0),
         *[answer("the baker", "baker", "baker", 5.5, null_threshold=0)] * 2,
     ]
-    assert metrics.evaluate(examples, answers, True) == pytest.approx(
+    assert decoding.evaluate(examples, answers, True) == pytest.approx(
         {
             "eval_exact_match": 100 / 3,
             "eval_f1": 500 / 9,
@@ -304,7 +304,7 @@ def test_no_threshold_beats_the_best_one():
     rng = np.random.RandomState(0)
     for _ in range(100):
         odds, answering, abstaining = rng.randint(-3, 3, 9), rng.rand(9), rng.randint(0, 2, 9)
-        best, threshold = metrics.best_threshold(odds.astype(float), answering, abstaining)
+        best, threshold = decoding.best_threshold(odds.astype(float), answering, abstaining)
         means = [
             np.where(odds > t, abstaining, answering).mean() for t in (threshold, *range(-4, 4))
         ]

@@ -12,10 +12,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from bertlib.data import files
+from bertlib.data.table_files import Options
 from bertlib.evaluation import entities
-from bertlib.io import files
-from bertlib.tables.table_files import Options
-from bertlib.tasks.tagging import reading, tag_labels
+from bertlib.tasks.tagging import reading, splits
 
 WORDS = ["Zoë", "left", "北", "word", "tag", "#", "#a", ",", ";", '"', "'s", "1/2", "/", "a_b", "7"]
 WORDS += ["|", "[]", "...", "None", "\\"]
@@ -130,10 +130,10 @@ def test_random_tags_get_their_usual_spelling(marks, spelling):
         tags = [outside, *(spelling.format(m=mark, k=kind) for mark, kind in pairs)]
         usual = ["O", *map("-".join, pairs)]
         file = read("".join(f"a {tag}\n" for tag in tags))
-        assert set(tag_labels.for_training(file, (), False, False)) == set(usual)
+        assert set(splits.for_training(file, (), False, False)) == set(usual)
         assert file.sentences[0].tags == usual
         # A model that was stored with the other spelling keeps it, and is scored rightly.
-        tag_labels.respell(file, tags)
+        splits.respell(file, tags)
         assert file.sentences[0].tags == tags
         assert entities.Scheme(tags).entities(tags) == entities.Scheme(usual).entities(usual)
 
@@ -141,11 +141,11 @@ def test_random_tags_get_their_usual_spelling(marks, spelling):
 @pytest.mark.parametrize("tags", ["0 1 2", "NN NN-S VB PRON-I", "SIZE-S SIZE-M SIZE-L O", "a o u"])
 def test_tags_that_only_resemble_a_scheme_stay(tags):
     file = read("".join(f"a {tag}\n" for tag in tags.split()))
-    assert set(tag_labels.for_training(file, (), False, False)) == set(tags.split())
+    assert set(splits.for_training(file, (), False, False)) == set(tags.split())
 
 
 def test_the_model_shows_what_a_lone_zero_means():
-    tag_labels.respell(file := read("a 0\nb 0\n"), ["O", "PER"])
+    splits.respell(file := read("a 0\nb 0\n"), ["O", "PER"])
     assert contents(file) == [(["a", "b"], ["O", "O"])]
 
 
@@ -154,7 +154,7 @@ def test_numbers_as_tags_are_named_or_warned_of(capsys):
     notes = {"info": {"features": {"ner_tags": {"feature": {"names": ["O", "B-PER"]}}}}}
     for metadata, tags in ({"huggingface": json.dumps(notes)}, ["B-PER", "O"]), ({}, ["1", "0"]):
         pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), out := io.BytesIO())
-        tag_labels.for_training(file := read(out.getvalue()), (), False, False)
+        splits.for_training(file := read(out.getvalue()), (), False, False)
         assert contents(file) == [(["a", "b"], tags)]
         assert ("the tags are numbers" in capsys.readouterr().err) == (not metadata)
 
@@ -252,7 +252,7 @@ def test_headings_of_training_are_found_in_any_order():
 def test_other_marks_between_a_tag_and_its_place(form):
     begin, inside = (form.format(kind="PER", at=at) for at in "BI")
     file = read(f"Zoe\t{begin}\nAli\t{inside}\nleft\tO\n")
-    tag_labels.respell(file)
+    splits.respell(file)
     assert file.sentences[0].tags == ["B-PER", "I-PER", "O"]
 
 

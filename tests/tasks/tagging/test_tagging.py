@@ -9,10 +9,10 @@ import pytest
 from helpers import MICRO, as_forward
 
 import tokenization
+from bertlib.data.table_files import Options
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
-from bertlib.tables.table_files import Options
-from bertlib.tasks.tagging import columns, reading, tag_labels, word_windows
+from bertlib.tasks.tagging import columns, reading, splits, word_windows
 
 CLEAN = "Zoë B-PER\n# O\n\n#tag O\n"
 FORMS = {
@@ -105,17 +105,17 @@ def test_a_doubtful_file_is_refused(tmp_path, text, columns, message):
 def test_predictions_are_one_more_column(tmp_path):
     file = read(tmp_path, "-DOCSTART- O\r\n\r\na NN\r\nb VB \r\n\r\nc NN", needs_tags=False)
     assert file.as_conll([["B", "I"], ["O"]]) == "-DOCSTART- O\n\na NN B\nb VB I\n\nc NN O\n"
-    assert not tag_labels.can_be_scored(file, ["O", "B", "I"])
+    assert not splits.can_be_scored(file, ["O", "B", "I"])
 
 
 def test_labels_follow_a_stored_head_that_fits(tmp_path, capsys):
     file = read(tmp_path, "a B-x\nb O\nc A\n")
-    assert tag_labels.for_training(file, ["B-x", "O", "A"], False, False) == ("B-x", "O", "A")
+    assert splits.for_training(file, ["B-x", "O", "A"], False, False) == ("B-x", "O", "A")
     assert "line 3: unlike the other tags, 'A'" in capsys.readouterr().err
     more = ("I-x", "B-x", "O", "A")
-    assert tag_labels.for_training(file, more, False, False) == ("O", "A", "B-x")
-    assert tag_labels.for_training(file, more, True, False) == more
-    tag_labels.check_for_scoring(file, ["O", "B-x"])
+    assert splits.for_training(file, more, False, False) == ("O", "A", "B-x")
+    assert splits.for_training(file, more, True, False) == more
+    splits.check_for_scoring(file, ["O", "B-x"])
     assert "line 3: the model has the tags 'O', 'B-x', but not 'A'" in capsys.readouterr().err
 
 

@@ -1,1 +1,0 @@
-"""Settings, and how a command line becomes them."""

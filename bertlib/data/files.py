@@ -1,0 +1,346 @@
+"""Paths, local or in an object store, outputs that appear whole or not at all, and locks."""
+
+import contextlib
+import errno
+import glob
+import io
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, Self
+
+import filelock
+
+from bertlib import console
+from bertlib.errors import UserError
+
+# Paths, local or in an object store, and outputs that appear whole or not at all.
+#
+# A path with a scheme (gs://...) goes through tf.io.gfile. A local path does not, which spares
+# the tokenizer the import of TensorFlow.
+
+
+Path = str | os.PathLike[str]
+
+# Hidden, so that neither OUTPUT* nor FOLDER/* matches an unfinished file.
+TEMPORARY_PREFIX = ".unfinished-"
+_TEMPORARY_NAME = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{8}}(?:\.(\d+)@(\d+))?-")
+_THIS_HOST = str(zlib.crc32(os.fsencode(socket.gethostname())))
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class MemoryFile(str):
+    """Content that stands where a path would, so that data from Python takes a file's route."""
+
+    content: bytes
+
+    @classmethod
+    def holding(cls, content: bytes, name: str) -> Self:
+        file = cls(name)
+        file.content = content
+        return file
+
+
+def is_remote(path: Path) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+://", os.fspath(path)))
+
+
+def _gfile(function: str | Callable, *arguments: Any) -> Any:
+    """Calls tf.io.gfile's function of this name, or a GFile's method, with local files' errors."""
+    from bertlib.frameworks import tf
+
+    try:
+        return (function if callable(function) else getattr(tf.io.gfile, function))(*arguments)
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from error
+    except tf.errors.UnimplementedError as error:
+        schemes = [f"{name}://" for name in sorted(tf.io.gfile.get_registered_schemes()) if name]
+        raise UserError(
+            f"{error.message}. This build of TensorFlow knows only {', '.join(schemes)}. "
+            "Mount the store as a folder, or copy the files to a local one."
+        ) from error
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from error
+
+
+class _RemoteFile(io.RawIOBase):
+    """A GFile as a standard stream, which gzip and the text decoders need."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self.name, self._mode, self._file = os.fspath(path), mode, _gfile("GFile", path, mode)
+        if self.writable():
+            self.write(b"")  # a GFile creates nothing until it is written to
+
+    def readable(self) -> bool:
+        return self._mode == "rb"
+
+    seekable = readable
+
+    def writable(self) -> bool:
+        return not self.readable()
+
+    def readinto(self, buffer: Any) -> int:
+        data = _gfile(self._file.read, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        _gfile(self._file.write, bytes(data))
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        _gfile(self._file.seek, offset, whence)
+        return _gfile(self._file.tell)
+
+    def close(self) -> None:
+        super().close()
+        _gfile(self._file.close)
+
+
+def _open_to_write(path: Path, mode: str) -> io.BufferedWriter:
+    return io.BufferedWriter((_RemoteFile if is_remote(path) else io.FileIO)(path, mode), 1 << 20)
+
+
+def open_to_read(path: Path) -> io.BufferedReader:
+    if isinstance(path, MemoryFile):
+        return io.BufferedReader(io.BytesIO(path.content))
+    if is_dir(path):
+        raise UserError(f"{path} is a folder. Give the path of a file.")
+    if not exists(path):
+        raise UserError(f"{path} does not exist. Check the path.")
+    if is_remote(path):
+        return io.BufferedReader(_RemoteFile(path, "rb"), 1 << 20)
+    return open(path, "rb")
+
+
+def open_to_append(path: Path) -> io.BufferedWriter:
+    remove_link(path)
+    return _open_to_write(path, "ab")
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_to_read(path) as file:
+        return file.read()
+
+
+def exists(path: Path) -> bool:
+    is_there = _gfile("exists", path) if is_remote(path) else os.path.exists(path)
+    return is_there or isinstance(path, MemoryFile)
+
+
+def is_dir(path: Path) -> bool:
+    return _gfile("isdir", path) if is_remote(path) else os.path.isdir(path)
+
+
+def size_and_time(path: Path) -> tuple[int, int]:
+    """A file's size in bytes, and when it last changed, in nanoseconds."""
+    if is_remote(path):
+        return (status := _gfile("stat", path)).length, status.mtime_nsec
+    return (status := os.stat(path)).st_size, status.st_mtime_ns
+
+
+def list_dir(path: Path) -> list[str]:
+    """The sorted names in a folder; none if it does not exist."""
+    if not is_dir(path := path or "."):
+        return []
+    names = _gfile("listdir", path) if is_remote(path) else os.listdir(path)
+    return sorted(name.rstrip("/") for name in names)
+
+
+def make_dirs(path: Path) -> None:
+    if exists(path) and not is_dir(path):
+        raise UserError(f"{path} is a file, but a folder is needed there. Choose another path.")
+    _gfile("makedirs", path) if is_remote(path) else os.makedirs(path or ".", exist_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        _gfile("remove", path) if is_remote(path) else os.remove(path)
+
+
+def remove_link(path: Path) -> None:
+    """Clears a name that we chose inside a folder, so that writing there stays in the folder."""
+    if os.path.islink(path):
+        remove(path)
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Gives a finished file its real name, in one step."""
+    if is_remote(path):
+        return _gfile("rename", temporary, path, True)
+    with open(temporary, "rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the name without the content
+    os.replace(temporary, path)
+
+
+def temporary_name(path: Path) -> str:
+    """A name beside `path` that tells its writer, so that a later one can clear up after a kill."""
+    folder, name = os.path.split(path)
+    if not (is_remote(path) or name.startswith(TEMPORARY_PREFIX)):  # there, a listing is slow
+        remove_leftovers(folder)
+    tag = f"{secrets.token_hex(4)}.{os.getpid()}@{_THIS_HOST}"
+    return os.path.join(folder, f"{TEMPORARY_PREFIX}{tag}-{name[:48]}")
+
+
+def remove_leftovers(folder: str) -> None:
+    """Deletes the temporary files and folders whose writers have died."""
+    names: list[str] = []
+    with contextlib.suppress(OSError):  # a folder may allow writing alone
+        names = list_dir(folder)
+    for match in filter(None, map(_TEMPORARY_NAME.match, names)):
+        path = os.path.join(folder, match.string)
+        with contextlib.suppress(OSError):  # another process may be quicker, or own it
+            if _is_abandoned(path, *match.groups()):
+                is_tree = os.path.isdir(path) and not os.path.islink(path)
+                shutil.rmtree(path) if is_tree else remove(path)
+
+
+def _is_abandoned(path: str, process: str | None, host: str | None) -> bool:
+    if process is None:  # version 0.1.0 named no writer
+        return True
+    if host != _THIS_HOST or os.name != "posix":
+        return time.time() - size_and_time(path)[1] / 1e9 > _ABANDONED_SECONDS
+    try:
+        os.kill(int(process), 0)  # only asks whether it exists
+    except (ProcessLookupError, OverflowError):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, *, follow_link: bool = False) -> Iterator[BinaryIO]:
+    """A binary file that takes the place of `path` only once the block has ended well.
+
+    A link is itself replaced. `follow_link` is for a path that the user named: the content goes
+    where the link leads, and a pipe or a device, such as /dev/stdout, stays one.
+    """
+    if is_dir(path) and (follow_link or not os.path.islink(path)):
+        raise UserError(f"{path} is a folder. Give the path of a file to write.")
+    if follow_link and os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    if follow_link and os.path.islink(path):
+        path = os.path.realpath(path)
+    make_dirs(os.path.dirname(path))
+    temporary = temporary_name(path)
+    try:
+        with _open_to_write(temporary, "wb") as file:
+            yield file
+        publish(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, temporary):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        remove(temporary)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+def _is_hidden(match: str, pattern: str) -> bool:
+    """As in a shell, only a pattern that begins with a dot matches a name that does."""
+    parts = zip(reversed(match.split("/")), reversed(pattern.split("/")), strict=False)
+    return any(name.startswith(".") and not wanted.startswith(".") for name, wanted in parts)
+
+
+def expand_globs(patterns: str, flag: str) -> list[str]:
+    """The files that comma-separated globs match, each glob's in sorted order."""
+    paths = []
+    for pattern in filter(None, patterns.split(",")):
+        if exists(pattern):
+            matches = [pattern]
+        elif is_remote(pattern):
+            matches = [m for m in _gfile("glob", pattern) if not _is_hidden(m, pattern)]
+        else:
+            matches = glob.glob(os.path.expanduser(pattern))
+        matches = [m for m in matches if not os.path.basename(m).startswith(TEMPORARY_PREFIX)]
+        matches = [match for match in matches if not is_dir(match)]
+        if not matches and is_dir(pattern):
+            inside = os.path.join(pattern, "*")
+            raise UserError(f"--{flag}: {pattern} is a folder. For its files, give '{inside}'.")
+        if not matches:
+            raise UserError(f"--{flag}: no file matches {pattern}. Check the path.")
+        paths += sorted(matches)
+    if not paths:
+        raise UserError(f"--{flag} is empty. Give a file, or globs with commas between them.")
+    return paths
+
+
+# Keeps a second run away from an output. A dead run's lock does not block.
+
+
+LOCK_NAME = ".training.lock"
+HEARTBEAT_SECONDS = 10.0
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
+
+
+def training_lock(folder: str) -> contextlib.AbstractContextManager[None]:
+    return held(
+        os.path.join(folder, LOCK_NAME),
+        f"Another run is training in {folder}. Stop it, or choose another --output_dir. "
+        "Evaluating the folder without --do_train is allowed.",
+    )
+
+
+@contextlib.contextmanager
+def held(path: str, refusal: str) -> Iterator[None]:
+    """Holds the lock file at `path`, or refuses with this message."""
+    make_dirs(os.path.dirname(path))
+    remove_link(path)
+    with contextlib.ExitStack() as stack:
+        try:
+            if is_remote(path):
+                raise OSError(errno.ENOSYS, "An object store has no locks.")
+            # filelock's own fallback would outlive a run that died on another machine.
+            stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
+        except filelock.Timeout as error:
+            raise UserError(refusal) from error
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            stack.enter_context(_heartbeat(path, refusal))
+        remove_leftovers(os.path.dirname(path))
+        yield
+
+
+@contextlib.contextmanager
+def _heartbeat(path: str, refusal: str) -> Iterator[None]:
+    """Without a lock that the system frees, a live run shows itself by rewriting a file."""
+    if exists(path) and (last_beat := read_bytes(path)):
+        console.say(f"Waiting {2.5 * HEARTBEAT_SECONDS:.0f} s, to see if {path} is still in use.")
+        time.sleep(2.5 * HEARTBEAT_SECONDS)
+        if exists(path) and read_bytes(path) != last_beat:
+            raise UserError(refusal)
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):  # the next beat may get through
+                write_text(path, secrets.token_hex())
+
+    write_text(path, secrets.token_hex())
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        remove(path)

@@ -1,0 +1,75 @@
+"""Turns a call from Python into settings, with its data standing where files would."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from bertlib.data.files import MemoryFile
+from bertlib.errors import UserError
+
+# A path, a list of dicts, a pandas DataFrame or a Hugging Face Dataset. Neither is imported.
+Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+
+def as_file(data: Any, name: str) -> str:
+    """A path stays one. Rows become JSON Lines, so that line n in a message is row n, from 1."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    lines = (json.dumps(row, default=_plain) + "\n" for row in _rows(data, name))
+    return MemoryFile.holding("".join(lines).encode(), f"the {name} data")
+
+
+def data_settings(
+    settings: Mapping[str, Any], **data: Data | Mapping[str, str] | None
+) -> dict[str, Any]:
+    """Adds do_train and train_file for train=, and the like. `Files` name their own settings."""
+    values: dict[str, Any] = {}
+    for action, rows in data.items():
+        if rows is not None:
+            named = rows if isinstance(rows, Files) else {f"{action}_file": as_file(rows, action)}
+            if twice := [name for name in named if settings.get(name) is not None]:
+                raise UserError(f"Give {action} or {twice[0]}, but not both.")
+            values |= {f"do_{action}": True, **named}
+    return values | {name: v for name, v in settings.items() if v is not None or name not in values}
+
+
+class Files(dict[str, str]):
+    """Data whose files have other settings' names."""
+
+
+def _rows(data: Any, name: str) -> Iterator[dict[str, Any]]:
+    if hasattr(data, "columns") and hasattr(data, "to_dict"):
+        if len(set(data.columns)) < len(data.columns):
+            raise UserError(f"{name} has two columns of one name. Rename or drop one.")
+        data = data.to_dict("records")
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise UserError(
+            f"{name} is a {type(data).__name__}. Give a path, a list of dicts, a DataFrame, or "
+            "one split of a Dataset."
+        )
+    features = getattr(data, "features", None) or {}
+    for number, row in enumerate(data, 1):
+        if isinstance(row, str) and name in ("predict", "corpus", "queries"):
+            row = {"text": row}
+        if not isinstance(row, Mapping):
+            raise UserError(f"{name}, row {number} is {row!r:.60}, but must be a dict of columns.")
+        yield {str(key): _cell(value, features.get(key)) for key, value in row.items()}
+
+
+def _cell(value: Any, feature: Any) -> Any:
+    """A Dataset holds a class by its number, and -1 for none. pandas has NaN for an empty cell."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_cell(item, feature.feature) for item in value]
+    if isinstance(value, int) and hasattr(feature, "names"):
+        return feature.names[value] if value >= 0 else None
+    return None if isinstance(value, float) and value != value else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value.tolist() if hasattr(value, "tolist") else str(value)

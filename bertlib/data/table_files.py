@@ -1,0 +1,281 @@
+"""Opens a user's table in any of its forms, and streams the rows of TSV, CSV and workbooks."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from bertlib import console
+from bertlib.data import delimited, files, object_tables, text_files
+from bertlib.data.delimited import Hints, Record, filled_width
+from bertlib.data.labelled_text import is_number, tidy_label
+from bertlib.data.table import MISSING_EXTRA, Cell, Table
+from bertlib.errors import UserError
+from bertlib.settings import EncodingSettings, setting
+
+_SAMPLE_LINES = 1000
+_SAMPLE_CHARACTERS = 2_000_000
+_JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*"|\[\s*"|\]\s*$)')
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the user has settled. None means that the file is to show it."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    quoting: bool | None = None
+
+
+class FormSettings(EncodingSettings):
+    delimiter: str | None = setting(
+        None, "tab, comma, semicolon, pipe, one character, or none for a text a line."
+    )
+    quoting: str | None = setting(
+        None,
+        "Whether quotes enclose cells, or are plain text.",
+        choices=("csv", "none"),
+        ignores_case=True,
+    )
+
+    def table_options(self, header: bool | None = None) -> Options:
+        names = delimited.DELIMITERS
+        mark = self.delimiter and {**names, "\\t": "\t"}.get(self.delimiter.lower(), self.delimiter)
+        if mark is not None and (len(mark) != 1 or mark in '"\r'):
+            raise UserError(f"--delimiter is {mark!r}. Give one character, or {', '.join(names)}.")
+        return Options(self.encoding, mark, header, self.quoting == "csv" if self.quoting else None)
+
+
+def open_table(
+    path: str, options: Options, hints: Hints, open_text: Callable[..., Table] | None = None
+) -> Table:
+    """`open_text` takes the place of `Delimited`, for text that is not JSON."""
+    if not files.is_remote(path) and not os.path.isfile(path):  # a pipe can be read only once
+        path = files.MemoryFile.holding(files.read_bytes(path), path)
+    with files.open_to_read(path) as file:
+        start = file.read(1024)
+    if start.startswith(b"PAR1\x15"):
+        return object_tables.Parquet(path)
+    if start.startswith(b"PK\x03\x04"):
+        return _Workbook(path, options, hints)
+
+    def read_lines() -> Iterator[str]:
+        return text_files.read_lines(path, encoding=options.encoding, is_table=True)
+
+    if options.delimiter is None:
+        # An array is often one line, which may be too long to sample.
+        is_array = _JSON_ARRAY.match(start.decode("ascii", "ignore"))
+        sample = [] if is_array else _sample(path, read_lines())
+        if is_array or _JSON_ARRAY.match("".join(sample)):
+            return object_tables.JsonArray(path, options.encoding)
+        is_named_json = extension(path) in (".json", ".jsonl", ".ndjson") and any(
+            line.lstrip().startswith(("{", "[")) for line in sample
+        )
+        if is_named_json or _JSON_OBJECT.match(next(filter(str.strip, sample))):
+            return object_tables.JsonLines(path, read_lines, len(sample))
+    return (open_text or Delimited)(path, read_lines, options, hints)
+
+
+def extension(path: str) -> str:
+    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+
+
+def _sample(path: str, lines: Iterable[str]) -> list[str]:
+    sample, size = [], 0
+    for line in itertools.islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(sample) > 2:
+            break
+    if not any(map(str.strip, sample)):
+        raise UserError(f"{path} is empty. Check that it is the right file.")
+    return sample
+
+
+class Delimited(Table):
+    def __init__(
+        self, path: str, read_lines: Callable[[], Iterator[str]], options: Options, hints: Hints
+    ) -> None:
+        super().__init__(path)
+        self._read_lines = read_lines
+        sample, is_csv = _sample(path, read_lines()), extension(path) == ".csv"
+        start = delimited.find(path, sample, hints, options.delimiter, options.header, is_csv)
+        self._delimiter, self._first_line, self.names, self.width = start
+        self._sample = delimited.split_leniently(sample, self._delimiter)
+        if self._first_line > 1 and any(line.strip() for line in sample[: self._first_line - 1]):
+            console.say(f"{path}: skipped the title above {self.unit} {self._first_line}.")
+            if self.width == 1:
+                console.warn("In a single column a title looks like rows. If so, give --noheader.")
+        quoting = options.quoting
+        if quoting is None and self._delimiter == "\t":
+            quoting = delimited.tabs_use_quotes(self._records, self.width, path, is_csv)
+        self._quote = None if quoting is False else '"'
+
+    def _records(self, quote: str | None, keeps_spaces: bool = False) -> Iterator[Record]:
+        first = self._first_line
+        lines = itertools.islice(self._read_lines(), first - 1, None)
+        return delimited.split(lines, self._delimiter, quote, self.path, first, keeps_spaces)
+
+    def unstripped(self, column: int) -> dict[int, str]:
+        _, top = next(self._records(None, keeps_spaces=True))
+        is_padded = all(cell.startswith(" ") for cell in top[1:])  # as in "id, text, spans"
+        records = self._records(self._quote, keeps_spaces=not is_padded)
+        return {number: cells[column] for number, cells in records if column < len(cells)}
+
+    def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
+        records = self._records(self._quote)
+        is_a_text_a_line = self.width == 1 and not self.names
+        empty_row = None  # those at the end are a spreadsheet's padding, and go unmentioned
+        lines = enumerate(self._read_lines(), 1)  # read only as far as a text runs on
+        try:
+            header = [cell.strip() for cell in next(records)[1]] if self.names else None
+            named = filled_width(self.names)
+            may_run_on = (
+                len(header or ()) > named
+                and named - 1 in self.text_columns
+                and max([*self.text_columns, *self.label_columns]) < named
+            )
+            for number, raw_cells in records:
+                cells = [cell.strip() for cell in raw_cells]
+                if not any(cells):
+                    # In a single column, "" is how writers mark an empty cell.
+                    is_marked = self.width == 1 and self._quote and raw_cells == [""]
+                    if is_a_text_a_line or (
+                        is_marked and self._delimiter != delimited.NO_DELIMITER
+                    ):
+                        yield number, ["" for _ in columns]
+                    elif self.width == 1:
+                        self.warn_once(
+                            "blank",
+                            f"{self.place(number)}: blank lines under a header are not rows.",
+                        )
+                    elif len(cells) >= self.width:
+                        empty_row = empty_row or number
+                    continue
+                if empty_row:
+                    self.warn_once(
+                        "empty cells",
+                        f"{self.place(empty_row)}: rows of only empty cells are skipped.",
+                    )
+                if may_run_on and named < filled_width(cells):
+                    line = next(line for at, line in lines if at == number)
+                    cells = self._rejoined(number, line, raw_cells, named) or cells
+                if len(cells) != self.width and not filled_width(cells) <= self.width < len(cells):
+                    raise self._uneven(number, cells)
+                if header and self.width > 1 and self._repeats(cells, header):
+                    place = self.place(number)
+                    self.warn_once("header", f"{place} repeats the header, and is skipped.")
+                    continue
+                chosen: list[Any] = [cells[column] for column in columns]
+                if self._quote and "\n" in "".join(chosen):
+                    self._check_joined_lines(number, cells)
+                yield number, chosen
+        except delimited.QuoteError as error:
+            raise UserError(
+                f"{error} If quotes are ordinary characters in this file, give --quoting=none."
+            ) from error
+
+    @staticmethod
+    def _repeats(cells: list[str], header: list[str]) -> bool:
+        return cells[1:] == header[1:] and cells[0].lstrip("\ufeff").strip('"') == header[0]
+
+    def _rejoined(self, number: int, line: str, cells: list[str], named: int) -> list[str] | None:
+        """The row, if its last text holds the delimiter and runs on into columns without names."""
+        if '"' not in line:
+            cells = line.split(self._delimiter)  # with the spaces that begin them
+        text = cells[named - 1 : filled_width(cells)]
+        # A column that most rows fill is one of its own, unless it goes on like a sentence.
+        if filled_width(cells) <= self.width and (text[0][:1] == " " or text[1][:1] != " "):
+            return None
+        self.warn_once(
+            "runs on",
+            f"{self.place(number)}: cells in columns without a name are read as the rest of "
+            f"{self.names[named - 1]!r}. If they are something else, name their columns.",
+        )
+        cells = [*cells[: named - 1], self._delimiter.join(text), *[""] * (self.width - named)]
+        return [cell.strip() for cell in cells]
+
+    def _check_joined_lines(self, number: int, cells: list[str]) -> None:
+        rows = [line.split(self._delimiter) for line in self._delimiter.join(cells).split("\n")]
+        if self.width == 1 or any(len(row) != self.width for row in rows):
+            return
+        for column in self.label_columns:
+            known = {_label_kind(row[column]) for _, row in self._sample if column < len(row)}
+            if any(_label_kind(row[column]) not in known for row in rows):
+                return
+        self.warn_once(
+            "joined",
+            f"{self.place(number)}: quotes join {len(rows)} lines into one row, though "
+            "each looks like a row itself. If they are rows, give --quoting=none.",
+        )
+
+    def _uneven(self, number: int, cells: list[str]) -> UserError:
+        name = next(
+            (name for name, mark in delimited.DELIMITERS.items() if mark == self._delimiter),
+            repr(self._delimiter),
+        )
+        remedy = (
+            f"Put quotes around a text that holds a {name}"
+            if len(cells) > self.width
+            else f"Look for a missing {name}, or a line break in a text without quotes"
+        )
+        return UserError(
+            f"{self.place(number)}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, "
+            f"but the table has {self.width} column{'s' * (self.width > 1)}. {remedy}. "
+            "If the file has another form, give --delimiter or --quoting."
+        )
+
+
+def _label_kind(cell: str) -> str:
+    return "0" if is_number(cell) else tidy_label(cell).casefold()
+
+
+class _Workbook(Delimited):
+    """The first visible sheet with any content. Its header is told as that of a CSV file."""
+
+    unit = "row"
+
+    def __init__(self, path: str, options: Options, hints: Hints) -> None:
+        self._cells = _read_sheet(path)
+        options = dataclasses.replace(options, delimiter=",", quoting=False)
+        super().__init__(path, lambda: map(_csv_line, self._cells), options, hints)
+
+    def _records(self, quote: str | None, keeps_spaces: bool = False) -> Iterator[Record]:
+        return enumerate(self._cells[self._first_line - 1 :], self._first_line)
+
+
+def _csv_line(cells: list[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return " ".join(line.getvalue().splitlines())
+
+
+def _read_sheet(path: str) -> list[list[str]]:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise UserError(MISSING_EXTRA.format(f"{path}: a workbook", "openpyxl")) from error
+    content, rows = io.BytesIO(files.read_bytes(path)), []
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
+            book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some programs state them wrongly
+                rows = [["" if cell is None else str(cell) for cell in row] for row in sheet.values]
+                if any(map(any, rows)):
+                    break
+    except Exception as error:  # a damaged file fails in zipfile, in the XML parser, or anywhere
+        raise UserError(
+            f"{path} is a zip archive, but no Excel workbook that can be read ({error}). "
+            "Unpack it, or save it as .xlsx or CSV."
+        ) from error
+    if len(sheets) > 1:
+        console.warn(f"{path} has {len(sheets)} sheets, and only {sheet.title!r} is read.")
+    width = max(map(filled_width, rows), default=0)
+    return [row[:width] + [""] * (width - len(row)) for row in rows]

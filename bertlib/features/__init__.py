@@ -1,1 +1,0 @@
-"""From texts to rows of ids, windows and records."""

@@ -1,0 +1,117 @@
+"""What this machine and process can run: engines, precisions, and no threads after a fork."""
+
+import functools
+import os
+import pathlib
+import sys
+
+from bertlib import console
+from bertlib.data import text_files
+from bertlib.errors import UserError, require_extra
+from bertlib.settings import BaseSettings, setting
+
+# The formats of numbers: which engine has which, and which this processor is built for.
+
+
+FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"
+PRECISIONS = (FLOAT32, BFLOAT16, FLOAT16, INT8)
+TENSORFLOW, ONNXRUNTIME, OPENVINO = "tensorflow", "onnxruntime", "openvino"
+ENGINES = {
+    TENSORFLOW: (FLOAT32, BFLOAT16, FLOAT16),
+    ONNXRUNTIME: (FLOAT32, INT8),
+    OPENVINO: (FLOAT32, BFLOAT16, INT8),
+}
+ENGINE_KEYS = ("engine", "precision", "calibration_file")
+
+# As Linux names them, on x86 and on Arm.
+_INSTRUCTIONS = {
+    BFLOAT16: {"avx512_bf16", "amx_bf16", "bf16"},
+    FLOAT16: {"amx_fp16"},
+    INT8: {"avx512_vnni", "avx_vnni", "asimddp"},
+}
+
+
+class PrecisionSettings(BaseSettings):
+    precision: str = setting(
+        FLOAT32, "The format of numbers. int8 needs another --engine.", choices=PRECISIONS
+    )
+
+    @property
+    def dtype(self) -> str:
+        """What a model is built in. Another engine is given float32, and rounds it itself."""
+        return FLOAT32 if self.precision == INT8 else self.precision
+
+
+class EngineSettings(PrecisionSettings):
+    engine: str = setting(TENSORFLOW, "What runs the finished model.", choices=tuple(ENGINES))
+    calibration_file: str | None = setting(
+        None, "For int8, texts like those to come, one or 'A ||| B' a line."
+    )
+
+    def check_engine(self) -> None:
+        if self.precision not in ENGINES[self.engine]:
+            others = [name for name, own in ENGINES.items() if self.precision in own]
+            raise UserError(
+                f"--engine={self.engine} has no --precision={self.precision}. Choose the engine "
+                f"{' or '.join(others)}, or the precision {' or '.join(ENGINES[self.engine])}."
+            )
+        if self.calibration_file and self.precision != INT8:
+            raise UserError("--calibration_file serves int8 alone. Give --precision=int8 too.")
+        if self.calibration_file:
+            text_files.require_input(self.calibration_file)
+        if self.engine != TENSORFLOW:
+            require_extra(f"--engine={self.engine}", self.engine, self.engine)
+            warn_if_slower_on_cpu(self.precision)
+        if (self.engine, self.precision) == (OPENVINO, INT8) and _is_known_to_lack(INT8):
+            console.warn(
+                "This processor has no instructions for int8, so that OpenVINO may be slower than "
+                "in float32. Give --engine=onnxruntime, which gains without them."
+            )
+
+
+@functools.cache
+def cpu_features() -> set[str] | None:
+    """None where the system does not tell."""
+    listing = pathlib.Path("/proc/cpuinfo")
+    return set(listing.read_text().split()) if listing.exists() else None
+
+
+def has_instructions(precision: str) -> bool:
+    return bool(_INSTRUCTIONS[precision] & (cpu_features() or set()))
+
+
+def _is_known_to_lack(precision: str) -> bool:
+    return bool(cpu_features()) and not has_instructions(precision)
+
+
+def warn_if_slower_on_cpu(precision: str) -> None:
+    if precision in (BFLOAT16, FLOAT16) and _is_known_to_lack(precision):
+        console.warn(
+            f"This processor has no instructions for --precision={precision}, which will be "
+            "slower than float32. Leave the flag out."
+        )
+
+
+# TensorFlow's threads do not survive a fork, and a child that waits for them would hang.
+
+
+_has_lost_threads = False
+
+
+def _note_fork() -> None:
+    global _has_lost_threads
+    # No public call tells whether TensorFlow has started, without starting it.
+    context = sys.modules.get("tensorflow.python.eager.context")
+    _has_lost_threads = getattr(context and context.context_safe(), "_initialized", False)
+
+
+def require_unforked() -> None:
+    if _has_lost_threads:
+        raise UserError(
+            "This process is a fork of one that had started TensorFlow, which cannot run after a "
+            'fork. Load the model only in the child, or start children with "spawn".'
+        )
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,1 +1,0 @@
-"""Files, text, TFRecords, downloads and locks."""

@@ -1,0 +1,277 @@
+"""Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
+
+import os
+from typing import Any
+
+from bertlib import console
+from bertlib.data import files
+from bertlib.errors import UserError
+from bertlib.models import checkpoints, config_checks, huggingface, model_folder, stored_model
+from bertlib.models.formats import transformers_h5
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel
+from bertlib.settings import BaseSettings, setting
+from bertlib.tokenizer import stored, vocabulary
+
+_ARCHITECTURE = (
+    *config_checks.SIZES,
+    "num_decoder_layers",
+    "hidden_act",
+    "position_embedding_type",
+)
+# The sizes that show in the shapes of any model's weights, and those that show in a plain BERT's.
+_SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
+_BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
+_LONGEST = 1 << 20
+_ARITHMETIC = (*config_checks.EXTRA_DEFAULTS, *config_checks.OPTIONS)
+
+
+class ModelSettings(BaseSettings):
+    init_checkpoint: str | None = setting(
+        None, "The model: a checkpoint, a model's folder or a hub name."
+    )
+    bert_config_file: str | None = setting(None, "Its sizes. By default, those by its weights.")
+    vocab_file: str | None = setting(None, "Its vocabulary. By default, the one by its weights.")
+    do_lower_case: bool | None = setting(None, "Drop capitals and accents. Follows the model.")
+
+
+class LengthSettings(ModelSettings):
+    max_seq_length: int = setting(
+        128,
+        "Tokens in a sequence, special ones included. Follows a trained model.",
+        least=3,
+        most=_LONGEST,
+        follows_model=True,
+    )
+
+
+class FinishedModelSettings(ModelSettings):
+    max_seq_length: int | None = setting(
+        None, "Tokens in a sequence. By default as in training, or all that fit.", least=3
+    )
+
+
+def length_limit(config: Any, given: int | None, default: int | None = None) -> int:
+    """The given length, which the model must allow, or as much of the default as it allows."""
+    most = min(config.length_limit(), _LONGEST)
+    if given is not None and not 3 <= given <= most:
+        raise UserError(
+            f"--max_seq_length is {given}, but the model has a max_position_embeddings of {most}. "
+            f"Give a length from 3 to {most}."
+        )
+    return given or min(default or config.max_position_embeddings, most)
+
+
+class ModelChoice:
+    """Flags come first, then what lies in the output folder, then what lies by the weights.
+
+    A script whose flags set keys of the config gives those as `config_flags`. It then needs no
+    config file: the vocabulary and the defaults of `config_class` do.
+    """
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        config_class: Any,
+        config_flags: dict[str, Any] | None = None,
+        output_dir: str | None = None,
+        do_train: bool = False,
+    ) -> None:
+        self._settings, self._output_dir, self._do_train = settings, output_dir, do_train
+        self._config_flags = config_flags
+        self.output = self._find_output()
+        self.is_continued = bool(self.output.weight_paths)
+        self.initial = self._find_initial()
+        self.source = self.output if self.is_continued else self.initial
+        self._models = [self.output] if self.is_continued else []
+        self._models += [self.initial] if self.initial else []
+        owner = next((model for model in self._models if model.vocab_file), None)
+        if settings.vocab_file and owner:
+            owner = owner.with_vocab(settings.vocab_file)
+        self.vocab_file = owner.vocab_file if owner else settings.vocab_file
+        self.stored = stored.read(self.vocab_file) if self.vocab_file else None
+        self.tokens = self.stored.tokens if self.stored else None
+        if config_class:
+            self.read_config(config_class)
+
+    def read_config(self, config_class: Any) -> None:
+        """Whoever gave the constructor no class calls this before using `config`."""
+        self._config_class = config_class
+        self.config = self._choose_config()
+        self._check_vocab()
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        """That of the weights that the command starts from."""
+        return self.source.metadata if self.source else ModelMetadata()
+
+    def _find_output(self) -> StoredModel:
+        folder = self._output_dir
+        if folder is None:
+            return StoredModel("", "", [], None, None, ModelMetadata())
+        series = checkpoints.newest_first if self._do_train else checkpoints.for_inference
+        output = stored_model.describe_folder(folder, folder, series(folder))
+        if missing := checkpoints.missing_latest(folder):
+            instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
+            console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
+        # Training would replace the metadata, and the folder would come to mean the new model.
+        finished = [f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES]
+        finished += transformers_h5.FILE_NAMES
+        is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
+        has_head = output.metadata.head is not None
+        if self._do_train and is_finished and has_head and not output.weight_paths:
+            raise self._another_model("a finished one, with a head of its own")
+        if not self._do_train:
+            output.warn_if_unfinished()
+        return output
+
+    def _find_initial(self) -> StoredModel | None:
+        name = self._settings.init_checkpoint
+        if not name:
+            return None
+        if self.is_continued and self._lies_in_output(name):
+            return None  # it may have been pruned since the command was written
+        return stored_model.find_model(name)
+
+    def _lies_in_output(self, name: str) -> bool:
+        folder = os.path.realpath(self.output.folder)
+        is_in_series = os.path.basename(name).startswith("model.ckpt-")
+        return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
+
+    def _read_config(self, path: str) -> Any:
+        config = self._config_class.from_json_file(path)
+        config.check(path)
+        return config
+
+    def config_path(self) -> str | None:
+        beside = (model.config_file for model in self._models if model.config_file)
+        path = self._settings.bert_config_file or next(beside, None)
+        if path is None and self.source:
+            raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+        return path
+
+    def _asked_config(self) -> tuple[Any, str]:
+        """The config, and where it comes from."""
+        path = self.config_path()
+        if path is None and (self._config_flags is None or self.tokens is None):
+            cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
+            needed = "--bert_config_file" if self._config_flags is None else "--vocab_file"
+            raise UserError(f"{cause}. Give --init_checkpoint, or {needed} for random weights.")
+        if path and self._config_flags is None:
+            return self._read_config(path), path
+        config = self._config_class.from_json_file(path) if path else self._config_class(None)
+        vars(config).update(self._config_flags or {})
+        config.vocab_size = config.vocab_size or len(self.tokens or ())
+        place = f"{path} with the flags" if path and self._config_flags else path or "the flags"
+        config.check(place)
+        return config, place
+
+    def _choose_config(self) -> Any:
+        flag = self._settings.bert_config_file
+        config, path = self._asked_config()
+
+        def compare(model: StoredModel, keys: tuple[str, ...]) -> str:
+            if model.config_file is None or model.config_file == path:
+                return ""
+            own = self._read_config(model.config_file).to_dict()
+            return config_checks.differences(own, config.to_dict(), keys)
+
+        if self.is_continued or self._do_train:
+            difference = compare(self.output, _ARCHITECTURE + _ARITHMETIC)
+            if difference:
+                raise self._another_model(f"its {difference} as in {path}")
+        if self.initial is None:
+            return config
+        shapes = _BERT_SHAPES if config.position_embedding_type == "absolute" else _SHAPES
+        if flag and not self.is_continued and compare(self.initial, shapes):
+            return config  # the weights' shapes will show which of the two is theirs
+        if difference := compare(self.initial, _ARCHITECTURE):
+            if self.is_continued:
+                raise self._another_model(f"in {self.initial.name}, {difference}")
+            cause = "--bert_config_file" if flag else "the flags for sizes"
+            raise UserError(
+                f"{self.initial.name} is a model of another size or architecture: its {difference} "
+                f"as in {path}. Leave out {cause}, or give the checkpoint's own."
+            )
+        if not self.is_continued and (difference := compare(self.initial, _ARITHMETIC)):
+            console.warn(f"In {self.initial.name}, {difference}. The run follows {path}.")
+        return config
+
+    def _another_model(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._output_dir} holds another model: {reason}. Choose a new --output_dir."
+        )
+
+    def _check_vocab(self) -> None:
+        if self.stored is None or self.tokens is None:
+            return
+        if len(self.tokens) > self.config.vocab_size and any(self.tokens[self.config.vocab_size :]):
+            raise UserError(
+                f"{self.vocab_file} has {len(self.tokens)} tokens, but the config's vocab_size is "
+                f"{self.config.vocab_size}. Use the vocabulary and config of one model."
+            )
+
+        def other(model: StoredModel | None) -> stored.StoredTokenizer | None:
+            own = model and model.vocab_file != self.vocab_file and model.stored_tokenizer()
+            return own if own and own != self.stored else None
+
+        if (self.is_continued or self._do_train) and other(self.output):
+            raise self._another_model(f"its vocabulary is not {self.vocab_file}")
+        if self.initial and (own := other(self.initial)):
+            if (own.tokens, own.pipeline) == (self.tokens, self.stored.pipeline):
+                console.warn(
+                    f"The tokenizer of {self.initial.name} has other settings. "
+                    f"The run follows {self.vocab_file}."
+                )
+            elif self._settings.vocab_file:
+                console.warn(
+                    f"{self.vocab_file} differs from the vocabulary of {self.initial.name}."
+                )
+            else:
+                raise self._another_model(f"its vocabulary is not that of {self.initial.name}")
+
+    def changed_dropout(self) -> str:
+        """How the output folder's stored config differs from this run's, in words."""
+        if not (self.is_continued and self.output.config_file):
+            return ""
+        own = self._read_config(self.output.config_file).to_dict()
+        return config_checks.differences(self.config.to_dict(), own, config_checks.DROPOUT_RATES)
+
+    def require_tokens(self, *roles: str) -> stored.StoredTokenizer:
+        """The tokenizer, once it is known to hold these special tokens: "cls", "mask" and so on."""
+        if self.stored is None:
+            raise UserError(f"No {stored.NEEDED} lies beside the model. Give --vocab_file.")
+        names = [getattr(self.stored.style.special, role) for role in roles]
+        vocabulary.require_tokens(self.stored.tokens, names, self.stored.path)
+        return self.stored
+
+    def tokenizer(self, wordpiece_class: Any) -> Any:
+        if (own := self.require_tokens()).pipeline:
+            return own.build(wordpiece_class, self._settings.do_lower_case)
+        return self.require_tokens("cls", "sep", "unk").build(wordpiece_class, self.casing())
+
+    def require_initial(self) -> StoredModel:
+        if self.initial is None:
+            raise UserError("No model is named. Give --init_checkpoint.")
+        return self.initial
+
+    def model_files(self) -> list[str]:
+        """The files that the choice rests on, which no output may replace."""
+        paths = [self._settings.bert_config_file, self._settings.vocab_file]
+        for model in self._models:
+            paths += [*model_folder.own_files(model.folder), model.config_file, model.vocab_file]
+            paths += [*model.weight_paths, *filter(os.path.isfile, [model.name])]  # an archive
+        return [path for path in paths if path]
+
+    def _casing_witness(self) -> StoredModel:
+        """The first model that records its casing; failing that, the vocabulary's folder."""
+        for model in self._models:
+            if model.metadata.do_lower_case is not None:
+                return model
+        return stored_model.beside_vocab(self.vocab_file) if self.vocab_file else self.output
+
+    def stated_casing(self) -> bool | None:
+        return self._casing_witness().stated_casing(self._settings.do_lower_case)
+
+    def casing(self) -> bool:
+        return self._casing_witness().casing(self._settings.do_lower_case, self.vocab_file)

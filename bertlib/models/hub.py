@@ -1,0 +1,92 @@
+"""Fetching a model from the Hugging Face hub, by NAME or NAME@REVISION. No pickle is fetched."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bertlib.data import files
+from bertlib.errors import UserError
+from bertlib.models import huggingface, model_folder
+from bertlib.models.formats import keras_preset, readers, transformers_h5
+from bertlib.tokenizer import stored
+
+_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
+_FILE_SUFFIX = re.compile(r"\.(ckpt|safetensors|index|bin|h5|pb|zip|tar|tgz)\b")
+# Each format's files, the preferred format first. If its first name is there, it is whole.
+_WEIGHTS = (
+    (*huggingface.WEIGHT_FILES, "model-*.safetensors"),
+    (*transformers_h5.FILE_NAMES, "tf_model-*.h5"),
+    ("*.weights.h5", keras_preset.FILE_NAME),
+)
+_REFUSALS = {
+    "GatedRepoError": "has it as a gated model. Accept its terms on its page there, then log in "
+    "with `hf auth login` or set HF_TOKEN",
+    "RepositoryNotFoundError": "has no model of that name. Check it, or for a private model log "
+    "in with `hf auth login` or set HF_TOKEN",
+    "RevisionNotFoundError": "has no such revision of it. After the @, give a branch, a tag or a "
+    "commit",
+}
+
+
+def could_be_name(name: str) -> bool:
+    """A mistyped path should be named as such, and not be sent to the hub."""
+    match = _NAME.fullmatch(name)
+    if not match or _FILE_SUFFIX.search(match[1]) or files.exists(name):
+        return False
+    # "google" or "bert" may well be a folder here too, but not one that holds a model.
+    return not files.exists(os.path.join(match[1].split("/")[0], model_folder.CONFIG_NAME))
+
+
+def download(name: str, weights: bool) -> str:
+    """The model's local folder."""
+    folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
+    if not weights:
+        return folder
+    if os.path.exists(config := os.path.join(folder, huggingface.CONFIG_NAME)):
+        huggingface.read_config(config)  # refuses another kind of model before its weights come
+    commit = os.path.basename(folder)
+    for patterns in _WEIGHTS:
+        if patterns[0] not in os.listdir(folder):
+            _fetch(name, commit, patterns, show_progress=True)
+        if not set(patterns).isdisjoint(os.listdir(folder)):
+            return folder
+    with _client(name) as client:
+        names = client.HfApi().list_repo_files(name.partition("@")[0], revision=commit)
+    readers.refuse_unread(name, names)
+    raise UserError(f"{name} on the model hub has no model.safetensors. Choose another model.")
+
+
+def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
+    """If the folder is the hub's copy of that model, fetches more files of the same commit."""
+    cached_as = f"models/{name.partition('@')[0]}".replace("/", "--")
+    snapshots, commit = os.path.split(folder)
+    if os.path.basename(os.path.dirname(snapshots)) == cached_as:
+        _fetch(name, commit, patterns)
+
+
+def _fetch(name: str, revision: str, patterns: Sequence[str], show_progress: bool = False) -> str:
+    with (
+        _client(name) as client,
+        contextlib.nullcontext() if show_progress else client.utils.disable_progress_bars(),
+    ):
+        # With config.json something matches, which keeps the client from warning.
+        wanted = [huggingface.CONFIG_NAME, *patterns]
+        repo = name.partition("@")[0]
+        return client.snapshot_download(repo, revision=revision or None, allow_patterns=wanted)
+
+
+@contextlib.contextmanager
+def _client(name: str) -> Iterator[Any]:
+    import huggingface_hub.utils
+
+    try:
+        yield huggingface_hub
+    except Exception as error:  # the client raises its HTTP library's errors too
+        kind = type(error).__name__
+        other = f"did not deliver it ({kind}). Check the connection, or give a local folder"
+        raise UserError(
+            f"{name} is no checkpoint or folder here, and the model hub "
+            f"{_REFUSALS.get(kind, other)}."
+        ) from error

@@ -1,0 +1,101 @@
+"""What a model's folder says of it, beyond its config and its vocabulary."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any, Self
+
+from bertlib.data import files, text_files
+from bertlib.errors import UserError
+
+FILE_NAME = "bert_record.json"
+FORMAT_VERSION = 1
+CLASSIFIER_OPTIONS = ("long_texts", "max_windows", "thresholds")  # which exports keep too
+
+
+@dataclasses.dataclass
+class ModelMetadata:
+    """The fields are the file's keys. None means unknown."""
+
+    do_lower_case: bool | None = None
+    task: str | None = None
+    objective: str | None = None
+    problem_type: str | None = None
+    labels: list[str] | None = None
+    long_texts: str | None = None
+    max_windows: int | None = None
+    temperature: float | None = None  # the logits of the stored weights are yet to be divided by it
+    thresholds: list[float] | None = None
+    calibrated_step: int | None = None  # of the checkpoint that those two were fitted for
+    crf: bool | None = None
+    version_2_with_negative: bool | None = None
+    own_data: dict[str, Any] | None = None  # how the training table was read
+    conll_columns: dict[str, Any] | None = None
+    flags: dict[str, Any] | None = None  # of the last training
+    base_model: str | None = None  # the hub name that the weights began as, with any @REVISION
+    last_step: int | None = None  # where that training is to end
+    # Digests, which tell one set of data or weights from another.
+    train_data: str | None = None
+    dev_data: str | None = None
+    initial_weights: str | None = None
+    other: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys of users' own heads
+
+    @classmethod
+    def from_dict(cls, keys: Mapping[str, Any], place: str = FILE_NAME) -> Self:
+        metadata, types = cls(), typing.get_type_hints(cls)
+        for name, value in keys.items():
+            if name not in types or name == "other":
+                metadata.other[name] = value
+                continue
+            kind = typing.get_args(types[name])[0]
+            value = list(value) if isinstance(value, tuple) else value
+            if value is not None and not isinstance(value, typing.get_origin(kind) or kind):
+                raise UserError(
+                    f"{place}: {name} is {value!r:.60}, but must be of the type {kind.__name__}. "
+                    "Restore the file."
+                )
+            setattr(metadata, name, value)
+        return metadata
+
+    def to_dict(self) -> dict[str, Any]:
+        known = {name: value for name, value in vars(self).items() if value is not None}
+        return known.pop("other") | {"do_lower_case": None} | known
+
+    def updated(self, keys: Mapping[str, Any]) -> Self:
+        return self.from_dict(self.to_dict() | dict(keys))
+
+    def without_calibration(self) -> Self:
+        return dataclasses.replace(self, temperature=None, thresholds=None, calibrated_step=None)
+
+    @classmethod
+    def read(cls, folder: str) -> Self | None:
+        path = os.path.join(folder, FILE_NAME)
+        if not files.exists(path):
+            return None
+        keys = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
+        version = keys.pop("format_version", None) if isinstance(keys, dict) else None
+        if not isinstance(version, int):
+            raise UserError(f"{path} has no format_version. Restore the file, or delete it.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Install a newer release."
+            )
+        return cls.from_dict(keys, path)
+
+    def write(self, folder: str) -> None:
+        keys = self.to_dict() | {"format_version": FORMAT_VERSION}
+        files.write_json(os.path.join(folder, FILE_NAME), keys)
+
+    @property
+    def head(self) -> str | None:
+        """The name of the model's own head. A classifier's `task` names its data."""
+        if self.problem_type:
+            return "tagging" if self.problem_type == "tagging" else "classifier"
+        return self.task
+
+    def trained_with(self, name: str, default: Any = None) -> Any:
+        """A setting that the model was trained with, as far as that is known."""
+        values = getattr(self, name, None), (self.flags or {}).get(name), default
+        return next((value for value in values if value is not None), None)

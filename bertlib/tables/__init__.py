@@ -1,1 +1,0 @@
-"""Users' tables: their form, their columns and their labels."""

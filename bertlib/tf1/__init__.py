@@ -1,0 +1,1 @@
+"""What programs that build a TensorFlow 1 graph need."""

@@ -1,0 +1,268 @@
+"""BERT's descendants, against what transformers wrote and computed. See make_files.py."""
+
+import json
+import pathlib
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from export_helpers import export
+from helpers import EXPECTED, MICRO, refusal, run
+from safetensors.numpy import load_file, save_file
+from training_helpers import results_of, tensors
+
+import export_model
+import extract_features
+import modeling
+import run_classifier
+import run_inference
+import run_pretraining
+import visualize_model
+from bertlib.frameworks import keras, tf
+from bertlib.inference import engines
+from bertlib.models import families, huggingface, weights
+from bertlib.nn.mode import Mode
+
+FILES = pathlib.Path(__file__).parent / "files"
+FAMILIES = sorted(path.name.removesuffix(".tar.xz") for path in FILES.iterdir())
+HEADS = ["encoder", "classifier", "regression", "tagging", "squad", "pretraining"]
+OUR_NAMES = {"last_hidden_state": "sequence_output", "pooler_output": "pooled_output"}
+INPUT_NAMES = {"input_ids": "input_ids", "attention_mask": "input_mask"}
+INPUT_NAMES |= {"token_type_ids": "segment_ids"}
+MPNET_TOKENS = {"[PAD]": "<pad>", "[CLS]": "<s>", "[SEP]": "</s>", "[MASK]": "<mask>"}
+MRPC = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "max_seq_length": 32}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+    for family in FAMILIES:
+        with tarfile.open(FILES / f"{family}.tar.xz") as archive:
+            archive.extractall(root / family, filter="data")
+        vocab = (MICRO / "vocab.txt").read_text("utf-8")
+        for ours, theirs in MPNET_TOKENS.items() if family == "mpnet" else ():
+            vocab = vocab.replace(ours, theirs)
+        for head in HEADS:
+            (root / family / head / "vocab.txt").write_text(vocab, "utf-8")
+            settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
+            (root / family / head / "tokenizer_config.json").write_text(json.dumps(settings))
+    return root
+
+
+def load(folder, head=None, **arguments):
+    head = (head or folder.name).replace("regression", "classifier")
+    return export_model.MODEL_CLASSES[head].from_pretrained(folder, **arguments)
+
+
+def recorded(folder):
+    """The inputs and the outputs, under our names."""
+    arrays = dict(np.load(folder / "recorded.npz"))
+    inputs = {ours: arrays.pop(theirs) for theirs, ours in INPUT_NAMES.items() if theirs in arrays}
+    names = OUR_NAMES | ({"logits": "masked_lm_logits"} if folder.name == "pretraining" else {})
+    inputs.setdefault("segment_ids", np.zeros_like(inputs["input_ids"]))
+    return inputs, {names.get(name, name): values for name, values in arrays.items()}
+
+
+def assert_as_recorded(folder, compute):
+    inputs, expected = recorded(folder)
+    outputs, is_token = compute(inputs), inputs["input_mask"] > 0
+    for name, values in expected.items():
+        actual = np.asarray(outputs[name])
+        actual = actual[is_token] if actual.shape[:2] == is_token.shape else actual
+        actual = actual[:, ::20] if name == "masked_lm_logits" else actual
+        np.testing.assert_allclose(actual, values, atol=1e-4 * np.abs(values).max(), rtol=0)
+
+
+def changed(folder, copy, **keys):
+    path = shutil.copytree(folder, copy) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    return copy
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outputs_equal_those_of_transformers(folders, family, head):
+    model = load(folders / family / head)
+    assert_as_recorded(folders / family / head, model.named_outputs)
+    if head in ("tagging", "squad"):
+        mode = Mode(unpadded=True, head_by_head=head == "squad")
+        assert_as_recorded(folders / family / head, lambda batch: model.row_outputs(batch, mode))
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, family, head):
+    monkeypatch.setattr(export_model, "_read_back", lambda *_: "")  # this test reads it closely
+    source = folders / family / head
+    exported = export(source, "huggingface", tmp_path / "out")
+    theirs, ours = (load_file(folder / "model.safetensors") for folder in (source, exported))
+    np.testing.assert_equal(ours, theirs)
+    theirs, ours = (json.loads((f / "config.json").read_text()) for f in (source, exported))
+    shared = {key for key in ours.keys() & theirs.keys() if not key.endswith(("_id", "2id"))}
+    assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
+    assert {"architectures", "model_type"} <= shared
+    assert huggingface.translate_config(ours, "") == huggingface.translate_config(theirs, "")
+
+
+@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
+def test_the_fast_path_gives_the_same_gradients(folders, family):
+    model = load(folders / family / "classifier")
+    batch = recorded(folders / family / "classifier")[0] | {"label_ids": np.array([2, 0, 1])}
+
+    def gradients(mode):
+        with tf.GradientTape() as tape:
+            loss = model.loss_sums(batch, mode)["examples"]
+        return list(map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables)))
+
+    for padded, unpadded in zip(gradients(Mode()), gradients(Mode(unpadded=True)), strict=True):
+        np.testing.assert_allclose(unpadded, padded, atol=1e-4 * max(np.abs(padded).max(), 1))
+
+
+@pytest.mark.parametrize("family", ["roberta", "electra"])
+def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path, family):
+    start = folders / family / "pretraining"
+    flags = {"train_batch_size": 24, "num_train_epochs": 1, "freeze_layers": 1, "do_train": True}
+    run(run_classifier, init_checkpoint=start, output_dir=tmp_path, **flags, **MRPC)
+    before, after = (
+        weights.open_weights(f"{start}/model.safetensors"),
+        tensors(tmp_path / "model.ckpt-2"),
+    )
+    for name in before.shapes.keys() & after.keys():
+        is_frozen = "/embeddings" in name or "/layer_0/" in name
+        assert np.array_equal(before.read(name), after[name]) == is_frozen or "key/bias" in name
+    predictor = run_inference.Predictor(tmp_path)
+    assert predictor.tasks == ["classify", "embed"]
+    assert predictor.classify([("The cat sat.", "A dog ran.")])[0]["label"] in ("0", "1")
+    # The original knows no such activation, and stops.
+    assert json.loads((tmp_path / "bert_config.json").read_text())["hidden_act"] == f"{family}/gelu"
+
+
+def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, capsys):
+    start = folders / "modernbert-biased" / "pretraining"
+    flags = {"init_checkpoint": start, "output_dir": tmp_path}
+    flags |= {"input_file": EXPECTED / "pretraining.tfrecord", "max_eval_steps": 1}
+    flags |= {"max_seq_length": 48, "max_predictions_per_seq": 7, "do_train": True}
+    assert "--objective=mlm," in refusal(capsys, run_pretraining, objective="mlm_nsp", **flags)
+    run(run_pretraining, do_eval=True, num_train_steps=2, num_warmup_steps=0, **flags)
+    assert "Newly initialized: cls" not in capsys.readouterr().err
+    assert {name for name in results_of(tmp_path) if "loss" in name} == {"loss", "masked_lm_loss"}
+    assert run_inference.Predictor(tmp_path).fill_mask("the [MASK] sat")[0]["masks"]
+
+
+@pytest.mark.parametrize("family", ["electra", "mpnet", "modernbert-biased"])
+def test_keras_files_and_saved_folders(folders, tmp_path, family):
+    source = folders / family / "classifier"
+    model = load(source)
+    model.save(tmp_path / "model.keras")
+    assert_as_recorded(source, keras.saving.load_model(tmp_path / "model.keras").named_outputs)
+    model.save_pretrained(tmp_path / "saved")
+    assert_as_recorded(source, load(tmp_path / "saved", "classifier").named_outputs)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
+def test_onnx_follows_the_length(folders, tmp_path, family):
+    source = folders / family / "tagging"
+    assert_as_recorded(source, engines.load(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx"))
+
+
+def test_a_saved_model_follows_the_length(folders, tmp_path):
+    source = folders / "modernbert-biased" / "squad"
+    loaded = tf.saved_model.load(export(source, "saved_model", tmp_path / "out"))
+    assert_as_recorded(source, lambda inputs: loaded.signatures["serving_default"](**inputs))
+    assert "text_pair" in loaded.signatures
+
+
+def test_features_and_pictures(folders, tmp_path, capsys):
+    source = folders / "modernbert" / "encoder"
+    flags = {"init_checkpoint": source, "input_file": MICRO / "sentences.txt"}
+    flags |= {"output_file": tmp_path / "vectors.npy"}
+    assert "has no pooler" in refusal(capsys, extract_features, pooling="pooler", **flags)
+    run(extract_features, pooling="mean", **flags)
+    assert np.load(tmp_path / "vectors.npy").shape == (3, 8)
+    seen = load(source).attention_probabilities({"input_ids": np.arange(20)[None]})
+    is_near = abs(np.arange(20) - np.arange(20)[:, None]) <= 4
+    np.testing.assert_array_equal([(p[0, 0] > 0) for p in seen[1:3]], [is_near] * 2)
+    picture = {"init_checkpoint": folders / "electra" / "encoder"}
+    run(visualize_model, kind="positions", output_file=tmp_path / "positions.png", **picture)
+    assert (tmp_path / "positions.png").stat().st_size
+
+
+def test_roberta_counts_positions_after_the_padding_token(folders):
+    model = load(folders / "roberta" / "encoder")
+    assert model.config.length_limit() == 102
+    plain = model({"input_ids": [[7, 8, 9]]})["sequence_output"]
+    shifted = model({"input_ids": [[1, 1, 7, 8, 9]], "input_mask": [[0, 0, 1, 1, 1]]})
+    np.testing.assert_allclose(shifted["sequence_output"][:, 2:], plain, atol=1e-5)
+
+
+def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
+    keys = {"model_type": "electra", "vocab_size": 30, "embedding_size": 6, "hidden_size": 128}
+    keys |= {"num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 10}
+    model = modeling.BertModel(keys | {"initializer_range": 0.3})
+    stored = {f"electra{name[4:]}": value for name, value in model.named_weights().items()}
+    for name in ("generator/encoder/layer_0/attention/self/query", "generator_predictions/dense"):
+        stored[f"{name}/kernel"] = np.ones((4, 4), "f4")
+    weights.write_checkpoint(f"{tmp_path}/electra_small", stored | {"global_step": np.int64(9)})
+    inputs, loaded = {"input_ids": [[3, 4, 5, 6]]}, modeling.BertModel.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(*(m(inputs)["sequence_output"] for m in (model, loaded)))
+
+
+@pytest.mark.parametrize(
+    "family, key, value",
+    [
+        ("roberta", "model_type", "deberta-v2"),
+        ("roberta", "position_embedding_type", "relative_key"),
+        ("roberta", "is_decoder", True),
+        ("roberta", "pad_token_id", 103),
+        ("xlm-roberta", "auto_map", {"AutoModel": "own.Model"}),
+        ("distilbert", "tie_word_embeddings", False),
+        ("distilbert", "pruned_heads", {"0": [1]}),
+        ("distilbert", "qa_dropout", 1.5),
+        ("electra", "hidden_act", "silu"),
+        ("electra", "embedding_size", "6"),
+        ("mpnet", "relative_attention_num_buckets", 64),
+        ("modernbert", "classifier_pooling", "max"),
+        ("modernbert", "classifier_activation", "silu"),
+        ("modernbert", "decoder_bias", False),
+        ("modernbert", "is_causal", True),
+        ("modernbert", "layer_types", ["sliding_attention"] * 4),
+        ("modernbert", "rope_scaling", {"rope_type": "yarn"}),
+        ("modernbert", "rope_parameters", {"full_attention": {"rope_type": "linear"}}),
+    ],
+)
+def test_an_unknown_family_or_option_is_refused_by_name(folders, tmp_path, family, key, value):
+    with pytest.raises(ValueError, match=f"{key} is"):
+        load(changed(folders / family / "encoder", tmp_path / "encoder", **{key: value}))
+
+
+def test_a_wrapper_s_scope_is_passed_over_but_an_unknown_layer_is_not(folders, tmp_path):
+    source = shutil.copytree(folders / "distilbert" / "squad", tmp_path / "squad")
+    stored = load_file(source / "model.safetensors")
+    stored = {name.replace("distilbert.", "own.distilbert."): v for name, v in stored.items()}
+    save_file(stored, source / "model.safetensors")
+    assert_as_recorded(source, load(source).named_outputs)
+    stored["own.distilbert.transformer.layer.1.adapter.weight"] = np.ones((8, 8), "f4")
+    save_file(stored, source / "model.safetensors")
+    with pytest.raises(ValueError, match="layer_1/adapter"):
+        load(source)
+
+
+def test_published_names_of_glue_labels_are_matched_in_any_order(folders, tmp_path):
+    start, scores = tmp_path / "start", []
+    load(folders / "distilbert" / "classifier", num_labels=2).save_pretrained(start)
+    for labels in (["not_equivalent", "equivalent"], ["EQUIVALENT", "NOT_EQUIVALENT"]):
+        (start / "bert_record.json").write_text(json.dumps({"format_version": 1, "labels": labels}))
+        folder = tmp_path / labels[0]
+        run(run_classifier, init_checkpoint=start, output_dir=folder, do_eval=True, **MRPC)
+        scores.append(results_of(folder)["eval_accuracy"])
+    assert sum(scores) == pytest.approx(1) and scores[0] != scores[1]
+
+
+def test_a_config_of_another_family_is_refused(folders, tmp_path, capsys):
+    source = folders / "roberta" / "encoder"
+    keys = families.unmarked(huggingface.read_config(f"{source}/config.json"))
+    (tmp_path / "bert_config.json").write_text(json.dumps(keys | {"model_type": "bert"}))
+    flags = {"init_checkpoint": source, "bert_config_file": tmp_path / "bert_config.json"}
+    message = refusal(capsys, run_classifier, output_dir=tmp_path / "o", do_eval=1, **flags, **MRPC)
+    assert "roberta" in message

@@ -1,0 +1,159 @@
+"""Hub names, through the real client, against a small hub on this machine."""
+
+import hashlib
+import http.server
+import json
+import tarfile
+import threading
+import urllib.parse
+
+import numpy as np
+import pytest
+from helpers import MICRO, ROOT, refusal, run
+from huggingface_hub import constants
+from test_models_on_disk import INPUTS, REFERENCE, hugging_face_folder
+
+import export_model
+import modeling
+import run_classifier
+from bertlib.errors import UserError
+from bertlib.models.stored_model import find_model
+from bertlib.tasks.embedding import sentence_settings
+
+
+def sha(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = urllib.parse.urlsplit(self.path).path.removeprefix("/api/models")
+        _, _, name, action, revision, *file = map(urllib.parse.unquote, path.split("/"))
+        revisions = self.server.models.get(name, {})
+        commits = {sha(key.encode()): folder for key, folder in revisions.items()}
+        commit = revision if revision in commits else sha(revision.encode())
+        if commit not in commits:
+            return self.fail(404, "RevisionNotFound" if revisions else "RepoNotFound")
+        folder = commits[commit]
+        if action == "revision":
+            body = json.dumps({"id": f"us/{name}", "sha": commit}).encode()
+        elif action == "tree":
+            paths = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+            entries = [
+                {"type": "file", "path": path, "size": len(data), "oid": sha(data)}
+                for path in paths
+                for data in [(folder / path).read_bytes()]
+            ]
+            body = json.dumps(entries).encode()
+        elif name == "gated":  # whose list of files is public
+            return self.fail(401, "GatedRepo")
+        else:
+            self.server.fetched.add("/".join(file))
+            body = folder.joinpath(*file).read_bytes()
+        self.answer(200, {"X-Repo-Commit": commit, "ETag": sha(body)}, body)
+
+    do_HEAD = do_GET
+
+    def fail(self, status, code):
+        self.answer(status, {"X-Error-Code": code}, b"")
+
+    def answer(self, status, headers, body):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.models, server.fetched = {}, set()
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def revisions(hub, tmp_path):
+    """The main branch has the micro model rounded, and the others have it as it is."""
+    exact = hugging_face_folder(tmp_path / "exact")
+    rounded = hugging_face_folder(tmp_path / "rounded", dtype=np.float16)
+    hub.models["bert"] = {"main": rounded, "v1.0": exact, "refs/pr/3": exact}
+
+
+@pytest.mark.parametrize("revision", ["", "@v1.0", "@refs/pr/3", f"@{sha(b'v1.0')}"])
+def test_a_name_pins_a_revision_also_offline(revisions, monkeypatch, revision):
+    online = find_model("us/bert" + revision)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = modeling.BertModel.from_pretrained("us/bert" + revision)
+    assert model.origin.folder == online.folder
+    error = np.abs(model(INPUTS)["pooled_output"] - REFERENCE["pooled_output"]).max()
+    assert (error < 1e-4) == bool(revision)
+
+
+def test_pooling_settings_come_from_the_pinned_revision(revisions, hub, tmp_path):
+    kinds = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in kinds.items()]
+    (tmp_path / "exact/modules.json").write_text(json.dumps(modules))
+    (tmp_path / "exact/1_Pooling").mkdir()
+    (tmp_path / "exact/1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    assert sentence_settings.read(find_model("us/bert@v1.0")).pooling == "cls"
+
+
+def test_a_run_and_an_export_remember_the_revision(revisions, tmp_path, capsys):
+    name, output = "us/bert@v1.0", tmp_path / "out"
+    flags = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "output_dir": output}
+    flags |= {"do_train": True, "num_train_epochs": 1, "train_batch_size": 32, "max_seq_length": 16}
+    run(run_classifier, init_checkpoint=name, **flags)
+    message = refusal(capsys, run_classifier, init_checkpoint="us/bert", **flags)
+    assert "did not start from us/bert." in message
+    run(run_classifier, **flags | {"num_train_epochs": 2})
+    assert find_model(output).metadata.base_model == name
+    for index, source in enumerate((name, output)):
+        exported = tmp_path / f"export{index}"
+        run(export_model, init_checkpoint=source, format="checkpoint", output_dir=exported)
+        assert json.loads((exported / "export.json").read_text())["base_model"] == name
+
+
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("gated", "gated model. Accept its terms"),
+        ("pickled", "pytorch_model.bin, a pickled PyTorch file"),
+        ("pickled@v9", "no such revision"),
+        ("absent", "no model of that name"),
+    ],
+)
+def test_what_the_hub_cannot_give(hub, tmp_path, name, cause):
+    folder = hugging_face_folder(tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    hub.models |= {"gated": {"main": folder}, "pickled": {"main": folder}}
+    with pytest.raises(UserError, match=cause):
+        find_model(f"us/{name}")
+    assert "pytorch_model.bin" not in hub.fetched
+
+
+@pytest.mark.parametrize("name", ["h5_classifier", "h5_sharded", "preset_classifier"])
+def test_tensorflows_formats_come_from_the_hub_too(hub, tmp_path, name):
+    with tarfile.open(ROOT / f"tests/storage/formats/files/{name}.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    hub.models["bert"] = {"main": tmp_path / "model"}
+    fetched, local = find_model("us/bert"), find_model(tmp_path / "model")
+    local.metadata.base_model = "us/bert"
+    assert (fetched.config(), fetched.metadata) == (local.config(), local.metadata)
+    assert fetched.read(lambda stored: stored.shapes) == local.read(lambda stored: stored.shapes)
+    assert fetched.vocab_file
