@@ -21,7 +21,7 @@ from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import stored, vocabulary
 
 __all__ = [
-    "MODEL_SIZES", "Settings", "define_flags", "learn_vocabulary", "main", "named_config", "run",
+    "MODEL_SIZES", "Settings", "learn_vocabulary", "main", "named_config",
 ]  # fmt: skip
 
 # The layers and hidden size of Google's releases.
@@ -206,16 +206,8 @@ def _run(settings: Settings) -> None:
         learn_vocabulary(settings, folder)
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

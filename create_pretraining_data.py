@@ -30,7 +30,7 @@ from bertlib.tokenizer.interface import PLAIN, Tokenizer
 __all__ = [
     "MaskedLmInstance", "Recipe", "Settings", "TrainingInstance", "create_float_feature",
     "create_instances_from_document", "create_int_feature", "create_masked_lm_predictions",
-    "create_training_instances", "define_flags", "main", "run", "truncate_seq_pair",
+    "create_training_instances", "main", "truncate_seq_pair",
     "write_instance_to_example_files",
 ]  # fmt: skip
 
@@ -298,10 +298,10 @@ def _create_data(settings: Settings) -> None:
     output_files.require_apart(
         outputs, [*inputs, vocab_file, *model_folder.own_files(model.folder)], "output_file"
     )
-    tokenizer = model.tokenizer(tokenization.FullTokenizer, settings.do_lower_case)
+    tokenizer = model.tokenizer(settings.do_lower_case)
     _check_tokenizer(tokenizer, settings.max_seq_length)
     load_tokenizer = functools.partial(
-        tokenizer.stored.build, tokenization.FullTokenizer, tokenizer.do_lower_case
+        tokenization.from_stored, tokenizer.stored, tokenizer.do_lower_case
     )
     compress = output.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
     if settings.num_shards:
@@ -351,16 +351,8 @@ def _check_tokenizer(tokenizer: Tokenizer, max_seq_length: int) -> None:
         )
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _create_data(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _create_data, argv)
 
 
 # The original's other names, for programs that import it.

@@ -15,7 +15,7 @@ from bertlib.tasks.classification import glue
 
 __all__ = [
     "ARCHIVES", "DIAGNOSTIC", "GLUE_PATH", "MRPC_PATH", "Settings", "assemble_mrpc",
-    "choose_folders", "define_flags", "install", "main", "missing_files", "read_table", "run",
+    "choose_folders", "install", "main", "missing_files", "read_table",
 ]  # fmt: skip
 
 GLUE_PATH = "glue/data"
@@ -36,12 +36,7 @@ class Settings(BaseSettings):
     retries: int = setting(4, "How often to repeat a failed transfer.", least=0)
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    settings = command.read(Settings, flags)
+def _run(settings: Settings) -> None:
     require(settings, "data_dir")
     if files.is_remote(settings.data_dir):
         raise UserError("--data_dir must be a local folder. Copy it to the store afterwards.")
@@ -74,8 +69,8 @@ def choose_folders(names: list[str]) -> list[str]:
     return list(dict.fromkeys(folders + [DIAGNOSTIC] * ("MNLI" in folders)))
 
 
-def install(folder: str, flags: command.Flags | Settings) -> None:
-    target = os.path.join(flags.data_dir, folder)
+def install(folder: str, settings: Settings) -> None:
+    target = os.path.join(settings.data_dir, folder)
     missing = missing_files(folder, target)
     if not missing:
         console.say(f"{target} is already there.")
@@ -85,12 +80,12 @@ def install(folder: str, flags: command.Flags | Settings) -> None:
 
     console.say(f"Fetching {folder}...")
     prefix = os.path.basename(files.temporary_name(target))
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=flags.data_dir) as scratch:
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=settings.data_dir) as scratch:
 
         def fetch(remote_folder: str, name: str) -> str:
             path = os.path.join(scratch, name)
-            url = f"{flags.base_url.rstrip('/')}/{remote_folder}/{name}"
-            downloads.fetch(url, path, flags.retries)
+            url = f"{settings.base_url.rstrip('/')}/{remote_folder}/{name}"
+            downloads.fetch(url, path, settings.retries)
             return path
 
         staged = os.path.join(scratch, "staged")
@@ -159,7 +154,7 @@ def assemble_mrpc(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

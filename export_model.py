@@ -7,14 +7,11 @@ python export_model.py --init_checkpoint=mrpc --format=onnx --int8 --output_dir=
 import contextlib
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-import modeling
-import run_inference
 import tokenization
 from bertlib import command, console
 from bertlib.errors import UserError, require_extra
@@ -22,24 +19,18 @@ from bertlib.export import destination, huggingface, onnx, saved_model
 from bertlib.export.source import Source, failed_check
 from bertlib.frameworks import tf
 from bertlib.inference import engines
-from bertlib.models import model_folder, weights
+from bertlib.models import loading, model_folder, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, ModelSettings, length_limit
 from bertlib.models.metadata import ModelMetadata
-from bertlib.nn import pretrained
 from bertlib.nn.pretrained import (
     NEXT_SENTENCE,
-    POOLER,  # noqa: F401  (released here)
 )
 from bertlib.settings import require, setting
 from bertlib.tasks.embedding import sentence_settings
 
-__all__ = ["FORMATS", "MODEL_CLASSES", "Settings", "define_flags", "main", "run"]
+__all__ = ["FORMATS", "Settings", "main"]
 
 FORMATS = ["saved_model", "huggingface", "onnx", "checkpoint"]
-for _script in run_inference.HEAD_SCRIPTS:
-    importlib.import_module(_script)
-MODEL_CLASSES = {name: cls for name, cls in pretrained.MODEL_CLASSES.items() if cls.HEAD.outputs}
-
 _TIED_COPY = "cls/predictions/decoder/kernel"  # of the word embeddings, in some Hugging Face files
 _ELECTRAS_TRAINING = ("generator/", "generator_predictions/", "discriminator_predictions/")
 
@@ -47,7 +38,9 @@ _ELECTRAS_TRAINING = ("generator/", "generator_predictions/", "discriminator_pre
 class Settings(FinishedModelSettings):
     format: str | None = setting(None, "What to write.", choices=FORMATS)
     output_dir: str | None = setting(None, "The folder to create.")
-    head: str | None = setting(None, "By default, the model's own.", choices=sorted(MODEL_CLASSES))
+    head: str | None = setting(
+        None, "By default, the model's own.", choices=sorted(loading.HEADS.keys() - {"translation"})
+    )
     int8: bool = setting(False, "With --format=onnx, compute in 8 bits.")
     calibration_file: str | None = setting(
         None, "With --int8, texts like those to come, one a line."
@@ -60,11 +53,13 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     tokenizer, lower_case = None, choice.stated_casing()
     if choice.stored:
         lower_case = choice.casing()
-        tokenizer = choice.stored.build(tokenization.FullTokenizer, lower_case)
+        tokenizer = tokenization.from_stored(choice.stored, lower_case)
     length = length_limit(
         choice.config, max_seq_length, found.metadata.trained_with("max_seq_length")
     )
-    available = {cls.HEAD.name: cls for cls in (*pretrained.heads_of(found), modeling.BertModel)}
+    available = {
+        cls.HEAD.name: cls for cls in [*loading.heads_of(found), loading.head_class("encoder")]
+    }
     own = next(iter(available))
     if head not in (None, *available):
         raise UserError(
@@ -73,7 +68,7 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     if head not in (None, own):  # the stored task and labels are those of the model's own head
         base_model = found.metadata.base_model
         found = dataclasses.replace(found, metadata=ModelMetadata(base_model=base_model))
-    loaded = pretrained.load_model(found, available[head or own], choice.config, dtype="float32")
+    loaded = loading.load_model(found, available[head or own], choice.config, dtype="float32")
     tensors = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, tensors)
     metadata = dataclasses.replace(found.metadata.without_calibration(), do_lower_case=lower_case)
@@ -81,7 +76,7 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     return Source(found, loaded.model, tensors, other_heads, metadata, tokenizer, length)
 
 
-def _stored_variables(loaded: pretrained.Loaded) -> dict[str, Any]:
+def _stored_variables(loaded: loading.Loaded) -> dict[str, Any]:
     """Random variables must never be exported. A part that the head can do without is left out."""
     head, stored, variables = loaded.model.HEAD, loaded.stored, loaded.model.named_weights()
     missing = [name for name in variables if name not in stored.shapes or name in loaded.replaced]
@@ -108,7 +103,7 @@ def _other_heads(stored: weights.Weights, loaded: dict[str, Any]) -> dict[str, n
     rest = [name for name in stored.model_names() if name not in (*loaded, _TIED_COPY)]
     rest = [name for name in rest if name.rpartition("/")[0] not in stored.shapes]  # no moments
     rest = [name for name in rest if not name.startswith(_ELECTRAS_TRAINING)]
-    heads = (cls.HEAD for cls in pretrained.MODEL_CLASSES.values() if cls.is_in(stored))
+    heads = (cls.HEAD for cls in map(loading.head_class, loading.HEADS) if cls.is_in(stored))
     starts = (NEXT_SENTENCE, *(start for head in heads for start in head.weights))
     known = [name for name in rest if name.startswith(starts)]
     unknown = [name for name in rest if name not in known and name.endswith(("kernel", "weights"))]
@@ -141,7 +136,7 @@ def _write_huggingface(source: Source, folder: str) -> str:
 
 def _read_back(source: Source, folder: str) -> str:
     """Checks a folder that this project can load itself."""
-    choice = ModelChoice(ModelSettings(init_checkpoint=folder), modeling.BertConfig)
+    choice = ModelChoice(ModelSettings(init_checkpoint=folder))
     copy = _load(choice, source.head.name, None)
     for name, variable in copy.weights.items():
         if not np.array_equal(variable.numpy(), source.weights[name].numpy()):
@@ -188,7 +183,7 @@ def _run(settings: Settings) -> None:
     if settings.calibration_file and not settings.int8:
         raise UserError("--calibration_file serves int8 alone. Give --int8 too.")
     output = destination.ExportFolder(output_dir, settings.overwrite)
-    choice = ModelChoice(settings, modeling.BertConfig)
+    choice = ModelChoice(settings)
     stored = choice.require_initial().weight_paths
     data_files = [prefix + weights.DATA_SUFFIX for prefix in stored]
     output.require_apart([*stored, *data_files, *choice.model_files()])
@@ -212,16 +207,8 @@ def _run(settings: Settings) -> None:
     console.say(verdict)
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ from bertlib.hardware import TENSORFLOW, EngineSettings
 from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
+from bertlib.models.loading import load_model
 from bertlib.nn import devices
-from bertlib.nn.pretrained import load_model
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding import vectors
 from bertlib.tasks.embedding.original import (
@@ -44,8 +44,8 @@ from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tokenizer.sequences import Sequences, split_pair
 
 __all__ = [
-    "InputExample", "InputFeatures", "Settings", "convert_examples_to_features", "define_flags",
-    "input_fn_builder", "main", "read_examples", "run",
+    "InputExample", "InputFeatures", "Settings", "convert_examples_to_features",
+    "input_fn_builder", "main", "read_examples",
 ]  # fmt: skip
 
 _DECIMALS = 6
@@ -97,7 +97,7 @@ def _token_feature(layers: list[int], token: str, by_layer: list[list[float]]) -
 def _write_features(
     settings: Settings, choice: ModelChoice, bert: modeling.BertModel, cluster: devices.Cluster
 ) -> None:
-    config, tokenizer = choice.config, choice.tokenizer(tokenization.FullTokenizer)
+    config, tokenizer = choice.config, choice.tokenizer()
     layers = _choose_layers(settings, config.num_hidden_layers)
     given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
     length = length_limit(config, given_length, settings.max_seq_length)
@@ -187,7 +187,7 @@ def _check(settings: Settings) -> None:
 
 def _run(settings: Settings) -> None:
     _check(settings)
-    choice = ModelChoice(settings, modeling.BertConfig)
+    choice = ModelChoice(settings)
     table = settings.embedding_table_file
     outputs = [settings.output_file, table, table and _tokens_path(table)]
     flag = "output_file" if settings.output_file else "embedding_table_file"
@@ -203,16 +203,8 @@ def _run(settings: Settings) -> None:
         _write_embedding_table(table, choice, bert)
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

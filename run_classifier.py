@@ -26,13 +26,12 @@ from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPE
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.models import checkpoints
-from bertlib.models.metadata import CLASSIFIER_OPTIONS
+from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, text_vector
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.nn.pretrained import POOLER, Head
 from bertlib.report import classifier_report
 from bertlib.tasks.classification import (
     calibrating,
@@ -75,9 +74,9 @@ __all__ = [
     "BertClassifier", "CLASSIFICATION", "ColaProcessor", "DataProcessor", "InputExample",
     "InputFeatures", "MULTI_LABEL", "MnliProcessor", "MrpcProcessor", "PROBLEM_TYPES",
     "PaddingInputExample", "REGRESSION", "Settings", "XnliProcessor", "classifier_dataset",
-    "convert_examples_to_features", "convert_single_example", "create_model", "define_flags",
+    "convert_examples_to_features", "convert_single_example", "create_model",
     "file_based_convert_examples_to_features", "file_based_input_fn_builder", "fine_tune",
-    "input_fn_builder", "main", "run",
+    "input_fn_builder", "main",
 ]  # fmt: skip
 
 # The head's own settings, whatever BERT's config says.
@@ -102,7 +101,6 @@ class BertClassifier(LabelledModel):
         tasks=("classify",),
         arguments=("labels", "problem_type"),
     )
-    _TAKES_TEMPERATURE = True
 
     def __init__(
         self,
@@ -171,13 +169,13 @@ class BertClassifier(LabelledModel):
             outputs["labels"] = ops.cast(applies, "int32")
         return outputs
 
-    def options(self) -> Record:
+    def options(self) -> dict[str, Any]:
         """Those of the last three arguments that matter."""
         cutting = {"long_texts": self.long_texts, "max_windows": self.max_windows}
-        options: Record = {} if self.long_texts == TRUNCATE else cutting
+        options: dict[str, Any] = {} if self.long_texts == TRUNCATE else cutting
         return options | ({"thresholds": list(self.thresholds)} if self.thresholds else {})
 
-    def head_record(self) -> Record:
+    def head_record(self) -> dict[str, Any]:
         return super().head_record() | self.options()
 
     def get_config(self) -> dict[str, Any]:
@@ -192,37 +190,29 @@ class BertClassifier(LabelledModel):
 
     @classmethod
     def stored_arguments(
-        cls, record: Record, stored: Weights, given: dict[str, Any]
+        cls, metadata: ModelMetadata, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         if cls.is_in(stored):
             stored_head.warn_of_other_layers(stored)
-        arguments = super().stored_arguments(record, stored, given)
+        arguments = super().stored_arguments(metadata, stored, given)
         if arguments is given:  # the head is to be another
             return given
-        metadata = cls.own_metadata(record)
-        metadata.thresholds = calibrating.stored(metadata, checkpoints.step_in(stored)).thresholds
+        metadata = metadata.of_head(cls.HEAD.name)
         options = {name: getattr(metadata, name) for name in CLASSIFIER_OPTIONS}
         return {name: value for name, value in options.items() if value} | arguments
 
-    def load_stored(self, stored: Weights, unfit: frozenset[str]) -> list[str]:
+    def take_calibration(self, metadata: ModelMetadata) -> None:
         """A temperature goes into the last layer, and so into any export."""
-        untrained = super().load_stored(stored, unfit)
-        if self.origin and self._TAKES_TEMPERATURE and not unfit:
-            calibration = calibrating.stored(self.origin.metadata, checkpoints.step_in(stored))
-            for weight in self.head.weights if calibration.temperature else ():
-                weight.assign(weight / calibration.temperature)
-        return untrained
+        if metadata.temperature:
+            for weight in self.head.weights:
+                weight.assign(weight / metadata.temperature)
 
 
-class _RunsClassifier(BertClassifier):
-    _TAKES_TEMPERATURE = False  # a run has the weights as trained, and calibrates their outputs
-
-
-class _Pupil(lessons.Pupil, _RunsClassifier):
+class _Pupil(lessons.Pupil, BertClassifier):
     pass
 
 
-class _FewShotClassifier(few_shot.Contrastive, _RunsClassifier):
+class _FewShotClassifier(few_shot.Contrastive, BertClassifier):
     pass
 
 
@@ -280,14 +270,14 @@ def _plan(
 ) -> tuple[Settings, type[BertClassifier], Any]:
     """How to train: the settled flags, the model's class, and what its batches come from."""
     if not train:
-        return settings, _RunsClassifier, ()
+        return settings, BertClassifier, ()
     problem_type = train.source.problem_type
     if settings.few_shot:
         return few_shot.with_defaults(settings, train, problem_type), _FewShotClassifier, train
     few_shot.suggest(train, problem_type)
     examples = distillation.with_unlabelled(settings, train)
     if not lessons.are_needed(settings, examples):
-        return settings, _RunsClassifier, train
+        return settings, BertClassifier, train
     taught = teacher.logits(examples) if teacher else None
     settings = lessons.within_memory(settings, examples, replicas)
     return settings, _Pupil, lessons.Lessons(settings, examples, len(train), taught)
@@ -331,16 +321,16 @@ def _write_predictions(folder: OutputFolder, outcome: Outcome, suffix: str) -> N
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = first_layers.as_start(settings, folder)
-        choice = folder.choose_model(modeling.BertConfig, settings=settings)
+        choice = folder.choose_model(settings=settings)
         settings = settings.following(choice)
         source = sources.choose_source(settings, choice)
         folder.claim(source.name)
         if settings.calibrate:
             calibrating.check(settings, source.problem_type, choice)
         folder.metadata.own_data = source.record()
-        tokenizer, teacher = folder.tokenizer(tokenization.FullTokenizer), None
+        tokenizer, teacher = folder.tokenizer(), None
         if settings.teacher and (settings.do_train or choice.is_continued):
-            teacher = Teacher(settings, folder, BertClassifier, tokenization.FullTokenizer)
+            teacher = Teacher(settings, folder, BertClassifier)
         splits = _read_splits(settings, source, folder, tokenizer)
         train, dev = splits["train"].get(""), splits["dev"].get("")
         settings, model_class, rows = _plan(settings, train, teacher, cluster.replicas)
@@ -402,16 +392,8 @@ def fine_tune(
     return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 # The script ends here. What follows is for programs that were written for the original.

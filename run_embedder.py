@@ -16,7 +16,6 @@ from typing import Any
 
 import modeling
 import optimization
-import tokenization
 from bertlib import command, console
 from bertlib.data import files, text_files
 from bertlib.data.python_data import Data, data_settings
@@ -38,7 +37,7 @@ from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation
 
-__all__ = ["BertEmbedder", "Settings", "define_flags", "fine_tune", "main", "run"]
+__all__ = ["BertEmbedder", "Settings", "fine_tune", "main"]
 
 _MINED_NAME = "hard_negatives.json"
 _BEFORE = "before_training"  # a key of the metadata
@@ -199,7 +198,7 @@ def _following(settings: Settings, folder: OutputFolder) -> Settings:
 
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, Outputs(train=[_MINED_NAME])) as (cluster, folder):
-        choice = folder.choose_model(modeling.BertConfig)
+        choice = folder.choose_model()
         folder.claim(BertEmbedder.HEAD.name)
         settings = _following(settings, folder)
         sizes = settings.sizes(choice.config.hidden_size)
@@ -207,7 +206,7 @@ def _run(settings: Settings) -> dict[str, float]:
         is_symmetric = splits[0] is not None and splits[0].kind != reading.PAIRS
         own = _sentence_settings(settings, choice, is_symmetric)
         settings = dataclasses.replace(settings, max_seq_length=own.max_length or 0)
-        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        tokenizer = folder.tokenizer()
         train, dev = (Examples(data, own, tokenizer) if data else None for data in splits)
         if train:
             _prepare_training(settings, folder, own, train.data.kind)
@@ -268,16 +267,8 @@ def fine_tune(
     return _run(Settings.of(data_settings(settings, train=train, eval=eval)))  # type: ignore
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,9 @@ In Python, use the class Predictor.
 
 import dataclasses
 import functools
-import importlib
 import itertools
 import math
 import os
-import pathlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,20 +20,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tokenization
-from bertlib import command, console, hardware, tasks
+from bertlib import command, console, hardware
 from bertlib.data import files, output_files, text_files
 from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
-from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION  # noqa: F401  (released here)
 from bertlib.hardware import ENGINE_KEYS, FLOAT32, TENSORFLOW, EngineSettings
 from bertlib.inference import cache, converted, onnx_export, served_model, text_input
 from bertlib.inference.served_model import EMBED, Heads, ServedModel
-from bertlib.inference.serving import PREDICTORS, Result, Serving, require_positive
+from bertlib.inference.serving import Result, Serving, require_positive
 from bertlib.inference.text_input import Texts, TextsOrPairs
-from bertlib.models import weights
+from bertlib.models import loading, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, ModelSettings
 from bertlib.models.stored_model import StoredModel, beside_vocab
-from bertlib.nn.pretrained import MODEL_CLASSES
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS
@@ -44,15 +40,10 @@ from bertlib.tokenizer.vocabulary import SPECIAL
 if TYPE_CHECKING:  # a converted model is served without TensorFlow
     import modeling
 
-__all__ = ["MASK", "TASKS", "Predictor", "Result", "Settings", "define_flags", "main", "run"]
+__all__ = ["MASK", "TASKS", "Predictor", "Result", "Settings", "main"]
 
-TASKS = ["classify", "fill_mask", "embed", "tag", "answer", "generate"]
+TASKS = list(loading.TASKS)
 MASK = SPECIAL.mask
-
-# Importing a task's script makes its head known, and importing its room's `predicting` its task.
-HEAD_SCRIPTS = ("run_classifier", "run_pretraining", "run_squad", "run_tagger")
-for _path in sorted(pathlib.Path(tasks.__file__).parent.glob("*/predicting.py")):
-    importlib.import_module(f"bertlib.tasks.{_path.parent.name}.predicting")
 
 
 class Predictor:
@@ -93,10 +84,10 @@ class Predictor:
             settings.check_engine()
             given = {"bert_config_file": bert_config_file, "vocab_file": vocab_file}
             given |= {"init_checkpoint": self.name}
-            choice = ModelChoice(ModelSettings.of(given | {"do_lower_case": do_lower_case}), None)
+            choice = ModelChoice(ModelSettings.of(given | {"do_lower_case": do_lower_case}))
             self._model = _stored(choice, settings, bert_config_file)
             self.text_files = choice.model_files()
-            tokenizer = tokenizer or choice.tokenizer(tokenization.FullTokenizer)
+            tokenizer = tokenizer or choice.tokenizer()
         else:
             settings.check_engine()
             self._model, self.text_files = _in_memory(name, settings), []
@@ -134,7 +125,9 @@ class Predictor:
             hardware.require_unforked()
         self.require(task)
         if task not in self._predictors:
-            self._predictors[task] = PREDICTORS[task](dataclasses.replace(self._serving, task=task))
+            self._predictors[task] = loading.task_class(task)(
+                dataclasses.replace(self._serving, task=task)
+            )
         return self._predictors[task]
 
     def max_tokens(self, task: str) -> int | None:
@@ -219,12 +212,9 @@ def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> 
 
     def build() -> Heads:
         hardware.require_unforked()
-        for script in HEAD_SCRIPTS:
-            importlib.import_module(script)
         import modeling
-        from bertlib.nn.pretrained import heads_of, load_model
+        from bertlib.models.loading import heads_of, load_model
 
-        choice.read_config(modeling.BertConfig)
         heads = Heads([], {})
         for model_class in heads_of(found) or [modeling.BertModel]:
             encoder = heads.models[0].bert if heads.models else choice.config
@@ -236,9 +226,7 @@ def _stored(choice: ModelChoice, settings: EngineSettings, config_file: Any) -> 
 
     @functools.cache
     def digest(_weights: str) -> str:
-        served = {name: cls for name, cls in MODEL_CLASSES.items() if cls.HEAD.tasks}
-        own_heads = [name for name, cls in served.items() if cls.__module__ not in HEAD_SCRIPTS]
-        return served_model.digest_of_stored(found, config_file, sorted(own_heads))
+        return served_model.digest_of_stored(found, config_file)
 
     # Damaged weights give way to earlier ones.
     return ServedModel(
@@ -267,7 +255,7 @@ def _tokenizer_for(
         origin = beside_vocab(path).with_vocab(path)
     if origin is None:
         raise UserError("This model came without a vocabulary. Give a tokenizer.")
-    return origin.tokenizer(tokenization.FullTokenizer, do_lower_case)
+    return origin.tokenizer(do_lower_case)
 
 
 class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
@@ -402,16 +390,8 @@ def _run(settings: Settings) -> None:
         raise UserError(f'Not answered: {failed}. Each such result has an "error".')
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ import numpy as np
 import build_vocab
 import modeling
 import optimization
-import tokenization
 from bertlib import command, console
 from bertlib.corpus.masking import restored_ids
 from bertlib.data import files, record_features
@@ -48,9 +47,9 @@ from bertlib.training.settings import steps_setting
 from bertlib.training.trainer import Batches, Trainer, Validation
 
 __all__ = [
-    "BertPretrainer", "ElectraPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings", "define_flags",
+    "BertPretrainer", "ElectraPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings",
     "evaluate", "gather_indexes", "get_masked_lm_output", "get_next_sentence_output",
-    "input_fn_builder", "main", "pretrain", "pretraining_dataset", "run",
+    "input_fn_builder", "main", "pretrain", "pretraining_dataset",
 ]  # fmt: skip
 
 _REPEATS_WEIGHT = 2.0
@@ -221,9 +220,9 @@ class BertPretrainer(TaskModel):
 
     @classmethod
     def stored_arguments(
-        cls, record: dict[str, Any], stored: Weights, given: dict[str, Any]
+        cls, metadata: ModelMetadata, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
-        is_causal_lm = record.get("objective") == "causal_lm"
+        is_causal_lm = metadata.objective == "causal_lm"
         return {"objective": "causal_lm"} | given if is_causal_lm else given
 
 
@@ -415,16 +414,14 @@ def _run(settings: Settings) -> dict[str, float]:
     outputs = Outputs(train=[data_order.COUNTS_NAME])
     with start_run(settings, outputs) as (cluster, folder):
         settings = _with_vocabulary(settings, folder)
-        choice = folder.choose_model(modeling.BertConfig, _named_sizes(settings), settings)
+        choice = folder.choose_model(_named_sizes(settings), settings)
         folder.claim(BertPretrainer.HEAD.name)
         is_fresh = not (settings.init_checkpoint or folder.earlier.initial_weights)
         settings = recipes.settled(settings.following(choice), choice, is_fresh)
         recipes.warn_of_mismatch(settings, choice)
         folder.metadata.do_lower_case = choice.stated_casing()
 
-        data = PretrainingData(
-            settings, folder, tokenization.FullTokenizer, settings.recipe == "fast"
-        )
+        data = PretrainingData(settings, folder, settings.recipe == "fast")
         own_rows = cluster.own_rows(settings.train_batch_size)
         batches_from: Batches = functools.partial(data.batches, own_rows)
         if settings.do_train:
@@ -473,16 +470,8 @@ def pretrain(
     return _run(Settings.of(data_settings(settings, **data)))
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 # The script ends here. What follows is for programs that were written for the original. The heads

@@ -31,7 +31,7 @@ from bertlib.tasks.search import documents, keywords, nearest, store
 from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
 from run_inference import Predictor
 
-__all__ = ["SearchIndex", "Settings", "define_flags", "main", "run"]
+__all__ = ["SearchIndex", "Settings", "main"]
 
 # These decide the vectors, and so are kept with the index.
 _STORED = ("max_seq_length", "pooling", "dimensions", "query_prompt", "document_prompt")
@@ -310,16 +310,8 @@ def _run(settings: Settings) -> None:
             output_files.write_json_lines(file, lines, ascii_only=False)
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

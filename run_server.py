@@ -24,7 +24,7 @@ from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
 from run_inference import Predictor
 from run_search import SearchIndex
 
-__all__ = ["KEY_VARIABLE", "Settings", "create_app", "define_flags", "main", "run"]
+__all__ = ["KEY_VARIABLE", "Settings", "create_app", "main"]
 
 KEY_VARIABLE = "BERT_API_KEY"
 
@@ -122,16 +122,8 @@ def _run(settings: Settings) -> None:
         server.run([listener])
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from bertlib.models.choice import length_limit
 from bertlib.nn.heads import HeadTransform, Tensors, TokenModel
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.nn.pretrained import POOLER, Head
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.squad import decoding, question_windows
 from bertlib.tasks.squad.decoding import Answer
@@ -52,8 +52,8 @@ from bertlib.training.trainer import Trainer, Validation
 
 __all__ = [
     "BertQuestionAnswerer", "FeatureWriter", "InputFeatures", "RawResult", "Settings",
-    "SquadExample", "TASK", "convert_examples_to_features", "create_model", "define_flags",
-    "fine_tune", "get_final_text", "input_fn_builder", "main", "read_squad_examples", "run",
+    "SquadExample", "TASK", "convert_examples_to_features", "create_model",
+    "fine_tune", "get_final_text", "input_fn_builder", "main", "read_squad_examples",
     "squad_dataset", "validate_flags_or_throw", "write_predictions",
 ]  # fmt: skip
 
@@ -122,7 +122,7 @@ class BertQuestionAnswerer(TokenModel):
     def loss_weights(self, batch: Tensors) -> Tensors:
         return {"windows": ops.cast(ops.shape(batch["input_ids"])[0], "float32")}
 
-    def head_record(self) -> Record:
+    def head_record(self) -> dict[str, Any]:
         return super().head_record() | {"task": TASK}
 
 
@@ -223,13 +223,13 @@ def _write_answers(
 
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = settings.following(folder.choose_model(modeling.BertConfig))
+        settings = settings.following(folder.choose_model())
         folder.claim(TASK)
         may_abstain = settings.version_2_with_negative
         dev_file = settings.eval_file or settings.predict_file
 
         # Every file is read now, so that none can fail after training.
-        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        tokenizer = folder.tokenizer()
         read = functools.cache(functools.partial(_read, settings, tokenizer))
         train = read(settings.train_file, is_training=True) if settings.do_train else None
         dev = read(dev_file) if settings.needs_dev_data else None
@@ -296,16 +296,8 @@ def fine_tune(
     return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 # The script ends here. What follows is for programs that were written for the original.

@@ -25,11 +25,12 @@ from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.models.choice import ModelChoice
+from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, TokenModel
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import POOLER, Head, Record
+from bertlib.nn.pretrained import POOLER, Head
 from bertlib.report import tagger_report
 from bertlib.settings import require, setting
 from bertlib.tasks.tagging import reading, splits, word_windows
@@ -40,7 +41,7 @@ from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import LabelSettings
 from bertlib.training.trainer import Trainer, Validation
 
-__all__ = ["BertTagger", "Settings", "TASK", "define_flags", "fine_tune", "main", "run"]
+__all__ = ["BertTagger", "Settings", "TASK", "fine_tune", "main"]
 
 TASK = "tagging"
 
@@ -122,7 +123,7 @@ class BertTagger(TokenModel, LabelledModel):
         logits = self(inputs, training=False)
         return self._with_transitions(logits) | {"probabilities": tf.nn.softmax(logits)}
 
-    def head_record(self) -> Record:
+    def head_record(self) -> dict[str, Any]:
         own = {"task": TASK, "problem_type": TASK}
         return super().head_record() | own | ({"crf": True} if self.crf else {})
 
@@ -131,13 +132,13 @@ class BertTagger(TokenModel, LabelledModel):
 
     @classmethod
     def stored_arguments(
-        cls, record: Record, stored: Weights, given: dict[str, Any]
+        cls, metadata: ModelMetadata, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         own = {"crf": True} if TRANSITIONS in stored.shapes else {}
-        return own | super().stored_arguments(record, stored, given)
+        return own | super().stored_arguments(metadata, stored, given)
 
-    def unfit_names(self, record: Record, stored: Weights) -> frozenset[str]:
-        names = super().unfit_names(record, stored)
+    def unfit_names(self, metadata: ModelMetadata, stored: Weights) -> frozenset[str]:
+        names = super().unfit_names(metadata, stored)
         return names | stored.shapes.keys() & {TRANSITIONS} if names else names
 
 
@@ -279,9 +280,9 @@ def _write_predictions(
 
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = settings.following(folder.choose_model(modeling.BertConfig))
+        settings = settings.following(folder.choose_model())
         folder.claim(TASK)
-        tokenizer = folder.tokenizer(tokenization.FullTokenizer)
+        tokenizer = folder.tokenizer()
         source = _read_files(settings, folder.choice, tokenizer)
         labels = _choose_labels(settings, folder.choice, source.get("train"))
         if settings.crf and "train" in source:
@@ -348,16 +349,8 @@ def fine_tune(
     return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ from bertlib.training.settings import PredictionSettings, steps_setting
 from bertlib.training.trainer import Trainer, Validation
 
 __all__ = [
-    "EncodedLines", "Settings", "TASK", "Translator", "define_flags", "evaluate", "main", "run",
+    "EncodedLines", "Settings", "TASK", "Translator", "evaluate", "main",
     "train",
 ]  # fmt: skip
 
@@ -188,7 +188,7 @@ def evaluate(forward: Forward, pairs: Pairs) -> dict[str, float]:
 def _choose_model(settings: Settings, folder: OutputFolder) -> Settings:
     """Gives the settings that follow the model their values, so that the metadata has them."""
     given = {key: getattr(settings, key) for key in _CONFIG_KEYS if key in settings.given}
-    choice = folder.choose_model(modeling_seq2seq.Seq2SeqConfig, given)
+    choice = folder.choose_model(given, is_translation=True)
     folder.claim(TASK)
     config, own_config = choice.config, choice.output.config_file
     if own_config and not huggingface.read_config(own_config).get("is_encoder_decoder"):
@@ -206,7 +206,7 @@ def _choose_model(settings: Settings, folder: OutputFolder) -> Settings:
 def _run(settings: Settings) -> dict[str, float]:
     with start_run(settings, _OUTPUTS) as (cluster, folder):
         settings = _choose_model(settings, folder)
-        tokenizer, jobs = folder.tokenizer(tokenization.FullTokenizer), {}
+        tokenizer, jobs = folder.tokenizer(), {}
         if settings.do_train:
             _, pairs = _read_pairs(settings, "train", tokenizer)
             pairs.show(tokenizer)
@@ -282,16 +282,8 @@ def train(
     return _run(Settings.of(data_settings(settings, **pairs, predict=predict)))
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

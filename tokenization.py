@@ -12,12 +12,13 @@ import numpy as np
 
 from bertlib.data.files import Path
 from bertlib.errors import UserError
-from bertlib.tokenizer import characters, fast_wordpiece, interface, stored, vocabulary
+from bertlib.tokenizer import characters, fast_wordpiece, interface, pipeline, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
 __all__ = [
     "BasicTokenizer", "FullTokenizer", "Tokenizer", "WordpieceTokenizer", "convert_by_vocab",
-    "convert_ids_to_tokens", "convert_to_unicode", "convert_tokens_to_ids", "load_vocab",
+    "convert_ids_to_tokens", "convert_to_unicode", "convert_tokens_to_ids", "from_stored",
+    "load_vocab",
     "printable_text", "validate_case_matches_checkpoint", "whitespace_tokenize",
 ]  # fmt: skip
 
@@ -98,7 +99,13 @@ class FullTokenizer(Tokenizer):
         """
         from bertlib.models.stored_model import find_model
 
-        return find_model(os.fsdecode(name), weights=False).tokenizer(cls, do_lower_case)
+        tokenizer = find_model(os.fsdecode(name), weights=False).tokenizer(do_lower_case)
+        if cls is FullTokenizer or type(tokenizer) is not FullTokenizer:
+            return tokenizer
+        own = cls(tokenizer.vocab_file, tokenizer.do_lower_case)  # a program's subclass
+        own.style, own.stored = tokenizer.style, tokenizer.stored
+        own.wordpiece_tokenizer.unk_token = tokenizer.special.unk
+        return own
 
     @property
     def do_lower_case(self) -> bool:
@@ -201,6 +208,22 @@ def _chunks(texts: Iterable[str | bytes]) -> Iterator[list[str]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def from_stored(files: stored.StoredTokenizer, do_lower_case: bool | None) -> Tokenizer:
+    """The tokenizer that a model's files describe: WordPiece, or one of Hugging Face's kinds."""
+    tokenizer: Tokenizer
+    if files.pipeline:
+        files.pipeline_casing(do_lower_case)
+        tokenizer = pipeline.PipelineTokenizer(files.pipeline, files.style, files.path)
+    else:
+        tokenizer = wordpiece = FullTokenizer(files.path, bool(do_lower_case))
+        wordpiece.style = files.style
+        wordpiece.wordpiece_tokenizer.unk_token = files.style.special.unk
+        if files.style.added:
+            tokenizer = pipeline.WithAddedTokens(wordpiece, files.tokens)
+    tokenizer.stored = files
+    return tokenizer
 
 
 def load_vocab(vocab_file: Path) -> dict[str, int]:

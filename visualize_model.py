@@ -16,12 +16,11 @@ from typing import Any
 
 import numpy as np
 
-import tokenization
 from bertlib import command, console
 from bertlib.data import output_files
 from bertlib.errors import UserError
 from bertlib.inference.batching import require_finite
-from bertlib.models import huggingface, weights
+from bertlib.models import weights
 from bertlib.models.choice import ModelChoice, ModelSettings
 from bertlib.report import attention_page, curves, plots
 from bertlib.report.attention_page import View
@@ -29,8 +28,8 @@ from bertlib.settings import require, setting
 from bertlib.tokenizer.sequences import Sequences, require_segments, split_pair
 
 __all__ = [
-    "MAX_POSITIONS", "Settings", "define_flags", "draw_attention", "draw_positions",
-    "draw_training", "main", "run",
+    "MAX_POSITIONS", "Settings", "draw_attention", "draw_positions",
+    "draw_training", "main",
 ]  # fmt: skip
 
 MAX_POSITIONS = 2048  # the similarities grow with the square, and a picture has no more pixels
@@ -56,37 +55,23 @@ class Settings(ModelSettings):
     )
 
 
-class _EitherConfig:
-    """Stands in for a config class, where only the file can say which of the two it needs."""
-
-    @staticmethod
-    def from_json_file(path: str) -> Any:
-        import modeling
-        import modeling_seq2seq
-
-        keys = huggingface.read_config(path)
-        if keys.get("is_encoder_decoder"):
-            return modeling_seq2seq.Seq2SeqConfig.from_dict(keys)
-        return modeling.BertConfig.from_dict(keys)
-
-
 def _choose_model(settings: Any, output_file: str) -> ModelChoice:
-    choice = ModelChoice(settings, _EitherConfig)
+    choice = ModelChoice(settings, is_translation=None)
     output_files.require_apart([output_file], choice.model_files(), "output_file")
     return choice
 
 
 def _load(model_class: Any, choice: ModelChoice) -> Any:
-    from bertlib.nn.pretrained import load_model
+    from bertlib.models.loading import load_model
 
     return load_model(choice.require_initial(), model_class, choice.config, dtype="float32").model
 
 
-def draw_attention(flags: Settings | command.Flags) -> None:
-    name, text, output_file = require(flags, "init_checkpoint", "text", "output_file")
+def draw_attention(settings: Settings) -> None:
+    name, text, output_file = require(settings, "init_checkpoint", "text", "output_file")
     attention_page.check_request(output_file, text)
-    choice = _choose_model(flags, output_file)
-    tokenizer = choice.tokenizer(tokenization.FullTokenizer)
+    choice = _choose_model(settings, output_file)
+    tokenizer = choice.tokenizer()
     first, second = tokenizer.encode_batch(split_pair(text))
     if not first:
         raise UserError("--text has no tokens. Give a text, or two as 'A ||| B'.")
@@ -164,16 +149,16 @@ def _stack(layers: Sequence[Any]) -> np.ndarray:
     return require_finite({"attention": np.concatenate(layers)})["attention"]
 
 
-def draw_positions(flags: Settings | command.Flags) -> None:
-    (output_file,) = require(flags, "output_file")
-    name = flags.init_checkpoint or flags.bert_config_file
+def draw_positions(settings: Settings) -> None:
+    (output_file,) = require(settings, "output_file")
+    name = settings.init_checkpoint or settings.bert_config_file
     if not name:
         raise UserError("Give --init_checkpoint, or for sinusoidal positions --bert_config_file.")
     plots.check_request(output_file)
-    choice = _choose_model(flags, output_file)
+    choice = _choose_model(settings, output_file)
     config = choice.config
     available = config.max_position_embeddings - config.first_position()
-    count = flags.num_positions or min(available, MAX_POSITIONS)
+    count = settings.num_positions or min(available, MAX_POSITIONS)
     if (kind := config.position_embedding_type) not in ("absolute", "sinusoidal"):
         raise UserError(
             f"{name} has no positions to draw: its position_embedding_type is {kind!r}. "
@@ -213,12 +198,12 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
     return _stack([choice.initial.read(read)[choice.config.first_position() :]])
 
 
-def draw_training(flags: Settings | command.Flags) -> None:
-    train_log, output_file = require(flags, "train_log", "output_file")
+def draw_training(settings: Settings) -> None:
+    train_log, output_file = require(settings, "train_log", "output_file")
     plots.check_request(output_file)
     history = curves.read_history(os.path.expanduser(train_log))
     output_files.require_apart([output_file], history.paths, "output_file")
-    window = flags.smoothing_steps or max(len(history.loss.steps) // 25, 5)
+    window = settings.smoothing_steps or max(len(history.loss.steps) // 25, 5)
     plots.write_training(output_file, f"Training of {train_log}", history, window)
 
 
@@ -241,16 +226,8 @@ def _run(settings: Settings) -> None:
     console.say(f"Wrote {settings.output_file}.")
 
 
-def define_flags(flags: command.Flags) -> None:
-    command.define(Settings, flags)
-
-
-def run(flags: command.Flags) -> None:
-    _run(command.read(Settings, flags))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, define_flags, run, argv)
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

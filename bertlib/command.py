@@ -55,20 +55,20 @@ def read(settings_class: type[Settings], flags: Flags) -> Settings:
 
 def run(
     description: str | None,
-    define_flags: Callable[[Flags], None],
-    action: Callable[[Flags], None],
+    settings_class: type[Settings],
+    action: Callable[[Settings], object],
     argv: Sequence[str] | None = None,
 ) -> None:
-    """Parses `argv` (by default the command line, less the program) and calls `action`."""
+    """Parses `argv` (by default the command line, less the program) and calls `action` on it."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     flags = Flags()
-    define_flags(flags)
+    define(settings_class, flags)
     if _HELP_FLAGS.intersection(arguments):
         console.write(_help_text(description, flags), sys.stdout)
         return
     try:
         _parse(flags, arguments)
-        action(flags)
+        action(read(settings_class, flags))
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -80,12 +80,6 @@ def run(
         sys.exit(130)
     finally:
         console.write("", sys.stderr, end="")  # a library's message may be stuck in a dead pipe
-
-
-def require(flags: Flags, *names: str) -> None:
-    missing = [f"--{name}" for name in names if flags[name].value in (None, "")]
-    if missing:
-        raise UserError(f"Give {' and '.join(missing)}. See --help.")
 
 
 def _fail(message: str) -> None:

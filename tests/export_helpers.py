@@ -6,6 +6,7 @@ from helpers import MICRO, run
 import export_model
 import modeling
 import tokenization
+from bertlib.models import loading
 
 IDS = {
     "input_ids": np.array([[2, 120, 156, 3, 137, 3], [2, 180, 3, 0, 0, 0]], np.int32),
@@ -29,7 +30,7 @@ def saved(folder, kind, **changes):
     head, arguments, own_changes = KINDS[kind]
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
     config |= {"num_hidden_layers": 2} | own_changes | changes
-    model = export_model.MODEL_CLASSES[head](config, **arguments)
+    model = loading.head_class(head)(config, **arguments)
     rng = np.random.RandomState(0)
     for weight in model.weights:
         weight.assign(rng.normal(weight.name == "gamma", 0.3, weight.shape))

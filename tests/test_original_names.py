@@ -21,6 +21,7 @@ import run_classifier
 import run_pretraining
 import run_squad
 import tokenization
+from bertlib import command
 from bertlib.frameworks import keras, tf
 
 v1 = tf.compat.v1
@@ -287,7 +288,7 @@ def test_the_final_text(pieces, words, do_lower_case, expected):
 )
 def test_squads_flags_are_validated(monkeypatch, flag, message):
     monkeypatch.setattr(absl_flags, "FLAGS", flags := absl_flags.FlagValues())
-    run_squad.define_flags(flags)
+    command.define(run_squad.Settings, flags)
     given = {"do_predict": True, "predict_file": "f", "output_dir": "o", "do_lower_case": True}
     flags(["p", *as_flags(**given, max_seq_length=64, max_query_length=60)])
     run_squad.validate_flags_or_throw(CONFIG)

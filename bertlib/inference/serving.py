@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,19 +15,6 @@ from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences
 
 Result = dict[str, Any]
-Class = TypeVar("Class", bound=Callable)
-
-PREDICTORS: dict[str, Callable] = {}  # by task, as far as they are imported
-
-
-def serves(task: str) -> Callable[[Class], Class]:
-    """Marks a class that is made from a `Serving`, and called on texts. A `Head` names its task."""
-
-    def register(predictor: Class) -> Class:
-        PREDICTORS[task] = predictor
-        return predictor
-
-    return register
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
 
+import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import tokenization
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
@@ -12,6 +14,10 @@ from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
 from bertlib.settings import BaseSettings, setting
 from bertlib.tokenizer import stored, vocabulary
+from bertlib.tokenizer.interface import Tokenizer
+
+if TYPE_CHECKING:
+    from modeling import BertConfig
 
 _ARCHITECTURE = (
     *config_checks.SIZES,
@@ -66,19 +72,20 @@ class ModelChoice:
     """Flags come first, then what lies in the output folder, then what lies by the weights.
 
     A script whose flags set keys of the config gives those as `config_flags`. It then needs no
-    config file: the vocabulary and the defaults of `config_class` do.
+    config file: the vocabulary and the config's defaults do. `is_translation` says which kind
+    of model the command takes, and None takes either.
     """
 
     def __init__(
         self,
         settings: ModelSettings,
-        config_class: Any,
         config_flags: dict[str, Any] | None = None,
         output_dir: str | None = None,
         do_train: bool = False,
+        is_translation: bool | None = False,
     ) -> None:
         self._settings, self._output_dir, self._do_train = settings, output_dir, do_train
-        self._config_flags = config_flags
+        self._config_flags, self._is_translation = config_flags, is_translation
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
@@ -91,14 +98,23 @@ class ModelChoice:
         self.vocab_file = owner.vocab_file if owner else settings.vocab_file
         self.stored = stored.read(self.vocab_file) if self.vocab_file else None
         self.tokens = self.stored.tokens if self.stored else None
-        if config_class:
-            self.read_config(config_class)
 
-    def read_config(self, config_class: Any) -> None:
-        """Whoever gave the constructor no class calls this before using `config`."""
-        self._config_class = config_class
-        self.config = self._choose_config()
-        self._check_vocab()
+    @functools.cached_property
+    def config(self) -> "BertConfig":
+        """It is read on first use, since that imports TensorFlow."""
+        config = self._choose_config()
+        self._check_vocab(config)
+        return config
+
+    def _new_config(self, path: str | None) -> "BertConfig":
+        import modeling
+        import modeling_seq2seq
+
+        is_translation = self._is_translation
+        if is_translation is None and path:
+            is_translation = huggingface.read_config(path).get("is_encoder_decoder")
+        kind = modeling_seq2seq.Seq2SeqConfig if is_translation else modeling.BertConfig
+        return kind.from_json_file(path) if path else kind.from_dict({})
 
     @property
     def metadata(self) -> ModelMetadata:
@@ -139,7 +155,7 @@ class ModelChoice:
         return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
 
     def _read_config(self, path: str) -> Any:
-        config = self._config_class.from_json_file(path)
+        config = self._new_config(path)
         config.check(path)
         return config
 
@@ -159,7 +175,7 @@ class ModelChoice:
             raise UserError(f"{cause}. Give --init_checkpoint, or {needed} for random weights.")
         if path and self._config_flags is None:
             return self._read_config(path), path
-        config = self._config_class.from_json_file(path) if path else self._config_class(None)
+        config = self._new_config(path)
         vars(config).update(self._config_flags or {})
         config.vocab_size = config.vocab_size or len(self.tokens or ())
         place = f"{path} with the flags" if path and self._config_flags else path or "the flags"
@@ -202,13 +218,13 @@ class ModelChoice:
             f"{self._output_dir} holds another model: {reason}. Choose a new --output_dir."
         )
 
-    def _check_vocab(self) -> None:
+    def _check_vocab(self, config: "BertConfig") -> None:
         if self.stored is None or self.tokens is None:
             return
-        if len(self.tokens) > self.config.vocab_size and any(self.tokens[self.config.vocab_size :]):
+        if len(self.tokens) > config.vocab_size and any(self.tokens[config.vocab_size :]):
             raise UserError(
                 f"{self.vocab_file} has {len(self.tokens)} tokens, but the config's vocab_size is "
-                f"{self.config.vocab_size}. Use the vocabulary and config of one model."
+                f"{config.vocab_size}. Use the vocabulary and config of one model."
             )
 
         def other(model: StoredModel | None) -> stored.StoredTokenizer | None:
@@ -245,10 +261,10 @@ class ModelChoice:
         vocabulary.require_tokens(self.stored.tokens, names, self.stored.path)
         return self.stored
 
-    def tokenizer(self, wordpiece_class: Any) -> Any:
+    def tokenizer(self) -> Tokenizer:
         if (own := self.require_tokens()).pipeline:
-            return own.build(wordpiece_class, self._settings.do_lower_case)
-        return self.require_tokens("cls", "sep", "unk").build(wordpiece_class, self.casing())
+            return tokenization.from_stored(own, self._settings.do_lower_case)
+        return tokenization.from_stored(self.require_tokens("cls", "sep", "unk"), self.casing())
 
     def require_initial(self) -> StoredModel:
         if self.initial is None:

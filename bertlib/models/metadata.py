@@ -68,6 +68,14 @@ class ModelMetadata:
     def without_calibration(self) -> Self:
         return dataclasses.replace(self, temperature=None, thresholds=None, calibrated_step=None)
 
+    def at_step(self, step: int) -> Self:
+        """What holds for one checkpoint. A calibration belongs to the one it was fitted for."""
+        return self if self.calibrated_step in (None, step) else self.without_calibration()
+
+    def of_head(self, head: str) -> Self:
+        """What holds for one head. Another head's labels are not this one's."""
+        return self if not self.problem_type or self.head == head else type(self)()
+
     @classmethod
     def read(cls, folder: str) -> Self | None:
         path = os.path.join(folder, FILE_NAME)

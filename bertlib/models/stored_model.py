@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import tokenization
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
@@ -16,7 +17,7 @@ from bertlib.models.formats import archive, contents, readers, saved_model, tran
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import DamagedCheckpoint, Weights, open_weights, reading
 from bertlib.tokenizer import stored, vocabulary
-from bertlib.tokenizer.interface import PLAIN
+from bertlib.tokenizer.interface import PLAIN, Tokenizer
 
 Result = TypeVar("Result")
 
@@ -48,11 +49,10 @@ class StoredModel:
     def stored_tokenizer(self) -> stored.StoredTokenizer | None:
         return stored.read(self.vocab_file) if self.vocab_file else None
 
-    def tokenizer(self, wordpiece_class: Any, do_lower_case: bool | None = None) -> Any:
+    def tokenizer(self, do_lower_case: bool | None = None) -> Tokenizer:
         own = stored.read(self.require_vocab())
-        return own.build(
-            wordpiece_class, do_lower_case if own.pipeline else self.casing(do_lower_case)
-        )
+        casing = do_lower_case if own.pipeline else self.casing(do_lower_case)
+        return tokenization.from_stored(own, casing)
 
     def with_vocab(self, path: str) -> Self:
         """With --vocab_file in place of its own. A bare copy of its own keeps its settings."""

@@ -94,6 +94,18 @@ class Weights:
                     f"{key} of {size:,} describes. Use the config that belongs to this checkpoint."
                 )
 
+    def load_into(
+        self, variables: Mapping[str, Any], skip: frozenset[str] = frozenset()
+    ) -> list[str]:
+        """Sets variables by name, except those in `skip`. Gives the names that it left alone.
+
+        The encoder must be there whole, at the right size. The pooler and heads may be missing.
+        """
+        if self.prefix + _WORDS in variables:  # the model has that scope too
+            variables = {name.removeprefix(self.prefix): v for name, v in variables.items()}
+            return [self.prefix + name for name in _load(variables, self, skip)]
+        return _load(variables, self, skip)
+
     def without_prefix(self) -> "Weights":
         """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
         if electra.is_from_google(self.shapes):
@@ -147,19 +159,6 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 def is_encoder(name: str) -> bool:
     return bool(re.search(r"/(embeddings(_project)?/|encoder/|decoder/(layer_\d+/|rel))", name))
-
-
-def load_into(
-    variables: Mapping[str, Any], weights: Weights, skip: frozenset[str] = frozenset()
-) -> list[str]:
-    """Sets variables by name, except those in `skip`. Gives the names that it left as they were.
-
-    The encoder must be there whole, at the right size. The pooler and heads may be missing.
-    """
-    if weights.prefix + _WORDS in variables:  # the model has that scope too
-        variables = {name.removeprefix(weights.prefix): v for name, v in variables.items()}
-        return [weights.prefix + name for name in _load(variables, weights, skip)]
-    return _load(variables, weights, skip)
 
 
 def _load(variables: Mapping[str, Any], weights: Weights, skip: frozenset[str]) -> list[str]:

@@ -1,16 +1,19 @@
 """The contract of an encoder with a head, and what several heads share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertlib.errors import UserError
 from bertlib.frameworks import ops, tf
-from bertlib.models.metadata import ModelMetadata
-from bertlib.models.weights import Weights
 from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
 from bertlib.nn.layout import Layout, read_inputs
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import PretrainedModel, Record, Tensors
+from bertlib.nn.pretrained import PretrainedModel, Tensors
+
+if TYPE_CHECKING:
+    from bertlib.models.metadata import ModelMetadata
+    from bertlib.models.weights import Weights
+
 
 # The contract of an encoder with a head, and what several heads share.
 
@@ -84,19 +87,12 @@ class LabelledModel(TaskModel):
             )
 
     @classmethod
-    def stored_size(cls, stored: Weights) -> int | None:
+    def stored_size(cls, stored: "Weights") -> int | None:
         return stored.shapes.get(cls.HEAD.weights[1], [None])[0] if cls.is_in(stored) else None
 
     @classmethod
-    def own_metadata(cls, record: Record) -> ModelMetadata:
-        """Another head's labels are not this one's."""
-        metadata = ModelMetadata.from_dict(record)
-        is_own = not metadata.problem_type or metadata.head == cls.HEAD.name
-        return metadata if is_own else ModelMetadata()
-
-    @classmethod
     def stored_arguments(
-        cls, record: Record, stored: Weights, given: dict[str, Any]
+        cls, metadata: "ModelMetadata", stored: "Weights", given: dict[str, Any]
     ) -> dict[str, Any]:
         size = cls.stored_size(stored)
         if given.keys() & set(cls.HEAD.arguments) or given.get("num_labels", size) != size:
@@ -105,15 +101,15 @@ class LabelledModel(TaskModel):
             raise UserError(
                 f"{stored.path} has no {cls.HEAD.name} head. Give num_labels or labels."
             )
-        own = cls.own_metadata(record).to_dict()
+        own = metadata.of_head(cls.HEAD.name)
         return {"num_labels": size} | super().stored_arguments(own, stored, given)
 
     def label_key(self, label: str) -> str:
         """Labels with equal keys are the same output."""
         return label
 
-    def unfit_names(self, record: Record, stored: Weights) -> frozenset[str]:
-        trained = self.own_metadata(record)
+    def unfit_names(self, metadata: "ModelMetadata", stored: "Weights") -> frozenset[str]:
+        trained = metadata.of_head(self.HEAD.name)
         own, theirs = (list(map(self.label_key, x or ())) for x in (self.labels, trained.labels))
         fits = (
             self.stored_size(stored) == self.num_labels

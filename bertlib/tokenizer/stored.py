@@ -9,8 +9,7 @@ from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.tokenizer import pipeline as library
 from bertlib.tokenizer import vocabulary
-from bertlib.tokenizer.interface import PLAIN, AddedToken, Style, Tokenizer
-from bertlib.tokenizer.pipeline import WithAddedTokens
+from bertlib.tokenizer.interface import PLAIN, AddedToken, Style
 from bertlib.tokenizer.vocabulary import SPECIAL, SpecialTokens
 
 VOCAB, PIPELINE, SETTINGS = "vocab.txt", "tokenizer.json", "tokenizer_config.json"
@@ -49,21 +48,6 @@ class StoredTokenizer:
         return getattr(tokenizer, "stored", None) or cls(
             vocabulary.read_tokens(tokenizer.vocab_file)
         )
-
-    def build(self, wordpiece_class: Any, lower_case: bool | None) -> Tokenizer:
-        """WordPiece's class is handed in, since it lies above this room."""
-        if self.pipeline:
-            self.pipeline_casing(lower_case)
-            tokenizer: Any = library.PipelineTokenizer(self.pipeline, self.style, self.path)
-        else:
-            tokenizer = wordpiece_class(self.path, lower_case)
-            if self.style != PLAIN:
-                tokenizer.style = self.style
-                tokenizer.wordpiece_tokenizer.unk_token = self.style.special.unk
-            if self.style.added:
-                tokenizer = WithAddedTokens(tokenizer, self.tokens)
-        tokenizer.stored = self
-        return tokenizer
 
     def pipeline_casing(self, flag: bool | None) -> bool:
         own = library.lowers_case(self.pipeline or {})

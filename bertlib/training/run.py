@@ -83,21 +83,22 @@ class OutputFolder(contextlib.ExitStack):
 
     def choose_model(
         self,
-        config_class: Any,
         sizes: dict[str, Any] | None = None,
         settings: TrainingSettings | None = None,
+        is_translation: bool = False,
     ) -> ModelChoice:
         """`settings` replace the folder's, where a script has since found a vocabulary."""
         settings = self._settings = settings or self._settings
-        self.choice = ModelChoice(settings, config_class, sizes, self.name, settings.do_train)
+        self.choice = ModelChoice(settings, sizes, self.name, settings.do_train, is_translation)
+        self.config = self.choice.config
         if self.choice.is_continued:
             self.earlier = self.choice.output.metadata
             self.metadata.initial_weights = self.earlier.initial_weights
         self.metadata.base_model = self.choice.metadata.base_model
         return self.choice
 
-    def tokenizer(self, wordpiece_class: Any) -> Any:
-        tokenizer = self.choice.tokenizer(wordpiece_class)
+    def tokenizer(self) -> Any:
+        tokenizer = self.choice.tokenizer()
         self.metadata.do_lower_case = tokenizer.do_lower_case
         return tokenizer
 

@@ -16,9 +16,9 @@ from bertlib import console
 from bertlib.errors import Stopped, UserError
 from bertlib.frameworks import keras, tf
 from bertlib.models import checkpoints, weights
+from bertlib.models.loading import Loaded, load_model
 from bertlib.nn.devices import Cluster
 from bertlib.nn.layers import checkpoint_name
-from bertlib.nn.pretrained import Loaded, load_model
 from bertlib.training import data_order
 from bertlib.training.run import OutputFolder
 from bertlib.training.run_log import NoLog, RunLog
@@ -85,7 +85,9 @@ class Trainer:
             self._set_model(model_class(choice.config, **arguments))
             console.say("No --init_checkpoint is given, so all weights start at random.")
             return "the whole model"
-        load = functools.partial(load_model, choice.source, model_class, choice.config, **arguments)
+        load = functools.partial(
+            load_model, choice.source, model_class, choice.config, calibrated=False, **arguments
+        )
         if choice.is_continued:
             path = load(then=self._resume).stored.path
             self._folder.require_same_start()

@@ -23,7 +23,7 @@ def work(_):
         {speak}
         file.write("saved")
 
-command.run("", lambda flags: None, work, [])
+command.run("", command.BaseSettings, work, [])
 """
 
 

@@ -18,7 +18,7 @@ def test_the_flag_reference_is_current():
 
 def test_flags_and_keywords_give_the_same_settings():
     flags = absl_flags.FlagValues()
-    run_classifier.define_flags(flags)
+    command.define(run_classifier.Settings, flags)
     flags(["x", "--text_columns=0,b", "--label_column=2", "--num_train_epochs=2", "--quoting=CSV"])
     flags.output_dir, flags.random_seed = "out", 3
     keywords = {

@@ -34,7 +34,7 @@ from run_inference import Predictor
 
 ENGINES = ["onnxruntime", "openvino"]
 RELEASED = ROOT / "tests" / "releases" / "v1"
-FAMILIES = ROOT / "tests" / "storage" / "families" / "files"
+FAMILIES = ROOT / "tests" / "models" / "families" / "files"
 TEXTS = ["The cat sat on the mat.", "", "A dog barks at the old man, and runs far away. " * 2]
 CALLS = {
     "classify": ([*TEXTS, ("The cat sat.", "It was a dog.")],),

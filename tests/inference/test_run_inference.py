@@ -11,9 +11,9 @@ import run_pretraining
 import run_tagger
 from bertlib.errors import UserError
 from bertlib.models import model_folder, weights
+from bertlib.models.loading import heads_of
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import find_model
-from bertlib.nn.pretrained import heads_of
 from run_inference import Predictor
 
 CHECKPOINT = MICRO / "bert_model.ckpt"

@@ -149,7 +149,7 @@ def test_what_the_hub_cannot_give(hub, tmp_path, name, cause):
 
 @pytest.mark.parametrize("name", ["h5_classifier", "h5_sharded", "preset_classifier"])
 def test_tensorflows_formats_come_from_the_hub_too(hub, tmp_path, name):
-    with tarfile.open(ROOT / f"tests/storage/formats/files/{name}.tar.xz") as packed:
+    with tarfile.open(ROOT / f"tests/models/formats/files/{name}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     hub.models["bert"] = {"main": tmp_path / "model"}
     fetched, local = find_model("us/bert"), find_model(tmp_path / "model")

@@ -9,8 +9,9 @@ import modeling_seq2seq
 import run_inference
 import tokenization
 from bertlib.frameworks import keras, tf
+from bertlib.models import loading
+from bertlib.models.loading import heads_of
 from bertlib.models.stored_model import find_model
-from bertlib.nn.pretrained import MODEL_CLASSES, heads_of
 
 ARGUMENTS = {
     "classifier": {"labels": ["b", "a", "c"]},
@@ -18,6 +19,7 @@ ARGUMENTS = {
     "squad": {"version_2_with_negative": True},
     "pretraining": {"objective": "mlm_nsp"},
 }
+MODEL_CLASSES = {name: loading.head_class(name) for name in loading.HEADS}
 HEADS = sorted(name for name, cls in MODEL_CLASSES.items() if cls.HEAD.weights)
 MASK = np.array([[1, 1, 1, 1, 1, 0], [1, 1, 1, 0, 0, 0]], np.int32)
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")

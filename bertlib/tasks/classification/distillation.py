@@ -18,8 +18,8 @@ from bertlib.hardware import EngineSettings
 from bertlib.inference import onnx_export, served_model
 from bertlib.inference.served_model import Heads, ServedModel
 from bertlib.inference.serving import Serving
+from bertlib.models.loading import load_model
 from bertlib.models.stored_model import find_model
-from bertlib.nn.pretrained import load_model
 from bertlib.tasks.classification import glue
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.classification.outcome import Outcome
@@ -36,8 +36,8 @@ _CHUNK_ROWS, _WARM_UP_ROWS, _ROWS_WITHOUT_DEV = 2048, 32, 512
 class _Classifier:
     """A finished model, which is loaded only if it has to run."""
 
-    def __init__(self, name: str, settings: EngineSettings, model_class: Any, wordpiece: Any):
-        self.name, self._wordpiece = name, wordpiece
+    def __init__(self, name: str, settings: EngineSettings, model_class: Any):
+        self.name = name
         if onnx_export.is_in(name):
             self.model: ServedModel = onnx_export.OnnxExport(name, settings)
             return
@@ -58,7 +58,7 @@ class _Classifier:
     def _classify(self) -> TextClassifier:
         if "classify" not in self.model.description.tasks or not self.model.origin:
             raise self._no_classifier()
-        tokenizer = self.model.origin.tokenizer(self._wordpiece)
+        tokenizer = self.model.origin.tokenizer()
         return TextClassifier(Serving("classify", self.model, tokenizer, 8, None))
 
     def logits(self, rows: Sequence[Row], source: Source) -> np.ndarray:
@@ -112,14 +112,14 @@ def _columns(names: Sequence[str], source: Source, teacher: str) -> list[int]:
 
 
 class Teacher:
-    def __init__(self, settings: Any, folder: OutputFolder, model_class: Any, wordpiece: Any):
+    def __init__(self, settings: Any, folder: OutputFolder, model_class: Any):
         self._folder = folder
         engine = EngineSettings(
             engine=settings.teacher_engine or settings.engine,
             precision=settings.teacher_precision or settings.precision,
         )
         engine.check_engine()
-        self._classes = model_class, wordpiece
+        self._classes = (model_class,)
         self._teacher = _Classifier(settings.teacher, engine, *self._classes)
 
     def logits(self, examples: Examples) -> np.ndarray:

@@ -6,7 +6,6 @@ Finished runs are skipped, and interrupted ones go on.
 """
 
 import dataclasses
-import functools
 import io
 import itertools
 import math
@@ -313,8 +312,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     end = arguments.index("--") if "--" in arguments else len(arguments)
     own, extra = arguments[:end], arguments[end + 1 :]
-    define_flags = functools.partial(cli.define, Settings)
-    cli.run(__doc__, define_flags, lambda flags: run(cli.read(Settings, flags), extra), own)
+    cli.run(__doc__, Settings, lambda settings: run(settings, extra), own)
 
 
 if __name__ == "__main__":

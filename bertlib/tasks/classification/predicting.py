@@ -9,7 +9,7 @@ from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive, serves, with_truncation
+from bertlib.inference.serving import Result, Serving, require_positive, with_truncation
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
 
@@ -18,7 +18,6 @@ def _scores(model: Any, batch: Any, mode: Any) -> Any:
     return {"logits": logits, "probabilities": model.scores(logits)}
 
 
-@serves("classify")
 class TextClassifier:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._length, head = serving.tokenizer, serving.length(), serving.head

@@ -7,8 +7,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
-from bertlib.inference.served_model import EMBED
-from bertlib.inference.serving import Result, Serving, require_positive, serves, with_truncation
+from bertlib.inference.serving import Result, Serving, require_positive, with_truncation
 from bertlib.models.choice import length_limit
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tasks.embedding.sentence_settings import POOLINGS, SentenceSettings
@@ -38,7 +37,6 @@ def _pooled(pooling: str, outputs: batching.Arrays, batch: Any) -> batching.Arra
     return {"vectors": tokens[:, 0] if pooling == "cls" else tokens.mean(axis=1, where=is_real)}
 
 
-@serves(EMBED)
 class TextEmbedder:
     def __init__(self, serving: Serving) -> None:
         self._serving, self._origin = serving, serving.model.origin

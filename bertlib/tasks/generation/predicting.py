@@ -6,7 +6,7 @@ import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive, serves
+from bertlib.inference.serving import Result, Serving, require_positive
 from bertlib.nn import beam_search
 from bertlib.tasks.pretraining.predicting import word_scorer
 from bertlib.tokenizer.interface import Row
@@ -17,7 +17,6 @@ MAX_NEW_TOKENS = 10_000
 _TEXTS_AT_ONCE = 64  # each takes a score for the whole vocabulary
 
 
-@serves("generate")
 class TextGenerator:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._room = serving.tokenizer, serving.length() - 1

@@ -4,11 +4,12 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+import tokenization
 from bertlib import console
 from bertlib.corpus import reading
 from bertlib.corpus.masking import Masker, restored_ids
@@ -223,9 +224,7 @@ class DataSettings(TrainingSettings, EncodingSettings):
 
 
 class PretrainingData:
-    def __init__(
-        self, settings: DataSettings, folder: OutputFolder, wordpiece_class: Any, widens: bool
-    ) -> None:
+    def __init__(self, settings: DataSettings, folder: OutputFolder, widens: bool) -> None:
         """`widens` lets a record have more masks than it was written with room for."""
         self._settings, self._folder, choice = settings, folder, folder.choice
         is_electra, is_causal = (settings.objective == name for name in ("electra", "causal_lm"))
@@ -235,12 +234,12 @@ class PretrainingData:
                 console.warn(f"--{name} has no effect with causal_lm, which masks nothing.")
             elif not masks_afresh and name != "dynamic_masking":
                 console.warn(f"--{name} has no effect without --dynamic_masking.")
-        tokenizer: Any = folder.tokenizer(wordpiece_class) if settings.reads_text else None
+        tokenizer: Any = folder.tokenizer() if settings.reads_text else None
 
         def masker(flag: str, share: float, whole_words: bool) -> Masker | None:
             if is_causal:
                 return None
-            own = choice.require_tokens("cls", "sep", "mask").build(wordpiece_class, None)
+            own = tokenization.from_stored(choice.require_tokens("cls", "sep", "mask"), None)
             is_free = widens or is_electra or flag.endswith("_text")
             most = max(math.ceil(share * settings.max_seq_length), 1) if is_free else None
             return Masker(own, choice.config.vocab_size, share, whole_words, most, is_electra)
@@ -251,9 +250,10 @@ class PretrainingData:
                 return RecordRows(paths, folder, length, settings.max_predictions_per_seq)
             rules = tokenizer.stored.tokens, tokenizer.stored.pipeline, tokenizer.style
             digest = kept_files.digest(paths, rules, tokenizer.do_lower_case, settings.encoding)
-            write = lambda to: reading.write_token_stream(
-                to, paths, tokenizer, settings.encoding
-            )
+
+            def write(to: str) -> None:
+                reading.write_token_stream(to, paths, tokenizer, settings.encoding)
+
             ids = reading.read_token_stream(
                 kept_files.kept(folder, f"{flag}-{digest}.ids", write), tokenizer
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive, serves
+from bertlib.inference.serving import Result, Serving, require_positive
 from bertlib.tokenizer.interface import Row
 from bertlib.tokenizer.sequences import Sequences
 
@@ -45,7 +45,6 @@ def word_scorer(serving: Serving, length: int) -> batching.Model:
     return batching.Finished(serving.forward(_word_logits, length), finish)
 
 
-@serves("fill_mask")
 class MaskFiller:
     def __init__(self, serving: Serving) -> None:
         self._length = self.max_tokens = serving.length()

@@ -5,7 +5,7 @@ from typing import Any
 
 from bertlib.errors import UserError
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving, require_positive, row_outputs, serves
+from bertlib.inference.serving import Serving, require_positive, row_outputs
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
@@ -16,7 +16,6 @@ USUAL_LENGTH = 384
 _MOST_CHARACTERS = 500_000  # of contexts at once, where a shared one counts for each question
 
 
-@serves("answer")
 class TextAnswerer:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, trained_with = serving.tokenizer, serving.model.metadata.trained_with

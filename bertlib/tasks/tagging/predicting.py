@@ -7,12 +7,11 @@ import numpy as np
 
 from bertlib.evaluation import entities
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving, row_outputs, serves
+from bertlib.inference.serving import Serving, row_outputs
 from bertlib.tasks.tagging import reading, word_windows
 from bertlib.tasks.tagging.word_windows import Chain
 
 
-@serves("tag")
 class TextTagger:
     def __init__(self, serving: Serving) -> None:
         self._tokenizer, self._max_length = serving.tokenizer, serving.length()

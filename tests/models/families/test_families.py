@@ -21,7 +21,7 @@ import run_pretraining
 import visualize_model
 from bertlib.frameworks import keras, tf
 from bertlib.inference import engines
-from bertlib.models import families, huggingface, weights
+from bertlib.models import families, huggingface, loading, weights
 from bertlib.nn.mode import Mode
 
 FILES = pathlib.Path(__file__).parent / "files"
@@ -52,7 +52,7 @@ def folders(tmp_path_factory):
 
 def load(folder, head=None, **arguments):
     head = (head or folder.name).replace("regression", "classifier")
-    return export_model.MODEL_CLASSES[head].from_pretrained(folder, **arguments)
+    return loading.head_class(head).from_pretrained(folder, **arguments)
 
 
 def recorded(folder):

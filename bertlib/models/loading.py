@@ -1,0 +1,122 @@
+"""From a stored model to a Keras model and back, and the table of heads and tasks."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from bertlib import console
+from bertlib.data import files
+from bertlib.models import checkpoints, model_folder, weights
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel, find_model
+from bertlib.models.weights import Weights
+from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.stored import StoredTokenizer
+
+if TYPE_CHECKING:  # a converted model is served without TensorFlow
+    from bertlib.nn.pretrained import PretrainedModel
+
+Model = TypeVar("Model", bound="PretrainedModel")
+
+# These lie above this room, so each is named here and imported on use.
+HEADS = {
+    "encoder": "modeling:BertModel",
+    "classifier": "run_classifier:BertClassifier",
+    "pretraining": "run_pretraining:BertPretrainer",
+    "squad": "run_squad:BertQuestionAnswerer",
+    "tagging": "run_tagger:BertTagger",
+    "translation": "modeling_seq2seq:Seq2SeqModel",
+}
+TASKS = {
+    "classify": "bertlib.tasks.classification.predicting:TextClassifier",
+    "fill_mask": "bertlib.tasks.pretraining.predicting:MaskFiller",
+    "embed": "bertlib.tasks.embedding.predicting:TextEmbedder",
+    "tag": "bertlib.tasks.tagging.predicting:TextTagger",
+    "answer": "bertlib.tasks.squad.predicting:TextAnswerer",
+    "generate": "bertlib.tasks.generation.predicting:TextGenerator",
+}
+
+
+def head_class(name: str) -> "type[PretrainedModel]":
+    return pkgutil.resolve_name(HEADS[name])
+
+
+def task_class(name: str) -> Callable:
+    """The class that is made from a `Serving`, and then called on texts."""
+    return pkgutil.resolve_name(TASKS[name])
+
+
+class Loaded(NamedTuple, Generic[Model]):
+    model: Model
+    stored: Weights
+    untrained: list[str]  # variables that are used, but stay random
+    replaced: frozenset[str]  # stored ones that were trained for something else
+
+    def needed_untrained(self) -> list[str]:
+        optional = self.model.HEAD.optional_weights
+        return [name for name in self.untrained if not name.startswith(optional)]
+
+
+def load_model(
+    found: StoredModel,
+    model_class: type[Model],
+    config: Any = None,
+    then: Callable[[Loaded], None] = lambda _: None,
+    calibrated: bool = True,
+    **arguments: Any,
+) -> Loaded[Model]:
+    """Builds a model and sets its weights. `config` may be an encoder for the head to share.
+
+    If the weights prove damaged, here or in `then`, it starts again from the checkpoint before.
+    A run that goes on training asks for weights that are not `calibrated`.
+    """
+    from bertlib.nn.pretrained import PretrainedModel
+
+    config = found.config() if config is None else config
+
+    def load(stored: Weights) -> Loaded[Model]:
+        if not isinstance(config, PretrainedModel):
+            stored.require_sizes(config if isinstance(config, Mapping) else config.to_dict())
+        metadata = found.metadata.at_step(checkpoints.step_in(stored))
+        given = model_class.stored_arguments(metadata, stored, arguments)
+        model = model_class(config=config, **given)
+        model.origin = found
+        replaced = model.unfit_names(metadata, stored)
+        loaded = Loaded(model, stored, model.load_stored(stored, replaced), replaced)
+        if calibrated and not replaced:
+            model.take_calibration(metadata)
+        then(loaded)
+        return loaded
+
+    return found.read(load)
+
+
+def heads_of(found: StoredModel) -> "list[type[PretrainedModel]]":
+    """The classes of a stored model's heads, its own first.
+
+    Pre-training's comes last, since a checkpoint may still carry the head that it started with.
+    """
+    known = [head_class(name) for name in HEADS]
+    classes = found.read(lambda stored: [each for each in known if each.is_in(stored)])
+    rank = {"pretraining": 1, found.metadata.head: -1}
+    return sorted(classes, key=lambda each: (rank.get(each.HEAD.name, 0), each.HEAD.name))
+
+
+def from_pretrained(model_class: type[Model], name: files.Path, **arguments: Any) -> Model:
+    loaded = load_model(find_model(name), model_class, **arguments)
+    if loaded.untrained:
+        console.warn(f"{weights.summarize(loaded.untrained)}: newly initialized, and so untrained.")
+    return loaded.model
+
+
+def save_pretrained(
+    model: "PretrainedModel", folder: files.Path, tokenizer: Tokenizer | None, overwrite: bool
+) -> None:
+    own, casing = None, None
+    if tokenizer is not None:
+        own, casing = StoredTokenizer.of(tokenizer), tokenizer.do_lower_case
+    elif model.origin is not None:
+        own, casing = model.origin.stored_tokenizer(), model.origin.stated_casing(None)
+    metadata = ModelMetadata(casing).updated(model.head_record())
+    config = model.config.to_dict()
+    model_folder.save(folder, model.named_weights(), config, own, metadata, overwrite)
