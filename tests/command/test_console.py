@@ -16,7 +16,7 @@ HOSTILE = "a\x1b]0;b\x07\r\x08\x7f\x9b2J\u202eé"
 PROGRAM = """
 import os, sys, warnings
 from bertlib import console
-from bertlib.cli import command
+from bertlib import command
 
 def work(_):
     with open(sys.argv[1], "w") as file:
