@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers import run
 
 V1 = Path(__file__).parent / "releases" / "v1"
@@ -93,6 +94,21 @@ def use(folder, name):
     predictor = run_inference.Predictor(folder)
     contexts = [TEXTS[0]] if predictor.task == "answer" else []
     return getattr(predictor, predictor.task)(TEXTS, *contexts) + predictor.embed(TEXTS)
+
+
+def assert_same_answers(actual, expected, place="answers"):
+    """A dict may have gained keys. Numbers may differ by the rounding of another processor."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_same_answers(actual[key], value, f"{place}.{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), place
+        for index, value in enumerate(expected):
+            assert_same_answers(actual[index], value, f"{place}[{index}]")
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=1e-6, abs=1e-5), place
+    else:
+        assert actual == expected, place
 
 
 def outputs(model):

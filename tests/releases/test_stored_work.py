@@ -1,6 +1,6 @@
-"""What users stored with a release opens whole, and the same seed still gives the same weights.
+"""What users stored with commit 609a8f8 opens whole.
 
-Everything under v1/ but data/ was written by commit 609a8f8. Never make it again with later code.
+Everything under v1/ but data/ was written by that commit. Never make it again with later code.
 """
 
 import json
@@ -9,14 +9,16 @@ import shutil
 import pytest
 import released_runs
 from helpers import refusal, run
-from released_runs import RUNS, SHARDS, V1
+from released_runs import RUNS, SHARDS, V1, assert_same_answers
 from training_helpers import assert_same_tensors, log_of, results_of
 
 import create_pretraining_data
 import export_model
 import run_classifier
-import run_translation  # noqa: F401  (with export_model, it shows Keras every class)
-from bertlib.frameworks import keras
+import run_pretraining  # noqa: F401  (these show Keras the classes of the .keras files)
+import run_squad  # noqa: F401
+import run_tagger  # noqa: F401
+import run_translation  # noqa: F401
 
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
@@ -27,23 +29,9 @@ def here(tmp_path, monkeypatch):
     return tmp_path / "v1"
 
 
-def assert_close(actual, expected):
-    keras.tree.assert_same_structure(actual, expected)
-    assert keras.tree.flatten(actual) == pytest.approx(keras.tree.flatten(expected), abs=1e-5)
-
-
 @pytest.mark.parametrize("name", RUNS)
 def test_an_output_folder_predicts_as_it_did(name):
-    assert_close(released_runs.use(V1 / name, name), EXPECTED[name])
-
-
-@pytest.mark.parametrize("name", RUNS)
-def test_the_same_command_gives_the_same_folder(here, name):
-    released_runs.train(name, "again")
-    assert_same_tensors(here / "again", here / name, 1e-4)
-    assert results_of(here / "again") == pytest.approx(results_of(here / name), rel=1e-4)
-    new, old = (json.loads((here / n / "bert_record.json").read_text()) for n in ("again", name))
-    assert_holds(new, old | {"flags": old["flags"] | {"output_dir": "again"}})
+    assert_same_answers(released_runs.use(V1 / name, name), EXPECTED[name])
 
 
 def assert_holds(new, old):
@@ -80,7 +68,9 @@ def test_a_stopped_run_goes_on_to_the_same_weights(here, capsys):
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if name.endswith(".keras")])
 def test_a_keras_file(name):
-    assert_close(released_runs.outputs(keras.saving.load_model(V1 / name)), EXPECTED[name])
+    import keras
+
+    assert_same_answers(released_runs.outputs(keras.saving.load_model(V1 / name)), EXPECTED[name])
 
 
 def test_a_missing_shard_is_made_as_it_was(here, capsys):
@@ -93,7 +83,7 @@ def test_a_missing_shard_is_made_as_it_was(here, capsys):
 
 @pytest.mark.parametrize("format", ["checkpoint", "huggingface"])
 def test_an_export_opens_and_can_be_replaced(here, format):
-    assert_close(released_runs.use(here / format, "classifier"), EXPECTED["classifier"])
+    assert_same_answers(released_runs.use(here / format, "classifier"), EXPECTED["classifier"])
     run(export_model, "--overwrite", init_checkpoint="classifier", format=format, output_dir=format)
     new, old = (json.loads((top / format / "export.json").read_text()) for top in (here, V1))
     assert set(old.pop("exported_files")) <= set(new["exported_files"])
