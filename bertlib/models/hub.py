@@ -20,6 +20,7 @@ _WEIGHTS = (
     (*transformers_h5.FILE_NAMES, "tf_model-*.h5"),
     ("*.weights.h5", keras_preset.FILE_NAME),
 )
+_SENTENCE_FILES = ("modules.json", "*sentence*.json", "*Pooling/config.json")
 _REFUSALS = {
     "GatedRepoError": "has it as a gated model. Accept its terms on its page there, then log in "
     "with `hf auth login` or set HF_TOKEN",
@@ -41,7 +42,8 @@ def could_be_name(name: str) -> bool:
 
 def download(name: str, weights: bool) -> str:
     """The model's local folder."""
-    folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
+    small_files = [*stored.FILE_NAMES, *keras_preset.TEXT_FILES, *_SENTENCE_FILES]
+    folder = _fetch(name, name.partition("@")[2], small_files)
     if not weights:
         return folder
     if os.path.exists(config := os.path.join(folder, huggingface.CONFIG_NAME)):

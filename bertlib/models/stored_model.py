@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import fnmatch
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -9,11 +11,20 @@ from typing import Any, Self, TypeVar
 
 import tokenization
 from bertlib import console
-from bertlib.data import files
+from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.models import checkpoints, config_checks, hub, huggingface, model_folder
 from bertlib.models.families import electra
-from bertlib.models.formats import archive, contents, readers, saved_model, transformers_h5
+from bertlib.models.formats import (
+    archive,
+    contents,
+    keras_preset,
+    model_garden,
+    readers,
+    saved_model,
+    transformers_h5,
+)
+from bertlib.models.metadata import FILE_NAME as METADATA_NAME
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import DamagedCheckpoint, Weights, open_weights, reading
 from bertlib.tokenizer import stored, vocabulary
@@ -30,6 +41,7 @@ class StoredModel:
     config_file: str | None
     vocab_file: str | None
     metadata: ModelMetadata
+    hub_name: str | None = None  # NAME@COMMIT, for a model from the hub
 
     def config(self) -> dict[str, Any]:
         if self.config_file is None:
@@ -107,6 +119,49 @@ class StoredModel:
             damaged, *self.weight_paths = self.weight_paths
             console.warn(f"{damaged} is damaged. Falling back to {self.weight_paths[0]}.")
 
+    def digest(self) -> str:
+        """A hash of all that is read: weights, config, tokenizer, metadata and sentence settings.
+
+        It rests on the files' contents, so it stays the same when the model is moved.
+        """
+        paths = self._weight_files() + self._settings_files()
+        casing = self.metadata.do_lower_case  # which the folder's name alone may state
+        return hashlib.sha256(f"{_digest_of_files(paths)} {casing}".encode()).hexdigest()
+
+    def weights_fingerprint(self) -> str:
+        """The hash of the main weight files by which the first format of index knows its model."""
+        path = self.weight_paths[0]
+        if files.exists(path + ".index"):
+            return _digest_of_files([path + ".index"])
+        shards = self._matching("*.safetensors", "*.h5") if path.endswith(".json") else []
+        return _digest_of_files([path, *shards])
+
+    def _weight_files(self) -> list[str]:
+        """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
+        if not self.weight_paths:
+            return []
+        path = self.weight_paths[0]
+        if files.exists(path + ".index"):
+            return [path + ".index", *self._matching(model_garden.SETTINGS_NAME)]
+        if path.endswith(".json"):
+            names = sorted(set(text_files.read_json(path)["weight_map"].values()))
+            return [path, *(os.path.join(self.folder, os.path.basename(name)) for name in names)]
+        if readers.reader_of(path) is saved_model:
+            return [path, os.path.join(self.folder, saved_model.PREFIX + ".index")]
+        return [path, *self._matching(keras_preset.TASK_WEIGHTS, *keras_preset.TEXT_FILES)]
+
+    def _settings_files(self) -> list[str]:
+        paths = [path for path in (self.config_file, self.vocab_file) if path]
+        paths += self._matching(METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES)
+        paths += self._matching("modules.json", "*sentence*.json")
+        poolings = [os.path.join(each, "config.json") for each in self._matching("*Pooling")]
+        return paths + list(filter(files.exists, poolings))
+
+    def _matching(self, *patterns: str) -> list[str]:
+        names = files.list_dir(self.folder)
+        found = [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+        return [os.path.join(self.folder, name) for name in found]
+
     def warn_if_unfinished(self) -> None:
         step = max((checkpoints.step_of(path) or 0 for path in self.weight_paths), default=0)
         planned, trained_with = self.metadata.last_step, self.metadata.trained_with
@@ -117,6 +172,14 @@ class StoredModel:
                 f"The training in {self.name} is unfinished: it has reached step {step} of "
                 f"{planned}. Its own command, run again, finishes it."
             )
+
+
+def _digest_of_files(paths: list[str]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with files.open_to_read(path) as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def find_model(name: files.Path, weights: bool = True) -> StoredModel:
@@ -144,6 +207,8 @@ def find_model(name: files.Path, weights: bool = True) -> StoredModel:
         paths = [] if has_vocab else readers.with_vocabulary(folder)
     found = describe_folder(name, folder, paths)
     found.metadata.base_model = hub_name or found.metadata.base_model
+    if hub_name:
+        found.hub_name = f"{hub_name.partition('@')[0]}@{os.path.basename(folder)}"
     found.warn_if_unfinished()
     return found
 
