@@ -30,6 +30,7 @@ from bertlib.inference import batching, converted
 from bertlib.inference.forward import Forward
 from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
 from bertlib.models.loading import load_model
+from bertlib.models.sentence_settings import POOLINGS
 from bertlib.nn import devices
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding import vectors
@@ -40,7 +41,6 @@ from bertlib.tasks.embedding.original import (
     input_fn_builder,
     read_examples,
 )
-from bertlib.tasks.embedding.sentence_settings import POOLINGS
 from bertlib.tokenizer.sequences import Sequences, split_pair
 
 __all__ = [

@@ -10,9 +10,7 @@ from bertlib.errors import UserError
 from bertlib.inference import batching
 from bertlib.inference.served_model import ServedModel
 from bertlib.models.choice import length_limit
-from bertlib.tasks.classification.long_texts import EncodedTexts
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.tokenizer.sequences import Sequences
 
 Result = dict[str, Any]
 
@@ -45,7 +43,7 @@ def row_outputs(model: Any, batch: Any, mode: Any) -> Any:
     return model.row_outputs(batch, mode)
 
 
-def with_truncation(results: list[Result], rows: Sequences | EncodedTexts) -> list[Result]:
+def with_truncation(results: list[Result], rows: Any) -> list[Result]:
     both = zip(results, rows.is_truncated.tolist(), strict=True)
     return [result | {"truncated": is_truncated} for result, is_truncated in both]
 

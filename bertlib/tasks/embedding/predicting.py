@@ -8,9 +8,9 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
 from bertlib.inference.serving import Result, Serving, require_positive, with_truncation
+from bertlib.models import sentence_settings
 from bertlib.models.choice import length_limit
-from bertlib.tasks.embedding import sentence_settings
-from bertlib.tasks.embedding.sentence_settings import POOLINGS, SentenceSettings
+from bertlib.models.sentence_settings import POOLINGS, SentenceSettings
 from bertlib.tasks.search.nearest import normalized
 from bertlib.tokenizer.sequences import Sequences
 
