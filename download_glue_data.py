@@ -5,23 +5,25 @@ A task's folder appears whole or not at all, and one that is already there is le
 
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 
+import requests
+from tqdm import tqdm
+
 from bertlib import command, console
-from bertlib.data import downloads, files
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.settings import BaseSettings, require, setting
 from bertlib.tasks.classification import glue
-
-__all__ = [
-    "ARCHIVES", "DIAGNOSTIC", "GLUE_PATH", "MRPC_PATH", "Settings", "assemble_mrpc",
-    "choose_folders", "install", "main", "missing_files", "read_table",
-]  # fmt: skip
 
 GLUE_PATH = "glue/data"
 MRPC_PATH = "senteval/senteval_data"
 ARCHIVES = {"QQP": "QQP-clean.zip", "QNLI": "QNLIv2.zip"}  # the others are named as their folders
 DIAGNOSTIC = "diagnostic"
+
+_TIMEOUT_SECONDS = 60
+_PASSING_FAULTS = (408, 429)  # besides the server's own, from 500 up
 
 
 class Settings(BaseSettings):
@@ -56,6 +58,7 @@ def _run(settings: Settings) -> None:
 
 
 def choose_folders(names: list[str]) -> list[str]:
+    """The folders of the tasks that --tasks names, each once."""
     folders = []
     for name in names or ["all"]:
         if name.strip().lower() == "all":
@@ -66,10 +69,13 @@ def choose_folders(names: list[str]) -> list[str]:
             folders.append(task.folder)
         else:
             raise UserError(f"{task.folder} is not part of the GLUE download. Leave it out.")
-    return list(dict.fromkeys(folders + [DIAGNOSTIC] * ("MNLI" in folders)))
+    if "MNLI" in folders:
+        folders.append(DIAGNOSTIC)
+    return list(dict.fromkeys(folders))
 
 
 def install(folder: str, settings: Settings) -> None:
+    """Downloads one task's folder, unless it is already there."""
     target = os.path.join(settings.data_dir, folder)
     missing = missing_files(folder, target)
     if not missing:
@@ -79,41 +85,77 @@ def install(folder: str, settings: Settings) -> None:
         raise UserError(f"{target} exists, but lacks {missing[0]}. Move it away, and try again.")
 
     console.say(f"Fetching {folder}...")
-    prefix = os.path.basename(files.temporary_name(target))
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=settings.data_dir) as scratch:
-
-        def fetch(remote_folder: str, name: str) -> str:
-            path = os.path.join(scratch, name)
-            url = f"{settings.base_url.rstrip('/')}/{remote_folder}/{name}"
-            downloads.fetch(url, path, settings.retries)
-            return path
-
-        staged = os.path.join(scratch, "staged")
-        if folder == DIAGNOSTIC:
-            read_table(source := fetch(GLUE_PATH, "AX.tsv"), width=3)
-            files.make_dirs(staged)
-            files.publish(source, os.path.join(staged, "diagnostic.tsv"))
-        elif folder == "MRPC":
-            assemble_mrpc(
-                read_table(fetch(MRPC_PATH, "msr_paraphrase_train.txt"), width=5),
-                read_table(fetch(MRPC_PATH, "msr_paraphrase_test.txt"), width=5),
-                read_table(fetch(GLUE_PATH, "mrpc_dev_ids.tsv"), width=2),
-                staged,
-            )
-        else:
-            archive = ARCHIVES.get(folder, f"{folder}.zip")
-            downloads.unzip(fetch(GLUE_PATH, archive), staged, archive)
-            inside = files.list_dir(staged)
-            if folder in inside or len(inside) == 1:
-                staged = os.path.join(staged, folder if folder in inside else inside[0])
-        if missing := missing_files(folder, staged):
+    with files.atomic_folder(target, replace=True) as draft:
+        with tempfile.TemporaryDirectory(dir=draft) as scratch:
+            _download(folder, settings, scratch, draft)
+        if missing := missing_files(folder, draft):
             raise UserError(f"the download lacks {', '.join(missing)}. Check --base_url.")
-        files.remove_link(target)
-        os.replace(staged, target)
+        if files.list_dir(target):
+            raise UserError(f"{target} was filled during the download, and is left alone.")
     console.say(f"Wrote {target}.")
 
 
+def _download(folder: str, settings: Settings, scratch: str, draft: str) -> None:
+    """Puts a task's files into `draft`, by way of `scratch`."""
+
+    def fetched(remote_folder: str, name: str) -> str:
+        path = os.path.join(scratch, name)
+        fetch(f"{settings.base_url.rstrip('/')}/{remote_folder}/{name}", path, settings.retries)
+        return path
+
+    if folder == DIAGNOSTIC:
+        source = fetched(GLUE_PATH, "AX.tsv")
+        read_table(source, width=3)
+        os.rename(source, os.path.join(draft, "diagnostic.tsv"))
+    elif folder == "MRPC":
+        assemble_mrpc(
+            read_table(fetched(MRPC_PATH, "msr_paraphrase_train.txt"), width=5),
+            read_table(fetched(MRPC_PATH, "msr_paraphrase_test.txt"), width=5),
+            read_table(fetched(GLUE_PATH, "mrpc_dev_ids.tsv"), width=2),
+            draft,
+        )
+    else:
+        unpacked = os.path.join(scratch, "unpacked")
+        files.unpack(fetched(GLUE_PATH, ARCHIVES.get(folder, f"{folder}.zip")), unpacked)
+        inside = [name for name in files.list_dir(unpacked) if name != "__MACOSX"]
+        if folder in inside:
+            unpacked = os.path.join(unpacked, folder)
+        elif len(inside) == 1:
+            unpacked = os.path.join(unpacked, inside[0])
+        for name in files.list_dir(unpacked):
+            os.rename(os.path.join(unpacked, name), os.path.join(draft, name))
+
+
+def fetch(url: str, path: str, retries: int) -> None:
+    """Downloads a file. The retries of requests would not cover a transfer that breaks off."""
+    for attempt in range(retries + 1):
+        try:
+            return _fetch_once(url, path)
+        except requests.RequestException as error:
+            if attempt == retries:
+                raise UserError(
+                    f"{url} could not be fetched ({error}). Check the connection and try again."
+                ) from error
+            pause = min(2**attempt, 30)
+            console.warn(f"{url}: {error}. Trying again in {pause} s.")
+            time.sleep(pause)
+
+
+def _fetch_once(url: str, path: str) -> None:
+    with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+        status = response.status_code
+        if 400 <= status < 500 and status not in _PASSING_FAULTS:
+            raise UserError(f"{url} answered {status} {response.reason}. Check --base_url.")
+        response.raise_for_status()
+        size = response.raw.length_remaining
+        bar = tqdm(desc=os.path.basename(url), total=size, unit="B", unit_scale=True, disable=None)
+        with bar, files.atomic_write(path) as file:
+            for block in response.iter_content(1 << 16):
+                bar.update(file.write(block))
+
+
 def missing_files(folder: str, path: str) -> list[str]:
+    """Those of a task's files that `path` lacks."""
     names = ["diagnostic.tsv"]
     if folder != DIAGNOSTIC:
         splits = glue.find_task(folder).all_splits
@@ -122,6 +164,7 @@ def missing_files(folder: str, path: str) -> list[str]:
 
 
 def read_table(path: str, width: int) -> list[list[str]]:
+    """A downloaded table, which a server's error page must not pass for."""
     rows = glue.read_tsv(path)
     uneven = [number for number, cells in enumerate(rows, 1) if len(cells) != width]
     if uneven or not rows:

@@ -1,4 +1,8 @@
-"""Paths, local or in an object store, outputs that appear whole or not at all, and locks."""
+"""Paths, outputs that appear whole or not at all, archives, and locks.
+
+A path with a scheme (gs://...) goes through tf.io.gfile. A local path does not, which spares the
+tokenizer the import of TensorFlow.
+"""
 
 import contextlib
 import errno
@@ -9,10 +13,11 @@ import os
 import re
 import secrets
 import shutil
-import socket
+import tarfile
+import tempfile
 import threading
 import time
-import zlib
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self
 
@@ -21,19 +26,19 @@ import filelock
 from bertlib import console
 from bertlib.errors import UserError
 
-# Paths, local or in an object store, and outputs that appear whole or not at all.
-#
-# A path with a scheme (gs://...) goes through tf.io.gfile. A local path does not, which spares
-# the tokenizer the import of TensorFlow.
-
-
 Path = str | os.PathLike[str]
 
 # Hidden, so that neither OUTPUT* nor FOLDER/* matches an unfinished file.
 TEMPORARY_PREFIX = ".unfinished-"
-_TEMPORARY_NAME = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{8}}(?:\.(\d+)@(\d+))?-")
-_THIS_HOST = str(zlib.crc32(os.fsencode(socket.gethostname())))
+_TEMPORARY_NAME = re.compile(rf"{re.escape(TEMPORARY_PREFIX)}\w{{8}}[.-]")
 _ABANDONED_SECONDS = 24 * 3600
+
+MAX_ARCHIVE_BYTES = 16 << 30
+MAX_ARCHIVE_MEMBERS = 10_000
+
+LOCK_NAME = ".training.lock"
+HEARTBEAT_SECONDS = 10.0
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 class MemoryFile(str):
@@ -74,7 +79,9 @@ class _RemoteFile(io.RawIOBase):
     """A GFile as a standard stream, which gzip and the text decoders need."""
 
     def __init__(self, path: Path, mode: str) -> None:
-        self.name, self._mode, self._file = os.fspath(path), mode, _gfile("GFile", path, mode)
+        self.name = os.fspath(path)
+        self._mode = mode
+        self._file = _gfile("GFile", path, mode)
         if self.writable():
             self.write(b"")  # a GFile creates nothing until it is written to
 
@@ -105,7 +112,8 @@ class _RemoteFile(io.RawIOBase):
 
 
 def _open_to_write(path: Path, mode: str) -> io.BufferedWriter:
-    return io.BufferedWriter((_RemoteFile if is_remote(path) else io.FileIO)(path, mode), 1 << 20)
+    raw = _RemoteFile(path, mode) if is_remote(path) else io.FileIO(path, mode)
+    return io.BufferedWriter(raw, 1 << 20)
 
 
 def open_to_read(path: Path) -> io.BufferedReader:
@@ -142,13 +150,16 @@ def is_dir(path: Path) -> bool:
 def size_and_time(path: Path) -> tuple[int, int]:
     """A file's size in bytes, and when it last changed, in nanoseconds."""
     if is_remote(path):
-        return (status := _gfile("stat", path)).length, status.mtime_nsec
-    return (status := os.stat(path)).st_size, status.st_mtime_ns
+        status = _gfile("stat", path)
+        return status.length, status.mtime_nsec
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def list_dir(path: Path) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
-    if not is_dir(path := path or "."):
+    path = path or "."
+    if not is_dir(path):
         return []
     names = _gfile("listdir", path) if is_remote(path) else os.listdir(path)
     return sorted(name.rstrip("/") for name in names)
@@ -157,13 +168,19 @@ def list_dir(path: Path) -> list[str]:
 def make_dirs(path: Path) -> None:
     if exists(path) and not is_dir(path):
         raise UserError(f"{path} is a file, but a folder is needed there. Choose another path.")
-    _gfile("makedirs", path) if is_remote(path) else os.makedirs(path or ".", exist_ok=True)
+    if is_remote(path):
+        _gfile("makedirs", path)
+    else:
+        os.makedirs(path or ".", exist_ok=True)
 
 
 def remove(path: Path) -> None:
     """Deletes a file, if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        _gfile("remove", path) if is_remote(path) else os.remove(path)
+        if is_remote(path):
+            _gfile("remove", path)
+        else:
+            os.remove(path)
 
 
 def remove_link(path: Path) -> None:
@@ -176,43 +193,37 @@ def publish(temporary: Path, path: Path) -> None:
     """Gives a finished file its real name, in one step."""
     if is_remote(path):
         return _gfile("rename", temporary, path, True)
-    with open(temporary, "rb+") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the name without the content
+    _wait_for_disk(temporary)
     os.replace(temporary, path)
 
 
+def _wait_for_disk(path: Path) -> None:
+    """Without this, a power cut could leave a file's new name without its content."""
+    with open(path, "rb+") as file:
+        os.fsync(file.fileno())
+
+
 def temporary_name(path: Path) -> str:
-    """A name beside `path` that tells its writer, so that a later one can clear up after a kill."""
+    """A new hidden name beside `path`. Unlike tempfile's, it may be in an object store."""
     folder, name = os.path.split(path)
-    if not (is_remote(path) or name.startswith(TEMPORARY_PREFIX)):  # there, a listing is slow
-        remove_leftovers(folder)
-    tag = f"{secrets.token_hex(4)}.{os.getpid()}@{_THIS_HOST}"
-    return os.path.join(folder, f"{TEMPORARY_PREFIX}{tag}-{name[:48]}")
+    remove_leftovers(folder)
+    return os.path.join(folder, f"{TEMPORARY_PREFIX}{secrets.token_hex(4)}-{name[:48]}")
 
 
 def remove_leftovers(folder: str) -> None:
-    """Deletes the temporary files and folders whose writers have died."""
-    names: list[str] = []
-    with contextlib.suppress(OSError):  # a folder may allow writing alone
-        names = list_dir(folder)
-    for match in filter(None, map(_TEMPORARY_NAME.match, names)):
-        path = os.path.join(folder, match.string)
-        with contextlib.suppress(OSError):  # another process may be quicker, or own it
-            if _is_abandoned(path, *match.groups()):
-                is_tree = os.path.isdir(path) and not os.path.islink(path)
-                shutil.rmtree(path) if is_tree else remove(path)
-
-
-def _is_abandoned(path: str, process: str | None, host: str | None) -> bool:
-    if process is None:  # version 0.1.0 named no writer
-        return True
-    if host != _THIS_HOST or os.name != "posix":
-        return time.time() - size_and_time(path)[1] / 1e9 > _ABANDONED_SECONDS
-    try:
-        os.kill(int(process), 0)  # only asks whether it exists
-    except (ProcessLookupError, OverflowError):
-        return True
-    return False
+    """Deletes the unfinished files and folders that a killed command left a day ago or more."""
+    if is_remote(folder):  # where a listing is slow
+        return
+    # A folder may allow writing alone, and another process may be quicker or own the file.
+    with contextlib.suppress(OSError):
+        for name in filter(_TEMPORARY_NAME.match, list_dir(folder)):
+            path = os.path.join(folder, name)
+            if time.time() - os.path.getmtime(path) < _ABANDONED_SECONDS:
+                continue
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.remove(path)
 
 
 @contextlib.contextmanager
@@ -242,6 +253,71 @@ def atomic_write(path: Path, *, follow_link: bool = False) -> Iterator[BinaryIO]
         raise
     finally:
         remove(temporary)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path, *, replace: bool = False) -> Iterator[str]:
+    """An empty local folder that takes the place of `path` only once the block has ended well.
+
+    If a folder with files stands at `path` by then, as when another process was quicker, that one
+    stays and the new one is dropped. With `replace`, the earlier one is deleted instead.
+    """
+    path = os.path.abspath(path)
+    parent = os.path.dirname(path)
+    make_dirs(parent)
+    remove_leftovers(parent)
+    with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, suffix="-", dir=parent) as scratch:
+        draft = os.path.join(scratch, "draft")  # since tempfile's own folder is private to its user
+        earlier = os.path.join(scratch, "earlier")
+        os.mkdir(draft)
+        yield draft
+        for folder, _, names in os.walk(draft):
+            for name in names:
+                _wait_for_disk(os.path.join(folder, name))
+        try:
+            if replace and os.path.lexists(path):
+                os.rename(path, earlier)
+            os.rename(draft, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        finally:
+            if os.path.lexists(earlier) and not os.path.lexists(path):
+                os.rename(earlier, path)
+
+
+def unpack(path: str, folder: str) -> None:
+    """Writes the plain files of a zip or tar archive into a local folder, and nowhere else."""
+
+    def require_small(members: int, size: int) -> None:
+        if members > MAX_ARCHIVE_MEMBERS or size > MAX_ARCHIVE_BYTES:
+            raise UserError(
+                f"{path} holds more than {MAX_ARCHIVE_BYTES >> 30} GiB or "
+                f"{MAX_ARCHIVE_MEMBERS:,} files. Unpack it yourself, and give the folder."
+            )
+
+    with open_to_read(path) as file:
+        try:
+            if path.lower().endswith(".zip"):
+                with zipfile.ZipFile(file) as zipped:
+                    sizes = [entry.file_size for entry in zipped.infolist()]
+                    require_small(len(sizes), sum(sizes))
+                    zipped.extractall(folder)  # which drops ".." and a leading "/" from names
+                return
+            with tarfile.open(fileobj=file, mode="r|*") as tarred:
+                size = 0
+                for count, member in enumerate(tarred, 1):
+                    size += member.size
+                    require_small(count, size)
+                    if member.isfile():
+                        tarred.extract(member, folder, filter="data")
+        except UserError:
+            raise
+        except Exception as error:  # each kind of compression has errors of its own
+            raise UserError(
+                f"{path} could not be unpacked into {folder} ({error!s:.200}). "
+                "Fetch it again, or unpack it yourself and give the folder."
+            ) from error
 
 
 def write_text(path: Path, text: str) -> None:
@@ -282,16 +358,8 @@ def expand_globs(patterns: str, flag: str) -> list[str]:
     return paths
 
 
-# Keeps a second run away from an output. A dead run's lock does not block.
-
-
-LOCK_NAME = ".training.lock"
-HEARTBEAT_SECONDS = 10.0
-
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
-
-
 def training_lock(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps a second run from training in a folder."""
     return held(
         os.path.join(folder, LOCK_NAME),
         f"Another run is training in {folder}. Stop it, or choose another --output_dir. "
@@ -301,7 +369,7 @@ def training_lock(folder: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def held(path: str, refusal: str) -> Iterator[None]:
-    """Holds the lock file at `path`, or refuses with this message."""
+    """Holds the lock file at `path`, or refuses with this message. A dead run's lock is free."""
     make_dirs(os.path.dirname(path))
     remove_link(path)
     with contextlib.ExitStack() as stack:

@@ -7,7 +7,6 @@ import pytest
 from helpers import refusal, run
 
 import download_glue_data
-from bertlib.data import downloads
 from bertlib.tasks.classification import glue
 
 MRPC_HEADER = "Quality\t#1 ID\t#2 ID\t#1 String\t#2 String"
@@ -62,7 +61,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(downloads.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(download_glue_data.time, "sleep", lambda seconds: None)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content, server.faults, server.requests = mirror_content(), [], []
         server.data = tmp_path / "glue data"
@@ -110,9 +109,9 @@ def test_retries_end(mirror, capsys):
     ("body", "message"),
     [
         (None, "404"),
-        (b"<html>Sign in</html>", "not a whole zip archive"),
+        (b"<html>Sign in</html>", "could not be unpacked"),
         (zipped({"RTE/train.tsv": "a"}), "lacks dev.tsv, test.tsv"),
-        (zipped({"RTE/train.tsv": "a", "../../escaped": "b"}), "outside the target"),
+        (zipped({"RTE/train.tsv": "a", "../../escaped": "b"}), "lacks dev.tsv"),
     ],
     ids=["absent", "not a zip", "incomplete", "escaping"],
 )

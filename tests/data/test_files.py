@@ -4,12 +4,9 @@ import errno
 import fcntl
 import itertools
 import os
-import subprocess
-import sys
 import types
 
 import pytest
-from helpers import ROOT
 
 from bertlib.data import files, output_files, tfrecords
 from bertlib.errors import UserError
@@ -83,21 +80,36 @@ def test_an_output_that_the_user_names_may_be_a_link_or_a_pipe(tmp_path):
     os.close(writer)
 
 
-def test_a_killed_writers_file_goes_and_a_live_ones_stays(tmp_path):
-    program = (
-        "import os, sys; from bertlib.io import files\n"
-        "os.makedirs(files.temporary_name(sys.argv[1]) + '/inner')\n"
-        "with files.atomic_write(sys.argv[1]): os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", program, tmp_path / "killed"], cwd=ROOT, check=True)
-    assert len(names_in(tmp_path)) == 2
-    remote_live, remote_dead = ".unfinished-0123abcd.7@1-a", ".unfinished-0123abcd.7@1-b"
-    for name in (".unfinished-0123abcd-released", ".unfinished-notes", remote_live, remote_dead):
+def test_what_a_killed_writer_left_goes_after_a_day(tmp_path):
+    recent, notes = ".unfinished-0123abcd-recent", ".unfinished-notes"
+    old = [".unfinished-0123abcd-old", ".unfinished-0123abcd.7@1-old"]
+    for name in (recent, notes, *old):
         (tmp_path / name).touch()
-    os.utime(tmp_path / remote_dead, (0, 0))
+    (tmp_path / ".unfinished-a_1bcdef-" / "draft").mkdir(parents=True)
+    for name in (notes, *old, ".unfinished-a_1bcdef-"):
+        os.utime(tmp_path / name, (0, 0))
     with files.atomic_write(tmp_path / "slow"):
         files.write_text(tmp_path / ("n" * 255), "")
-    assert names_in(tmp_path) == [remote_live, ".unfinished-notes", "n" * 255, "slow"]
+    assert names_in(tmp_path) == [recent, notes, "n" * 255, "slow"]
+
+
+def fill(path, name, error=None, **options):
+    with files.atomic_folder(path, **options) as draft:
+        files.write_text(os.path.join(draft, name), "")
+        if error:
+            raise error
+
+
+def test_a_folder_appears_whole_or_not_at_all(tmp_path):
+    folder = tmp_path / "made" / "folder"
+    fill(folder, "first")
+    assert folder.stat().st_mode == folder.parent.stat().st_mode
+    fill(folder, "slower")
+    with pytest.raises(SystemExit):
+        fill(folder, "stopped", SystemExit(143), replace=True)
+    assert names_in(folder) == ["first"]
+    fill(folder, "second", replace=True)
+    assert names_in(folder) == ["second"] and names_in(folder.parent) == ["folder"]
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
