@@ -71,7 +71,7 @@ def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> 
     loaded = loading.load_model(found, available[head or own], choice.config, dtype="float32")
     tensors = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, tensors)
-    metadata = dataclasses.replace(found.metadata.without_calibration(), do_lower_case=lower_case)
+    metadata = dataclasses.replace(found.metadata.after_folding(), do_lower_case=lower_case)
     metadata.thresholds = getattr(loaded.model, "thresholds", None)  # the weights have the rest
     return Source(found, loaded.model, tensors, other_heads, metadata, tokenizer, length)
 

@@ -10,7 +10,9 @@ from bertlib.data import files, text_files
 from bertlib.errors import UserError
 
 FILE_NAME = "bert_record.json"
-FORMAT_VERSION = 1
+# Version 2 added a regression's units and a new kind of split, which a reader of version 1 would
+# ignore. A file of version 1 has neither, and is read as it is.
+FORMAT_VERSION = 2
 CLASSIFIER_OPTIONS = ("long_texts", "max_windows", "thresholds")  # which exports keep too
 
 
@@ -28,6 +30,9 @@ class ModelMetadata:
     temperature: float | None = None  # the logits of the stored weights are yet to be divided by it
     thresholds: list[float] | None = None
     calibrated_step: int | None = None  # of the checkpoint that those two were fitted for
+    # A regression's score is score_mean + score_scale * the output of any of the run's checkpoints.
+    score_mean: float | None = None
+    score_scale: float | None = None
     crf: bool | None = None
     version_2_with_negative: bool | None = None
     own_data: dict[str, Any] | None = None  # how the training table was read
@@ -49,7 +54,10 @@ class ModelMetadata:
                 metadata.other[name] = value
                 continue
             kind = typing.get_args(types[name])[0]
-            value = list(value) if isinstance(value, tuple) else value
+            if isinstance(value, tuple):
+                value = list(value)
+            elif kind is float and type(value) is int:
+                value = float(value)
             if value is not None and not isinstance(value, typing.get_origin(kind) or kind):
                 raise UserError(
                     f"{place}: {name} is {value!r:.60}, but must be of the type {kind.__name__}. "
@@ -67,6 +75,10 @@ class ModelMetadata:
 
     def without_calibration(self) -> Self:
         return dataclasses.replace(self, temperature=None, thresholds=None, calibrated_step=None)
+
+    def after_folding(self) -> Self:
+        """What holds for weights that have the temperature and the units folded into the head."""
+        return dataclasses.replace(self.without_calibration(), score_mean=None, score_scale=None)
 
     def at_step(self, step: int) -> Self:
         """What holds for one checkpoint. A calibration belongs to the one it was fitted for."""
