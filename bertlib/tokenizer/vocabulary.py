@@ -1,13 +1,17 @@
-"""Reading a WordPiece vocabulary, and telling which casing goes with it."""
+"""Reading a WordPiece vocabulary, and telling which casing and which texts go with it."""
 
 import os
+import random
 import re
-from collections.abc import Container, Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from bertlib.data import text_files
 from bertlib.data.files import Path
-from bertlib.errors import UserError
+from bertlib.errors import UserError, quoted
+
+if TYPE_CHECKING:
+    from bertlib.tokenizer.interface import Tokenizer
 
 
 class SpecialTokens(NamedTuple):
@@ -34,6 +38,13 @@ _RELEASE_CHECKPOINT = re.compile(r"(?:^|[/\\])(\w+)_L-\d+_H-\d+_A-\d+[/\\]+bert_
 _SPECIAL_TOKEN = re.compile(r"\[.+\]|<.+>")
 # A lower-cased vocabulary may hold a few capitals that someone added afterwards.
 _STRAY_CAPITALS_SHARE = 0.02
+
+MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_SAMPLED_TEXTS = 1000
+_SAMPLED_LENGTH = 1000  # characters of each
+# English BERT knows the kana, and so loses only a fifth of Japanese: the ideographs, which carry
+# its meaning. Of English and German it loses less than a thousandth.
+_MOST_LOST_LETTERS = 0.1
 
 
 def read_tokens(path: Path) -> list[str]:
@@ -73,3 +84,42 @@ def release_casing(checkpoint_path: Path) -> bool | None:
     """Whether the release that the checkpoint's folder names is lower-cased; None if no release."""
     release = _RELEASE_CHECKPOINT.search(os.fsdecode(checkpoint_path))
     return _RELEASE_IS_LOWER_CASED.get(release[1]) if release else None
+
+
+def require_known_text(texts: Sequence[str], tokenizer: "Tokenizer", source: str) -> None:
+    """Refuses texts of which the tokenizer cannot read most, judging by a fixed sample.
+
+    `source` names the texts in the message, as a file's path does. The message offers
+    --allow_unknown_text, so a caller leaves this check out where that flag is given.
+    """
+    chosen = random.Random(0).sample(range(len(texts)), min(len(texts), _SAMPLED_TEXTS))
+    sample = [texts[index][:_SAMPLED_LENGTH] for index in sorted(chosen)]
+    unknown_id = tokenizer.vocab.get(tokenizer.special.unk)
+    unreadable = [
+        text
+        for text, ids in zip(sample, tokenizer.encode_batch(sample), strict=True)
+        if unknown_id in ids and _is_unreadable(text, tokenizer)
+    ]
+    share = sum(map(len, unreadable)) / max(sum(map(len, sample)), 1)
+    if share > 0.5:
+        raise UserError(
+            f"{source}: the model cannot read {share:.0%} of this text. Its vocabulary has only "
+            f"the unknown token {tokenizer.special.unk} for much of {quoted(unreadable[0])} and "
+            f"its like. Choose a model for this language, such as {MULTILINGUAL_MODEL}, or give "
+            "--allow_unknown_text to go on."
+        )
+
+
+def _is_unreadable(text: str, tokenizer: "Tokenizer") -> bool:
+    """Counts characters and not tokens, since one unknown token may stand for a whole sentence."""
+    tokens, starts, ends = tokenizer.tokenize_with_offsets(text)
+    lost = "".join(
+        text[start:end]
+        for token, start, end in zip(tokens, starts, ends, strict=True)
+        if token == tokenizer.special.unk
+    )
+    if len(lost) > len("".join(text.split())) / 2:
+        return True
+    # An emoji takes the word that it touches with it, which says nothing about the language.
+    lost_letters = sum(char.isalpha() and not char.isascii() for char in lost)
+    return lost_letters > _MOST_LOST_LETTERS * sum(map(str.isalpha, text))
