@@ -11,20 +11,23 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertlib import command, console
 from bertlib.errors import UserError, require_extra
 from bertlib.hardware import ENGINE_KEYS, EngineSettings
+from bertlib.inference.predictor import Predictor
 from bertlib.models.choice import FinishedModelSettings
-from bertlib.server.settings import Limits
+from bertlib.server.service import Limits
 from bertlib.settings import require, require_effect, setting
 from bertlib.tasks.search import store
-from bertlib.tasks.search.settings import RANKING_NEEDS, RankingSettings
-from run_inference import Predictor
-from run_search import SearchIndex
+from bertlib.tasks.search.index import SearchIndex
+from bertlib.tasks.search.ranking import RANKING_NEEDS, RankingSettings
 
-__all__ = ["KEY_VARIABLE", "Settings", "create_app", "main"]
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+__all__ = ["Settings", "create_app", "main"]
 
 KEY_VARIABLE = "BERT_API_KEY"
 
@@ -50,8 +53,8 @@ def _load(settings: Settings) -> tuple[Predictor, SearchIndex | None]:
     require_effect(settings, RANKING_NEEDS)
     if (manifest := store.read_manifest(os.path.expanduser(settings.index_dir))) is None:
         raise UserError(f"{settings.index_dir} holds no index. Build one with run_search.py.")
-    options["max_seq_length"] = settings.max_seq_length or manifest["settings"]["max_seq_length"]
-    predictor = Predictor(settings.init_checkpoint or manifest["model"], **options)
+    options["max_seq_length"] = settings.max_seq_length or manifest.settings["max_seq_length"]
+    predictor = Predictor(settings.init_checkpoint or manifest.model, **options)
     own = {key: getattr(settings, key) for key in (*ranking, *ENGINE_KEYS)}
     return predictor, SearchIndex(settings.index_dir, predictor, **own)
 
@@ -64,14 +67,15 @@ def _key() -> str:
     return os.environ.get(KEY_VARIABLE, "").strip()
 
 
-def _app(settings: Settings) -> Any:
+def _app(settings: Settings) -> "ASGIApp":
     from bertlib.server import app
 
     facts = {"engine": settings.engine, "precision": settings.precision}
-    return app.create(*_load(settings), settings, _key(), facts)
+    predictor, index = _load(settings)
+    return app.create(predictor, index, settings, _key(), facts)
 
 
-def create_app(**settings: Any) -> Any:
+def create_app(**settings: Any) -> "ASGIApp":
     """The warmed-up ASGI application, for a server of your own. The settings are the flags."""
     _require_extra()
     return _app(Settings.of(settings))
@@ -80,9 +84,8 @@ def create_app(**settings: Any) -> Any:
 def _reserve(host: str, port: int) -> socket.socket:
     """Binds before the model loads, to fail early. Until it listens, clients are refused."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         own = socket.socket(family, kind, protocol)
         own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         own.bind(address)

@@ -12,9 +12,10 @@ python visualize_model.py --train_log=mrpc_output --output_file=training.png
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bertlib import command, console
 from bertlib.data import output_files
@@ -22,24 +23,29 @@ from bertlib.errors import UserError
 from bertlib.inference.batching import require_finite
 from bertlib.models import weights
 from bertlib.models.choice import ModelChoice, ModelSettings
-from bertlib.report import attention_page, curves, plots
-from bertlib.report.attention_page import View
+from bertlib.report import pages, plots
+from bertlib.report.pages import View
 from bertlib.settings import require, setting
+from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences, require_segments, split_pair
 
-__all__ = [
-    "MAX_POSITIONS", "Settings", "draw_attention", "draw_positions",
-    "draw_training", "main",
-]  # fmt: skip
+if TYPE_CHECKING:
+    import modeling
+    import modeling_seq2seq
+
+__all__ = ["Settings", "main"]
 
 MAX_POSITIONS = 2048  # the similarities grow with the square, and a picture has no more pixels
 
+_EXTRA_LENGTH = 50  # tokens by which a translation may be longer than its source
 _POSITION_TABLE = "bert/embeddings/position_embeddings"
 _KIND_FLAGS = {
     "attention": ("text", "init_checkpoint", "bert_config_file", "vocab_file", "do_lower_case"),
     "positions": ("num_positions", "init_checkpoint", "bert_config_file"),
     "training": ("train_log", "smoothing_steps"),
 }
+
+Model = TypeVar("Model", bound="modeling.PretrainedModel")
 
 
 class Settings(ModelSettings):
@@ -55,21 +61,21 @@ class Settings(ModelSettings):
     )
 
 
-def _choose_model(settings: Any, output_file: str) -> ModelChoice:
+def _choose_model(settings: Settings, output_file: str) -> ModelChoice:
     choice = ModelChoice(settings, is_translation=None)
     output_files.require_apart([output_file], choice.model_files(), "output_file")
     return choice
 
 
-def _load(model_class: Any, choice: ModelChoice) -> Any:
+def _load(model_class: type[Model], choice: ModelChoice) -> Model:
     from bertlib.models.loading import load_model
 
     return load_model(choice.require_initial(), model_class, choice.config, dtype="float32").model
 
 
-def draw_attention(settings: Settings) -> None:
+def _draw_attention(settings: Settings) -> None:
     name, text, output_file = require(settings, "init_checkpoint", "text", "output_file")
-    attention_page.check_request(output_file, text)
+    pages.check_attention_request(output_file, text)
     choice = _choose_model(settings, output_file)
     tokenizer = choice.tokenizer()
     first, second = tokenizer.encode_batch(split_pair(text))
@@ -77,24 +83,25 @@ def draw_attention(settings: Settings) -> None:
         raise UserError("--text has no tokens. Give a text, or two as 'A ||| B'.")
     is_translator = getattr(choice.config, "is_encoder_decoder", False)
     views = _translation_views if is_translator else _encoder_views
-    attention_page.write(output_file, name, text, views(choice, tokenizer, first, second))
+    pages.write_attention(output_file, name, text, views(choice, tokenizer, first, second))
 
 
 def _encoder_views(
-    choice: ModelChoice, tokenizer: Any, first: list[int], second: list[int]
+    choice: ModelChoice, tokenizer: Tokenizer, first: list[int], second: list[int]
 ) -> list[View]:
     import modeling
 
     config = choice.config
     row = tokenizer.frame(first, second, len(first) + len(second) + tokenizer.special_count(True))
     require_segments(row.first_length < len(row.ids), config.segment_count())
-    length, heads = len(row.ids), config.num_hidden_layers * config.num_attention_heads
+    length = len(row.ids)
+    heads = config.num_hidden_layers * config.num_attention_heads
     if length > config.length_limit():
         raise UserError(
             f"--text has {length} tokens with the special ones, but the model's "
             f"max_position_embeddings is {config.max_position_embeddings}. Shorten the text."
         )
-    attention_page.require_room([(heads, length, length)], "--text")
+    pages.require_room([(heads, length, length)], "--text")
 
     model = _load(modeling.BertModel, choice)
     layers = model.attention_probabilities(Sequences([row], length).batch([0]))
@@ -104,10 +111,9 @@ def _encoder_views(
 
 
 def _translation_views(
-    choice: ModelChoice, tokenizer: Any, first: list[int], second: list[int]
+    choice: ModelChoice, tokenizer: Tokenizer, first: list[int], second: list[int]
 ) -> list[View]:
     import modeling_seq2seq
-    import run_translation
 
     start_id, end_id = map(tokenizer.special_id, ("cls", "sep"))
     source_ids, target_ids = [*first, end_id], [start_id, *second]
@@ -116,9 +122,10 @@ def _translation_views(
     origin = "The target is the given one."
     if not second:
         origin = "The target is the model's own translation."
-        generate, extra_length = run_translation.Translator(model, tokenizer).generator, 50
-        written = generate([source_ids], extra_length=extra_length)[0]
-        if len(written) >= len(source_ids) + extra_length:
+        banned = tokenizer.unwritten_ids(choice.config.vocab_size)
+        generate = modeling_seq2seq.Generator(model, start_id, end_id, banned)
+        written = generate([source_ids], extra_length=_EXTRA_LENGTH)[0]
+        if len(written) >= len(source_ids) + _EXTRA_LENGTH:
             origin = f"The model's own translation had not ended after {len(written)} tokens."
             console.warn(f"{origin} To choose the target, write --text='SOURCE ||| TARGET'.")
         target_ids += written
@@ -137,19 +144,25 @@ def _translation_views(
     ]
 
 
-def _require_room(config: Any, source_ids: list[int], target_ids: list[int], what: str) -> None:
-    source, target, heads = len(source_ids), len(target_ids), config.num_attention_heads
-    encoder, decoder = config.num_hidden_layers * heads, config.num_decoder_layers * heads
+def _require_room(
+    config: "modeling_seq2seq.Seq2SeqConfig",
+    source_ids: list[int],
+    target_ids: list[int],
+    what: str,
+) -> None:
+    source, target = len(source_ids), len(target_ids)
+    encoder = config.num_hidden_layers * config.num_attention_heads
+    decoder = config.num_decoder_layers * config.num_attention_heads
     shapes = [(encoder, source, source), (decoder, target, target), (decoder, target, source)]
-    attention_page.require_room(shapes, what)
+    pages.require_room(shapes, what)
 
 
-def _stack(layers: Sequence[Any]) -> np.ndarray:
+def _stack(layers: Sequence[ArrayLike]) -> np.ndarray:
     """Finite arrays joined: each layer's batch of one gives [layers, heads, queries, keys]."""
     return require_finite({"attention": np.concatenate(layers)})["attention"]
 
 
-def draw_positions(settings: Settings) -> None:
+def _draw_positions(settings: Settings) -> None:
     (output_file,) = require(settings, "output_file")
     name = settings.init_checkpoint or settings.bert_config_file
     if not name:
@@ -198,10 +211,10 @@ def _learned_positions(choice: ModelChoice, name: str) -> np.ndarray:
     return _stack([choice.initial.read(read)[choice.config.first_position() :]])
 
 
-def draw_training(settings: Settings) -> None:
+def _draw_training(settings: Settings) -> None:
     train_log, output_file = require(settings, "train_log", "output_file")
     plots.check_request(output_file)
-    history = curves.read_history(os.path.expanduser(train_log))
+    history = plots.read_history(os.path.expanduser(train_log))
     output_files.require_apart([output_file], history.paths, "output_file")
     window = settings.smoothing_steps or max(len(history.loss.steps) // 25, 5)
     plots.write_training(output_file, f"Training of {train_log}", history, window)
@@ -214,15 +227,21 @@ def _choose_kind(settings: Settings) -> str:
     if kind is None:
         raise UserError("Say what to draw: give --text, --kind=positions or --train_log.")
     for owner, names in _KIND_FLAGS.items():
-        for name in sorted(settings.given.intersection(names) - {*_KIND_FLAGS[kind]}):
-            raise UserError(f"--{name} belongs to {owner}, but the kind is {kind}. Leave it out.")
+        if foreign := settings.given.intersection(names).difference(_KIND_FLAGS[kind]):
+            raise UserError(
+                f"--{min(foreign)} belongs to {owner}, but the kind is {kind}. Leave it out."
+            )
     return kind
 
 
 def _run(settings: Settings) -> None:
     kind = _choose_kind(settings)
-    draw = {"attention": draw_attention, "positions": draw_positions, "training": draw_training}
-    draw[kind](settings)
+    if kind == "attention":
+        _draw_attention(settings)
+    elif kind == "positions":
+        _draw_positions(settings)
+    else:
+        _draw_training(settings)
     console.say(f"Wrote {settings.output_file}.")
 
 

@@ -23,26 +23,26 @@ def _discounted(grades: list[int]) -> float:
     return sum(grade / math.log2(rank + 2) for rank, grade in enumerate(grades[:10]))
 
 
-def _of_query(scores: Mapping[str, float], judged: Mapping[str, int]) -> tuple[float, ...]:
+def _of_query(scores: Mapping[str, float], judged: Mapping[str, int]) -> dict[str, float]:
     relevant = {name: grade for name, grade in judged.items() if grade > 0}
-    if not relevant:
-        return 0.0, 0.0, 0.0
     grades = [relevant.get(name, 0) for name in _ranked(scores)[:DEPTH]]
-    return (
-        _discounted(grades) / _discounted(sorted(relevant.values(), reverse=True)),
-        sum(map(bool, grades)) / len(relevant),
-        next((1 / rank for rank, grade in enumerate(grades[:10], 1) if grade), 0.0),
-    )
+    ranks = [rank for rank, grade in enumerate(grades, 1) if grade]
+    ideal = _discounted(sorted(relevant.values(), reverse=True))
+    return {
+        "ndcg_at_10": _discounted(grades) / ideal if relevant else 0.0,
+        "recall_at_100": len(ranks) / len(relevant) if relevant else 0.0,
+        "mrr_at_10": 1 / ranks[0] if ranks and ranks[0] <= 10 else 0.0,
+    }
 
 
 def evaluate(run: Run, judgements: Judgements) -> dict[str, float]:
-    """Means over the judged queries."""
+    """Gives `ndcg_at_10`, `recall_at_100` and `mrr_at_10`, as means over the judged queries."""
     rows = [_of_query(run.get(query, {}), judged) for query, judged in judgements.items()]
-    means = map(statistics.fmean, zip(*rows, strict=True))
-    return dict(zip(("ndcg_at_10", "recall_at_100", "mrr_at_10"), means, strict=True))
+    return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
 
 
 def trec_lines(run: Run) -> Iterator[str]:
+    """A line of a TREC run for each document that was found."""
     for query, scores in run.items():
         for rank, name in enumerate(_ranked(scores), 1):
             score = np.float32(scores[name])

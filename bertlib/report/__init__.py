@@ -1,1 +1,1 @@
-"""Pictures of attention, positions and training."""
+"""Pages and plots of a model, its training and its errors."""

@@ -7,28 +7,33 @@ import numpy as np
 
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
-from bertlib.report import parts
-from bertlib.report.parts import Line
+from bertlib.report import pages
+from bertlib.report.pages import Line
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tokenizer.sequences import PAIR_MARK
 
 
 def write(path: str, model_folder: str, outcome: Outcome) -> None:
-    examples, has_classes = outcome.examples, outcome.problem_type != REGRESSION
+    """Writes the page of a classifier's scores, classes and errors on its dev set."""
+    examples = outcome.examples
+    has_classes = outcome.problem_type != REGRESSION
     intervals = metrics.intervals(outcome.figures, len(examples))
-    sections = [parts.scores(outcome.figures(), intervals, f"{len(examples):,} rows")]
+    sections = [pages.scores(outcome.figures(), intervals, f"{len(examples):,} rows")]
     sections.append(_by_length(outcome))
-    sections += [_calibration(outcome)] if has_classes else []
-    sections.append(parts.training_curve(model_folder))
+    if has_classes:
+        sections.append(_calibration(outcome))
+    sections.append(pages.training_curve(model_folder))
     if has_classes:
         labels = outcome.labels
         counts = metrics.class_counts(
             outcome.problem_type, examples.targets, outcome.predicted, len(labels)
         )
         note = "Classes that are often mistaken for each other may be one."
-        sections.append(parts.by_class(labels, counts, "Rows"))
-        sections.append(parts.confusions(labels, _confused(outcome), note))
-    parts.write(path, os.path.basename(model_folder), outcome.labels, [*sections, _errors(outcome)])
+        sections.append(pages.by_class(labels, counts, "Rows"))
+        sections.append(pages.confusions(labels, _confused(outcome), note))
+    pages.write_report(
+        path, os.path.basename(model_folder), outcome.labels, [*sections, _errors(outcome)]
+    )
 
 
 def _ids(outcome: Outcome, row: int) -> list[set[int]]:
@@ -49,7 +54,7 @@ def _by_length(outcome: Outcome) -> str:
     name, values = "Accuracy", outcome.is_right
     if outcome.problem_type == REGRESSION:
         name, values = "Error", np.abs(outcome.predicted - outcome.examples.targets)
-    return parts.by_length(texts.token_counts, values, "Tokens", name, note)
+    return pages.by_length(texts.token_counts, values, "Tokens", name, note)
 
 
 def _calibration(outcome: Outcome) -> str:
@@ -57,8 +62,8 @@ def _calibration(outcome: Outcome) -> str:
     note = f"Probabilities are off by {bins.error:.3f} on average"
     note += f", at a temperature of {temperature:.3g}." if temperature else "."
     series = {"Share that is right": (bins.claimed, bins.observed), "Ideal": ((0, 1), (0, 1))}
-    body = parts.chart("Probability", series, (0, 1), (0, 1))
-    return parts.section("calibration", "Calibration", note, body)
+    body = pages.chart("Probability", series, (0, 1), (0, 1))
+    return pages.section("calibration", "Calibration", note, body)
 
 
 def _errors(outcome: Outcome) -> str:
@@ -75,8 +80,8 @@ def _errors(outcome: Outcome) -> str:
         return Line([text, *labels, sureness[number], os.path.basename(row.place)], classes)
 
     order = np.argsort(-sureness, kind="stable")
-    lines = parts.foremost(map(line, order[~outcome.is_right[order]].tolist()))
+    lines = pages.foremost(map(line, order[~outcome.is_right[order]].tolist()))
     headings = ["Text", "Actual", "Predicted", "Error" if is_score else "Confidence", "Place"]
     title = "Largest errors" if is_score else "Most confident errors"
     note = "The label is often what is wrong here. eval_predictions.tsv has every row."
-    return parts.section("errors", title, note, parts.table(headings, lines), "whole")
+    return pages.section("errors", title, note, pages.table(headings, lines), "whole")

@@ -8,8 +8,8 @@ import numpy as np
 from bertlib.evaluation import metrics
 from bertlib.evaluation.entities import Entity, Scheme
 from bertlib.evaluation.metrics import ClassCounts
-from bertlib.report import parts
-from bertlib.report.parts import Line
+from bertlib.report import pages
+from bertlib.report.pages import Line
 from bertlib.tasks.tagging.reading import TaggedFile
 
 _CONTEXT = 25  # words on either side of an entity
@@ -20,6 +20,7 @@ Entities = list[set[Entity]]  # of each sentence
 def write(
     path: str, model_folder: str, file: TaggedFile, tags: Sequence[Sequence[str]], scheme: Scheme
 ) -> None:
+    """Writes the page that compares the predicted `tags` of each sentence with the file's."""
     actual = [set(scheme.entities(sentence.tags)) for sentence in file.sentences]
     predicted = [set(scheme.entities(own)) for own in tags]
     groups = actual, predicted, list(map(set.intersection, actual, predicted))
@@ -43,21 +44,21 @@ def write(
     is_right = np.array([own == theirs for own, theirs in zip(actual, predicted, strict=True)])
     intervals = metrics.intervals(figures, count)
     sections = [
-        parts.scores(figures(np.arange(count)), intervals, f"{count:,} sentences"),
-        parts.by_length(lengths, is_right, "Words", "Accuracy", "Of whole sentences."),
-        parts.training_curve(model_folder),
-        parts.by_class(kinds, by_kind, "Entities"),
-        parts.confusions(kinds, confused, "The same words, as another kind."),
+        pages.scores(figures(np.arange(count)), intervals, f"{count:,} sentences"),
+        pages.by_length(lengths, is_right, "Words", "Accuracy", "Of whole sentences."),
+        pages.training_curve(model_folder),
+        pages.by_class(kinds, by_kind, "Entities"),
+        pages.confusions(kinds, confused, "The same words, as another kind."),
     ]
     for name, other, sides in (
         ("missed", "Predicted there", (actual, predicted)),
         ("spurious", "Actually there", (predicted, actual)),
     ):
-        lines = parts.foremost(_unmatched(file, kinds, *sides))
-        body = parts.table(["Sentence", "Kind", other, "Place"], lines)
+        lines = pages.foremost(_unmatched(file, kinds, *sides))
+        body = pages.table(["Sentence", "Kind", other, "Place"], lines)
         note = "The first in the file. eval_predictions.conll has every word."
-        sections.append(parts.section(name, f"{name.title()} entities", note, body, "whole"))
-    parts.write(path, os.path.basename(model_folder), kinds, sections)
+        sections.append(pages.section(name, f"{name.title()} entities", note, body, "whole"))
+    pages.write_report(path, os.path.basename(model_folder), kinds, sections)
 
 
 def _unmatched(
@@ -67,7 +68,7 @@ def _unmatched(
         words = sentence.words
         for kind, start, end in sorted(own - theirs, key=lambda entity: entity.start):
             around = words[max(start - _CONTEXT, 0) : start], words[start:end]
-            text = parts.marked(*map(" ".join, (*around, words[end : end + _CONTEXT])))
+            text = pages.marked(*map(" ".join, (*around, words[end : end + _CONTEXT])))
             instead = (
                 f"{other.kind}: {' '.join(words[other.start : other.end])}"
                 for other in sorted(theirs)

@@ -1,44 +1,90 @@
-"""The application: the model's routes, those that tell of the server, and its errors."""
+"""The ASGI application: its guard, the routes that tell of the server, and the form of errors."""
 
+import asyncio
+import hmac
 import pathlib
+import time
+from collections.abc import Collection
 from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bertlib.report import page
-from bertlib.server import bodies, routes
-from bertlib.server.guard import GONE, Guard
-from bertlib.server.metrics import Metrics
-from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, OVERLOADED, TOO_MUCH, Refusal
-from bertlib.server.service import Service
-from bertlib.server.settings import Limits
+from bertlib.inference.predictor import Predictor
+from bertlib.report import pages
+from bertlib.server import routes
+from bertlib.server.service import (
+    BAD_INPUT,
+    LACKS_TASK,
+    OVERLOADED,
+    TOO_MUCH,
+    Limits,
+    Refusal,
+    Service,
+)
+from bertlib.tasks.search.index import SearchIndex
 
-_ROUTES = {"classify": "/predict"}  # where a route is not named as its task
+_GONE = 499  # as nginx counts a client that has left
+_OPEN_PATHS = ("/", "/health")
+_BODY_SECONDS = 30
+
+_ERROR_TYPES = {
+    401: "Unauthorized",
+    LACKS_TASK: "Backend",
+    OVERLOADED: "Overloaded",
+    500: "Backend",
+}
+_OPENAI_TYPES = {401: "authentication_error", OVERLOADED: "rate_limit_error", 500: "server_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, OVERLOADED: {"Retry-After": "1"}}
 
 
-def create(predictor: Any, index: Any, limits: Limits, key: str, facts: dict[str, Any]) -> ASGIApp:
-    """`facts` join those of /info."""
-    errors: Any = {
-        n: {"model": bodies.Error} for n in (TOO_MUCH, BAD_INPUT, LACKS_TASK, OVERLOADED)
-    }
+class Metrics:
+    """What /metrics shows."""
+
+    def __init__(self) -> None:
+        self.registry = own = CollectorRegistry()
+        ProcessCollector(registry=own)
+        self.requests = Counter("bert_requests", "Ended.", ["route", "status"], registry=own)
+        self.seconds = Histogram("bert_request_seconds", "To the answer.", ["route"], registry=own)
+        self.accepted = Gauge("bert_accepted_requests", "Waiting or running.", registry=own)
+        self.batch_texts = Histogram(
+            "bert_batch_texts", "Computed together.", buckets=[2**n for n in range(9)], registry=own
+        )
+
+
+def create(
+    predictor: Predictor, index: SearchIndex | None, limits: Limits, key: str, facts: dict[str, Any]
+) -> ASGIApp:
+    """The warmed-up application. With a `key`, requests need it. `facts` join those of /info."""
+    metrics = Metrics()
+    service = Service(predictor, index, limits, metrics.batch_texts.observe)
     # The pages of documentation would load scripts from elsewhere.
-    app, metrics = FastAPI(title="BERT", docs_url=None, redoc_url=None), Metrics()
-    app.state.service = service = Service(predictor, index, limits, metrics)
+    app = FastAPI(title="BERT", docs_url=None, redoc_url=None)
+    app.state.service = service
+    errors: dict[int | str, dict[str, Any]] = {
+        status: {"model": routes.Error} for status in (TOO_MUCH, BAD_INPUT, LACKS_TASK, OVERLOADED)
+    }
     app.include_router(routes.router, responses=errors)
-    served = [_ROUTES.get(task, f"/{task}") for task in service.max_tokens]
-    served += ["/rerank"] * routes.can_rerank(service) + ["/v1/embeddings"] * ("/embed" in served)
-    own_route = routes.predict if predictor.task == "classify" else routes.embed
     # For a client that is given the address alone.
+    own_route = routes.predict if predictor.task == "classify" else routes.embed
     app.post("/", responses=errors, dependencies=routes.router.dependencies)(own_route)
+
+    served = _served_routes(service)
     options = "".join(f"<option>{route}</option>" for route in served)
-    html = page.filled(pathlib.Path(__file__).with_name("page"), options=options)
-    facts = facts | {"model_id": predictor.name, "routes": served, "max_tokens": service.max_tokens}
-    facts |= {"max_input_length": service.max_tokens.get(predictor.task)}
+    html = pages.filled(pathlib.Path(__file__).with_name("page"), options=options)
+    facts = facts | {
+        "model_id": predictor.name,
+        "routes": served,
+        "max_tokens": service.max_tokens,
+        "max_input_length": service.max_tokens.get(predictor.task),
+    }
     facts |= {field.name: getattr(limits, field.name) for field in Limits.declared()}
 
     @app.get("/", include_in_schema=False)
@@ -66,26 +112,46 @@ def create(predictor: Any, index: Any, limits: Limits, key: str, facts: dict[str
     return Guard(app, limits, key, metrics, set(app.openapi()["paths"]))
 
 
-async def _refuse(request: Request, error: Any) -> Response:
-    if isinstance(error, ClientDisconnect):
-        return Response(status_code=GONE)
-    headers = getattr(error, "headers", None) or {}
+def _served_routes(service: Service) -> list[str]:
+    served = ["/predict" if task == "classify" else f"/{task}" for task in service.max_tokens]
+    if routes.can_rerank(service):
+        served.append("/rerank")
+    if "/embed" in served:
+        served.append("/v1/embeddings")
+    return served
+
+
+def _error_response(refusal: Refusal, path: str) -> JSONResponse:
+    """In the form of text-embeddings-inference or, under /v1, of OpenAI."""
+    status, message = refusal.status, refusal.message
+    body: dict[str, Any] = {"error": message, "error_type": _ERROR_TYPES.get(status, "Validation")}
+    if path.startswith("/v1/"):
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+        body = {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    return JSONResponse(body, status, _ERROR_HEADERS.get(status))
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, Refusal):
+        return _error_response(error, path)
     if isinstance(error, RequestValidationError):
-        error = Refusal(BAD_INPUT, _fault(error))
-    elif isinstance(error, HTTPException):
-        error = Refusal(BAD_INPUT if error.status_code == 400 else error.status_code, error.detail)
-    response = error.response(request.scope["path"])
-    response.headers.update(headers)
-    return response
+        return _error_response(Refusal(BAD_INPUT, _fault(error)), path)
+    if isinstance(error, HTTPException):
+        status = BAD_INPUT if error.status_code == 400 else error.status_code
+        response = _error_response(Refusal(status, error.detail), path)
+        response.headers.update(error.headers or {})
+        return response
+    return Response(status_code=_GONE)
 
 
 def _fault(error: RequestValidationError) -> str:
     """Of the forms that a key may have, the one that the value comes closest to."""
 
-    def closeness(fault: Any) -> tuple:
-        return [at for at in fault["loc"] if isinstance(at, int)], not fault["type"].endswith(
-            "_type"
-        )
+    def closeness(fault: dict[str, Any]) -> tuple[list[int], bool]:
+        positions = [at for at in fault["loc"] if isinstance(at, int)]
+        has_right_type = not fault["type"].endswith("_type")
+        return positions, has_right_type
 
     fault = max(error.errors(), key=closeness)
     if fault["type"] == "json_invalid" or len(fault["loc"]) == 1:
@@ -97,3 +163,81 @@ def _fault(error: RequestValidationError) -> str:
     if key == "input" and isinstance(fault["input"], int | list) and fault["input"]:
         return "input: send texts, not ids. In LangChain, set check_embedding_ctx_length=False."
     return f"{place}: {fault['msg']}."
+
+
+class Guard:
+    """What a request passes before its route: the key, a place in the queue, and its size."""
+
+    def __init__(
+        self, app: ASGIApp, limits: Limits, key: str, metrics: Metrics, paths: Collection[str]
+    ) -> None:
+        self._app = app
+        self._limits = limits
+        self._key = key.encode(errors="surrogateescape")
+        self._metrics = metrics
+        self._paths = paths
+        self._accepted = 0
+        metrics.accepted.set_function(lambda: self._accepted)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _GONE
+        start = time.perf_counter()
+
+        async def noting_send(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            if scope["method"] == "POST":
+                await self._admit(scope, receive, noting_send)
+            else:
+                await self._app(scope, receive, noting_send)
+        except Refusal as refusal:
+            await _error_response(refusal, scope["path"])(scope, receive, noting_send)
+        except ClientDisconnect:
+            pass
+        finally:
+            route = scope["path"] if scope["path"] in self._paths else "other"
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.seconds.labels(route).observe(time.perf_counter() - start)
+
+    def _check_key(self, scope: Scope) -> None:
+        if not self._key or (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS):
+            return
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key)
+        if scheme.lower() != "bearer" or not is_right:
+            raise Refusal(401, "The key is missing or wrong. Send 'Authorization: Bearer KEY'.")
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        self._check_size(int(request.headers.get("content-length", 0)))
+        if self._accepted >= self._limits.max_concurrent_requests:
+            raise Refusal(OVERLOADED, f"{self._accepted} requests are under way. Try again soon.")
+        self._accepted += 1
+        try:
+            unread = [{"type": "http.request", "body": await self._body(request)}]
+
+            async def replay() -> Message:
+                return unread.pop() if unread else await receive()
+
+            await self._app(scope, replay, send)
+        finally:
+            self._accepted -= 1
+
+    async def _body(self, request: Request) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):  # or a stalled client would keep its place
+                async for chunk in request.stream():
+                    body += chunk
+                    self._check_size(len(body))
+        except TimeoutError:
+            raise Refusal(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._limits.payload_limit):
+            raise Refusal(TOO_MUCH, f"The body has more than {limit:,} bytes. Send fewer texts.")

@@ -1,21 +1,105 @@
 """The routes that use the model: those of text-embeddings-inference and OpenAI, and our own."""
 
+import asyncio
 import base64
 import contextlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic_core
 from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.requests import ClientDisconnect
 
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
 from bertlib.inference.serving import Result
-from bertlib.server import bodies
-from bertlib.server.refusals import BAD_INPUT, LACKS_TASK, TOO_MUCH, Refusal
-from bertlib.server.service import SEARCH, Answered, Item, Service
+from bertlib.server.service import (
+    BAD_INPUT,
+    LACKS_TASK,
+    SEARCH,
+    TOO_MUCH,
+    Answered,
+    Refusal,
+    Service,
+    Work,
+)
 
 _FUNCTIONS = {"softmax": CLASSIFICATION, "sigmoid": MULTI_LABEL}
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
+Pair = Annotated[list[Text], Field(min_length=1, max_length=2, fail_fast=True)]  # or one text
+Count = Annotated[int, Field(ge=1, le=100)]
+Dimensions = Annotated[int, Field(ge=1)] | None
+
+
+class Body(BaseModel):
+    # What every route takes. Other keys are ignored, since clients send more than is needed.
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    truncate: bool | None = None
+    truncation_direction: Literal["right", "Right"] = "right"
+
+
+class Embeddings(Body):
+    input: Text | Texts
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Dimensions = None
+
+
+class Embed(Body):
+    inputs: Text | Texts
+    normalize: bool = True
+    prompt_name: str | None = None
+    dimensions: Dimensions = None
+
+
+class Parameters(BaseModel):
+    """As huggingface_hub sends them."""
+
+    top_k: Annotated[int, Field(ge=1)] | None = None
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
+
+
+class Predict(Body):
+    inputs: Text | Pair | Annotated[list[Pair], Field(min_length=1, fail_fast=True)]
+    raw_scores: bool = False
+    parameters: Parameters | None = None
+
+
+class Rerank(Body):
+    query: Text
+    texts: Texts
+    return_text: bool = False
+    raw_scores: bool = False
+
+
+class Tag(Body):
+    inputs: Text | Texts
+
+
+class FillMask(Tag):
+    top_k: Count = 5
+
+
+class Answer(Body):
+    questions: Text | Texts
+    contexts: Text | Texts
+    max_answer_length: Annotated[int, Field(ge=1, le=512)] = 30
+    null_score_diff_threshold: float | None = None
+
+
+class Search(Body):
+    queries: Text | Texts
+    top_k: Count = 10
+
+
+class Error(BaseModel):
+    error: str
+    error_type: str
 
 
 def _json(value: Any) -> Response:
@@ -40,14 +124,31 @@ router = APIRouter(dependencies=[Depends(require_few_texts)])
 
 
 async def _ask(
-    request: Request, task: str, items: Any, body: bodies.Body, **options: Any
+    request: Request,
+    task: str,
+    inputs: str | Sequence[str | Sequence[str]],
+    body: Body,
+    **options: Any,
 ) -> Answered:
-    items = [items] if isinstance(items, str) else items
-    return await _service(request).ask(request, task, items, body.truncate, **options)
+    """Waits for the results of a text, or of a list of texts or pairs, unless the client leaves."""
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    items = [(each,) if isinstance(each, str) else tuple(each) for each in inputs]
+    work = Work(task, tuple(options.items()))
+    answer = asyncio.ensure_future(_service(request).answer(work, items, body.truncate))
+    leaving = asyncio.ensure_future(request.receive())  # after the body, only that can come
+    leaving.add_done_callback(lambda _: answer.cancel())
+    try:
+        return await answer
+    except asyncio.CancelledError:
+        if leaving.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        leaving.cancel()
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: bodies.Embeddings, request: Request) -> Response:
+async def embeddings(body: Embeddings, request: Request) -> Response:
     """Vectors of length 1, as OpenAI gives them."""
     options = {"normalize": True, "prompt_name": None, "dimensions": body.dimensions}
     results, tokens = await _ask(request, "embed", body.input, body, **options)
@@ -55,29 +156,26 @@ async def embeddings(body: bodies.Embeddings, request: Request) -> Response:
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(np.array(own, "<f4").tobytes()).decode() for own in vectors]
     data = [{"object": "embedding", "index": n, "embedding": own} for n, own in enumerate(vectors)]
-    usage, name = (
-        {"prompt_tokens": tokens, "total_tokens": tokens},
-        _service(request).predictor.name,
-    )
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    name = _service(request).predictor.name
     return _json({"object": "list", "data": data, "model": name, "usage": usage})
 
 
 @router.post("/embed")
-async def embed(body: bodies.Embed, request: Request) -> Response:
+async def embed(body: Embed, request: Request) -> Response:
     """A vector for each text."""
-    options = {name: getattr(body, name) for name in ("normalize", "prompt_name", "dimensions")}
+    options = body.model_dump(include={"normalize", "prompt_name", "dimensions"})
     results, _ = await _ask(request, "embed", body.inputs, body, **options)
     return _json([result["embedding"] for result in results])
 
 
 @router.post("/predict")
-async def predict(body: bodies.Predict, request: Request) -> Response:
+async def predict(body: Predict, request: Request) -> Response:
     """The labels of a text or a pair, best first; for a batch, a list of those."""
     is_batch = isinstance(body.inputs[0], list)
-    groups: Any = body.inputs if is_batch else [body.inputs]
-    items: list[Item] = [g if isinstance(g, str) else tuple(g) if g[1:] else g[0] for g in groups]
-    results, _ = await _ask(request, "classify", items, body, logits=True)
-    asked = body.parameters or bodies.Parameters()
+    inputs: Any = body.inputs if is_batch else [body.inputs]
+    results, _ = await _ask(request, "classify", inputs, body, logits=True)
+    asked = body.parameters or Parameters()
     function = "none" if body.raw_scores else asked.function_to_apply
     rankings = [_ranking(result, function)[: asked.top_k] for result in results]
     # huggingface_hub sends parameters, and takes the first of a list of answers.
@@ -94,7 +192,7 @@ def _ranking(result: Result, function: str | None) -> list[Result]:
 
 
 @router.post("/rerank")
-async def rerank(body: bodies.Rerank, request: Request) -> Response:
+async def rerank(body: Rerank, request: Request) -> Response:
     """How well each text suits the query, best first."""
     if not can_rerank(_service(request)):
         raise Refusal(LACKS_TASK, "Reranking needs a classifier with one score, or two classes.")
@@ -103,11 +201,12 @@ async def rerank(body: bodies.Rerank, request: Request) -> Response:
     logits = np.array([result["logits"] for result in results])
     odds = logits[:, -1] - logits[:, :-1].sum(axis=1)  # the second class means relevant
     scores = (odds if body.raw_scores else metrics.scores_of(MULTI_LABEL, odds)).tolist()
-    entries = (
-        {"index": at, "score": scores[at]} | ({"text": body.texts[at]} if body.return_text else {})
-        for at in np.argsort(-odds, kind="stable").tolist()
-    )
-    return _json(list(entries))
+    entries = []
+    for at in np.argsort(-odds, kind="stable").tolist():
+        entries.append({"index": at, "score": scores[at]})
+        if body.return_text:
+            entries[-1]["text"] = body.texts[at]
+    return _json(entries)
 
 
 def can_rerank(service: Service) -> bool:
@@ -116,19 +215,19 @@ def can_rerank(service: Service) -> bool:
 
 
 @router.post("/tag")
-async def tag(body: bodies.Tag, request: Request) -> Response:
+async def tag(body: Tag, request: Request) -> Response:
     """The entities in each text."""
     return _json((await _ask(request, "tag", body.inputs, body)).results)
 
 
 @router.post("/fill_mask")
-async def fill_mask(body: bodies.FillMask, request: Request) -> Response:
+async def fill_mask(body: FillMask, request: Request) -> Response:
     """The candidates for each mask in each text."""
     return _json((await _ask(request, "fill_mask", body.inputs, body, top_k=body.top_k)).results)
 
 
 @router.post("/answer")
-async def answer(body: bodies.Answer, request: Request) -> Response:
+async def answer(body: Answer, request: Request) -> Response:
     """The answer to each question, in its own context or in one for all."""
     questions = [body.questions] if isinstance(body.questions, str) else body.questions
     contexts = [body.contexts] * len(questions) if isinstance(body.contexts, str) else body.contexts
@@ -140,7 +239,7 @@ async def answer(body: bodies.Answer, request: Request) -> Response:
 
 
 @router.post("/search")
-async def search(body: bodies.Search, request: Request) -> Response:
+async def search(body: Search, request: Request) -> Response:
     """The best documents for each query."""
     results, _ = await _ask(request, SEARCH, body.queries, body, top_k=body.top_k)
     return _json([result["results"] for result in results])

@@ -85,7 +85,6 @@ def test_the_attention_page_answers_clicks_and_keys(page, tmp_path):
     path = tmp_path / "attention.html"
     run(
         visualize_model,
-        plot="attention",
         init_checkpoint=MICRO,
         text="the door <b>",
         output_file=path,

@@ -20,7 +20,7 @@ import run_translation
 import tokenization
 import visualize_model
 from bertlib.frameworks import keras
-from bertlib.report import attention_page
+from bertlib.report import pages
 from bertlib.training import run_log
 
 SIZES = {
@@ -192,8 +192,8 @@ def test_hostile_text_and_names_stay_text(page, tokenizer, tmp_path):
 
 def test_hostile_tokens_cannot_leave_the_json(tmp_path):
     """The tokenizer splits at punctuation, so the page is handed such tokens directly."""
-    view = attention_page.View("View", "", [HOSTILE], [HOSTILE], np.ones((1, 1, 1, 1)))
-    attention_page.write(tmp_path / "page.html", "model", "text", [view])
+    view = pages.View("View", "", [HOSTILE], [HOSTILE], np.ones((1, 1, 1, 1)))
+    pages.write_attention(tmp_path / "page.html", "model", "text", [view])
     shown = Page(tmp_path / "page.html")
     assert shown.views["View"]["keys"] == [HOSTILE]
     assert shown.texts["data"].isascii() and "<" not in shown.texts["data"]
@@ -228,7 +228,7 @@ def test_a_large_page_is_refused_before_weights_are_read(refuse, tmp_path, keys,
 
 
 def test_the_limit_counts_the_models_own_translation(refuse, translator, monkeypatch):
-    monkeypatch.setattr(attention_page, "MAX_TOKENS", 10)
+    monkeypatch.setattr(pages, "MAX_TOKENS", 10)
     message = refuse("a.html", init_checkpoint=translator[1], text="the old door")
     assert "with its translation has 55 tokens" in message
 

@@ -13,11 +13,13 @@ from bertlib.errors import UserError
 
 MOST_ROWS_TO_GROUP = 500_000  # each is compared with each
 
-_BLOCK_ROWS, _BLOCK_QUERIES = 16_384, 512
+_BLOCK_ROWS = 16_384
+_BLOCK_QUERIES = 512
 _ROWS_PER_CLUSTER = 40  # to learn its centre from
 
 
 def normalized(vectors: np.ndarray) -> np.ndarray:
+    """The vectors, each scaled to length 1."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
@@ -39,11 +41,13 @@ def exact(matrix: np.ndarray, queries: np.ndarray, count: int) -> Iterator[np.nd
             rows = np.hstack([rows, best + start])
             scores = np.hstack([scores, np.take_along_axis(cosines, best, 1)])
             kept = largest(scores, count)
-            rows, scores = (np.take_along_axis(each, kept, 1) for each in (rows, scores))
+            rows = np.take_along_axis(rows, kept, 1)
+            scores = np.take_along_axis(scores, kept, 1)
         yield from rows
 
 
 def best_first(rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorts rows and their scores. Of equal scores, the earlier row comes first."""
     order = np.lexsort([rows, -scores])
     return rows[order], scores[order]
 
@@ -89,7 +93,8 @@ def near_copies(matrix: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
             f"The index has {len(matrix):,} documents, and near copies are sought among at most "
             f"{MOST_ROWS_TO_GROUP:,}. Index a part of the corpus."
         )
-    is_free, size = np.ones(len(matrix), bool), 256
+    is_free = np.ones(len(matrix), bool)
+    size = 256
     for start in range(0, len(matrix), size):
         # Rounding may leave equal vectors with a cosine just under 1.
         is_near = matrix[start : start + size] @ matrix[start:].T >= threshold - 1e-6

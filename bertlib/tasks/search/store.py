@@ -1,6 +1,7 @@
 """An index's folder: what made it, its documents in SQLite, and their vectors in one flat file."""
 
 import contextlib
+import dataclasses
 import os
 import pathlib
 import re
@@ -17,7 +18,9 @@ from bertlib.errors import UserError
 from bertlib.tasks.search import documents
 from bertlib.tasks.search.documents import Document
 
-MANIFEST_NAME, DOCUMENTS_NAME, VECTORS_NAME = "search_index.json", "documents.sqlite", "vectors.f32"
+MANIFEST_NAME = "search_index.json"
+DOCUMENTS_NAME = "documents.sqlite"
+VECTORS_NAME = "vectors.f32"
 FORMAT_VERSION = 1
 
 _CHUNK_ROWS = 1024  # sorted by length together, and the most that a stop loses
@@ -26,7 +29,18 @@ _KEYS = {"model": str, "fingerprint": str, "width": int, "settings": dict}
 _TABLE = "CREATE TABLE IF NOT EXISTS documents (row INTEGER PRIMARY KEY, id TEXT UNIQUE, text TEXT)"
 
 
-def read_manifest(folder: str) -> dict[str, Any] | None:
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What made an index. The fields are the keys of its search_index.json."""
+
+    model: str
+    fingerprint: str  # of the model's weights and sentence settings
+    width: int
+    settings: dict[str, Any]
+
+
+def read_manifest(folder: str) -> Manifest | None:
+    """The manifest in a folder, or None if it holds no index."""
     if not os.path.exists(path := os.path.join(folder, MANIFEST_NAME)):
         return None
     keys = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
@@ -35,7 +49,7 @@ def read_manifest(folder: str) -> dict[str, Any] | None:
         raise UserError(f"{path} has format version {version}. Install a newer release.")
     if not version or not all(isinstance(keys.get(key), kind) for key, kind in _KEYS.items()):
         raise UserError(f"{path} is damaged. Restore it, or build the index in a new folder.")
-    return keys
+    return Manifest(**{key: keys[key] for key in _KEYS})
 
 
 @contextlib.contextmanager
@@ -51,7 +65,7 @@ def _database_errors(path: str) -> Iterator[None]:
 
 def build(
     folder: str,
-    manifest: dict[str, Any],
+    manifest: Manifest,
     corpus: Iterable[Document],
     embed: Callable[[list[str]], np.ndarray],
 ) -> None:
@@ -59,13 +73,13 @@ def build(
     path, refusal = os.path.join(folder, DOCUMENTS_NAME), f"Another run is building {folder}. Wait."
     with files.held(os.path.join(folder, ".index.lock"), refusal), _database_errors(path):
         earlier = read_manifest(folder)
-        if earlier and any(earlier[key] != manifest[key] for key in ("fingerprint", "settings")):
+        if earlier and dataclasses.replace(earlier, model=manifest.model) != manifest:
             raise UserError(f"Another run has built {folder} meanwhile. Choose a new --index_dir.")
         if not earlier and (taken := {DOCUMENTS_NAME, VECTORS_NAME} & set(os.listdir(folder))):
             raise UserError(
                 f"{folder} has {min(taken)}, but no {MANIFEST_NAME}. Choose a new --index_dir."
             )
-        keys = manifest | {"format_version": FORMAT_VERSION}
+        keys = vars(manifest) | {"format_version": FORMAT_VERSION}
         files.write_json(os.path.join(folder, MANIFEST_NAME), keys)
         with contextlib.closing(sqlite3.connect(path)) as database:
             try:
@@ -78,7 +92,7 @@ def build(
                     for name in (DOCUMENTS_NAME, MANIFEST_NAME):
                         files.remove(os.path.join(folder, name))
                 raise
-            _add_vectors(database, folder, count, manifest["width"], embed)
+            _add_vectors(database, folder, count, manifest.width, embed)
 
 
 def _drop_stale_vectors(database: sqlite3.Connection, folder: str) -> None:

@@ -15,7 +15,7 @@ from training_helpers import results_of
 import run_search
 from bertlib.data.table_files import Options
 from bertlib.evaluation import retrieval
-from bertlib.tasks.embedding import sentence_settings
+from bertlib.models import sentence_settings
 from bertlib.tasks.search import documents, nearest, store
 from run_inference import Predictor
 from run_search import SearchIndex

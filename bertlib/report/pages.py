@@ -1,8 +1,16 @@
-"""The parts of report.html. A string that is given to them stays text, unless it is `Markup`."""
+"""HTML pages that hold their own style and script: the attention page, and a report's parts.
 
+A string that is given to a report's part stays text, unless it is `Markup`.
+"""
+
+import base64
 import collections
+import hashlib
 import html
+import json
+import math
 import pathlib
+import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,16 +19,89 @@ import numpy as np
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import ClassCounts
-from bertlib.report import curves, page
+from bertlib.report import plots
 
-_SHOWN, _SHOWN_OF_A_CLASS, _MOST_LINES = 30, 10, 2000
+MAX_TOKENS = 512
+MAX_VALUES = 10_000_000  # a page of 27 MB
+
+_FOLDER = pathlib.Path(__file__).parent
+_LEVELS = 65535  # a probability is stored in 16 bits
+_SHOWN = 30
+_SHOWN_OF_A_CLASS = 10
+_MOST_LINES = 2000
 _LONGEST_CELL = 600
-_LENGTH_BANDS, _CURVE_POINTS = 5, 100
+_LENGTH_BANDS = 5
+_CURVE_POINTS = 100
 _LEFT, _RIGHT, _TOP, _BOTTOM = 42, 290, 22, 150  # of a chart's plot
 
 
+def filled(template: pathlib.Path, **fields: str) -> bytes:
+    """The .html of that name with its .css and .js. The `fields` must be escaped already."""
+    parts = (template.with_suffix(suffix) for suffix in (".html", ".css", ".js"))
+    page, style, script = (part.read_text("utf-8") for part in parts)
+    own = {"style": style, "script": script}
+    hashes = {f"{name}_hash": _hash(source) for name, source in own.items()}
+    text = string.Template(page).substitute(fields | own | hashes)
+    return text.encode(errors="replace")  # a path need not be valid Unicode
+
+
+def _hash(source: str) -> str:
+    """How the page's security policy names the one script and the one style that it allows."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+class View(NamedTuple):
+    """One kind of attention."""
+
+    name: str
+    description: str
+    queries: list[str]
+    keys: list[str]
+    probabilities: np.ndarray  # [layers, heads, queries, keys]
+
+
+def check_attention_request(path: str, text: str) -> None:
+    if not path.lower().endswith((".html", ".htm")):
+        raise UserError(f"--output_file is {path}. For attention, give a name that ends in .html.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"--text: character {error.start + 1} is not valid UTF-8. Set the terminal to UTF-8, "
+            "or convert the text."
+        ) from error
+
+
+def require_room(shapes: Sequence[tuple[int, int, int]], what: str) -> None:
+    """Refuses too large a page. A view's shape is its heads in all layers, queries and keys."""
+    longest = max(max(shape[1:]) for shape in shapes)
+    values = sum(map(math.prod, shapes))
+    if longest > MAX_TOKENS or values > MAX_VALUES:
+        fitting = min(math.isqrt(MAX_VALUES // sum(shape[0] for shape in shapes)), MAX_TOKENS)
+        raise UserError(
+            f"{what} has {longest:,} tokens, which make {values:,} attention values. A page holds "
+            f"at most {MAX_TOKENS} tokens and {MAX_VALUES:,} values. With this model, shorten the "
+            f"text to {fitting} tokens, the special ones included."
+        )
+
+
+def write_attention(path: str, model_name: str, text: str, views: Sequence[View]) -> None:
+    # json escapes all beyond ASCII, U+2028 too. Without "<", nothing can end the script element.
+    data = json.dumps({"levels": _LEVELS, "views": list(map(_as_json, views))})
+    fields = {"model": html.escape(model_name), "text": html.escape(text)}
+    with files.atomic_write(path, follow_link=True) as file:
+        file.write(filled(_FOLDER / "attention_page", data=data.replace("<", "\\u003c"), **fields))
+
+
+def _as_json(view: View) -> dict[str, Any]:
+    fields = view._asdict()
+    levels = np.rint(fields.pop("probabilities") * _LEVELS).astype("<u2")
+    values = base64.b64encode(levels.tobytes()).decode()
+    return fields | {"layers": levels.shape[0], "heads": levels.shape[1], "values": values}
+
+
 class Markup(str):
-    pass
+    """HTML that is already escaped."""
 
 
 class Line(NamedTuple):
@@ -29,17 +110,17 @@ class Line(NamedTuple):
     is_spare: bool = False
 
 
-def write(path: str, model: str, classes: Sequence[str], sections: Iterable[str]) -> None:
+def write_report(path: str, model: str, classes: Sequence[str], sections: Iterable[str]) -> None:
     options = (f'<option value="{at}">{_text(name)}</option>' for at, name in enumerate(classes))
     fields = {"model": _text(model), "options": "".join(options), "sections": "\n".join(sections)}
     with files.atomic_write(path) as file:
-        file.write(page.filled(pathlib.Path(__file__), **fields))
+        file.write(filled(_FOLDER / "report", **fields))
 
 
 def _text(text: str) -> str:
     if isinstance(text, Markup):
         return text
-    return html.escape(text[:_LONGEST_CELL] + "…" * (len(text) > _LONGEST_CELL))
+    return html.escape(f"{text[:_LONGEST_CELL]}…" if len(text) > _LONGEST_CELL else text)
 
 
 def marked(before: str, middle: str, after: str) -> Markup:
@@ -59,8 +140,9 @@ def table(headings: Sequence[str], lines: Sequence[Line]) -> str:
         return f"<{tag}{kind}>{text.replace('_', '_<wbr>')}</{tag}>"  # so that long labels wrap
 
     def row(line: Line) -> str:
-        marks = f' data-classes="{" ".join(map(str, line.classes))}"' * bool(len(line.classes))
-        marks += " data-spare hidden" * line.is_spare
+        marks = f' data-classes="{" ".join(map(str, line.classes))}"' if line.classes else ""
+        if line.is_spare:
+            marks += " data-spare hidden"
         return f"<tr{marks}>{''.join(cell('td', value, value) for value in line.cells)}</tr>\n"
 
     if not lines:
@@ -147,7 +229,7 @@ def by_length(lengths: np.ndarray, values: np.ndarray, unit: str, name: str, not
 
 def training_curve(folder: str) -> str:
     try:
-        history = curves.read_history(folder)
+        history = plots.read_history(folder)
     except UserError:
         return ""  # a model from elsewhere has no log
     steps, losses = (
@@ -155,6 +237,8 @@ def training_curve(folder: str) -> str:
         for own in history.loss
     )
     series: dict[str, Any] = {"Training loss": (np.round(steps), losses)}
-    series |= {"Dev loss": history.held_out_loss} if history.held_out_loss else {}
-    note = "" if history.held_out_loss else "--eval_steps would add the dev loss."
+    note = "--eval_steps would add the dev loss."
+    if history.held_out_loss:
+        series["Dev loss"] = history.held_out_loss
+        note = ""
     return section("training", "Training curve", note, chart("Step", series))
