@@ -12,7 +12,7 @@ python visualize_model.py --train_log=mrpc_output --output_file=training.png
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -115,21 +115,22 @@ def _translation_views(
 ) -> list[View]:
     import modeling_seq2seq
 
+    config = cast("modeling_seq2seq.Seq2SeqConfig", choice.config)
     start_id, end_id = map(tokenizer.special_id, ("cls", "sep"))
     source_ids, target_ids = [*first, end_id], [start_id, *second]
-    _require_room(choice.config, source_ids, target_ids, "--text")
+    _require_room(config, source_ids, target_ids, "--text")
     model = _load(modeling_seq2seq.Seq2SeqModel, choice)
     origin = "The target is the given one."
     if not second:
         origin = "The target is the model's own translation."
-        banned = tokenizer.unwritten_ids(choice.config.vocab_size)
+        banned = tokenizer.unwritten_ids(config.vocab_size)
         generate = modeling_seq2seq.Generator(model, start_id, end_id, banned)
         written = generate([source_ids], extra_length=_EXTRA_LENGTH)[0]
         if len(written) >= len(source_ids) + _EXTRA_LENGTH:
             origin = f"The model's own translation had not ended after {len(written)} tokens."
             console.warn(f"{origin} To choose the target, write --text='SOURCE ||| TARGET'.")
         target_ids += written
-        _require_room(choice.config, source_ids, target_ids, "--text with its translation")
+        _require_room(config, source_ids, target_ids, "--text with its translation")
 
     found = model.attention_probabilities(
         {"input_ids": np.array([source_ids]), "target_ids": np.array([target_ids])}
