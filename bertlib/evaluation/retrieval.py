@@ -51,3 +51,14 @@ def trec_lines(run: Run) -> Iterator[str]:
 
 def _one_word(name: str) -> str:
     return re.sub(r"\s", lambda space: urllib.parse.quote(space[0]), name)
+
+
+def is_own_document(name: str, query: str, document: str, judged: Mapping[str, int]) -> bool:
+    """Whether the `document` with a query's id `name` is that query itself, as in ArguAna.
+
+    BEIR leaves such a hit out. The document may add a title. Numbers coincide by chance, so with
+    those the query must be most of the document. One that is judged relevant always counts.
+    """
+    query, document = ("".join(text.split()).casefold() for text in (query, document))
+    is_most = 2 * len(query) >= len(document)
+    return judged.get(name, 0) <= 0 and query in document and (is_most or not name.isdigit())
