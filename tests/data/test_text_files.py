@@ -48,7 +48,7 @@ def test_encodings_line_ends_and_gzip(saved, encoding, mark, end):
         (b"a\r\r", ["a", ""]),
         (b"a\rb\nc\n", ["a\rb", "c"]),
         (b"a\r\r\nb\r\r\n", ["a", "b"]),
-        (b"a\0b\nc\n\0d\n", ["a\0b", "c", "\0d"]),
+        (b"ab\0\0c\nd\n\0e\n", ["ab\0\0c", "d", "\0e"]),
     ],
 )
 def test_edges(saved, content, lines):
@@ -84,6 +84,13 @@ def test_a_legacy_encoding_needs_its_flag(saved):
     assert lines_of(path, encoding="cp1252") == ["tea", "café"]
     with pytest.raises(UserError, match="--encoding=klingon"):
         lines_of(path, encoding="klingon")
+
+
+def test_utf16_that_nothing_marks_needs_its_flag(saved):
+    path = saved("Привет\nмир\n".encode("utf-16-le"))
+    with pytest.raises(UserError, match="no byte order mark.*--encoding=utf-16-le"):
+        lines_of(path)
+    assert lines_of(path, encoding="utf-16-le") == ["Привет", "мир"]
 
 
 def test_the_flag_does_not_garble_a_utf8_file(saved, capsys):
