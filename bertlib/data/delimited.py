@@ -3,15 +3,12 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertlib.data import text_files
 from bertlib.data.labelled_text import is_number, tidy_label
 from bertlib.errors import UserError, quoted
-
-# Lines into cells: splitting at a delimiter, and telling which delimiter and quoting apply.
-
 
 NO_DELIMITER = "\n"  # no line holds one, so each line is a single cell
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_DELIMITER}
@@ -24,6 +21,10 @@ _COLUMN_WORDS = (
     "rating tag tags topic intent quality id idx index text_a text_b sentence1 sentence2"
 )
 _COLUMN_NAMES = frozenset(_COLUMN_WORDS.split())
+_ID_NAME = re.compile(r"(.*[ _#.-]|q|p|u|gu|uu|doc|pair)?ids?[ _]?\d?|docno")
+_CANDIDATES = "\t;,|"
+_MOST_TITLE_ROWS = 20
+_MOST_SPLIT_TITLE_ROWS = 3  # of a title that holds the delimiter, and so looks like rows
 
 
 class QuoteError(UserError):
@@ -46,6 +47,10 @@ def is_usual_column_name(cell: str) -> bool:
     return name_key(cell) in _COLUMN_NAMES
 
 
+def is_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name_key(name)))
+
+
 def is_numbered_header(cells: list[str]) -> bool:
     """pandas writes 0, 1, 2... above columns that have no names."""
     names = cells[1:] if cells[:1] == [""] else cells  # its index has no name
@@ -65,6 +70,7 @@ def is_title(cells: list[str]) -> bool:
 
 
 def usual_width(rows: Iterable[list[str]]) -> int:
+    """The number of cells that most rows have."""
     counts = Counter(map(len, rows))
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
@@ -111,7 +117,8 @@ def split(
 
 def _without_padding(line: str, delimiter: str, starts_in_quotes: bool) -> str:
     """Takes out spaces after a closing quote, which the csv module refuses."""
-    mark, opening = re.escape(delimiter), '"' * starts_in_quotes
+    mark = re.escape(delimiter)
+    opening = '"' if starts_in_quotes else ""
     quoted_cell = rf'( *"(?:[^"]++|"")*+"?)(?: +(?={mark}|$))?'
     return re.sub(rf"{quoted_cell}|([^{mark}]+)", r"\1\2", opening + line)[len(opening) :]
 
@@ -178,14 +185,6 @@ def tabs_use_quotes(
     return escaped > 0 or (not bare and (not needless or enclosed >= rows - 1))
 
 
-# Tells from a table's first lines its delimiter, its header, and any title above that.
-
-
-_CANDIDATES = "\t;,|"
-_MOST_TITLE_ROWS = 20
-_MOST_SPLIT_TITLE_ROWS = 3  # of a title that holds the delimiter, and so looks like rows
-
-
 class Hints(NamedTuple):
     """What the caller knows of the table before it is opened."""
 
@@ -194,9 +193,12 @@ class Hints(NamedTuple):
     label_number: int | None = None
     labels: Sequence[str] = ()
     sibling_has_header: bool | None = None  # whether the training file has one
+    bare_widths: Container[int] = ()  # at which the columns are known without a header
 
 
 class Start(NamedTuple):
+    """Where a table begins in its file, and how it is laid out."""
+
     delimiter: str
     first_line: int  # that of the header, if there is one
     names: list[str]
@@ -215,6 +217,7 @@ def find(
     header: bool | None,
     is_csv: bool,
 ) -> Start:
+    """Tells from a file's first lines what the user's `delimiter` and `header` leave open."""
     samples = {mark: split_leniently(lines, mark) for mark in delimiter or _CANDIDATES}
     if header is not False or not hints.numbers:
         for names in hints.name_sets:
@@ -230,8 +233,7 @@ def find(
         if (index := _usual_header_at(records, hints)) is not None:
             return _with_header(delimiter, records[index:])
         titles = _count_titles(records, width)
-        # Names that were not found are best reported beside the names that are there.
-        if header or not hints.numbers or _is_header(path, records[titles:], hints):
+        if header or _has_header(path, records[titles:], hints, is_csv):
             return _with_header(delimiter, records[titles:])
     return Start(delimiter, 1, [], width)
 
@@ -257,7 +259,8 @@ def _find_by_names(samples: dict[str, list[Record]], names: Sequence[str]) -> St
                 fits = sum(filled_width(row) <= start.width <= len(row) for row in rows)
                 # A title may be one of the names too, so the fullest row is the header.
                 filled = sum(bool(name) for name in start.names)
-                found.append(((2 * fits > len(rows), filled, -start.first_line, fits), start))
+                rank = (2 * fits > len(rows), filled, -start.first_line, fits)
+                found.append((rank, start))
     return max(found, key=lambda ranked: ranked[0])[1] if found else None
 
 
@@ -297,7 +300,8 @@ def _usual_header_at(records: list[Record], hints: Hints) -> int | None:
     """Finds a row like "text,label" also under a title like "Reviews, 2024"."""
     if hints.label_number is None:
         return None
-    rows, label_at = [cells for _, cells in records], hints.label_number
+    rows = [cells for _, cells in records]
+    label_at = hints.label_number
 
     def labels(part: list[list[str]]) -> set[str]:
         return {tidy_label(cells[label_at]) for cells in part if label_at < len(cells)} - {""}
@@ -317,8 +321,27 @@ def _count_titles(records: list[Record], width: int) -> int:
     return 0
 
 
-def _is_header(path: str, records: list[Record], hints: Hints) -> bool:
-    (number, first), below = records[0], [cells for _, cells in records[1:]]
+def _has_header(path: str, records: list[Record], hints: Hints, is_csv: bool) -> bool:
+    """For a table whose first row has none of the names that were looked for."""
+    number, first = records[0]
+    below = [cells for _, cells in records[1:]]
+    if hints.numbers:
+        if (is_header := _is_header(first, below, hints)) is None:
+            raise UserError(
+                f"{path}, line {number}: this line, which starts with {quoted(first[0])}, could be "
+                "a header or an example. Give --header or --noheader."
+            )
+        return is_header
+    if len(first) not in hints.bare_widths:
+        return True  # names that were not found are best reported beside those that are there
+    if any(map(is_id_name, first)):
+        return True
+    is_header = _is_header(first, below, hints._replace(numbers=range(len(first))))
+    return is_csv if is_header is None else is_header
+
+
+def _is_header(first: list[str], below: list[list[str]], hints: Hints) -> bool | None:
+    """None means that the row could be either."""
     if is_numbered_header(first):
         return True
     # Files that were joined together repeat their header.
@@ -344,7 +367,4 @@ def _is_header(path: str, records: list[Record], hints: Hints) -> bool:
         return False
     if any(len(cell.split()) > 5 for cell in first):  # too long for a name
         return False
-    raise UserError(
-        f"{path}, line {number}: this line, which starts with {quoted(first[0])}, could be a "
-        "header or an example. Give --header or --noheader."
-    )
+    return None

@@ -1,21 +1,52 @@
-"""A classifier's example as a file gives it, and how labels and scores may be spelt."""
+"""A labelled text as a file gives it, and what its cells mean: a class, a list or a score."""
 
+import ast
 import functools
+import json
 import re
 import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from bertlib.errors import UserError, quoted
+from bertlib import console
+from bertlib.errors import UserError, listed, quoted
 
+Cell = str | list[str] | None  # only JSON and Parquet have lists and nulls
 Label = str | float | tuple[str, ...] | None
 
 _NUMBER = re.compile(r"[-+\u2212]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0{1,2}|(-?[0-9]+)\.0+|(0),0+")
 _LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = " \u200b\u200e\u200f\u2060\ufeff"  # left by pasting, and by joining files
+_SEPARATORS = ",;|"
+_LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null"}
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
+_BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]*)?")
+    for mark, other in (",.", ".,")
+}
+
+# A list that JSON, Python, numpy, pandas or R has printed into one cell.
+_STRING = r"""[bu]?(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_PRINTED_NUMBER = r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
+_VALUE = rf"{_STRING}|\.\.\.|{_PRINTED_NUMBER}|(?i:true|false|none|null|nan)"
+# numpy prints an element of a list with its type: np.int64(2), np.True_.
+_ITEM = re.compile(rf"(?:np\.(?:\w+\()?)?({_VALUE})[_)]?")
+_ITEMS = re.compile(rf"\s*+(?:{_ITEM.pattern}(?:\s*+,\s*+|\s++|$))*+")
+_BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*|)\)", re.DOTALL)  # "(1)" is no tuple
+_CALL = re.compile(
+    r"(?:array|tensor|list|set|frozenset)\((|.*?[\]}])(?:,\s*+(?:dtype|shape)=.*)?\)", re.DOTALL
+)
+_PANDAS = re.compile(r"<\w+Array>\s*+(\[.*\])\s*+Length: \d+, dtype: \S+", re.DOTALL)
 
 
 class Row(NamedTuple):
+    """One example of a classifier."""
+
     text_a: str
     text_b: str | None
     label: Label  # None in a file to predict
@@ -32,6 +63,7 @@ def tidy_label(cell: str) -> str:
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell holds a number, with a decimal point or a decimal comma."""
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
@@ -44,3 +76,292 @@ def parse_score(cell: str, place: str) -> float:
     raise UserError(
         f"{place}: the score {quoted(cell)} is not a finite number. Write it like 3.5 or 3,5."
     )
+
+
+def may_be_list(cell: str) -> bool:
+    """A quick test, before `parse_list` is tried on a whole column."""
+    return cell.endswith(("]", ")")) or bool(_PANDAS.fullmatch(cell))
+
+
+def parse_list(cell: str, place: str) -> list[str] | None:
+    """The items of a list, tuple, set or array. None if the cell holds something else."""
+    if array := _PANDAS.fullmatch(cell):
+        cell = array[1]
+    if not cell.endswith(("]", ")", "}")):
+        return None
+    if cell.startswith('c("'):
+        cell = f"[{cell[2:-1]}]"
+    if call := _CALL.fullmatch(cell):
+        cell = call[1] or "[]"
+    if cell.startswith("[[") and cell.endswith("]]"):  # a matrix of one row
+        cell = cell[1:-1]
+    brackets = _BRACKETS.fullmatch(cell)
+    if not brackets or not _ITEMS.fullmatch(inside := brackets[brackets.lastindex or 0]):
+        return None
+    items = _ITEM.findall(inside)
+    if "..." in items and len(items) > 1:
+        raise UserError(
+            f"{place}: the list {quoted(cell)} was shortened with '...' when it was saved. "
+            "Save it again as a plain list, as .tolist() gives."
+        )
+    try:
+        return list(map(_value, items))
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _value(item: str) -> str:
+    if item[-1] not in "'\"":
+        is_float = re.fullmatch(_PRINTED_NUMBER, item) and not item.lstrip("+-").isdigit()
+        return str(float(item)) if is_float else item
+    if "\\" not in item:
+        return item.lstrip("bu")[1:-1]
+    try:
+        value = json.loads(item)
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+            value = ast.literal_eval(item)
+    return (value if isinstance(value, bytes) else value.encode()).decode()
+
+
+def single(cell: Cell, place: str) -> str:
+    """The text of a cell that must hold one label."""
+    if isinstance(cell, list):
+        raise UserError(
+            f"{place}: the label is a list. For several labels a row, give "
+            "--problem_type=multi_label."
+        )
+    return cell or ""
+
+
+class ListForm(NamedTuple):
+    """How a file writes several labels, where a cell is not a list that a program printed."""
+
+    separator: str = ","
+    has_brackets: bool = False  # around names without quotes, as in [joy, anger]
+
+
+def several(cell: Cell, form: ListForm, place: str) -> list[str]:
+    """The labels in a cell that may hold several."""
+    names = cell if isinstance(cell, list) else parse_list(cell or "", place)
+    if names is None:
+        text = single(cell, place)
+        if re.match(r"[\[{(]+\s*['\"]", text) and not form.has_brackets:
+            raise UserError(
+                f"{place}: {quoted(text)} begins like a list of labels, but is none. "
+                "Write it like ['a', 'b'], or like a,b."
+            )
+        if form.has_brackets:
+            names = [name.strip(' "') for name in text[1:-1].split(form.separator)]
+        else:
+            names = text.split(form.separator)
+    names = [name for name in map(tidy_label, names) if name]
+    if len(set(names)) < len(names) and set(names) <= {"0", "1"}:
+        raise _multi_hot(names, place)
+    return names
+
+
+def _multi_hot(names: Sequence[str], place: str) -> UserError:
+    return UserError(
+        f"{place}: the labels {listed(names)} look like a 0 or 1 for each class. List the "
+        "classes that apply, or give each class a column and name those in --label_column."
+    )
+
+
+def _is_multi_hot(rows: Iterable[Sequence[str]]) -> bool:
+    """Whether all rows have as many answers of yes or no, as in (0, 1), "no yes" or "01"."""
+    texts = {" ".join(names).casefold() for names in rows if names}
+    if all(re.fullmatch("[01]+", text) for text in texts) and any(t[0] == "0" for t in texts):
+        texts = set(map(" ".join, texts))
+    answers = [list(map(tidy_label, re.split(r"[\s/]+", text))) for text in texts]
+    lengths = set(map(len, answers))
+    return len(lengths) == 1 and lengths != {1} and all(map(_YES_OR_NO.issuperset, answers))
+
+
+def ticked(cells: Sequence[Cell], names: Sequence[str], place: str) -> list[str]:
+    """The names of those columns that hold a 1."""
+    chosen = []
+    for name, cell in zip(names, cells, strict=True):
+        value = tidy_label(single(cell, place)).lower()
+        if value not in _TRUTH:
+            raise UserError(f"{place}: column {quoted(name)} holds {quoted(value)}. Write 0 or 1.")
+        if _TRUTH[value]:
+            chosen.append(name)
+    return chosen
+
+
+def find_list_form(cells: Iterable[tuple[Cell, str]], separator: str | None) -> ListForm:
+    """From all of a file's cells, each given with its place, and the separator if it is known."""
+    found = separator
+    are_enclosed = True
+    is_used = False
+    for cell, place in cells:
+        if cell and isinstance(cell, str) and parse_list(cell, place) is None:
+            # An opening quote means a dict, or a list that is cut short.
+            are_enclosed &= bool(_BARE_LIST.fullmatch(cell)) and not re.search("['\"]:|^.'", cell)
+            for mark in filter(cell.__contains__, [separator] if separator else _SEPARATORS):
+                if found not in (None, mark):
+                    raise UserError(
+                        f"{place}: both {found!r} and {mark!r} could separate the labels. "
+                        "Say which with --label_separator."
+                    )
+                found, is_used = mark, True
+    return ListForm(found or ",", are_enclosed and is_used)
+
+
+def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
+    """1,234 may be over a thousand or under two. The file's other scores usually show which."""
+    certain: set[str] = set()
+    doubtful: dict[str, tuple[str, str]] = {}
+    for cell, place in cells:
+        score = single(cell, place)
+        for mark, other in (",.", ".,"):
+            if mark not in score:
+                continue
+            if not _GROUPED[mark].fullmatch(score):
+                if is_number(score):
+                    certain.add(mark)
+            elif other in score or score.count(mark) > 1:
+                certain.add(other)
+            else:
+                doubtful.setdefault(mark, (score, place))
+    for mark, (score, place) in doubtful.items():
+        is_plain_decimal = certain == {mark} or (mark == "." and "," not in certain)
+        if not is_plain_decimal:
+            raise UserError(
+                f"{place}: in {quoted(score)}, {mark!r} could mark decimals or thousands. "
+                "Give --decimal_mark=comma or --decimal_mark=point."
+            )
+    if len(certain) == 2:
+        return ""  # each score is taken as it comes
+    return "," if "," in certain else "."
+
+
+def score(cell: str, decimal_mark: str, place: str) -> float:
+    """A cell's number, which may have its thousands marked. An empty mark allows either one."""
+    thousands = {".": ",", ",": "."}.get(decimal_mark)
+    if thousands and thousands in cell:
+        if _GROUPED[thousands].fullmatch(cell):
+            cell = cell.replace(thousands, "")
+        elif is_number(cell):
+            raise UserError(
+                f"{place}: the score {quoted(cell)} does not have the decimal mark "
+                f"{decimal_mark!r}. Mend it, or change --decimal_mark."
+            )
+    return parse_score(cell, place)
+
+
+def collect(
+    rows: Iterable[tuple[Sequence[str], str]], label_case: str | None, path: str, is_multi: bool
+) -> tuple[str, ...]:
+    """The labels of a training file, sorted, from each row's labels and place."""
+    counts: Counter[str] = Counter()
+    spellings: dict[str, list[str]] = {}
+    first_places: dict[str, str] = {}
+    combinations: dict[tuple[str, ...], str] = {}
+    for names, place in rows:
+        combinations.setdefault(tuple(names), place)
+        for name in names:
+            if name not in counts:
+                same = spellings.setdefault(name if label_case == "keep" else name.casefold(), [])
+                if same and label_case is None:
+                    raise _case_conflict(name, same[0], place)
+                same.append(name)
+                first_places[name] = place
+                if name.casefold() in _LOOKS_MISSING:
+                    console.warn(f"{place}: {name!r} is taken as a class, not as a missing label.")
+                elif name in ("-1", "-100"):
+                    console.warn(
+                        f"{place}: {name} is taken as a class, but may mean no label. "
+                        "If so, take out those rows."
+                    )
+            counts[name] += 1
+    labels = [max(sorted(same), key=counts.__getitem__) for same in spellings.values()]
+    if is_multi and _is_multi_hot(combinations):
+        longest = max(combinations, key=len)
+        raise _multi_hot(longest, combinations[longest])
+    _warn_of_near_twins(labels, first_places)
+    if compound := _find_compound(labels, first_places, is_multi):
+        remedy = "name what separates them with --label_separator"
+        console.warn(
+            f"{first_places[compound]}: {quoted(compound)} is taken as one class. If it is several "
+            f"labels, {remedy if is_multi else 'give --problem_type=multi_label'}."
+        )
+
+    if len(labels) > max(1000, counts.total() / 2):
+        raise UserError(
+            f"{path} has {len(labels):,} different labels among {counts.total():,}, such as "
+            f"{listed(labels[:3])}. Check --label_column; for scores, give "
+            "--problem_type=regression."
+        )
+    if all(map(is_number, labels)) and any("." in name or "," in name for name in labels):
+        console.warn(
+            f"{path}: the labels are taken as classes, though some are fractions. "
+            "For scores, give --problem_type=regression."
+        )
+    if all(map(is_number, labels)):
+        return tuple(sorted(labels, key=lambda name: (parse_score(name, path), name)))
+    return tuple(sorted(labels, key=lambda name: (name.casefold(), name)))
+
+
+def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) -> str | None:
+    """A label that seems to be a list of labels."""
+    if _is_multi_hot([label] for label in labels):
+        return labels[0]
+    for label in labels:
+        if parse_list(label, places[label]) is not None:
+            return label
+    names = {label.strip("[]{}()") for label in labels}
+    for mark in _SEPARATORS + " /+&#:_-":
+        parts = {
+            label: {part.strip(" []{}()") for part in label.split(mark)} - {""} for label in labels
+        }
+        uses = Counter(part for own in parts.values() for part in own)
+        for label, own in parts.items():
+            # Names often share a word, but hardly ever what stands between their commas.
+            is_shared = mark in _SEPARATORS and not is_multi and any(uses[p] > 1 for p in own)
+            if len(own) > 1 and (is_shared or own <= names):
+                return label
+    return None
+
+
+def _warn_of_near_twins(labels: list[str], places: dict[str, str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", label).strip(".,;:'\" "), label)
+        if twin != label:
+            console.warn(
+                f"{places[label]}: {quoted(label)} and {quoted(twin)} are taken as two labels. "
+                "If they are one, spell them alike."
+            )
+            return
+
+
+def _case_conflict(name: str, other: str, place: str) -> UserError:
+    return UserError(
+        f"{place}: the label {quoted(name)} differs from {quoted(other)} only in letter case. "
+        "Give --label_case=ignore if they are one label, or --label_case=keep if they are two."
+    )
+
+
+class Matcher:
+    """Finds a model's own spelling of a label."""
+
+    def __init__(self, labels: Sequence[str], label_case: str | None) -> None:
+        self._labels = tuple(labels)
+        self._label_case = label_case
+        self._exact = {tidy_label(label): label for label in labels}
+        self._folded = {name.casefold(): label for name, label in self._exact.items()}
+
+    def __call__(self, name: str, place: str) -> str:
+        if name in self._exact:
+            return self._exact[name]
+        close = self._folded.get(name.casefold())
+        if close is not None and self._label_case == "ignore":
+            return close
+        if close is not None and self._label_case is None:
+            raise _case_conflict(name, close, place)
+        raise UserError(
+            f"{place}: {quoted(name)} is not among the model's labels, {listed(self._labels)}. "
+            "Mend the row, or train a model in a new --output_dir on a file that has this label."
+        )

@@ -10,8 +10,9 @@ from typing import Any
 
 from bertlib.data import files, text_files
 from bertlib.data.delimited import name_key
-from bertlib.data.table import MISSING_EXTRA, Cell, Table
-from bertlib.errors import UserError, quoted
+from bertlib.data.labelled_text import Cell
+from bertlib.data.table import Table
+from bertlib.errors import UserError, quoted, require_extra
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -42,7 +43,8 @@ class _Objects(Table):
         for _, pairs in itertools.islice(self._objects([]), row_count):
             for name, _ in pairs:
                 names.setdefault(name_key(name), name)
-        self.names, self.width = list(names.values()), len(names)
+        self.names = list(names.values())
+        self.width = len(names)
 
     def nested_rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Any]]]:
         names = [self.names[column] for column in columns]
@@ -121,6 +123,8 @@ def _pairs(row: Any, place: str) -> _Pairs:
 
 
 class JsonLines(_Objects):
+    """An object on each line. The keys are those of the first `sampled` lines."""
+
     def __init__(self, path: str, read_lines: Callable[[], Iterator[str]], sampled: int) -> None:
         super().__init__(path)
         self._read_lines = read_lines
@@ -134,6 +138,8 @@ class JsonLines(_Objects):
 
 
 class JsonArray(_Objects):
+    """One array of objects, which is held in memory."""
+
     unit = "row"
 
     def __init__(self, path: str, encoding: str | None) -> None:
@@ -150,14 +156,15 @@ class JsonArray(_Objects):
 
 
 class Parquet(_Objects):
+    """A Parquet file, with the names of classes where it stores their numbers."""
+
     unit = "row"
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        try:
-            import pyarrow.parquet
-        except ImportError as error:
-            raise UserError(MISSING_EXTRA.format(f"{path}: Parquet", "pyarrow")) from error
+        require_extra(f"{path}: Parquet", "tables", "pyarrow")
+        import pyarrow.parquet
+
         self._faults = (pyarrow.ArrowException, OSError, UnicodeError)
         content = io.BytesIO(files.read_bytes(path))
         try:
@@ -181,11 +188,14 @@ class Parquet(_Objects):
         classes = {name: found for name in names if (found := self._class_names(name))}
         batches = self._file.iter_batches(1024, columns=names, use_threads=False)
         try:
-            for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
                 for name, known in classes.items():
-                    ids = row[name]
-                    is_list = isinstance(ids, list)
-                    row[name] = list(map(known.get, ids, ids)) if is_list else known.get(ids, ids)
+                    cell = row[name]
+                    if isinstance(cell, list):
+                        row[name] = [known.get(item, item) for item in cell]
+                    else:
+                        row[name] = known.get(cell, cell)
                 yield number, row.items()
         except self._faults as error:
             raise self._damaged(error) from error

@@ -1,4 +1,12 @@
-"""Opens a user's table in any of its forms, and streams the rows of TSV, CSV and workbooks."""
+"""The one reader of users' tables: TSV, CSV, JSON, Parquet, workbooks, or a text a line.
+
+A task says which roles it wants, and the reader opens the file and settles its header:
+
+    texts = Role(TEXTS, ["text", ["title", "body"]], flag="text_columns")
+    table = read_table(path, settings.table_options(), [texts])
+    for place, cells in table.texts(table.columns(texts)):
+        ...
+"""
 
 import csv
 import dataclasses
@@ -12,16 +20,19 @@ from typing import Any
 
 from bertlib import console
 from bertlib.data import delimited, files, object_tables, text_files
-from bertlib.data.delimited import Hints, Record, filled_width
-from bertlib.data.labelled_text import is_number, tidy_label
-from bertlib.data.table import MISSING_EXTRA, Cell, Table
-from bertlib.errors import UserError
+from bertlib.data.delimited import Hints, Record, filled_width, is_column_number
+from bertlib.data.labelled_text import Cell, is_number, tidy_label
+from bertlib.data.table import LABEL, TEXTS, Role, Table, counted
+from bertlib.errors import UserError, require_extra
 from bertlib.settings import EncodingSettings, setting
 
 _SAMPLE_LINES = 1000
 _SAMPLE_CHARACTERS = 2_000_000
 _JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*"|\[\s*"|\]\s*$)')
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+_ONE_COLUMN_HEADERS = ("text", "query")  # a note may begin with a heading such as Contents
+
+LineReader = Callable[[], Iterator[str]]  # each call starts again at the top
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +46,8 @@ class Options:
 
 
 class FormSettings(EncodingSettings):
+    """The flags of every script that reads tables."""
+
     delimiter: str | None = setting(
         None, "tab, comma, semicolon, pipe, one character, or none for a text a line."
     )
@@ -46,11 +59,104 @@ class FormSettings(EncodingSettings):
     )
 
     def table_options(self, header: bool | None = None) -> Options:
+        """The flags as `read_table` takes them. `header` is for a script that has that flag."""
         names = delimited.DELIMITERS
-        mark = self.delimiter and {**names, "\\t": "\t"}.get(self.delimiter.lower(), self.delimiter)
+        mark = self.delimiter
+        if mark:
+            mark = {**names, "\\t": "\t"}.get(mark.lower(), mark)
         if mark is not None and (len(mark) != 1 or mark in '"\r'):
             raise UserError(f"--delimiter is {mark!r}. Give one character, or {', '.join(names)}.")
-        return Options(self.encoding, mark, header, self.quoting == "csv" if self.quoting else None)
+        quoting = self.quoting == "csv" if self.quoting else None
+        return Options(self.encoding, mark, header, quoting)
+
+
+TextOpener = Callable[[str, LineReader, Options, Hints], Table]
+
+
+def read_table(
+    path: str,
+    options: Options,
+    roles: Sequence[Role],
+    *,
+    may_be_lines: bool = False,
+    may_use_spaces: bool = False,
+    known_labels: Sequence[str] = (),
+    sibling_has_header: bool | None = None,
+    open_text: TextOpener | None = None,
+) -> Table:
+    """Opens a table of any kind. Its `columns(role)` then says where each role stands.
+
+    Args:
+        path: A file, a pipe or a `files.MemoryFile`.
+        options: What the user's flags have settled.
+        roles: What is wanted. The names of the required ones show which row is the header.
+        may_be_lines: Whether text that shows no columns holds a text on each line.
+        may_use_spaces: Whether any white space may separate the cells, as in TREC's judgements.
+        known_labels: A row with one of these as its label is no header.
+        sibling_has_header: Whether the training file had a header, if that is known.
+        open_text: Opens text that is not JSON, for a task with formats of its own.
+    """
+    hints = _hints(roles)._replace(labels=known_labels, sibling_has_header=sibling_has_header)
+
+    def open_plain(path: str, read_lines: LineReader, options: Options, hints: Hints) -> Table:
+        sample = [line for line in _sample(path, read_lines()) if line.strip()]
+        if may_use_spaces and _is_spaced(sample):
+            options = dataclasses.replace(options, delimiter="\t", quoting=False)
+            return Delimited(path, lambda: map(_with_tabs, read_lines()), options, hints)
+        if may_be_lines and not _shows_columns(path, sample[:100], options, roles):
+            options = Options(options.encoding, delimited.NO_DELIMITER, header=False, quoting=False)
+            hints = Hints(numbers=[0])
+        return Delimited(path, read_lines, options, hints)
+
+    return open_table(path, options, hints, open_text or open_plain)
+
+
+def _hints(roles: Sequence[Role]) -> Hints:
+    """What the required roles tell of a table's first row."""
+    roles = [role for role in roles if role.is_required]
+    name_sets = []
+    for choices in itertools.product(*(role.choices for role in roles)):
+        if names := [name for names in choices for name in names if not is_column_number(name)]:
+            name_sets.append(names)
+
+    last_resort = [name for role in roles for names in role.choices[-1:] for name in names]
+    numbers = list(map(int, last_resort)) if all(map(is_column_number, last_resort)) else []
+    label_number = numbers[-1] if numbers and roles[-1].content == LABEL else None
+    if not name_sets and label_number is None:  # columns by number may still have usual names
+        name_sets = [names for role in roles for names in role.usual_sets]
+        name_sets = [names for names in name_sets if not all(map(is_column_number, names))]
+    bare_widths = {width for role in roles if not role.given for width in role.by_width}
+    return Hints(name_sets, numbers, label_number, bare_widths=bare_widths)
+
+
+def _shows_columns(path: str, lines: list[str], options: Options, roles: Sequence[Role]) -> bool:
+    """Whether the flags, the file's name, its tabs or its first line show it to be a table."""
+    texts = next(role for role in roles if role.content == TEXTS)
+    if texts.given or options.header:
+        return True
+    if options.header is None and any(_is_header(lines[0], names) for names in texts.usual_sets):
+        return True
+    if options.delimiter:
+        return options.delimiter != delimited.NO_DELIMITER
+    tabs = {line.strip().count("\t") for line in lines}
+    return extension(path) in (".csv", ".tsv") or (len(tabs) == 1 and tabs != {0})
+
+
+def _is_header(line: str, names: Sequence[str]) -> bool:
+    """Prose may hold these names too, but among other words."""
+    cells = [delimited.name_key(cell) for cell in re.split("[\t,;]", line.replace('"', ""))]
+    if len(cells) == 1:
+        return cells == list(names) and cells[0] in _ONE_COLUMN_HEADERS
+    return set(names) <= set(cells) and all(cell.count(" ") < 2 for cell in cells)
+
+
+def _is_spaced(lines: list[str]) -> bool:
+    first = lines[0].split()
+    return len(first) == 4 and is_number(first[3])
+
+
+def _with_tabs(line: str) -> str:
+    return "\t".join(line.split())
 
 
 def open_table(
@@ -91,7 +197,8 @@ def _sample(path: str, lines: Iterable[str]) -> list[str]:
     sample, size = [], 0
     for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(sample) > 2:
+        size += len(line)
+        if size > _SAMPLE_CHARACTERS and len(sample) > 2:
             break
     if not any(map(str.strip, sample)):
         raise UserError(f"{path} is empty. Check that it is the right file.")
@@ -99,12 +206,13 @@ def _sample(path: str, lines: Iterable[str]) -> list[str]:
 
 
 class Delimited(Table):
-    def __init__(
-        self, path: str, read_lines: Callable[[], Iterator[str]], options: Options, hints: Hints
-    ) -> None:
+    """A TSV or CSV file, which is read again for each pass over its rows."""
+
+    def __init__(self, path: str, read_lines: LineReader, options: Options, hints: Hints) -> None:
         super().__init__(path)
         self._read_lines = read_lines
-        sample, is_csv = _sample(path, read_lines()), extension(path) == ".csv"
+        sample = _sample(path, read_lines())
+        is_csv = extension(path) == ".csv"
         start = delimited.find(path, sample, hints, options.delimiter, options.header, is_csv)
         self._delimiter, self._first_line, self.names, self.width = start
         self._sample = delimited.split_leniently(sample, self._delimiter)
@@ -226,8 +334,8 @@ class Delimited(Table):
             else f"Look for a missing {name}, or a line break in a text without quotes"
         )
         return UserError(
-            f"{self.place(number)}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, "
-            f"but the table has {self.width} column{'s' * (self.width > 1)}. {remedy}. "
+            f"{self.place(number)}: the row has {counted(len(cells), 'cell')}, "
+            f"but the table has {counted(self.width, 'column')}. {remedy}. "
             "If the file has another form, give --delimiter or --quoting."
         )
 
@@ -251,16 +359,17 @@ class _Workbook(Delimited):
 
 
 def _csv_line(cells: list[str]) -> str:
-    csv.writer(line := io.StringIO()).writerow(cells)
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)
     return " ".join(line.getvalue().splitlines())
 
 
 def _read_sheet(path: str) -> list[list[str]]:
-    try:
-        import openpyxl
-    except ImportError as error:
-        raise UserError(MISSING_EXTRA.format(f"{path}: a workbook", "openpyxl")) from error
-    content, rows = io.BytesIO(files.read_bytes(path)), []
+    require_extra(f"{path}: a workbook", "tables", "openpyxl")
+    import openpyxl
+
+    content = io.BytesIO(files.read_bytes(path))
+    rows = []
     try:
         with warnings.catch_warnings(action="ignore"):  # of styles that it does not know
             book = openpyxl.load_workbook(content, read_only=True, data_only=True)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bertlib.data import delimited, table_files
 from bertlib.data.delimited import Hints, is_column_number
-from bertlib.data.table import Cell, Table
+from bertlib.data.labelled_text import Cell
+from bertlib.data.table import Table
 from bertlib.errors import UserError
 
 _SAMPLE_LINES = 100

@@ -223,7 +223,7 @@ def test_an_ambiguity_names_the_flag_that_settles_it(
         (CSV, {"text_columns": 1, "label_column": 2}, "no column '2'.*from 0"),
         (CSV, {"text_columns": "label"}, "one column twice"),
         (CSV, {"text_columns": "a,b,c"}, "one column or two"),
-        ("a,b\nx,1\n", {}, "which column holds the text"),
+        ("a,b\nx,1\n", {}, "which columns hold the texts"),
         ("text,text,label\nx,y,1\n", {}, "both named"),
         ("text,label\nx,a\n", {}, "only the label 'a'"),
         ("text,label\n", {}, "no examples"),

@@ -1,26 +1,43 @@
 """Examples from a user's own tables, and what a model must remember of them."""
 
+import dataclasses
 import functools
 import itertools
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertlib import console
-from bertlib.data import column_choice, label_cells, table_files
-from bertlib.data.column_choice import Columns
-from bertlib.data.labelled_text import Label, Row, tidy_label
-from bertlib.data.table import Cell, Table
+from bertlib.data import held_out, labelled_text, table_files
+from bertlib.data.delimited import is_column_number
+from bertlib.data.labelled_text import Cell, Label, Row, tidy_label
+from bertlib.data.table import LABEL, TEXTS, Role, Table
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.settings import setting
 from bertlib.tasks import overview
 
+# Used where no flag names the columns.
+USUAL_TEXTS = (
+    ["text_a", "text_b"],
+    ["sentence1", "sentence2"],
+    ["premise", "hypothesis"],
+    ["question1", "question2"],
+    ["question", "sentence"],
+    ["text"],
+    ["sentence"],
+)
+_USUAL_LABELS = ("label", "labels", "score")
+# What pandas, R, Spark, Polars, spreadsheets and databases call a column that has no name.
+_MADE_UP_NAME = re.compile(
+    r"|Unnamed.*|X|__EMPTY.*|(\.\.\.|X\.?|V|F|Var|_c?|_duplicated_|(?i:column|field)[ _]?)\d+"
+)
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -64,6 +81,17 @@ class TableSettings(table_files.FormSettings):
         None, "What stands between a row's labels. By default ',', ';' or '|'."
     )
     decimal_mark: str | None = _choice("Settles whether 1,234 is under 2.", *_DECIMAL_MARKS)
+
+
+class Columns(NamedTuple):
+    """Where a table has its texts and labels. A model stores those of its training file."""
+
+    texts: list[int]
+    labels: list[int]
+    text_names: list[str]  # empty without a header
+    label_names: list[str]
+    width: int
+    by_number: bool  # whether the user gave the texts by position
 
 
 class OwnData:
@@ -117,7 +145,7 @@ class OwnData:
             return tuple(self._tick_names(columns))
         rows = ((_names(row.label), row.place) for row in self._read("train"))
         is_multi = self.problem_type == MULTI_LABEL
-        labels = label_cells.collect(rows, self._label_case, table.path, is_multi)
+        labels = labelled_text.collect(rows, self._label_case, table.path, is_multi)
         if len(labels) < (2 if self.problem_type == CLASSIFICATION else 1):
             found = f"only the label {listed(labels)}" if labels else "no labels"
             raise UserError(
@@ -220,7 +248,7 @@ class OwnData:
         ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
         chosen = ranks < round(total * fraction)
         if self._is_stratified:
-            chosen = label_cells.held_out(
+            chosen = held_out.stratified(
                 [row.label for row in self._matched("train")], ranks, fraction
             )
         if not 0 < (count := chosen.sum()) < total:
@@ -232,29 +260,61 @@ class OwnData:
         return itertools.compress(self._matched("train"), chosen == is_held_out)
 
     def _open_table(self, kind: str) -> tuple[Table, Columns]:
+        """Finds the columns that the flags name, or those of the training file, or usual ones."""
         trained = Columns(**self._stored["columns"]) if "columns" in self._stored else None
         if kind != "train" and self.has("train"):
             trained = self._open("train")[1]
+        given_texts = [name.strip() for name in self._settings.text_columns or ()]
         label = self._settings.label_column or ""
-        labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
-        request = column_choice.Request(
-            [name.strip() for name in self._settings.text_columns or ()],
-            [name.strip() for name in labels if name.strip()],
-            trained,
-            with_labels=kind != "test",
-        )
-        known = self.labels if kind == "dev" else self._stored.get("labels", ())
+        given_labels = label.split(",") if self.problem_type == MULTI_LABEL else [label]
+        given_labels = [name.strip() for name in given_labels if name.strip()]
+        texts = Role(TEXTS, () if given_texts else USUAL_TEXTS, "text_columns", given_texts)
+        labels = Role(LABEL, _USUAL_LABELS, "label_column", given_labels)
+        if trained:
+            by_number = trained.by_number or self._options.header is False
+            texts = _as_trained(texts, trained.text_names, trained.texts, by_number)
+            labels = _as_trained(labels, trained.label_names, trained.labels, by_number)
+
         path = getattr(self._settings, _FILE_FLAGS[kind])
-        return column_choice.open_table(path, self._options, request, known)
+        table = table_files.read_table(
+            path,
+            self._options,
+            [texts] if kind == "test" else [texts, labels],
+            known_labels=self.labels if kind == "dev" else self._stored.get("labels", ()),
+            sibling_has_header=bool(trained.text_names) if trained else None,
+        )
+        names = table.names_for(texts)
+        by_number = all(map(is_column_number, names))
+        if trained and kind == "test" and names == list(map(str, trained.texts)):
+            names = _allow_for_missing_label(table, trained, is_given=bool(given_texts))
+            texts = dataclasses.replace(texts, given=names)
+        if trained and table.width == 1 and not by_number and not table.has(names[0]):
+            raise UserError(
+                f"{path} has no column {listed(names)}. If each line is a text, give --noheader; "
+                "if the first line is a header, give its name as --text_columns."
+            )
+        text_at = table.columns(texts)
+        label_at = [] if kind == "test" else table.columns(labels)
+        if len(set(text_at + label_at)) < len(text_at + label_at):
+            raise UserError(f"{path}: --text_columns and --label_column name one column twice.")
+        if trained:
+            _compare_with_training(table, trained)
+
+        def names_at(positions: list[int]) -> list[str]:
+            return [table.names[at] or str(at) for at in positions] if table.names else []
+
+        return table, Columns(
+            text_at, label_at, names_at(text_at), names_at(label_at), table.width, by_number
+        )
 
     def _find_form(self, kind: str) -> Any:
         """A file's decimal mark or form of lists, for which all its labels are looked at."""
         table, columns = self._open(kind)
         cells = ((row[0], table.place(number)) for number, row in table.rows(columns.labels))
         if self.problem_type == MULTI_LABEL:
-            return label_cells.find_list_form(cells, self._setting("label_separator"))
+            return labelled_text.find_list_form(cells, self._setting("label_separator"))
         given = _DECIMAL_MARKS.get(self._settings.decimal_mark or "")
-        return given or label_cells.find_decimal_mark(cells)
+        return given or labelled_text.find_decimal_mark(cells)
 
     @staticmethod
     def _tick_names(columns: Columns) -> list[str]:
@@ -266,7 +326,7 @@ class OwnData:
         text_count, may_skip = len(columns.texts), self._setting("empty_labels") == "skip"
         count, skipped, empty = 0, [], []
         used = columns.texts + columns.labels
-        nameless = column_choice.nameless_after_texts(table, columns)
+        nameless = _nameless_after_texts(table, columns)
         kept = self._kept_cells(kind)
         for number, cells in table.rows(used + nameless):
             place, own = table.place(number), next(kept, None)
@@ -324,21 +384,21 @@ class OwnData:
         if len(cells) > 1:
             if not any(cells):
                 return None
-            return tuple(label_cells.ticked(cells, self._tick_names(columns), place))
+            return tuple(labelled_text.ticked(cells, self._tick_names(columns), place))
         if cells[0] is None:
             return None
         if self.problem_type == MULTI_LABEL:
-            return tuple(label_cells.several(cells[0], self._form(kind), place))
-        if not (cell := label_cells.single(cells[0], place)):
+            return tuple(labelled_text.several(cells[0], self._form(kind), place))
+        if not (cell := labelled_text.single(cells[0], place)):
             return None
         if self.problem_type == REGRESSION:
-            return label_cells.score(cell, self._form(kind), place)
+            return labelled_text.score(cell, self._form(kind), place)
         return tidy_label(cell) or None
 
     def _matched(self, kind: str) -> Iterator[Row]:
         # Labels that are columns' names match in any letter case, as headers do.
         are_headers = len(self._open(kind)[1].labels) > 1
-        match = label_cells.Matcher(self.labels, "ignore" if are_headers else self._label_case)
+        match = labelled_text.Matcher(self.labels, "ignore" if are_headers else self._label_case)
         order = {label: index for index, label in enumerate(self.labels)}
         for row in self._read(kind):
             label, place = row.label, row.place
@@ -347,6 +407,61 @@ class OwnData:
             elif isinstance(label, tuple):
                 label = tuple(sorted({match(name, place) for name in label}, key=order.__getitem__))
             yield row._replace(label=label)
+
+
+def _as_trained(role: Role, names: list[str], positions: list[int], by_number: bool) -> Role:
+    """The role as the training file had it, unless the flag names other columns."""
+    numbers = list(map(str, positions))
+    if role.given and role.given != numbers:
+        return dataclasses.replace(role, usual=())
+    if not names:
+        return dataclasses.replace(role, usual=(), given=numbers)
+    if role.given or by_number:
+        # The names come first, so that a file with its columns in another order is read rightly.
+        return dataclasses.replace(role, usual=[names, numbers], given=())
+    return dataclasses.replace(role, usual=(), given=names)
+
+
+def _allow_for_missing_label(table: Table, trained: Columns, is_given: bool) -> list[str]:
+    """Positions move if a file to predict leaves out a label that stood before the text."""
+    texts = list(map(str, trained.texts))
+    if table.width >= trained.width:
+        return texts
+    if table.width == len(texts):
+        return [str(sorted(trained.texts).index(at)) for at in trained.texts]
+    if all(label > max(trained.texts) for label in trained.labels):
+        return texts
+    message = (
+        f"{table.path} has {table.width} columns and the training file had {trained.width}, "
+        f"so the text may no longer be in column {', '.join(texts)}."
+    )
+    if not is_given:
+        raise UserError(f"{message} Give --text_columns.")
+    console.warn(f"{message} If it is not, predict in a command of its own, with --text_columns.")
+    return texts
+
+
+def _compare_with_training(table: Table, trained: Columns) -> None:
+    if len(table.text_columns) != len(trained.texts):
+        console.warn(
+            f"--text_columns gives {len(table.text_columns)} texts a row, but the model was "
+            f"trained on {len(trained.texts)}."
+        )
+    if table.names and not trained.text_names:
+        console.warn(
+            f"{table.path}: {listed(table.names)} is taken as a header, though the training file "
+            "had none. If it is a row, give --noheader."
+        )
+
+
+def _nameless_after_texts(table: Table, columns: Columns) -> list[int]:
+    """The columns into which a text without quotes may have run on."""
+    found: list[int] = []
+    for at, name in enumerate(table.names):
+        is_free = at not in columns.texts + columns.labels
+        if is_free and at - 1 in columns.texts + found and _MADE_UP_NAME.fullmatch(name):
+            found.append(at)
+    return found
 
 
 def _names(label: Label) -> tuple[str, ...]:

@@ -7,10 +7,11 @@ import zlib
 from typing import Any, Self
 
 from bertlib import console
-from bertlib.data import files, label_cells, table_files, text_tables
-from bertlib.data.delimited import name_key
-from bertlib.data.labelled_text import is_number, tidy_label
-from bertlib.data.table import Cell, Table
+from bertlib.data import files, labelled_text, table_files
+from bertlib.data.delimited import is_id_name, name_key
+from bertlib.data.labelled_text import Cell, is_number, tidy_label
+from bertlib.data.table import LABEL, Role, Table, as_text
+from bertlib.data.table import TEXTS as TEXT_CONTENT
 from bertlib.errors import UserError, listed, quoted
 from bertlib.settings import setting
 from bertlib.tasks import overview
@@ -86,38 +87,44 @@ class TextData:
 
 def read_table(path: str, settings: DataSettings, first: TextData | None = None) -> TextData:
     """A second file has the `first` one's columns, wherever they stand, or else usual names."""
+    texts = Role(
+        TEXT_CONTENT, _USUAL_TEXTS, "text_columns", settings.text_columns or (), by_width={1: [0]}
+    )
     options = settings.table_options(settings.header)
-    given, label = settings.text_columns or [], settings.label_column
-    table = text_tables.open_table(path, options, given, _USUAL_TEXTS)
+    table = table_files.read_table(path, options, [texts], may_be_lines=True)
+    given_label = [settings.label_column] if settings.label_column else []
     if first and first.kind != TEXTS and first.names and all(map(table.has, first.names)):
-        has_label = first.kind in (SCORES, CLASSES)
-        given, label = (first.names[:-1], first.names[-1]) if has_label else (first.names, label)
+        texts = dataclasses.replace(texts, given=first.names)
+        if first.kind in (SCORES, CLASSES):
+            texts = dataclasses.replace(texts, given=first.names[:-1])
+            given_label = first.names[-1:]
     elif first and table.names:
-        given, label = [], None
-    columns = text_tables.text_positions(table, given, _USUAL_TEXTS, "text_columns")
-    if not given and len(columns) == 2:
-        columns += [at for at, n in enumerate(table.names) if _NEGATIVE.fullmatch(name_key(n))]
-    if label is None:
-        label = next(filter(table.has, _USUAL_LABELS.get(len(columns), ())), None)
-    is_ignored = label == "none" and not table.has(label)
-    table.label_columns = [table.find(label, "label_column")] if label and not is_ignored else []
-    used = [*columns, *table.label_columns]
-    if len(set(used)) < len(used) or (table.label_columns and len(columns) > 2):
+        texts = dataclasses.replace(texts, given=())
+        given_label = []
+
+    columns = table.columns(texts)
+    if not texts.given and len(columns) == 2:
+        columns += [
+            at for at, name in enumerate(table.names) if _NEGATIVE.fullmatch(name_key(name))
+        ]
+    usual_labels = _USUAL_LABELS.get(len(columns), ())
+    labels = table.columns(
+        Role(LABEL, usual_labels, "label_column", given_label, is_required=False)
+    )
+    used = columns + labels
+    if len(set(used)) < len(used) or (labels and len(columns) > 2):
         raise UserError(
             f"{path}: give each column once, and a --label_column only with one or two texts."
         )
-    names = table.names or [str(at) for at in range(table.width)]
-    rest = [name for at, name in enumerate(names) if at not in used and not text_tables.is_id(name)]
-    rest = [name for name in rest if not _ROW_NUMBER.fullmatch(name_key(name))]
-    if rest and not (given and label):
-        console.warn(
-            f"{path}: not read: {listed(rest)}. If one holds texts, scores or classes, give "
-            "--text_columns and --label_column."
-        )
-    kind = (SCORES, CLASSES) if table.label_columns else (PAIRS, TEXTS)
-    shown = [table.names[at] if table.names else "" for at in used]
-    data = TextData(kind[len(columns) == 1], f"{path}, {overview.columns(shown, used)}", [], [])
-    data.names = shown if all(shown) else []
+    if not (texts.given and (given_label or labels)):
+        _warn_of_unread_columns(table, used)
+
+    kind = SCORES if labels else PAIRS
+    if len(columns) == 1:
+        kind = CLASSES if labels else TEXTS
+    headings = table.headings(used)
+    data = TextData(kind, f"{path}, {overview.columns(headings, used)}", [], [])
+    data.names = headings if all(headings) else []
     _read_rows(data, table, used, settings)
     if data.kind == SCORES and table.has("premise") and set(data.labels) - {-1} == {0, 1, 2}:
         raise UserError(
@@ -127,10 +134,23 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
     return data
 
 
+def _warn_of_unread_columns(table: Table, used: list[int]) -> None:
+    unread = []
+    for at in range(table.width):
+        name = table.names[at] if table.names else str(at)
+        if at not in used and not is_id_name(name) and not _ROW_NUMBER.fullmatch(name_key(name)):
+            unread.append(name)
+    if unread:
+        console.warn(
+            f"{table.path}: not read: {listed(unread)}. If one holds texts, scores or classes, "
+            "give --text_columns and --label_column."
+        )
+
+
 def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSettings) -> None:
     for number, cells in table.rows(used):
         place, label = table.place(number), ""
-        if table.label_columns and not (label := text_tables.as_text(cells.pop(), place)):
+        if table.label_columns and not (label := as_text(cells.pop(), place)):
             raise UserError(f"{place}: the label is empty. Fill it in, or take out the row.")
         rows = _rows_of(cells, data.kind, place)
         if data.kind != TEXTS and not (rows and all(map(all, rows))):
@@ -153,9 +173,9 @@ def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSett
 def _rows_of(cells: list[Cell], kind: str, place: str) -> list[tuple[str, ...]]:
     """In JSON, a query may have lists of positives and of negatives."""
     if kind != PAIRS:
-        return [tuple(text_tables.as_text(cell, place) for cell in cells)]
+        return [tuple(as_text(cell, place) for cell in cells)]
     positives, *others = (cell if isinstance(cell, list) else [cell or ""] for cell in cells[1:])
-    query, negatives = text_tables.as_text(cells[0], place), sum(others, [])
+    query, negatives = as_text(cells[0], place), sum(others, [])
     return [(query, positive, *filter(None, negatives)) for positive in positives]
 
 
@@ -167,15 +187,15 @@ def _scores(cells: list[tuple[str, str]]) -> list[float]:
                 f"{place}: the label of a pair is {quoted(cell)}. Write a score, or yes or no; "
                 "or if all pairs belong together, give --label_column=none."
             )
-    mark = label_cells.find_decimal_mark(cells)
-    return [label_cells.score(cell, mark, place) for cell, place in cells]
+    mark = labelled_text.find_decimal_mark(cells)
+    return [labelled_text.score(cell, mark, place) for cell, place in cells]
 
 
 def _classes(data: TextData, path: str, settings: DataSettings) -> list[str]:
     cells = [(tidy_label(cell), place) for cell, place in data.labels]
     rows = (([cell], place) for cell, place in cells)
-    names = label_cells.collect(rows, settings.label_case, path, is_multi=False)
-    match = label_cells.Matcher(names, settings.label_case)
+    names = labelled_text.collect(rows, settings.label_case, path, is_multi=False)
+    match = labelled_text.Matcher(names, settings.label_case)
     return [match(*cell) for cell in cells]
 
 

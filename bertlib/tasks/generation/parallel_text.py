@@ -11,9 +11,9 @@ import numpy as np
 
 from bertlib import console
 from bertlib.data import table_files, text_files
-from bertlib.data.delimited import Hints
 from bertlib.data.files import MemoryFile
-from bertlib.errors import UserError, listed
+from bertlib.data.table import TEXTS, Role
+from bertlib.errors import UserError
 from bertlib.tasks import overview
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -158,14 +158,11 @@ class Pairs:
 
 def read_table(path: str, encoding: str | None, columns: Sequence[str]) -> list[str]:
     """A file of lines for each of a table's columns. Row n is line n."""
-    table = table_files.open_table(path, table_files.Options(encoding), Hints([columns]))
-    if not all(map(table.has, columns)):
-        raise UserError(f"{path} needs the columns {listed(columns)}. {table.describe_columns()}")
+    role = Role(TEXTS, [columns])
+    table = table_files.read_table(path, table_files.Options(encoding), [role])
     rows = []
-    for number, cells in table.rows([table.find(name, name) for name in columns]):
-        if any(isinstance(cell, list) for cell in cells):
-            raise UserError(f"{path}, line {number}: a text is a list. Give a string.")
-        rows.append([" ".join(str(cell or "").split()) + "\n" for cell in cells])
+    for _, texts in table.texts(table.columns(role)):
+        rows.append([" ".join(text.split()) + "\n" for text in texts])
     return [
         MemoryFile.holding("".join(row[at] for row in rows).encode(), f"the {name}s of {path}")
         for at, name in enumerate(columns)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from bertlib.data.delimited import Hints, name_key
-from bertlib.data.table import Table
+from bertlib.data.delimited import name_key
+from bertlib.data.table import Role, Table
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 
@@ -24,7 +24,7 @@ _SENTENCE_ID = re.compile(r"(sent|sentence)_?(|#|id|idx|index|no\.?|nr|num|numbe
 _ID = re.compile(rf"{_SENTENCE_ID.pattern}|(\w+_)?(id|idx)")
 _CONLLU_WIDTH, _CONLLU_UPOS = 10, 3
 
-HINTS = Hints([(word, tag) for tag in _TAGS for word in WORDS])
+ROLES = (Role("tags", _TAGS), Role("words", WORDS))
 
 
 class Columns(NamedTuple):

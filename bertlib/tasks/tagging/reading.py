@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bertlib import console
-from bertlib.data import files, label_cells, table_files
+from bertlib.data import files, labelled_text, table_files
 from bertlib.data.table import Table
 from bertlib.errors import UserError, quoted
 from bertlib.evaluation.entities import OUTSIDE, Entity, Scheme
@@ -201,7 +201,7 @@ def read(
     )
     # Without a known header, the first row is looked at below.
     options = dataclasses.replace(options, header=False)
-    table = table_files.open_table(os.fspath(path), options, columns.HINTS, open_text)
+    table = table_files.read_table(os.fspath(path), options, columns.ROLES, open_text=open_text)
     rows = _all_rows(table)
     if not rows:
         raise UserError(f"{path} holds no words. Give a file with a word on each line.")
@@ -277,11 +277,11 @@ def _sentences(
 def _with_lists(table: Table, rows: list[Row], column: int) -> list[Any]:
     """A column's cells, parsed if they are printed lists. One word alone may look like one."""
     cells = [row[column] for _, row in rows]
-    if 2 * sum(isinstance(cell, str) and label_cells.may_be_list(cell) for cell in cells) > len(
+    if 2 * sum(isinstance(cell, str) and labelled_text.may_be_list(cell) for cell in cells) > len(
         rows
     ):
         for at, (number, _) in enumerate(rows):
-            items = label_cells.parse(str(cells[at]), table.place(number))
+            items = labelled_text.parse_list(str(cells[at]), table.place(number))
             cells[at] = cells[at] if items is None else items
     return cells
 
