@@ -7,38 +7,36 @@ A larger model:    --input_file=CORPUS --output_dir=DIR --init_checkpoint=MODEL
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 import tokenization
 from bertlib import command, console
 from bertlib.corpus import vocab_learning
-from bertlib.data import files
+from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.models import huggingface, model_folder, stored_model
 from bertlib.models.choice import ModelSettings
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.weights import Weights
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import stored, vocabulary
 
-__all__ = [
-    "MODEL_SIZES", "Settings", "learn_vocabulary", "main", "named_config",
-]  # fmt: skip
+__all__ = ["Settings", "main"]
 
-# The layers and hidden size of Google's releases.
-MODEL_SIZES = {
-    "tiny": (2, 128),
-    "mini": (4, 256),
-    "small": (4, 512),
-    "medium": (8, 512),
-    "base": (12, 768),
-    "large": (24, 1024),
-}
-_HEAD_SIZE = 64
 _LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
 _EXTENDING_FLAGS = ("num_new_words", "new_words_file", "vocab_file", "bert_config_file")
 
+_EMBEDDINGS = "bert/embeddings/word_embeddings"
+_OUTPUT_BIAS = "cls/predictions/output_bias"
+# Hugging Face files may hold these: a copy of the embeddings, and a constant.
+_NOT_VARIABLES = ("cls/predictions/decoder/kernel", "bert/embeddings/position_ids")
+_MAX_WORD_LENGTH = 200  # the tokenizer looks up no longer word
+
 
 class Settings(ModelSettings, EncodingSettings):
+    """The script's flags."""
+
     init_checkpoint: str | None = setting(None, "A model to extend, in place of learning anew.")
     do_lower_case: bool | None = setting(
         None, "Drop capitals and accents. By default true, or as the model to extend does."
@@ -48,86 +46,54 @@ class Settings(ModelSettings, EncodingSettings):
     min_count: int = setting(2, "How often a piece or a new word must occur.")
     vocab_size: int = setting(30522, "Tokens to learn, the special ones included.", least=10)
     model_size: str | None = setting(
-        None, "Also write a config of this size.", choices=list(MODEL_SIZES), ignores_case=True
+        None,
+        "Also write a config of this size.",
+        choices=list(vocab_learning.MODEL_SIZES),
+        ignores_case=True,
     )
     initializer_range: float = setting(0.02, "In that config, the spread of fresh weights.", most=1)
     num_new_words: int = setting(1000, "How many of the corpus's words to add to the model.")
     new_words_file: str | None = setting(None, "Words to add, one a line, in place of a corpus.")
 
 
-def named_config(
-    model_size: str, vocab_size: int, initializer_range: float = 0.02
-) -> dict[str, Any]:
-    """The content of a bert_config.json for one of MODEL_SIZES."""
-    import modeling  # here, since it starts TensorFlow
-
-    layers, hidden_size = MODEL_SIZES[model_size]
-    return modeling.BertConfig(
-        vocab_size,
-        hidden_size=hidden_size,
-        num_hidden_layers=layers,
-        num_attention_heads=hidden_size // _HEAD_SIZE,
-        intermediate_size=4 * hidden_size,
-        type_vocab_size=2,
-        initializer_range=initializer_range,
-    ).to_dict()
-
-
-def learn_vocabulary(settings: Settings, folder: str) -> None:
-    inputs = files.expand_globs(require(settings, "input_file")[0], "input_file")
-    vocab_path = os.path.join(folder, model_folder.VOCAB_NAME)
+def _learn(settings: Settings, folder: str) -> None:
+    """Never replaces a file, since records and models may depend on it. A rerun is harmless."""
+    (input_file,) = require(settings, "input_file")
+    inputs = files.expand_globs(input_file, "input_file")
+    vocab_path = os.path.join(folder, stored.VOCAB)
+    config_path = os.path.join(folder, model_folder.CONFIG_NAME)
     if not files.exists(vocab_path):
         _require_no_weights(folder)
-    vocab_learning.load_learner()  # if it is missing, that shows before the corpus is read
 
-    do_lower_case = settings.do_lower_case is not False
-    split_words = tokenization.BasicTokenizer(do_lower_case).tokenize
-    counts = vocab_learning.count(inputs, settings.encoding, split_words)
-    if do_lower_case and (damage := counts.lower_casing_damage()):
-        console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
-    tokens = vocab_learning.learn(counts.words, settings.vocab_size, settings.min_count)
-    config = None
-    if settings.model_size:
-        config = named_config(settings.model_size, len(tokens), settings.initializer_range)
-    _write_vocabulary(folder, tokens, config, do_lower_case)
-
-    console.say(
-        f"{vocab_path}: {len(tokens):,} {'lower-cased' if do_lower_case else 'cased'} tokens, from "
-        f"{counts.words.total():,} words."
-        + (f" Beside it is a config of the size {settings.model_size}." * bool(config))
+    tokens, do_lower_case = vocab_learning.learn_vocabulary(
+        inputs, settings.vocab_size, settings.do_lower_case, settings.encoding, settings.min_count
     )
-    if len(tokens) < settings.vocab_size:
-        console.say(
-            f"That is less than --vocab_size={settings.vocab_size}, since the learner finds no "
-            f"more pieces that occur --min_count={settings.min_count} times."
-        )
+    config = None
+    if size := settings.model_size:
+        config = vocab_learning.named_config(size, len(tokens), settings.initializer_range)
 
-
-def _write_vocabulary(
-    folder: str, tokens: list[str], config: dict[str, Any] | None, do_lower_case: bool
-) -> None:
-    """Never replaces a file, since records and models may depend on it. A rerun is harmless."""
-    vocab_path = os.path.join(folder, model_folder.VOCAB_NAME)
-    config_path = os.path.join(folder, model_folder.CONFIG_NAME)
     metadata = ModelMetadata.read(folder) or ModelMetadata()
     old_config = huggingface.read_config(config_path) if files.exists(config_path) else None
-    differs = {
-        "vocabulary": files.exists(vocab_path) and vocabulary.read_tokens(vocab_path) != tokens,
-        "casing": metadata.do_lower_case not in (None, do_lower_case),
-        "config": old_config and config and old_config != config,
-        "vocabulary's config": old_config and old_config.get("vocab_size", 0) < len(tokens),
-    }
-    if what := next(filter(differs.get, differs), None):
-        raise UserError(f"{folder} already holds another {what}. Choose a new --output_dir.")
+    if files.exists(vocab_path) and vocabulary.read_tokens(vocab_path) != tokens:
+        raise _already_holds(folder, "another vocabulary")
+    if metadata.do_lower_case not in (None, do_lower_case):
+        raise _already_holds(folder, "another casing")
+    if old_config and config and old_config != config:
+        raise _already_holds(folder, "another config")
+    if old_config and old_config.get("vocab_size", 0) < len(tokens):
+        raise _already_holds(folder, "another vocabulary's config")
+
     # The vocabulary comes last, so that it is never there without its casing.
     dataclasses.replace(metadata, do_lower_case=do_lower_case).write(folder)
     if config and not old_config:
         files.write_json(config_path, config)
     if not files.exists(vocab_path):
         stored.StoredTokenizer(tokens).write(folder)
+    console.say(f"Wrote {vocab_path} and {config_path}." if config else f"Wrote {vocab_path}.")
 
 
-def _extend_model(settings: Settings, name: str, folder: str) -> None:
+def _extend(settings: Settings, name: str, folder: str) -> None:
+    """Writes a copy of the model with more words in its vocabulary, embeddings and masked LM."""
     if bool(settings.input_file) == bool(settings.new_words_file):
         raise UserError(
             "Give one of --input_file, a corpus to find the new words in, and --new_words_file, "
@@ -135,11 +101,9 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
         )
     _require_no_weights(folder)
     model = stored_model.find_model(name)
-    config_file, vocab_file = (
-        settings.bert_config_file,
-        settings.vocab_file or model.require_vocab(),
-    )
+    config_file = settings.bert_config_file
     config = huggingface.read_config(config_file) if config_file else model.config()
+    vocab_file = settings.vocab_file or model.require_vocab()
     do_lower_case = model.casing(settings.do_lower_case, vocab_file)
     old = stored.read(vocab_file)
     if old.pipeline:
@@ -147,16 +111,22 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
     tokenizer = tokenization.FullTokenizer(vocab_file, do_lower_case)
     vocabulary.require_tokens(tokenizer.vocab, [tokenizer.special.unk], vocab_file)
 
-    words = _new_words(settings, tokenizer)
-    pieces = list(map(tokenizer.wordpiece_tokenizer.tokenize, words))
-    spellings = list(map(tokenizer.convert_tokens_to_ids, pieces))
-    tensors = model.read(
-        lambda weights: vocab_learning.extended_tensors(weights, len(old.tokens), spellings)
-    )
+    if settings.new_words_file:
+        words = _listed_words(settings.new_words_file, settings.encoding, tokenizer)
+        source = f"in {settings.new_words_file}"
+    else:
+        words = _most_useful_words(settings, tokenizer)
+        source = f"that occurs --min_count={settings.min_count} times in {settings.input_file}"
+    if not words:
+        raise UserError(f"There is nothing to add: the vocabulary has every word {source}.")
+
+    pieces = [tokenizer.wordpiece_tokenizer.tokenize(word) for word in words]
+    spellings = [tokenizer.convert_tokens_to_ids(own) for own in pieces]
+    tensors = model.read(lambda weights: _extended_tensors(weights, len(old.tokens), spellings))
     model_folder.save(
         folder,
         tensors,
-        config | {"vocab_size": len(tensors[vocab_learning.EMBEDDINGS])},
+        config | {"vocab_size": len(tensors[_EMBEDDINGS])},
         dataclasses.replace(old, tokens=old.tokens + words),
         dataclasses.replace(model.metadata, do_lower_case=do_lower_case),
     )
@@ -166,28 +136,73 @@ def _extend_model(settings: Settings, name: str, folder: str) -> None:
     )
 
 
-def _new_words(settings: Settings, tokenizer: tokenization.FullTokenizer) -> list[str]:
-    split_words, spell = tokenizer.basic_tokenizer.tokenize, tokenizer.wordpiece_tokenizer.tokenize
-    if settings.new_words_file:
-        listed = vocab_learning.listed_words(
-            settings.new_words_file, settings.encoding, split_words
+def _most_useful_words(settings: Settings, tokenizer: tokenization.FullTokenizer) -> list[str]:
+    """Of the corpus's words that the vocabulary lacks, those that would save the most tokens."""
+    inputs = files.expand_globs(settings.input_file or "", "input_file")
+    counts = vocab_learning.count_words(inputs, settings.encoding)
+    if tokenizer.do_lower_case:
+        counts = vocab_learning.lower_cased(counts)
+    savings = {}
+    for word, count in counts.items():
+        is_lacking = word not in tokenizer.vocab and len(word) <= _MAX_WORD_LENGTH
+        if is_lacking and count >= settings.min_count:
+            pieces = tokenizer.wordpiece_tokenizer.tokenize(word)
+            savings[word] = count * max(len(pieces) - 1, 1)  # an [UNK] counts as one saved
+    return sorted(savings, key=lambda word: (-savings[word], word))[: settings.num_new_words]
+
+
+def _listed_words(
+    path: str, encoding: str | None, tokenizer: tokenization.FullTokenizer
+) -> list[str]:
+    """The words of a list that the vocabulary lacks, as the tokenizer would see them."""
+    words: list[str] = []
+    split_entries = []
+    for number, line in enumerate(text_files.read_lines(path, encoding=encoding), 1):
+        parts = tokenizer.basic_tokenizer.tokenize(line)
+        if any(len(part) > _MAX_WORD_LENGTH for part in parts):
+            raise UserError(
+                f"{path}, line {number}: a word of over {_MAX_WORD_LENGTH} characters is always "
+                "[UNK]. Remove it."
+            )
+        if len(parts) > 1:
+            split_entries.append(f"line {number} becomes {' '.join(parts)!r:.80}")
+        words += parts
+    if split_entries:
+        console.warn(
+            f"{path}: text is split at spaces and punctuation before the vocabulary is asked, so "
+            f"{len(split_entries):,} of the entries count as their parts: {split_entries[0]}."
         )
-        words = [word for word in listed if word not in tokenizer.vocab]
-        source = f"in {settings.new_words_file}"
-    else:
-        inputs = files.expand_globs(settings.input_file or "", "input_file")
-        counts = vocab_learning.count(inputs, settings.encoding, split_words).words
-        words = vocab_learning.most_useful_words(counts, spell, settings.min_count)
-        words = words[: settings.num_new_words]
-        source = f"that occurs --min_count={settings.min_count} times in {settings.input_file}"
-    if not words:
-        raise UserError(f"There is nothing to add: the vocabulary has every word {source}.")
-    return words
+    return [word for word in dict.fromkeys(words) if word not in tokenizer.vocab]
+
+
+def _extended_tensors(
+    weights: Weights, first_id: int, spellings: Sequence[Sequence[int]]
+) -> dict[str, np.ndarray]:
+    """All variables. From `first_id` on, a token starts as the mean of the ids that spelled it."""
+    if _EMBEDDINGS not in weights.shapes:
+        raise UserError(f"{weights.path} lacks {_EMBEDDINGS}. Give a BERT checkpoint.")
+    if first_id > (rows := weights.shapes[_EMBEDDINGS][0]):
+        raise UserError(
+            f"The vocabulary has {first_id:,} tokens, but {weights.path} has embeddings for "
+            f"{rows:,}. Give the vocabulary that belongs to this model."
+        )
+    names = [name for name in weights.model_names() if name not in _NOT_VARIABLES]
+    tensors = {name: weights.read(name) for name in names}
+    for name in tensors.keys() & {_EMBEDDINGS, _OUTPUT_BIAS}:
+        old = tensors[name]
+        new = np.stack([old[list(ids)].mean(axis=0) for ids in spellings])
+        # An id is a line number, so new tokens first take the rows that a padded table has spare.
+        tensors[name] = np.concatenate([old[:first_id], new, old[first_id + len(new) :]])
+    return tensors
 
 
 def _require_no_weights(folder: str) -> None:
     if any(name.endswith((".index", ".safetensors", ".bin")) for name in files.list_dir(folder)):
-        raise UserError(f"{folder} already holds a model. Choose a new --output_dir.")
+        raise _already_holds(folder, "a model")
+
+
+def _already_holds(folder: str, what: str) -> UserError:
+    return UserError(f"{folder} already holds {what}. Choose a new --output_dir.")
 
 
 def _run(settings: Settings) -> None:
@@ -201,9 +216,14 @@ def _run(settings: Settings) -> None:
     if "initializer_range" in settings.given and not settings.model_size:
         raise UserError("--initializer_range goes into the config. Give --model_size too.")
     if settings.init_checkpoint:
-        _extend_model(settings, settings.init_checkpoint, folder)
+        _extend(settings, settings.init_checkpoint, folder)
     else:
-        learn_vocabulary(settings, folder)
+        _learn(settings, folder)
+
+
+# run_pretraining.py still uses these three.
+MODEL_SIZES, named_config = vocab_learning.MODEL_SIZES, vocab_learning.named_config
+learn_vocabulary = _learn
 
 
 def main(argv: Sequence[str] | None = None) -> None:

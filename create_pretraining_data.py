@@ -7,37 +7,39 @@ those of the original, in its order. With --num_shards a corpus of any size is s
 import collections
 import dataclasses
 import functools
-import hashlib
 import math
-import operator
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenization
 from bertlib import command, console
-from bertlib.corpus import reading, records, shards, workers
-from bertlib.corpus.reading import Document, Sentences, WordCache
+from bertlib.corpus import reading, records, shards
+from bertlib.corpus.reading import Document, Sentences
 from bertlib.corpus.records import Summary
-from bertlib.corpus.shards import ShardFolder
 from bertlib.data import files, output_files
 from bertlib.errors import UserError
 from bertlib.models import model_folder, stored_model
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer import interface, vocabulary
-from bertlib.tokenizer.interface import PLAIN, Tokenizer
+from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer.interface import Tokenizer, adapt
+
+if TYPE_CHECKING:
+    from bertlib.frameworks import tf
 
 __all__ = [
-    "MaskedLmInstance", "Recipe", "Settings", "TrainingInstance", "create_float_feature",
+    "MaskedLmInstance", "Settings", "TrainingInstance", "create_float_feature",
     "create_instances_from_document", "create_int_feature", "create_masked_lm_predictions",
     "create_training_instances", "main", "truncate_seq_pair",
     "write_instance_to_example_files",
 ]  # fmt: skip
 
-_BERT = interface.adapt(None)  # the original's special tokens, where no tokenizer is given
+_BERT = adapt(None)  # BERT's special tokens and pair template, where no tokenizer is given
 
 
 class Settings(EncodingSettings):
+    """The script's flags: first the original's, and then those for large corpora."""
+
     input_file: str | None = setting(
         None, "The corpus, plain or gzip: files or globs, with commas between."
     )
@@ -76,72 +78,145 @@ class TrainingInstance:
     is_random_next: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """From documents to instances. Equal records rest on making the original's draws in order."""
+def write_instance_to_example_files(
+    instances: Iterable[TrainingInstance | bytes],
+    tokenizer: Tokenizer,
+    max_seq_length: int,
+    max_predictions_per_seq: int,
+    output_files: Sequence[files.Path],
+    compress: bool = False,
+) -> None:
+    """Pads each instance and deals them to the files in turn. Finished records stay as they are."""
+    serialized = records.serialize(instances, tokenizer, max_seq_length, max_predictions_per_seq)
+    records.write_round_robin(serialized, output_files, compress)
 
-    max_seq_length: int
-    max_predictions_per_seq: int
-    masked_lm_prob: float
-    short_seq_prob: float
-    dupe_factor: int
-    do_whole_word_mask: bool
 
-    def instances(
-        self,
-        documents: list[Document],
-        vocab_words: Sequence[str],
-        rng: random.Random,
-        share: slice = slice(None),  # of the visits to documents, for shards that pool their text
-        tokenizer: Tokenizer = _BERT,
-    ) -> Iterator[TrainingInstance]:
-        texts = [document.sentences for document in documents]
-        numbers = [document.number for document in documents]
-        for visit in range(self.dupe_factor * len(documents))[share]:
-            yield from self._of_document(
-                texts, numbers, visit % len(texts), vocab_words, rng, tokenizer
-            )
+def create_int_feature(values: Iterable[int]) -> "tf.train.Feature":
+    """For programs that write their own records. `records.serialize` needs no TensorFlow."""
+    from bertlib.frameworks import tf
 
-    def _of_document(
-        self,
-        documents: Sequence[Sentences],
-        numbers: Sequence[int],  # equal for the parts of one long document
-        index: int,
-        vocab_words: Sequence[str],
-        rng: random.Random,
-        tokenizer: Tokenizer = _BERT,
-    ) -> Iterator[TrainingInstance]:
-        """Walks through a document, pairing each A with what follows it or with a random B."""
-        document, style = documents[index], tokenizer.style
-        budget = self.max_seq_length - tokenizer.special_count(is_pair=True)
-        target = rng.randint(2, budget) if rng.random() < self.short_seq_prob else budget
-        start = 0
-        while start < len(document):
-            chunk = _sentences_up_to(target, document, start)
-            in_a = rng.randint(1, len(chunk) - 1) if len(chunk) > 1 else 1
-            a = _joined(chunk[:in_a])
-            is_random_next = len(chunk) == 1 or rng.random() < 0.5
-            if is_random_next:
-                other = documents[_another_document(numbers, index, rng)]
-                other_start = rng.randint(0, len(other) - 1)
-                b = _joined(_sentences_up_to(target - len(a), other, other_start))
-                start += in_a  # the rest of the chunk opens the next one
-            else:
-                b = _joined(chunk[in_a:])
-                start += len(chunk)
-            truncate_seq_pair(a, b, budget, rng)
-            first = [style.special.cls, *a, *[style.special.sep] * style.separators]
-            tokens, positions, labels = create_masked_lm_predictions(
-                [*first, *b, style.special.sep],
-                self.masked_lm_prob,
-                self.max_predictions_per_seq,
-                vocab_words,
-                rng,
-                self.do_whole_word_mask,
-                tokenizer,
-            )
-            segment_ids = [0] * len(first) + [int(style.has_segments)] * (len(b) + 1)
-            yield TrainingInstance(tokens, segment_ids, positions, labels, is_random_next)
+    return tf.train.Feature(int64_list={"value": list(values)})
+
+
+def create_float_feature(values: Iterable[float]) -> "tf.train.Feature":
+    """As `create_int_feature`, for floats."""
+    from bertlib.frameworks import tf
+
+    return tf.train.Feature(float_list={"value": list(values)})
+
+
+def create_training_instances(
+    input_files: Sequence[files.Path],
+    tokenizer: Tokenizer,
+    max_seq_length: int,
+    dupe_factor: int,
+    short_seq_prob: float,
+    masked_lm_prob: float,
+    max_predictions_per_seq: int,
+    rng: random.Random,
+    do_whole_word_mask: bool = False,
+    *,
+    encoding: str | None = None,
+    split_sentences: bool = False,
+    summary: Summary | None = None,
+    as_records: bool = False,
+) -> list[Any]:
+    """Reads a corpus, and gives the TrainingInstances of `dupe_factor` passes over it, shuffled.
+
+    `rng` makes every draw, in the original's order, so an equal seed gives equal instances. With
+    `as_records` they come serialized, in a third of the memory. `summary` counts what was made.
+    """
+    summary = summary or Summary()
+    own_tokenizer = adapt(tokenizer)
+    documents = reading.read_documents(input_files, own_tokenizer, encoding, split_sentences)
+    summary.documents = len(documents)
+    summary.count_text(documents, max_seq_length, own_tokenizer.special.unk)
+    records.require_room(summary.text_tokens, len(documents), max_seq_length, dupe_factor)
+
+    rng.shuffle(documents)
+    all_documents = [document.sentences for document in documents]
+    vocab_words = own_tokenizer.random_tokens()
+    instances = (
+        instance
+        for _ in range(dupe_factor)
+        for document_index in range(len(all_documents))
+        for instance in create_instances_from_document(
+            all_documents,
+            document_index,
+            max_seq_length,
+            short_seq_prob,
+            masked_lm_prob,
+            max_predictions_per_seq,
+            vocab_words,
+            rng,
+            do_whole_word_mask,
+            own_tokenizer,
+        )
+    )
+    counted = summary.count_instances(instances, max_seq_length)
+    serialized = records.serialize(counted, tokenizer, max_seq_length, max_predictions_per_seq)
+    kept = list(serialized if as_records else counted)
+    rng.shuffle(kept)
+    return kept
+
+
+def create_instances_from_document(
+    all_documents: Sequence[Sentences],
+    document_index: int,
+    max_seq_length: int,
+    short_seq_prob: float,
+    masked_lm_prob: float,
+    max_predictions_per_seq: int,
+    vocab_words: Sequence[str],
+    rng: random.Random,
+    do_whole_word_mask: bool = False,
+    tokenizer: Tokenizer = _BERT,
+    document_numbers: Sequence[int] | None = None,
+) -> list[TrainingInstance]:
+    """Walks through one document, pairing each A with the text after it or with a random B.
+
+    Where long documents were cut into parts, `document_numbers` are equal for the parts of one.
+    """
+    document, style = all_documents[document_index], tokenizer.style
+    numbers = document_numbers or range(len(all_documents))
+    max_num_tokens = max_seq_length - tokenizer.special_count(is_pair=True)
+    target_length = max_num_tokens
+    if rng.random() < short_seq_prob:
+        target_length = rng.randint(2, max_num_tokens)
+
+    instances = []
+    start = 0
+    while start < len(document):
+        chunk = _sentences_up_to(target_length, document, start)
+        sentences_in_a = rng.randint(1, len(chunk) - 1) if len(chunk) > 1 else 1
+        tokens_a = _joined(chunk[:sentences_in_a])
+
+        is_random_next = len(chunk) == 1 or rng.random() < 0.5
+        if is_random_next:
+            other = all_documents[_another_document(numbers, document_index, rng)]
+            other_start = rng.randint(0, len(other) - 1)
+            tokens_b = _joined(_sentences_up_to(target_length - len(tokens_a), other, other_start))
+            start += sentences_in_a  # the rest of the chunk opens the next one
+        else:
+            tokens_b = _joined(chunk[sentences_in_a:])
+            start += len(chunk)
+        truncate_seq_pair(tokens_a, tokens_b, max_num_tokens, rng)
+
+        first = [style.special.cls, *tokens_a] + [style.special.sep] * style.separators
+        second = [*tokens_b, style.special.sep]
+        second_segment = 1 if style.has_segments else 0
+        segment_ids = [0] * len(first) + [second_segment] * len(second)
+        tokens, positions, labels = create_masked_lm_predictions(
+            first + second,
+            masked_lm_prob,
+            max_predictions_per_seq,
+            vocab_words,
+            rng,
+            do_whole_word_mask,
+            tokenizer,
+        )
+        instances.append(TrainingInstance(tokens, segment_ids, positions, labels, is_random_next))
+    return instances
 
 
 def _sentences_up_to(target: int, sentences: Sentences, start: int) -> Sentences:
@@ -154,7 +229,10 @@ def _sentences_up_to(target: int, sentences: Sentences, start: int) -> Sentences
 
 
 def _joined(sentences: Sentences) -> list[str]:
-    return functools.reduce(operator.iconcat, sentences, [])
+    tokens = []
+    for sentence in sentences:
+        tokens += sentence
+    return tokens
 
 
 def _another_document(numbers: Sequence[int], own: int, rng: random.Random) -> int:
@@ -166,18 +244,11 @@ def _another_document(numbers: Sequence[int], own: int, rng: random.Random) -> i
     return other
 
 
-def truncate_seq_pair(
-    tokens_a: list[str], tokens_b: list[str], max_num_tokens: int, rng: random.Random
-) -> None:
-    """Takes tokens off the longer list, each from its front or its back at random."""
-    starts, lengths = [0, 0], [len(tokens_a), len(tokens_b)]
-    for _ in range(sum(lengths) - max_num_tokens):
-        side = 0 if lengths[0] > lengths[1] else 1
-        lengths[side] -= 1
-        if rng.random() < 0.5:
-            starts[side] += 1
-    for tokens, start, length in zip((tokens_a, tokens_b), starts, lengths, strict=True):
-        tokens[:] = tokens[start : start + length]
+class MaskedLmInstance(NamedTuple):
+    """A position to predict, and the token that was there."""
+
+    index: int  # type: ignore[assignment]
+    label: str
 
 
 def create_masked_lm_predictions(
@@ -189,13 +260,17 @@ def create_masked_lm_predictions(
     do_whole_word_mask: bool = False,
     tokenizer: Tokenizer = _BERT,
 ) -> tuple[list[str], list[int], list[str]]:
-    """The tokens after masking, the chosen positions in order, and the tokens that were there."""
+    """Chooses the positions to predict. Of those, 80% are masked, 10% replaced and 10% kept.
+
+    Gives the tokens after that, the positions in ascending order, and the tokens that were there.
+    """
     # A candidate is a first position, and under whole-word masking its word's later pieces too.
     unmasked = tokenizer.unmasked_tokens()
     candidates = [at for at, token in enumerate(tokens) if token not in unmasked]
     later_pieces: dict[int, list[int]] = {}
     if do_whole_word_mask:
-        pieces, candidates = candidates, candidates[:1]
+        pieces = candidates
+        candidates = pieces[:1]
         for position in pieces[1:]:
             if tokenizer.continues_word(tokens[position]):
                 later_pieces.setdefault(candidates[-1], []).append(position)
@@ -222,111 +297,138 @@ def create_masked_lm_predictions(
     return masked, chosen, [tokens[position] for position in chosen]
 
 
-def _make_records(
-    recipe: Recipe,
-    documents: list[Document],
-    tokenizer: Tokenizer,
-    rng: random.Random,
-    summary: Summary,
-    share: slice = slice(None),
-) -> Iterator[bytes]:
-    length, predictions = recipe.max_seq_length, recipe.max_predictions_per_seq
-    summary.count_text(documents, length, tokenizer.special.unk)
-    instances = recipe.instances(documents, tokenizer.random_tokens(), rng, share, tokenizer)
-    counted = summary.count_instances(instances, length)
-    return records.serialize(counted, tokenizer.vocab, length, predictions, tokenizer.pad_id)
+def truncate_seq_pair(
+    tokens_a: list[str], tokens_b: list[str], max_num_tokens: int, rng: random.Random
+) -> None:
+    """Shortens the longer list in place until both fit, from its front or its back at random."""
+    # The cuts are only counted, since deleting from the front of a long list is slow.
+    starts = [0, 0]
+    lengths = [len(tokens_a), len(tokens_b)]
+    for _ in range(sum(lengths) - max_num_tokens):
+        longer = 0 if lengths[0] > lengths[1] else 1
+        lengths[longer] -= 1
+        if rng.random() < 0.5:
+            starts[longer] += 1
+    tokens_a[:] = tokens_a[starts[0] : starts[0] + lengths[0]]
+    tokens_b[:] = tokens_b[starts[1] : starts[1] + lengths[1]]
 
 
-def _exact_records(
-    settings: Settings, inputs: list[str], tokenizer: Tokenizer, summary: Summary
-) -> Iterator[bytes]:
-    """The original's records: one generator makes every draw, and all is shuffled in memory."""
-    sizes = settings.max_seq_length, settings.dupe_factor
-    workers.require_room(workers.estimate_tokens(inputs), 0, *sizes)
-    documents = reading.read_documents(
-        inputs, WordCache(tokenizer).tokenize, settings.encoding, settings.split_sentences
+def _create_data(settings: Settings) -> None:
+    input_file, output_file = require(settings, "input_file", "output_file")
+    outputs = [path for path in output_file.split(",") if path]
+    _check_flags(settings, outputs)
+    inputs = files.expand_globs(input_file, "input_file")
+    model = _find_model(settings)
+    model_files = [model.require_vocab(), *model_folder.own_files(model.folder)]
+    output_files.require_apart(outputs, inputs + model_files, "output_file")
+    tokenizer = model.tokenizer(settings.do_lower_case)
+    _check_tokenizer(tokenizer, settings.max_seq_length)
+    compress = output_file.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
+
+    if settings.num_shards:
+        folder = shards.ShardFolder(output_file, settings.num_shards)
+        summary = _write_shards(settings, inputs, tokenizer, folder, compress)
+        summary.report(folder.pattern, settings.split_sentences)
+        return
+
+    length, predictions = settings.max_seq_length, settings.max_predictions_per_seq
+    records.require_room(records.estimate_tokens(inputs), 0, length, settings.dupe_factor)
+    records.require_writable(outputs)
+    summary = Summary()
+    instances = create_training_instances(
+        inputs,
+        tokenizer,
+        length,
+        settings.dupe_factor,
+        settings.short_seq_prob,
+        settings.masked_lm_prob,
+        predictions,
+        random.Random(settings.random_seed),
+        settings.do_whole_word_mask,
+        encoding=settings.encoding,
+        split_sentences=settings.split_sentences,
+        summary=summary,
+        as_records=True,
     )
-    if not documents:
+    if not instances:
         raise reading.no_text_error(inputs)
-    summary.documents = len(documents)
-    rng = random.Random(settings.random_seed)
-    rng.shuffle(documents)
-    unshuffled = _make_records(_recipe(settings), documents, tokenizer, rng, summary)
-    workers.require_room(summary.text_tokens, len(documents), *sizes)
-    serialized = list(unshuffled)
-    rng.shuffle(serialized)
-    yield from serialized
+    write_instance_to_example_files(instances, tokenizer, length, predictions, outputs, compress)
+    summary.report(output_file, settings.split_sentences)
 
 
 def _write_shards(
     settings: Settings,
     inputs: list[str],
-    folder: ShardFolder,
-    load_tokenizer: Callable[[], Tokenizer],
+    tokenizer: Tokenizer,
+    folder: shards.ShardFolder,
     compress: bool,
 ) -> Summary:
     output_files.require_apart(folder.existing_shards(), inputs, "output_file")
-    recipe, tokenizer = _recipe(settings), load_tokenizer()
-    names = [*vars(recipe), "split_sentences", "random_seed", "num_shards"]
-    own = tokenizer.stored
-    tokens = "\n".join(own.tokens) + (repr((own.style, own.pipeline)) if own.style != PLAIN else "")
-    made_with = {f"--{name}": getattr(settings, name) for name in names} | {
-        "--do_lower_case": tokenizer.do_lower_case,
-        "--gzip_output": compress,
-        "vocabulary": hashlib.sha256(tokens.encode()).hexdigest(),
-    }
-    runner = workers.local_runner(settings.num_workers)
+    runner = shards.local_runner(settings.num_workers)
     if settings.use_beam:
-        runner = workers.beam_runner(settings.beam_options, settings.num_workers)
-    make_records = functools.partial(_make_records, recipe)
-    options = settings.random_seed, settings.encoding, settings.split_sentences, compress
-    return shards.Job(folder, load_tokenizer, make_records, *options).run(inputs, made_with, runner)
-
-
-def _recipe(settings: Settings) -> Recipe:
-    return Recipe(*(getattr(settings, field.name) for field in dataclasses.fields(Recipe)))
-
-
-def _create_data(settings: Settings) -> None:
-    require(settings, "input_file", "output_file")
-    output = str(settings.output_file)
-    outputs = list(filter(None, output.split(",")))
-    _check_settings(settings, outputs)
-    inputs = files.expand_globs(str(settings.input_file), "input_file")
-    model = _find_model(settings)
-    vocab_file = model.require_vocab()
-    output_files.require_apart(
-        outputs, [*inputs, vocab_file, *model_folder.own_files(model.folder)], "output_file"
+        runner = shards.beam_runner(settings.beam_options, settings.num_workers)
+    job = shards.Job(
+        folder,
+        functools.partial(tokenization.from_stored, tokenizer.stored, tokenizer.do_lower_case),
+        functools.partial(_shard_records, settings),
+        settings.random_seed,
+        settings.encoding,
+        settings.split_sentences,
+        compress,
     )
-    tokenizer = model.tokenizer(settings.do_lower_case)
-    _check_tokenizer(tokenizer, settings.max_seq_length)
-    load_tokenizer = functools.partial(
-        tokenization.from_stored, tokenizer.stored, tokenizer.do_lower_case
+    flags = settings.values() | {"do_lower_case": tokenizer.do_lower_case, "gzip_output": compress}
+    return job.run(inputs, shards.describe(flags, tokenizer.stored), runner)
+
+
+def _shard_records(
+    settings: Settings,
+    documents: list[Document],
+    tokenizer: Tokenizer,
+    rng: random.Random,
+    summary: Summary,
+    share: slice,
+) -> Iterator[bytes]:
+    """A shard's records from some of its text. Shards that pool their text `share` the visits."""
+    length, predictions = settings.max_seq_length, settings.max_predictions_per_seq
+    summary.count_text(documents, length, tokenizer.special.unk)
+    all_documents = [document.sentences for document in documents]
+    numbers = [document.number for document in documents]
+    vocab_words = tokenizer.random_tokens()
+    instances = (
+        instance
+        for visit in range(settings.dupe_factor * len(documents))[share]
+        for instance in create_instances_from_document(
+            all_documents,
+            visit % len(documents),
+            length,
+            settings.short_seq_prob,
+            settings.masked_lm_prob,
+            predictions,
+            vocab_words,
+            rng,
+            settings.do_whole_word_mask,
+            tokenizer,
+            numbers,
+        )
     )
-    compress = output.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
-    if settings.num_shards:
-        folder = ShardFolder(output, settings.num_shards)
-        summary = _write_shards(settings, inputs, folder, load_tokenizer, compress)
-        output += f"-*-of-{settings.num_shards:05d}"
-    else:
-        summary = Summary()
-        serialized = _exact_records(settings, inputs, tokenizer, summary)
-        records.write_round_robin(serialized, outputs, compress)
-    summary.report(output, settings.split_sentences)
+    counted = summary.count_instances(instances, length)
+    return records.serialize(counted, tokenizer, length, predictions)
 
 
 def _find_model(settings: Settings) -> stored_model.StoredModel:
     """As in the training scripts, a vocabulary that is given takes the place of the model's."""
-    path, name = settings.vocab_file, settings.init_checkpoint
-    if path and (path.endswith(".txt") or files.exists(path) and not files.is_dir(path)):
-        model = stored_model.find_model(name, False) if name else stored_model.beside_vocab(path)
-        return model.with_vocab(path)
-    if not (name := path or name):
+    path = settings.vocab_file
+    if path and (path.endswith(".txt") or (files.exists(path) and not files.is_dir(path))):
+        if settings.init_checkpoint:
+            return stored_model.find_model(settings.init_checkpoint, weights=False).with_vocab(path)
+        return stored_model.beside_vocab(path).with_vocab(path)
+    name = path or settings.init_checkpoint
+    if not name:
         raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
     return stored_model.find_model(name, weights=False)
 
 
-def _check_settings(settings: Settings, outputs: list[str]) -> None:
+def _check_flags(settings: Settings, outputs: list[str]) -> None:
     if not outputs:
         raise UserError("--output_file names no file. Give a path.")
     if settings.num_shards and outputs != [settings.output_file]:
@@ -338,8 +440,8 @@ def _check_settings(settings: Settings, outputs: list[str]) -> None:
 
 
 def _check_tokenizer(tokenizer: Tokenizer, max_seq_length: int) -> None:
-    path, counts = tokenizer.vocab_file, collections.Counter(tokenizer.stored.tokens)
-    special = tokenizer.special
+    path, special = tokenizer.vocab_file, tokenizer.special
+    counts = collections.Counter(tokenizer.stored.tokens)
     vocabulary.require_tokens(counts, [special.cls, special.sep, special.mask, special.unk], path)
     if max_seq_length < (least := tokenizer.special_count(is_pair=True) + 2):
         raise UserError(f"--max_seq_length={max_seq_length} holds no pair. Give {least} or more.")
@@ -353,82 +455,6 @@ def _check_tokenizer(tokenizer: Tokenizer, max_seq_length: int) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     command.run(__doc__, Settings, _create_data, argv)
-
-
-# The original's other names, for programs that import it.
-
-
-class MaskedLmInstance(NamedTuple):
-    index: int  # type: ignore[assignment]
-    label: str
-
-
-def create_training_instances(
-    input_files: Sequence[str],
-    tokenizer: tokenization.FullTokenizer,
-    max_seq_length: int,
-    dupe_factor: int,
-    short_seq_prob: float,
-    masked_lm_prob: float,
-    max_predictions_per_seq: int,
-    rng: random.Random,
-    do_whole_word_mask: bool = False,
-) -> list[TrainingInstance]:
-    """All instances of a corpus, shuffled. The script keeps them as records, which are smaller."""
-    lengths = max_seq_length, max_predictions_per_seq
-    recipe = Recipe(*lengths, masked_lm_prob, short_seq_prob, dupe_factor, do_whole_word_mask)
-    documents = reading.read_documents(input_files, functools.partial(map, tokenizer.tokenize))
-    rng.shuffle(documents)
-    own = interface.adapt(tokenizer)
-    instances = list(recipe.instances(documents, own.random_tokens(), rng, tokenizer=own))
-    rng.shuffle(instances)
-    return instances
-
-
-def create_instances_from_document(
-    all_documents: Sequence[Sentences],
-    document_index: int,
-    max_seq_length: int,
-    short_seq_prob: float,
-    masked_lm_prob: float,
-    max_predictions_per_seq: int,
-    vocab_words: Sequence[str],
-    rng: random.Random,
-    do_whole_word_mask: bool = False,
-) -> list[TrainingInstance]:
-    lengths = max_seq_length, max_predictions_per_seq
-    recipe = Recipe(*lengths, masked_lm_prob, short_seq_prob, 1, do_whole_word_mask)
-    numbers = range(len(all_documents))
-    return list(recipe._of_document(all_documents, numbers, document_index, vocab_words, rng))
-
-
-def write_instance_to_example_files(
-    instances: Iterable[TrainingInstance],
-    tokenizer: tokenization.FullTokenizer,
-    max_seq_length: int,
-    max_predictions_per_seq: int,
-    output_files: Sequence[files.Path],
-) -> None:
-    serialized = records.serialize(
-        instances,
-        tokenizer.vocab,
-        max_seq_length,
-        max_predictions_per_seq,
-        getattr(tokenizer, "pad_id", 0),
-    )
-    records.write_round_robin(serialized, output_files, compress=False)
-
-
-def create_int_feature(values: Iterable[int]) -> Any:
-    from bertlib.frameworks import tf  # which the script itself never needs
-
-    return tf.train.Feature(int64_list={"value": list(values)})
-
-
-def create_float_feature(values: Iterable[float]) -> Any:
-    from bertlib.frameworks import tf
-
-    return tf.train.Feature(float_list={"value": list(values)})
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 Importing this module does not import TensorFlow.
 """
 
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -14,23 +15,199 @@ from bertlib.data.files import Path
 from bertlib.errors import UserError
 from bertlib.tokenizer import characters, fast_wordpiece, interface, pipeline, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.stored import StoredTokenizer
+
+if TYPE_CHECKING:
+    from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
 
 __all__ = [
     "BasicTokenizer", "FullTokenizer", "Tokenizer", "WordpieceTokenizer", "convert_by_vocab",
     "convert_ids_to_tokens", "convert_to_unicode", "convert_tokens_to_ids", "from_stored",
-    "load_vocab",
-    "printable_text", "validate_case_matches_checkpoint", "whitespace_tokenize",
+    "load_vocab", "printable_text", "validate_case_matches_checkpoint", "whitespace_tokenize",
 ]  # fmt: skip
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-_CHUNK_CHARACTERS = 500_000  # bounds the working memory, whatever the size of a batch
 
-# Private by name, but code written for the original calls them.
-_is_whitespace = characters.is_whitespace
-_is_control = characters.is_control
-_is_punctuation = characters.is_punctuation
+def validate_case_matches_checkpoint(do_lower_case: bool, init_checkpoint: Path | None) -> None:
+    """Raises ValueError if the checkpoint's folder names a release of the other casing."""
+    lower_cased = vocabulary.release_casing(init_checkpoint or "")
+    if lower_cased is not None and lower_cased != bool(do_lower_case):
+        raise UserError(
+            f"--do_lower_case={do_lower_case} contradicts {init_checkpoint}, a release trained on "
+            f"{'lower-cased' if lower_cased else 'cased'} text. Use --do_lower_case={lower_cased}."
+        )
+
+
+def convert_to_unicode(text: str | bytes) -> str:
+    """Reads bytes as UTF-8, dropping invalid ones as the original does. A str passes through."""
+    return interface.as_text(text)
+
+
+def printable_text(text: str | bytes) -> str:
+    """The text as a str, for printing."""
+    return convert_to_unicode(text)
+
+
+def load_vocab(vocab_file: Path) -> dict[str, int]:
+    """Each token's id, which is its line number from 0. A repeated token keeps the last."""
+    return {token: index for index, token in enumerate(_read_tokens(os.fsdecode(vocab_file)))}
+
+
+def _read_tokens(path: str) -> list[str]:
+    if not path.endswith((".json", ".model")):
+        return vocabulary.read_tokens(path)
+    files = stored.read(path)
+    if files.pipeline:
+        raise UserError(
+            f"{path} is not WordPiece. Give its folder to FullTokenizer.from_pretrained."
+        )
+    return files.tokens
+
+
+def convert_by_vocab(vocab: Mapping[Key, Value], items: Iterable[Key]) -> list[Value]:
+    """Looks each item up. An unknown one raises KeyError."""
+    return [vocab[item] for item in items]
+
+
+def convert_tokens_to_ids(vocab: Mapping[str, int], tokens: Iterable[str]) -> list[int]:
+    """Each token's id."""
+    return convert_by_vocab(vocab, tokens)
+
+
+def convert_ids_to_tokens(inv_vocab: Mapping[int, str], ids: Iterable[int]) -> list[str]:
+    """Each id's token."""
+    return convert_by_vocab(inv_vocab, ids)
+
+
+def whitespace_tokenize(text: str) -> list[str]:
+    """The runs of characters between white space."""
+    return text.split()
+
+
+class FullTokenizer(Tokenizer):
+    """A BasicTokenizer, then a WordpieceTokenizer. It adds neither [CLS] nor [SEP].
+
+    `vocab_file` has a token on each line. `do_lower_case` must be as the model was trained.
+    """
+
+    def __init__(self, vocab_file: Path, do_lower_case: bool = True) -> None:
+        self.vocab_file = os.fsdecode(vocab_file)
+        self.vocab = load_vocab(vocab_file)
+        self.inv_vocab = {index: token for token, index in self.vocab.items()}
+        self.basic_tokenizer = BasicTokenizer(do_lower_case)
+        self.wordpiece_tokenizer = WordpieceTokenizer(self.vocab)
+        self._kernels = fast_wordpiece.KernelCache()
+
+    @classmethod
+    def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Tokenizer:
+        """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing.
+
+        For a model with BPE, Unigram or added tokens, that is a Tokenizer of another class.
+        """
+        from bertlib.models.stored_model import find_model
+
+        tokenizer = find_model(os.fsdecode(name), weights=False).tokenizer(do_lower_case)
+        if cls is FullTokenizer or type(tokenizer) is not FullTokenizer:
+            return tokenizer
+        own = cls(tokenizer.vocab_file, tokenizer.do_lower_case)  # a program's subclass
+        own._follow(tokenizer.stored)
+        return own
+
+    def _follow(self, files: StoredTokenizer) -> None:
+        """Takes on what a model's files say beyond the vocabulary."""
+        self.stored = files
+        self.style = files.style
+        self.wordpiece_tokenizer.unk_token = files.style.special.unk
+
+    @functools.cached_property
+    def stored(self) -> StoredTokenizer:  # type: ignore[override]
+        return StoredTokenizer(_read_tokens(self.vocab_file))
+
+    @property
+    def do_lower_case(self) -> bool:
+        return self.basic_tokenizer.do_lower_case
+
+    @do_lower_case.setter
+    def do_lower_case(self, value: bool) -> None:
+        self.basic_tokenizer.do_lower_case = value
+
+    def tokenize(self, text: str | bytes) -> list[str]:
+        """The word pieces of a text. A word that the vocabulary cannot spell is one [UNK]."""
+        words = self.basic_tokenizer.tokenize(text)
+        return [piece for word in words for piece in self.wordpiece_tokenizer.tokenize(word)]
+
+    def tokenize_with_offsets(self, text: str | bytes) -> tuple[list[str], list[int], list[int]]:
+        """The tokens of `tokenize`, with starts and ends: token i is from text[starts[i]:ends[i]].
+
+        Offsets count characters, also where the text is given as bytes.
+        """
+        if not _is_unchanged(self, FullTokenizer):
+            return super().tokenize_with_offsets(convert_to_unicode(text))
+        return characters.tokenize_with_offsets(self, convert_to_unicode(text))
+
+    def word_spans(self, text: str) -> list[tuple[int, int]]:
+        return characters.word_spans(self.basic_tokenizer.tokenize(text), text, self.do_lower_case)
+
+    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
+        """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""
+        ids, row_splits = self.encode_flat(texts)
+        return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
+
+    def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
+        ids = [np.zeros(0, np.int32)]
+        lengths = [np.zeros(1, np.int64)]
+        for chunk in fast_wordpiece.chunks(interface.as_texts(texts)):
+            chunk_ids, chunk_lengths = self._encode_chunk(chunk)
+            ids.append(chunk_ids)
+            lengths.append(chunk_lengths)
+        return np.concatenate(ids), np.concatenate(lengths).cumsum()
+
+    def graph_tokenizer(self) -> "GraphTokenizer":
+        """This tokenizer as a tf.Module: call it for ragged ids, or `pack` a model's inputs."""
+        from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
+
+        if not self.is_standard():
+            raise UserError(
+                "A step of this tokenizer has been replaced, which a graph cannot follow. "
+                "Use an unchanged FullTokenizer, or call this one through tf.py_function."
+            )
+        return GraphTokenizer(self._rules(), self.style, self.vocab_file)
+
+    def is_standard(self) -> bool:
+        """False once a program has swapped in a step, which only the plain path would follow."""
+        return (
+            _is_unchanged(self, FullTokenizer)
+            and _is_unchanged(self, FullTokenizer, "convert_tokens_to_ids")
+            and _is_unchanged(self.basic_tokenizer, BasicTokenizer)
+            and _is_unchanged(self.wordpiece_tokenizer, WordpieceTokenizer)
+            and self.wordpiece_tokenizer.vocab is self.vocab
+            and hasattr(self, "_kernels")  # a subclass may have a constructor of its own
+        )
+
+    def _rules(self) -> fast_wordpiece.Rules:
+        pieces = self.wordpiece_tokenizer
+        return fast_wordpiece.Rules(
+            self.vocab, self.do_lower_case, pieces.unk_token, pieces.max_input_chars_per_word
+        )
+
+    def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
+        if self.is_standard():
+            size = sum(map(len, texts))
+            if kernel := self._kernels.get(self._rules(), size, self.may_import_tensorflow):
+                return kernel.encode(texts, self._encode_plainly)
+        return self._encode_plainly(texts)
+
+    def _encode_plainly(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
+        try:
+            rows = [self.convert_tokens_to_ids(self.tokenize(text)) for text in texts]
+        except KeyError as error:
+            vocabulary.require_tokens(self.vocab, error.args, self.vocab_file)
+            raise
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return ids, np.fromiter(map(len, rows), np.int64)
 
 
 class BasicTokenizer:
@@ -43,6 +220,7 @@ class BasicTokenizer:
         self.do_lower_case = do_lower_case
 
     def tokenize(self, text: str | bytes) -> list[str]:
+        """The words of a text."""
         return characters.normalize(convert_to_unicode(text), self.do_lower_case).split()
 
 
@@ -80,194 +258,22 @@ class WordpieceTokenizer:
         return pieces
 
 
-class FullTokenizer(Tokenizer):
-    """A BasicTokenizer, then a WordpieceTokenizer. Adds neither [CLS] nor [SEP]."""
-
-    def __init__(self, vocab_file: Path, do_lower_case: bool = True) -> None:
-        self.vocab_file = os.fsdecode(vocab_file)
-        self.vocab = load_vocab(vocab_file)
-        self.inv_vocab = dict(zip(self.vocab.values(), self.vocab, strict=True))
-        self.basic_tokenizer = BasicTokenizer(do_lower_case)
-        self.wordpiece_tokenizer = WordpieceTokenizer(self.vocab)
-        self._kernels = fast_wordpiece.KernelCache()
-
-    @classmethod
-    def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Any:
-        """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing.
-
-        For a model with BPE, Unigram or added tokens, that is a Tokenizer of another class.
-        """
-        from bertlib.models.stored_model import find_model
-
-        tokenizer = find_model(os.fsdecode(name), weights=False).tokenizer(do_lower_case)
-        if cls is FullTokenizer or type(tokenizer) is not FullTokenizer:
-            return tokenizer
-        own = cls(tokenizer.vocab_file, tokenizer.do_lower_case)  # a program's subclass
-        own.style, own.stored = tokenizer.style, tokenizer.stored
-        own.wordpiece_tokenizer.unk_token = tokenizer.special.unk
-        return own
-
-    @property
-    def do_lower_case(self) -> bool:
-        return self.basic_tokenizer.do_lower_case
-
-    @do_lower_case.setter
-    def do_lower_case(self, value: bool) -> None:
-        self.basic_tokenizer.do_lower_case = value
-
-    def tokenize(self, text: str | bytes) -> list[str]:
-        words = self.basic_tokenizer.tokenize(text)
-        return [piece for word in words for piece in self.wordpiece_tokenizer.tokenize(word)]
-
-    def tokenize_with_offsets(self, text: str | bytes) -> tuple[list[str], list[int], list[int]]:
-        """The tokens of `tokenize`, with starts and ends: token i is from text[starts[i]:ends[i]].
-
-        Offsets count characters, also where the text is given as bytes.
-        """
-        if getattr(self.tokenize, "__func__", None) is not FullTokenizer.tokenize:
-            return super().tokenize_with_offsets(convert_to_unicode(text))
-        return characters.tokenize_with_offsets(self, convert_to_unicode(text))
-
-    def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return characters.word_spans(self.basic_tokenizer.tokenize(text), text, self.do_lower_case)
-
-    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
-        """For each text, the ids of what `tokenize` gives. Much faster for many texts at once."""
-        ids, row_splits = self.encode_flat(texts)
-        return [ids[start:end].tolist() for start, end in itertools.pairwise(row_splits.tolist())]
-
-    def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
-        ids, lengths = [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
-        for chunk in _chunks(texts):
-            chunk_ids, chunk_lengths = self._encode_chunk(chunk)
-            ids.append(chunk_ids)
-            lengths.append(chunk_lengths)
-        return np.concatenate(ids), np.concatenate(lengths).cumsum()
-
-    def graph_tokenizer(self) -> Any:
-        """This tokenizer as a tf.Module: call it for ragged ids, or `pack` a model's inputs."""
-        from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
-
-        if not self._is_standard():
-            raise UserError(
-                "A step of this tokenizer has been replaced, which a graph cannot follow. "
-                "Use an unchanged FullTokenizer, or call this one through tf.py_function."
-            )
-        pieces = self.wordpiece_tokenizer
-        return GraphTokenizer(
-            self.vocab_file,
-            self.vocab,
-            self.do_lower_case,
-            pieces.unk_token,
-            pieces.max_input_chars_per_word,
-            self.style,
-        )
-
-    def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
-        if self._is_standard():
-            pieces = self.wordpiece_tokenizer
-            rules = fast_wordpiece.Rules(
-                self.vocab, self.do_lower_case, pieces.unk_token, pieces.max_input_chars_per_word
-            )
-            if kernel := self._kernels.get(rules, sum(map(len, texts)), self.may_import_tensorflow):
-                return kernel.encode(texts, self._encode_plainly)
-        return self._encode_plainly(texts)
-
-    def _encode_plainly(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
-        try:
-            rows = [self.convert_tokens_to_ids(self.tokenize(text)) for text in texts]
-        except KeyError as error:
-            vocabulary.require_tokens(self.vocab, error.args, self.vocab_file)
-            raise
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-        return ids, np.fromiter(map(len, rows), np.int64)
-
-    def _is_standard(self) -> bool:
-        """False once a user has swapped in a step, which only the plain path would follow."""
-
-        def is_own(part: Any, owner: type, step: str = "tokenize") -> bool:
-            return getattr(getattr(part, step), "__func__", None) is getattr(owner, step)
-
-        return (
-            is_own(self, FullTokenizer)
-            and is_own(self, FullTokenizer, "convert_tokens_to_ids")
-            and is_own(self.basic_tokenizer, BasicTokenizer)
-            and is_own(self.wordpiece_tokenizer, WordpieceTokenizer)
-            and self.wordpiece_tokenizer.vocab is self.vocab
-            and hasattr(self, "_kernels")  # a subclass may have a constructor of its own
-        )
+# Private by name, but code written for the original calls them.
+_is_whitespace = characters.is_whitespace
+_is_control = characters.is_control
+_is_punctuation = characters.is_punctuation
 
 
-def _chunks(texts: Iterable[str | bytes]) -> Iterator[list[str]]:
-    chunk, size = [], 0
-    for text in interface.as_texts(texts):
-        chunk.append(text)
-        size += len(text) + 1
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+def _is_unchanged(part: object, owner: type, step: str = "tokenize") -> bool:
+    """Whether that method of `part` is still the one that `owner` defines."""
+    return getattr(getattr(part, step), "__func__", None) is getattr(owner, step)
 
 
-def from_stored(files: stored.StoredTokenizer, do_lower_case: bool | None) -> Tokenizer:
+def from_stored(files: StoredTokenizer, do_lower_case: bool | None) -> Tokenizer:
     """The tokenizer that a model's files describe: WordPiece, or one of Hugging Face's kinds."""
-    tokenizer: Tokenizer
     if files.pipeline:
         files.pipeline_casing(do_lower_case)
-        tokenizer = pipeline.PipelineTokenizer(files.pipeline, files.style, files.path)
-    else:
-        tokenizer = wordpiece = FullTokenizer(files.path, bool(do_lower_case))
-        wordpiece.style = files.style
-        wordpiece.wordpiece_tokenizer.unk_token = files.style.special.unk
-        if files.style.added:
-            tokenizer = pipeline.WithAddedTokens(wordpiece, files.tokens)
-    tokenizer.stored = files
-    return tokenizer
-
-
-def load_vocab(vocab_file: Path) -> dict[str, int]:
-    """Each token's id, which is its line number from 0. A repeated token keeps the last."""
-    if not (path := os.fsdecode(vocab_file)).endswith((".json", ".model")):
-        return dict(zip(vocabulary.read_tokens(path), itertools.count()))
-    if (found := stored.read(path)).pipeline:
-        raise UserError(
-            f"{path} is not WordPiece. Give its folder to FullTokenizer.from_pretrained."
-        )
-    return dict(zip(found.tokens, itertools.count()))
-
-
-def convert_by_vocab(vocab: Mapping[Key, Value], items: Iterable[Key]) -> list[Value]:
-    """Looks each item up. An unknown one raises KeyError."""
-    return [vocab[item] for item in items]
-
-
-def convert_tokens_to_ids(vocab: Mapping[str, int], tokens: Iterable[str]) -> list[int]:
-    return convert_by_vocab(vocab, tokens)
-
-
-def convert_ids_to_tokens(inv_vocab: Mapping[int, str], ids: Iterable[int]) -> list[str]:
-    return convert_by_vocab(inv_vocab, ids)
-
-
-def whitespace_tokenize(text: str) -> list[str]:
-    return text.split()
-
-
-def convert_to_unicode(text: str | bytes) -> str:
-    """Reads bytes as UTF-8, dropping invalid ones as the original does. A str passes through."""
-    return interface.as_text(text)
-
-
-def printable_text(text: str | bytes) -> str:
-    return convert_to_unicode(text)
-
-
-def validate_case_matches_checkpoint(do_lower_case: bool, init_checkpoint: Path | None) -> None:
-    """Raises ValueError if the checkpoint's folder names a release of the other casing."""
-    lower_cased = vocabulary.release_casing(init_checkpoint or "")
-    if lower_cased is not None and lower_cased != bool(do_lower_case):
-        raise UserError(
-            f"--do_lower_case={do_lower_case} contradicts {init_checkpoint}, a release trained on "
-            f"{'lower-cased' if lower_cased else 'cased'} text. Use --do_lower_case={lower_cased}."
-        )
+        return pipeline.PipelineTokenizer(files)
+    wordpiece = FullTokenizer(files.path, bool(do_lower_case))
+    wordpiece._follow(files)
+    return pipeline.WithAddedTokens(wordpiece) if files.style.added else wordpiece

@@ -19,8 +19,14 @@ from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.tokenizer.interface import Tokenizer
 
-# Cuts a paragraph into sentences by a few rules about punctuation and capitals.
-
+# Sizes count characters, plus this for each line, so that they also bound the memory of short ones.
+LINE_OVERHEAD = 16
+PASSAGE_SIZE = 1 << 16
+_BATCH_SIZE = 1 << 20
+_ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.gz)?$", re.IGNORECASE)
+_ARTICLE_END = "</doc>"
+_TITLE = re.compile(r"""\btitle=(["'])(.*)\1\s*>""")
 
 _CLOSERS = r"""["'’”»“«)\]」』）]*"""
 # Marks that also serve inside a sentence count only before a space. The others always do.
@@ -37,44 +43,20 @@ _ABBREVIATION_BEFORE_NUMBER = re.compile(
     "nos?|nr|figs?|eq|vol|pp|art|sec|ch|ca|al|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec", re.I
 )
 
+_MAX_WORDS = 500_000  # in a WordCache
+_MAX_TOKENS = 4_000_000  # in a script without spaces, a word is a whole line
+# An ideograph is a word of its own, so a space after one changes nothing. Without a few, the
+# tokenizer would get a huge line of Chinese in one piece, and need a gigabyte for it.
+_LONG_LINE = 100_000
+_SOME_IDEOGRAPHS = re.compile(r"[\u4e00-\u9fff](?:[^ ]{0,1000}[\u4e00-\u9fff])?")
 
-def split(paragraph: str) -> list[str]:
-    sentences, start = [], 0
-    for end in _POSSIBLE_END.finditer(paragraph):
-        if end["marks"] is None or _ends_sentence(paragraph, end):
-            sentences.append(paragraph[start : end.end()].strip())
-            start = end.end()
-    rest = paragraph[start:].strip()
-    return [*sentences, rest] if rest else sentences
-
-
-def _ends_sentence(paragraph: str, end: re.Match[str]) -> bool:
-    following = _NEXT_LETTER.findall(paragraph[end.end() : end.end() + 5])[0]
-    # In text without capitals, a small letter after the mark tells nothing.
-    nearby = paragraph[max(0, end.start() - 500) : end.end() + 500]
-    if following.islower() and not nearby.islower():
-        return False
-    if end["marks"] != ".":
-        return True
-    word = _WORD_BEFORE.findall(paragraph[max(0, end.start() - 12) : end.start()])[0]
-    if following.isdigit() and _ABBREVIATION_BEFORE_NUMBER.fullmatch(word):
-        return False
-    is_initial = _INITIALS.fullmatch(word) and (word.isupper() or "." in word)
-    return not (is_initial or _ABBREVIATION.fullmatch(word))
-
-
-# Sizes count characters, plus this for each line, so that they also bound the memory of short ones.
-LINE_OVERHEAD = 16
-PASSAGE_SIZE = 1 << 16
-_BATCH_SIZE = 1 << 20
-_ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
-_JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.gz)?$", re.IGNORECASE)
-_ARTICLE_END = "</doc>"
-_TITLE = re.compile(r"""\btitle=(["'])(.*)\1\s*>""")
+_MOST_THREADS = 16
+_MANY_UNKNOWN = 0.05
 
 Item = TypeVar("Item")
 Sentences = list[list[str]]  # as tokens
-TokenizeTexts = Callable[[list[str]], Iterable[list[str]]]
+TokenizeLines = Callable[[list[str]], Sentences]
+_Text = tuple[str, bool]  # and whether it ends its document
 
 
 class Passage(NamedTuple):
@@ -94,14 +76,16 @@ class Document(NamedTuple):
     sentences: Sentences
 
 
-def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator[Passage]:
+def read_passages(paths: Sequence[files.Path], encoding: str | None = None) -> Iterator[Passage]:
     """Streams the files as one text: as in the original, a file's end does not end a document."""
-    passage, size = Passage(0, []), 0
+    passage = Passage(0, [])
+    size = 0
     for path in paths:
-        for line in _plain_lines(path, encoding):
+        for line in _plain_lines(os.fspath(path), encoding):
             if passage.lines and (not line or size >= PASSAGE_SIZE):
                 yield passage
-                passage, size = Passage(passage.number + (not line), []), 0
+                passage = Passage(passage.number if line else passage.number + 1, [])
+                size = 0
             if line:
                 passage.lines.append(line)
                 size += len(line) + LINE_OVERHEAD
@@ -110,36 +94,57 @@ def read_passages(paths: Sequence[str], encoding: str | None = None) -> Iterator
 
 
 def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
-    """A file's stripped lines. WikiExtractor's articles, in tags or JSON, come between blank ones.
+    """A file's stripped lines, whatever its form, with blank ones around each document."""
+    raw_lines = text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True)
+    # The original's reader drops every CR.
+    lines: Iterator[str] = (line.replace("\r", "").strip() for line in raw_lines)
+    blank_lines = 0
+    while (first := next(lines, None)) == "":
+        blank_lines += 1
+    if first is None:
+        return itertools.repeat("", blank_lines)
+    lines = itertools.chain(itertools.repeat("", blank_lines), [first], lines)
 
-    Inside an article a blank line ends only a paragraph, and is left out, as the title is.
-    """
-    in_article, title, is_json = False, "", True if _JSON_NAME.search(str(path)) else None
-    lines = text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True)
-    for number, line in enumerate(lines, 1):
-        line = line.replace("\r", "").strip()  # the original's reader drops every CR
-        if line and is_json is None:  # the first line tells
-            is_json = "text" in (keys := _json_object(line))
-            if keys and not is_json:
-                console.warn(f'{path} is read as plain text, since its JSON has no key "text".')
-        if line and is_json:
-            text = _json_text(line, f"{path}, line {number}")
-            yield from ("", *filter(None, map(str.strip, text.split("\n"))), "")
-            continue
-        if line.startswith("<") and (
-            _ARTICLE_START.fullmatch(line) or line.lower() == _ARTICLE_END
-        ):
-            in_article, named = line[1] != "/", _TITLE.search(line)
+    keys = _json_object(first)
+    if "text" in keys or _JSON_NAME.search(path):
+        return _json_lines(path, lines)
+    if keys:
+        console.warn(f'{path} is read as plain text, since its JSON has no key "text".')
+    return _without_tags(lines)
+
+
+def _without_tags(lines: Iterable[str]) -> Iterator[str]:
+    """Makes a document of each of WikiExtractor's articles, less its title and its blank lines."""
+    in_article = False
+    title = ""
+    for line in lines:
+        if line.startswith("<") and _ARTICLE_START.fullmatch(line):
+            in_article = True
+            named = _TITLE.search(line)
             title = html.unescape(named[2]) if named else ""
+            yield ""
+        elif line.startswith("<") and line.lower() == _ARTICLE_END:
+            in_article = False
             yield ""
         elif not in_article:
             yield line
         elif line:
             if not title or html.unescape(line) != title:
                 yield line.removesuffix(_ARTICLE_END).rstrip()
-            in_article, title = not line.endswith(_ARTICLE_END), ""
-            if not in_article:
+            title = ""
+            if line.endswith(_ARTICLE_END):
+                in_article = False
                 yield ""
+
+
+def _json_lines(path: str, lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        yield from _document_lines(_json_text(line, f"{path}, line {number}") if line else "")
+
+
+def _document_lines(text: str) -> list[str]:
+    lines = (line.strip() for line in text.split("\n"))
+    return ["", *(line for line in lines if line), ""]
 
 
 def _json_object(line: str) -> dict[str, Any]:
@@ -173,28 +178,57 @@ def in_batches(
         yield batch
 
 
+def split(paragraph: str) -> list[str]:
+    """Cuts a paragraph into sentences, by a few rules about punctuation and capitals."""
+    sentences = []
+    start = 0
+    for end in _POSSIBLE_END.finditer(paragraph):
+        if end["marks"] is None or _ends_sentence(paragraph, end):
+            sentences.append(paragraph[start : end.end()].strip())
+            start = end.end()
+    rest = paragraph[start:].strip()
+    return [*sentences, rest] if rest else sentences
+
+
+def _ends_sentence(paragraph: str, end: re.Match[str]) -> bool:
+    following = _NEXT_LETTER.findall(paragraph[end.end() : end.end() + 5])[0]
+    # In text without capitals, a small letter after the mark tells nothing.
+    nearby = paragraph[max(0, end.start() - 500) : end.end() + 500]
+    if following.islower() and not nearby.islower():
+        return False
+    if end["marks"] != ".":
+        return True
+    word = _WORD_BEFORE.findall(paragraph[max(0, end.start() - 12) : end.start()])[0]
+    if following.isdigit() and _ABBREVIATION_BEFORE_NUMBER.fullmatch(word):
+        return False
+    is_initial = _INITIALS.fullmatch(word) and (word.isupper() or "." in word)
+    return not (is_initial or _ABBREVIATION.fullmatch(word))
+
+
 def tokenize(
-    passages: Iterable[Passage], tokenize_texts: TokenizeTexts, split_sentences: bool = False
+    passages: Iterable[Passage], tokenize_lines: TokenizeLines, split_sentences: bool = False
 ) -> Iterator[Document]:
+    """Each passage as tokens. Sentences and passages that have none are left out."""
     for batch in in_batches(passages, _BATCH_SIZE):
         texts = [passage.lines for passage in batch]
         if split_sentences:
             texts = [[part for line in lines for part in split(line)] for lines in texts]
-        rows = iter(tokenize_texts(list(itertools.chain.from_iterable(texts))))
+        rows = iter(tokenize_lines([line for lines in texts for line in lines]))
         for passage, lines in zip(batch, texts, strict=True):
-            if kept := list(filter(None, itertools.islice(rows, len(lines)))):
-                yield Document(passage.number, kept)
+            if sentences := [row for row in itertools.islice(rows, len(lines)) if row]:
+                yield Document(passage.number, sentences)
 
 
 def read_documents(
-    paths: Sequence[str],
-    tokenize_texts: TokenizeTexts,
+    paths: Sequence[files.Path],
+    tokenizer: Tokenizer,
     encoding: str | None = None,
     split_sentences: bool = False,
 ) -> list[Document]:
-    """The whole corpus, with each document in one piece."""
+    """The whole corpus as tokens, with each document in one piece."""
     documents: list[Document] = []
-    for part in tokenize(read_passages(paths, encoding), tokenize_texts, split_sentences):
+    passages = read_passages(paths, encoding)
+    for part in tokenize(passages, line_tokenizer(tokenizer), split_sentences):
         if documents and documents[-1].number == part.number:
             documents[-1].sentences.extend(part.sentences)
         else:
@@ -210,26 +244,61 @@ def no_text_error(paths: Sequence[str]) -> UserError:
     )
 
 
-# A corpus as one file of token ids, in which each document is followed by [SEP] [CLS].
+def line_tokenizer(tokenizer: Tokenizer) -> TokenizeLines:
+    """The quickest way to the tokens that lines have inside a longer text."""
+    return WordCache(tokenizer).tokenize if tokenizer.is_standard() else tokenizer.tokenize_within
 
 
-_STREAM_BATCH_SIZE = 1 << 20  # characters
-_MOST_THREADS = 16
-_MANY_UNKNOWN = 0.05
+class WordCache:
+    """Tokenizes by looking words up, since nearly all of a corpus's have come before.
 
-_Text = tuple[str, bool]  # and whether it ends its document
+    That gives BERT's own tokens, as none of its rules reaches across a space. The tokenizer then
+    sees so little text that it seldom starts TensorFlow, which would double a worker's memory.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._pieces: dict[str, tuple[str, ...]] = {}
+        self._token_count = 0
+
+    def tokenize(self, lines: list[str]) -> Sentences:
+        if len(self._pieces) > _MAX_WORDS or self._token_count > _MAX_TOKENS:
+            self._pieces = {}
+            self._token_count = 0
+        rows = [_words(line) for line in lines]
+        self._learn(list(set().union(*rows).difference(self._pieces)))
+        pieces_of = self._pieces.__getitem__
+        return [list(itertools.chain.from_iterable(map(pieces_of, words))) for words in rows]
+
+    def _learn(self, words: list[str]) -> None:
+        ids, row_splits = self._tokenizer.encode_flat(words)
+        # Equal tokens are one shared string, so that a token costs only its pointer.
+        tokens = tuple(map(self._tokenizer.inv_vocab.__getitem__, ids.data))
+        for word, (start, end) in zip(words, itertools.pairwise(row_splits.tolist()), strict=True):
+            self._pieces[word] = tokens[start:end]
+        self._token_count += len(tokens)
+
+
+def _words(text: str) -> list[str]:
+    if len(text) > _LONG_LINE:
+        text = _SOME_IDEOGRAPHS.sub(r"\g<0> ", text)
+    return text.split(" ")
 
 
 def read_token_stream(path: str, tokenizer: Tokenizer) -> np.ndarray:
-    """The ids, which stay on disk."""
+    """The ids that `write_token_stream` wrote, which stay on disk."""
     return np.memmap(path, _id_type(tokenizer), "r")
 
 
 def write_token_stream(
     path: str, corpus: Sequence[str], tokenizer: Tokenizer, encoding: str | None
 ) -> None:
-    """In threads, as the tokenizers' kernels release Python's lock. Memory holds a batch each."""
-    border, unk = [tokenizer.special_id("sep"), tokenizer.special_id("cls")], tokenizer.special.unk
+    """Writes a corpus as one file of token ids, in which [SEP] [CLS] follows each document.
+
+    It works in threads, as the tokenizers' kernels release Python's lock. Each holds one batch.
+    """
+    border = [tokenizer.special_id("sep"), tokenizer.special_id("cls")]
+    unk = tokenizer.special.unk
 
     def encode(batch: list[_Text]) -> np.ndarray:
         ids, splits = tokenizer.encode_flat([text for text, _ in batch])
@@ -240,7 +309,7 @@ def write_token_stream(
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
         waiting: collections.deque = collections.deque()
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            for batch in in_batches(_texts(corpus, encoding), _STREAM_BATCH_SIZE, _size):
+            for batch in in_batches(_texts(corpus, encoding), _BATCH_SIZE, _size):
                 waiting.append(pool.submit(encode, batch))
                 if len(waiting) > threads:
                     yield waiting.popleft().result()
@@ -278,49 +347,3 @@ def _size(text: _Text) -> int:
 
 def _id_type(tokenizer: Tokenizer) -> str:
     return "<u2" if max(tokenizer.inv_vocab) < 1 << 16 else "<i4"
-
-
-# Tokenizes a corpus by looking its words up, since nearly all of them have come before.
-#
-# The tokenizer then sees so little text that it seldom has to start TensorFlow, which would cost
-# each worker more memory than all the rest of its work.
-
-
-_MAX_WORDS = 500_000
-_MAX_TOKENS = 4_000_000  # in a script without spaces, a word is a whole line
-# An ideograph is a word of its own, so a space after one changes nothing. Without a few, the
-# tokenizer would get a huge line of Chinese in one piece, and need a gigabyte for it.
-_LONG_LINE = 100_000
-_SOME_IDEOGRAPHS = re.compile(r"[\u4e00-\u9fff](?:[^ ]{0,1000}[\u4e00-\u9fff])?")
-
-
-def _words(text: str) -> list[str]:
-    return (_SOME_IDEOGRAPHS.sub(r"\g<0> ", text) if len(text) > _LONG_LINE else text).split(" ")
-
-
-class WordCache:
-    """Gives the tokenizer's own tokens, as no rule of BERT's reaches across a space."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._pieces: dict[str, tuple[str, ...]] = {}
-        self._token_count = 0
-
-    def tokenize(self, texts: list[str]) -> list[list[str]]:
-        if self._tokenizer.style.added:  # as BPE and Unigram have too: spaces may matter
-            ids = self._tokenizer.encode_within(texts)
-            return list(map(self._tokenizer.convert_ids_to_tokens, ids))
-        if len(self._pieces) > _MAX_WORDS or self._token_count > _MAX_TOKENS:
-            self._pieces, self._token_count = {}, 0
-        rows = list(map(_words, texts))
-        self._learn(list(set().union(*rows).difference(self._pieces)))
-        pieces_of = self._pieces.__getitem__
-        return [list(itertools.chain.from_iterable(map(pieces_of, words))) for words in rows]
-
-    def _learn(self, words: list[str]) -> None:
-        ids, row_splits = self._tokenizer.encode_flat(words)
-        # Equal tokens are one shared string, so that a token costs only its pointer.
-        tokens = tuple(map(self._tokenizer.inv_vocab.__getitem__, ids.data))
-        for word, (start, end) in zip(words, itertools.pairwise(row_splits.tolist()), strict=True):
-            self._pieces[word] = tokens[start:end]
-        self._token_count += len(tokens)

@@ -1,11 +1,15 @@
-"""Pre-training instances as records in the original's format, and a summary of them."""
+"""Pre-training records: their format, their order, the memory they take, and a summary."""
 
 import contextlib
 import dataclasses
 import itertools
+import os
+import pathlib
 import random
+import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,39 +17,59 @@ from bertlib import console
 from bertlib.corpus import reading
 from bertlib.corpus.reading import Document
 from bertlib.data import files, tfrecords
-from bertlib.data.tfrecords import encode_examples
 from bertlib.errors import UserError
+from bertlib.tokenizer.interface import Tokenizer
 
 SHUFFLE_BUFFER_BYTES = 32 << 20
 _BATCH_SIZE = 256
 
+_BYTES_PER_TOKEN = 5  # of English text; most other languages give more tokens
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SAMPLE_SIZE = 1 << 16
+
+_HIGH_UNKNOWN_SHARE = 0.02
+_HIGH_OVERLONG_SHARE = 0.3
+
+
+class Instance(Protocol):
+    """What a record is made from, as create_pretraining_data.TrainingInstance has it."""
+
+    tokens: list[str]
+    segment_ids: list[int]
+    masked_lm_positions: list[int]
+    masked_lm_labels: list[str]
+    is_random_next: bool
+
 
 def serialize(
-    instances: Iterable[Any],
-    vocab: Mapping[str, int],
-    length: int,
-    predictions: int,
-    pad_id: int = 0,
+    instances: Iterable[Instance | bytes], tokenizer: Tokenizer, length: int, predictions: int
 ) -> Iterator[bytes]:
-    """A record for each TrainingInstance, padded to `length` tokens and so many `predictions`."""
-    instances = iter(instances)
-    while batch := list(itertools.islice(instances, _BATCH_SIZE)):
-        is_token = _padding_mask(batch, "tokens", length, "max_seq_length")
-        is_masked = _padding_mask(batch, "masked_lm_labels", predictions, "max_predictions_per_seq")
-        yield from encode_examples(
+    """A record for each instance, padded to `length` tokens and so many `predictions`."""
+    pad_id = getattr(tokenizer, "pad_id", 0)  # a program's own tokenizer may have only `vocab`
+    remaining = iter(instances)
+    batch: list[Any]
+    while batch := list(itertools.islice(remaining, _BATCH_SIZE)):
+        if isinstance(batch[0], bytes):
+            yield from batch
+            continue
+        is_token = _is_filled(batch, "tokens", length, "max_seq_length")
+        is_masked = _is_filled(batch, "masked_lm_labels", predictions, "max_predictions_per_seq")
+        input_ids = _padded(batch, "tokens", is_token, tokenizer.vocab)
+        yield from tfrecords.encode_examples(
             {
-                "input_ids": _padded(batch, "tokens", is_token, vocab) + ~is_token * pad_id,
+                "input_ids": np.where(is_token, input_ids, pad_id),
                 "input_mask": is_token,
                 "segment_ids": _padded(batch, "segment_ids", is_token),
                 "masked_lm_positions": _padded(batch, "masked_lm_positions", is_masked),
-                "masked_lm_ids": _padded(batch, "masked_lm_labels", is_masked, vocab),
+                "masked_lm_ids": _padded(batch, "masked_lm_labels", is_masked, tokenizer.vocab),
                 "masked_lm_weights": is_masked.astype(np.float32),
                 "next_sentence_labels": np.array([instance.is_random_next for instance in batch]),
             }
         )
 
 
-def _padding_mask(batch: list[Any], field: str, width: int, limit_name: str) -> np.ndarray:
+def _is_filled(batch: list[Instance], field: str, width: int, limit_name: str) -> np.ndarray:
+    """[instances, width]: true where the field has a value, and false at its padding."""
     lengths = np.array([len(getattr(instance, field)) for instance in batch])
     if lengths.max() > width:
         raise UserError(f"An instance needs a {limit_name} of {lengths.max()}, but it is {width}.")
@@ -53,11 +77,12 @@ def _padding_mask(batch: list[Any], field: str, width: int, limit_name: str) -> 
 
 
 def _padded(
-    batch: list[Any], field: str, mask: np.ndarray, vocab: Mapping[str, int] | None = None
+    batch: list[Instance], field: str, is_filled: np.ndarray, vocab: Mapping[str, int] | None = None
 ) -> np.ndarray:
+    """The field's values with zeros after them. With a `vocab`, they are tokens to look up."""
     values = itertools.chain.from_iterable(getattr(instance, field) for instance in batch)
-    table = np.zeros(mask.shape, np.int32)
-    table[mask] = np.fromiter(map(vocab.__getitem__, values) if vocab else values, np.int32)
+    table = np.zeros(is_filled.shape, np.int32)
+    table[is_filled] = np.fromiter(map(vocab.__getitem__, values) if vocab else values, np.int32)
     return table
 
 
@@ -69,30 +94,45 @@ def shuffled(records: Iterator[bytes], rng: random.Random, scratch: str) -> Iter
         yield from buffer
         return
     buffers = reading.in_batches(itertools.chain([following], records), SHUFFLE_BUFFER_BYTES, len)
-    offsets, counts = [0], []
+    offsets = [0]  # of each pile's next record
+    counts = []  # of the records left in each pile
     with tfrecords.writer(scratch) as file:
         while buffer:
             counts.append(len(buffer))
-            offsets.append(offsets[-1] + sum(map(file.write, map(tfrecords.frame, buffer))))
-            buffer.clear()
-            rng.shuffle(buffer := next(buffers, []))
+            pile_size = sum(file.write(tfrecords.frame(record)) for record in buffer)
+            offsets.append(offsets[-1] + pile_size)
+            buffer.clear()  # before the next one is filled
+            buffer = next(buffers, [])
+            rng.shuffle(buffer)
     with tfrecords.Reader(scratch) as reader:
         for rounds_left in range(len(counts), 0, -1):
             for pile, count in enumerate(counts):
                 share = (count + rng.randrange(rounds_left)) // rounds_left
                 reader.jump(offsets[pile], 0)
                 buffer += itertools.islice(reader, share)
-                offsets[pile], counts[pile] = reader.offset, count - share
+                offsets[pile] = reader.offset
+                counts[pile] = count - share
             rng.shuffle(buffer)
             yield from buffer
             buffer.clear()
     files.remove(scratch)
 
 
+def require_writable(paths: Iterable[str]) -> None:
+    """Finds a bad output path before the long work. A pipe is left unopened."""
+    for path in paths:
+        if files.is_dir(path):
+            raise UserError(f"{path} is a folder. Give the path of a file to write.")
+        if not files.exists(path):
+            probe = files.temporary_name(path)
+            files.write_text(probe, "")
+            files.remove(probe)
+
+
 def write_round_robin(
     records: Iterable[bytes], paths: Sequence[files.Path], compress: bool
 ) -> None:
-    """The files are opened first, so a bad path shows at once."""
+    """Deals the records to the files in turn."""
     if isinstance(paths, str) or not paths:
         raise UserError(f"Expected a list of output files, but got {paths!r}.")
     with contextlib.ExitStack() as stack:
@@ -104,11 +144,51 @@ def write_round_robin(
             writer.write(tfrecords.frame(record))
 
 
-# The closing summary of create_pretraining_data.py, and what it shows to be wrong.
+def usable_memory() -> int:
+    """Bytes: the least of the machine's memory, a container's limit and `ulimit -v`."""
+    if sys.platform == "win32":
+        return 16 << 30  # a guess, since the standard library cannot ask
+    import resource
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(pathlib.Path(path).read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
-_HIGH_UNKNOWN_SHARE = 0.02
-_HIGH_OVERLONG_SHARE = 0.3
+def text_bytes(path: str) -> int:
+    """A file's size. For gzip, its size unpacked, judged by how its start unpacks."""
+    size, _ = files.size_and_time(path)
+    if not size:  # perhaps a pipe, which must not be read twice
+        return 0
+    with files.open_to_read(path) as file:
+        packed = file.read(_SAMPLE_SIZE)
+    if packed.startswith(b"\x1f\x8b"):
+        with contextlib.suppress(zlib.error):  # the reader of the text names the damage
+            unpacker = zlib.decompressobj(wbits=31)
+            unpacked = unpacker.decompress(packed)
+            return size * len(unpacked) // (len(packed) - len(unpacker.unused_data))
+    return size
+
+
+def estimate_tokens(paths: Sequence[str]) -> int:
+    """About how many tokens the files hold, by their sizes alone."""
+    return sum(map(text_bytes, paths)) // _BYTES_PER_TOKEN
+
+
+def require_room(tokens: int, documents: int, max_seq_length: int, dupe_factor: int) -> None:
+    """Refuses a corpus whose tokens and serialized records cannot all be held at once."""
+    instances = dupe_factor * max(1.15 * tokens / max_seq_length, documents)
+    needed = 12 * tokens + instances * (5 * max_seq_length + 300)
+    if needed > 0.8 * (memory := usable_memory()):
+        shards = max(8, round(needed / 200e6))
+        raise UserError(
+            f"This corpus is too large for memory: its records would take about "
+            f"{needed / 1e9:,.1f} GB with --dupe_factor={dupe_factor}, of {memory / 1e9:,.1f} GB "
+            f"in all. Add --num_shards={shards}, which streams a corpus of any size."
+        )
 
 
 @dataclasses.dataclass
@@ -129,6 +209,7 @@ class Summary:
         return Summary(*map(sum, pairs))
 
     def count_text(self, documents: Iterable[Document], max_seq_length: int, unk: str) -> None:
+        """Counts the documents' tokens, and those that show a fault of the corpus."""
         for document in documents:
             lengths = list(map(len, document.sentences))
             self.text_tokens += sum(lengths)
@@ -136,7 +217,9 @@ class Summary:
             self.overlong_tokens += sum(length for length in lengths if length > max_seq_length)
             self.lone_tokens += lengths[0] if len(lengths) == 1 else 0
 
-    def count_instances(self, instances: Iterable[Any], max_seq_length: int) -> Iterator[Any]:
+    def count_instances(
+        self, instances: Iterable[Instance], max_seq_length: int
+    ) -> Iterator[Instance]:
         """Counts the instances as they pass through."""
         for instance in instances:
             self.instances += 1
@@ -145,6 +228,7 @@ class Summary:
             yield instance
 
     def report(self, destination: str, split_sentences: bool) -> None:
+        """Prints the counts, and warns of what they show to be wrong."""
         unknown = self.unknown_tokens / self.text_tokens
         console.say(
             f"{destination}: {_counted(self.instances, 'instance')} from "
@@ -163,9 +247,9 @@ class Summary:
                 "The corpus is one document, so every 'random' next sentence comes from that "
                 "document too. Put a blank line between documents, also at the end of each file."
             )
-        remedy = "Put one sentence on each line" + (
-            "." if split_sentences else ", or add --split_sentences if the lines are paragraphs."
-        )
+        remedy = "Put one sentence on each line."
+        if not split_sentences:
+            remedy += " If the lines are paragraphs, add --split_sentences."
         if (overlong := self.overlong_tokens / self.text_tokens) > _HIGH_OVERLONG_SHARE:
             console.warn(
                 f"{overlong:.0%} of the text is in sentences longer than --max_seq_length, which "
@@ -179,4 +263,4 @@ class Summary:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

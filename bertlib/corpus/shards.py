@@ -1,39 +1,83 @@
-"""Writes a corpus of any size as shuffled shards, in bounded memory."""
+"""Writes a corpus of any size as shuffled shards, in bounded memory.
 
+A first round of tasks deals the text to the shards, in scratch files. In a second round each shard
+makes its own records. The tasks run in local processes or on Apache Beam.
+"""
+
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import hashlib
 import heapq
+import importlib
 import itertools
 import json
+import logging
+import multiprocessing.connection
 import os
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import shlex
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from bertlib import console
-from bertlib.corpus import reading, records, workers
-from bertlib.corpus.reading import Passage, WordCache
+from bertlib.corpus import reading, records
+from bertlib.corpus.reading import Document, Passage
 from bertlib.corpus.records import Summary
 from bertlib.data import files, text_files, tfrecords
-from bertlib.errors import UserError
+from bertlib.errors import UserError, require_extra
+from bertlib.tokenizer.interface import PLAIN, Tokenizer
+from bertlib.tokenizer.stored import StoredTokenizer
 
-# The files of one sharded output, and the rule that old shards never mix with different new ones.
-#
-# Beside OUTPUT-00000-of-0000N lies a hidden manifest, .OUTPUT.json, of what they were made from.
-
+Task = Callable[[], None]  # can be pickled, and leaves its result in a file
+Runner = Callable[[Sequence[Task], str], None]  # takes tasks and their description
 
 # Raise this whenever the same settings would give other shards.
 FORMAT_VERSION = 1
+_DECIDING_FLAGS = (
+    "max_seq_length", "max_predictions_per_seq", "masked_lm_prob", "short_seq_prob", "dupe_factor",
+    "do_whole_word_mask", "split_sentences", "random_seed", "num_shards", "do_lower_case",
+    "gzip_output",
+)  # fmt: skip
+
+GROUP_BYTES = 256 << 20  # of consecutive files, which one worker reads
+BLOCK_SIZE = 32 << 20  # of the text that is partitioned at once, into one scratch file
+# A random next sentence comes from the same window of a shard's text.
+WINDOW_SIZE = 4 << 20
+# Shards with less text than this pool theirs, or they would have too few documents to draw from.
+POOL_SIZE = 1 << 20
+
+_MEMORY_PER_WORKER = 1_500_000_000
+# Beam's own default, DirectRunner, first tries to download a program to run the pipeline with.
+_LOCAL_BEAM_RUNNER = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+
+
+def describe(flags: Mapping[str, object], tokenizer: StoredTokenizer) -> dict[str, object]:
+    """All that decides the shards but for the corpus, as the manifest records it."""
+    rules = "\n".join(tokenizer.tokens)
+    if tokenizer.style != PLAIN:
+        rules += repr((tokenizer.style, tokenizer.pipeline))
+    deciding = {f"--{name}": flags[name] for name in _DECIDING_FLAGS}
+    return deciding | {"vocabulary": hashlib.sha256(rules.encode()).hexdigest()}
 
 
 class ShardFolder:
+    """The files of one sharded output, in which old shards never mix with different new ones.
+
+    Beside OUTPUT-00000-of-0000N lies a hidden manifest, .OUTPUT.json, of what they were made from.
+    """
+
     def __init__(self, output: str, num_shards: int) -> None:
-        self.output, self.num_shards = output, num_shards
+        self.output = output
+        self.num_shards = num_shards
+        self.pattern = f"{output}-*-of-{num_shards:05d}"
         self._folder, self._name = os.path.split(output)
         if not self._name or self._name.startswith(".") or files.is_dir(output):
             example = os.path.join(output, "train.tfrecord")
@@ -94,6 +138,7 @@ class ShardFolder:
             )
 
     def begin(self, settings: Mapping[str, Any]) -> None:
+        """Starts the manifest, unless there are shards of the same settings to go on from."""
         self.require_same(settings)
         if not self.existing_shards():
             manifest = {"settings": {"format": FORMAT_VERSION, **settings}, "shards": {}}
@@ -128,7 +173,7 @@ class ShardFolder:
             if name.startswith(self._name) and not self._is_shard_name(name):
                 console.warn(
                     f"{os.path.join(self._folder, name)} is not a shard, but matches "
-                    f"{self.output}*. Train on '{self.output}-*-of-{self.num_shards:05d}'."
+                    f"{self.output}*. Train on '{self.pattern}'."
                 )
                 return
 
@@ -163,14 +208,6 @@ class ShardFolder:
         return manifest
 
 
-GROUP_BYTES = 256 << 20  # of consecutive files, which one worker reads
-BLOCK_SIZE = 32 << 20  # of the text that is partitioned at once, into one scratch file
-# A random next sentence comes from the same window of a shard's text.
-WINDOW_SIZE = 4 << 20
-# Shards with less text than this pool theirs, or they would have too few documents to draw from.
-POOL_SIZE = 1 << 20
-
-
 class _QuickRandom(random.Random):
     """Shuffles with NumPy. Python's own shuffle would take a third of a shard's time."""
 
@@ -185,23 +222,27 @@ class _QuickRandom(random.Random):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """It is pickled for the workers, so it names its tokenizer and does not hold it."""
+    """The making of one output's shards. It is pickled for the workers, who load the tokenizer."""
 
     folder: ShardFolder
-    load_tokenizer: Callable[[], Any]
-    make_records: Callable[..., Iterator[bytes]]  # from documents, tokenizer, rng, summary, share
+    load_tokenizer: Callable[[], Tokenizer]
+    make_records: Callable[
+        [list[Document], Tokenizer, random.Random, Summary, slice], Iterator[bytes]
+    ]
     seed: int
     encoding: str | None
     split_sentences: bool
     compress: bool
 
-    def run(self, inputs: list[str], settings: Mapping[str, Any], run: workers.Runner) -> Summary:
+    def run(self, inputs: list[str], settings: Mapping[str, Any], run: Runner) -> Summary:
         """Writes the missing shards. `settings` and the corpus are all that decides them."""
         folder = self.folder
         with folder.in_use():
             folder.require_same(settings)
-            paths = reading.in_batches(inputs, GROUP_BYTES, workers.text_bytes)
-            tasks = [functools.partial(self._partition, *group) for group in enumerate(paths)]
+            batches = reading.in_batches(inputs, GROUP_BYTES, records.text_bytes)
+            tasks = [
+                functools.partial(self._partition, n, paths) for n, paths in enumerate(batches)
+            ]
             run(tasks, "Reading the corpus")
             groups = [text_files.read_json(folder.scratch(f"group-{n}")) for n in range(len(tasks))]
             if not (size := sum(group["size"] for group in groups)):
@@ -211,7 +252,8 @@ class Job:
 
             if finished := folder.finished_shards():
                 console.say(f"Keeping {len(finished):,} finished of {folder.num_shards:,} shards.")
-            files.write_json(folder.scratch("blocks"), [b for g in groups for b in g["blocks"]])
+            blocks = [path for group in groups for path in group["blocks"]]
+            files.write_json(folder.scratch("blocks"), blocks)
             pools = min(folder.num_shards, max(1, size // POOL_SIZE))
             if missing := [index for index in range(folder.num_shards) if index not in finished]:
                 run([functools.partial(self._write, i, pools) for i in missing], "Writing shards")
@@ -233,9 +275,11 @@ class Job:
             rng.shuffle(block)
             parts = [bytearray() for _ in range(num_shards)]  # in JSON Lines
             while block:
-                passage, (load, turn) = block.pop(), loads[0]
+                passage = block.pop()
+                load, turn = loads[0]
                 heapq.heapreplace(loads, (load + passage.size(), turn))
-                line = json.dumps([group << 40 | passage.number, passage.lines], ensure_ascii=False)
+                number = group << 40 | passage.number  # each group counts its documents from 0
+                line = json.dumps([number, passage.lines], ensure_ascii=False)
                 parts[(first + turn) % num_shards] += f"{line}\n".encode()
             for part in parts:
                 digest.update(part)
@@ -247,7 +291,8 @@ class Job:
 
     def _write(self, index: int, pools: int) -> None:
         summary = Summary()
-        scratch, path = (self.folder.scratch(f"{name}-{index}") for name in ("shuffle", "shard"))
+        scratch = self.folder.scratch(f"shuffle-{index}")
+        path = self.folder.scratch(f"shard-{index}")
         rng = random.Random(f"{self.seed} shuffle {index}")
         shuffled = records.shuffled(self._records(index, pools, summary), rng, scratch)
         tfrecords.write(path, shuffled, self.compress)
@@ -261,9 +306,9 @@ class Job:
         random.Random(f"{self.seed} pool {pool.start}").shuffle(blocks)
         rng = _QuickRandom(f"{self.seed} records {index}")
         tokenizer = self.load_tokenizer()
-        cache = WordCache(tokenizer)
+        tokenize_lines = reading.line_tokenizer(tokenizer)
         for window in _windows(_read_blocks(blocks, pool)):
-            documents = list(reading.tokenize(window, cache.tokenize, self.split_sentences))
+            documents = list(reading.tokenize(window, tokenize_lines, self.split_sentences))
             yield from self.make_records(documents, tokenizer, rng, summary, share)
             documents.clear()  # or two windows' tokens would be held at once
 
@@ -310,3 +355,83 @@ def _windows(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             yield window
             window = batch
     yield window
+
+
+def local_runner(num_workers: int | None) -> Runner:
+    """Runs tasks on this machine: by default with one worker a core, as far as the memory goes."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    most = num_workers or min(cores or 1, records.usable_memory() // _MEMORY_PER_WORKER)
+
+    def run(tasks: Sequence[Task], description: str) -> None:
+        count = min(most, len(tasks))
+        results = _in_processes(tasks, count) if count > 1 else (task() for task in tasks)
+        bar = tqdm(results, description, len(tasks), disable=None, leave=False, unit="")
+        with contextlib.closing(results):
+            for done, _ in enumerate(bar, 1):
+                if bar.disable and len(tasks) >= 50 and done % (len(tasks) // 10) == 0:
+                    console.say(f"{description}: {done:,} of {len(tasks):,}")
+
+    return run
+
+
+def _in_processes(tasks: Sequence[Task], num_workers: int) -> Generator[None]:
+    context = multiprocessing.get_context("spawn")  # a fork of TensorFlow's threads can hang
+    lifeline, parent_end = context.Pipe(duplex=False)
+    pool = concurrent.futures.ProcessPoolExecutor(num_workers, context, _end_with, (lifeline,))
+    try:
+        for future in concurrent.futures.as_completed(map(pool.submit, tasks)):
+            yield future.result()
+        pool.shutdown()
+    except concurrent.futures.BrokenExecutor as error:
+        raise UserError(
+            "A worker process was killed, perhaps for lack of memory. Finished shards are kept: "
+            "run the command again, with a lower --num_workers if it happens again."
+        ) from error
+    finally:
+        parent_end.close()
+        pool.shutdown(cancel_futures=True)
+        lifeline.close()
+
+
+def _end_with(lifeline: multiprocessing.connection.Connection) -> None:
+    """Ends this worker once the parent closes the pipe, which even `kill -9` makes it do."""
+
+    def wait() -> None:
+        try:
+            lifeline.poll(None)
+        finally:
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def beam_runner(options: str, num_workers: int | None) -> Runner:
+    """Runs tasks on Apache Beam: on its local runner, unless `options` name another."""
+    require_extra("--use_beam", "beam", "apache_beam")
+    import apache_beam as beam
+
+    logging.getLogger("apache_beam").setLevel(logging.WARNING)
+    if re.search(r"--runner\W+\S*dataflow", options, re.IGNORECASE):
+        try:  # Beam would find this out only on running the pipeline
+            importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
+        except ImportError as error:
+            raise UserError(
+                'Dataflow needs Beam\'s Google Cloud clients. Run: pip install "apache-beam[gcp]"'
+            ) from error
+    # Of two values for an option Beam takes the later, so the user's come last.
+    defaults = f"--runner={_LOCAL_BEAM_RUNNER}"
+    if (num_workers or 1) > 1:
+        defaults += f" --direct_num_workers={num_workers} --direct_running_mode=multi_processing"
+
+    def run(tasks: Sequence[Task], description: str) -> None:
+        try:
+            pipeline = beam.Pipeline(argv=shlex.split(f"{defaults} {options}"))
+        except ValueError as error:
+            raise UserError(f"--beam_options cannot be used: {error}") from error
+        with pipeline:
+            # The tasks travel inside the function, whose pickler can carry a script's classes.
+            numbers = pipeline | beam.Create(range(len(tasks)), reshuffle=True)
+            numbers | description >> beam.Map(lambda number: tasks[number]())
+
+    return run

@@ -1,88 +1,34 @@
-"""Learns a WordPiece vocabulary from a corpus's words, or adds words to a model's."""
+"""Learns a WordPiece vocabulary from a corpus's words, and sizes a new model to go with it."""
 
-import dataclasses
 import importlib
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from bertlib import console
 from bertlib.corpus import reading
-from bertlib.data import text_files
 from bertlib.errors import UserError
-from bertlib.models.weights import Weights
 from bertlib.tokenizer import characters
+from bertlib.tokenizer.vocabulary import SPECIAL
 
-# Counts a corpus's words, and notices where lower-casing changes more than their case.
-
+# The layers and hidden size of Google's releases.
+MODEL_SIZES = {
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "medium": (8, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+}
+_HEAD_SIZE = 64
 
 _BATCH_SIZE = 8 << 20
 _MAX_COUNTED_WORDS = 4_000_000  # beyond this the rarer half is forgotten, to bound the memory
 # Shares of the characters. Losing a few accents is what an uncased Latin vocabulary is meant to do.
-_HARMFUL_SHARE, _HARMFUL_LATIN_SHARE = 0.005, 0.08
-
-
-@dataclasses.dataclass
-class WordCounts:
-    words: Counter[str] = dataclasses.field(default_factory=Counter)
-    characters: int = 0
-    non_ascii: Counter[str] = dataclasses.field(default_factory=Counter)  # as they were written
-
-    def lower_casing_damage(self) -> str | None:
-        """In words, what lower-casing does to this script; None if it does little harm."""
-        marked = Counter({char: n for char, n in self.non_ascii.items() if _loses_a_mark(char)})
-        not_latin = Counter({char: n for char, n in marked.items() if not _is_latin(char)})
-        for damaged, limit in ((not_latin, _HARMFUL_SHARE), (marked, _HARMFUL_LATIN_SHARE)):
-            if damaged.total() > limit * self.characters:
-                [(char, _)] = damaged.most_common(1)
-                rest = _without_marks(char)
-                effect = f"turns {char} into {rest}" if rest else f"drops {unicodedata.name(char)}"
-                share = damaged.total() / self.characters
-                return f"it strips marks from {share:.1%} of the characters, and {effect}"
-        return None
-
-
-def count(
-    paths: Sequence[str], encoding: str | None, split_words: Callable[[str], list[str]]
-) -> WordCounts:
-    counts = WordCounts()
-    for batch in reading.in_batches(reading.read_passages(paths, encoding), _BATCH_SIZE):
-        # No word reaches across a space, so what lies between two is split only once a batch.
-        spans: Counter[str] = Counter()
-        for passage in batch:
-            spans.update(" ".join(passage.lines).split(" "))
-        for span, times in spans.items():
-            for word in split_words(span):
-                counts.words[word] += times
-            counts.characters += times * len(span)
-            for char in "" if span.isascii() else span:
-                counts.non_ascii[char] += times
-        if len(counts.words) > _MAX_COUNTED_WORDS:
-            counts.words = Counter(dict(counts.words.most_common(_MAX_COUNTED_WORDS // 2)))
-    if not counts.words:
-        raise reading.no_text_error(paths)
-    return counts
-
-
-def _without_marks(char: str) -> str:
-    parts = unicodedata.normalize("NFD", char)
-    return "".join(part for part in parts if unicodedata.category(part) != "Mn")
-
-
-def _loses_a_mark(char: str) -> bool:
-    is_emoji_style = unicodedata.name(char, "").startswith("VARIATION SELECTOR")
-    return _without_marks(char) != unicodedata.normalize("NFD", char) and not is_emoji_style
-
-
-def _is_latin(char: str) -> bool:
-    is_loose_accent = "\u0300" <= char <= "\u036f"
-    return is_loose_accent or unicodedata.name(char, "").startswith("LATIN")
-
-
-SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]  # padding must have id 0
+_HARMFUL_SHARE = 0.005
+_HARMFUL_LATIN_SHARE = 0.08
 
 _MAX_WORDS = 500_000  # the learner's time grows with the number of distinct words
 _MAX_WORD_LENGTH = 50
@@ -90,7 +36,135 @@ _COVERAGE = 0.999  # of the text's characters
 _CLOSE_ENOUGH = 0.95  # of the wanted size; the next lower threshold fills the rest
 
 
-def load_learner() -> Callable[..., list[str]]:
+class Vocabulary(NamedTuple):
+    tokens: list[str]  # by id
+    do_lower_case: bool
+
+
+def named_config(
+    model_size: str, vocab_size: int, initializer_range: float = 0.02
+) -> dict[str, Any]:
+    """The content of a bert_config.json for one of MODEL_SIZES."""
+    layers, hidden_size = MODEL_SIZES[model_size]
+    return {
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden_size // _HEAD_SIZE,
+        "intermediate_size": 4 * hidden_size,
+        "hidden_act": "gelu",
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+        "max_position_embeddings": 512,
+        "type_vocab_size": 2,
+        "initializer_range": initializer_range,
+    }
+
+
+def learn_vocabulary(
+    paths: Sequence[str],
+    vocab_size: int,
+    do_lower_case: bool | None = None,
+    encoding: str | None = None,
+    min_count: int = 2,
+) -> Vocabulary:
+    """Special tokens, characters and longer pieces: `vocab_size` in all, if the corpus has enough.
+
+    A longer piece must occur `min_count` times. By default the text is lower-cased.
+    """
+    _load_learner()  # if it is missing, that shows before the corpus is read
+    words = count_words(paths, encoding)
+    do_lower_case = do_lower_case is not False
+    if do_lower_case:
+        if damage := _lower_casing_damage(words):
+            console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
+        words = lower_cased(words)
+
+    alphabet = _alphabet(words, vocab_size - len(SPECIAL))
+    room = vocab_size - len(SPECIAL) - len(alphabet)
+    known = set(alphabet)
+    commonest = [
+        (word, count)
+        for word, count in sorted(words.items(), key=lambda item: (-item[1], item[0]))
+        if 1 < len(word) <= _MAX_WORD_LENGTH and known.issuperset(word)
+    ][:_MAX_WORDS]
+    pieces = _longer_pieces(commonest, room, min_count) if commonest and room else []
+    tokens = [*SPECIAL, *alphabet, *pieces]  # padding must have id 0
+
+    casing = "lower-cased" if do_lower_case else "cased"
+    console.say(f"Learned {len(tokens):,} {casing} tokens from {words.total():,} words.")
+    if len(tokens) < vocab_size:
+        console.say(
+            f"That is less than --vocab_size={vocab_size}, since the learner finds no more "
+            f"pieces that occur --min_count={min_count} times."
+        )
+    return Vocabulary(tokens, do_lower_case)
+
+
+def count_words(paths: Sequence[str], encoding: str | None) -> Counter[str]:
+    """How often each of BERT's words occurs in a corpus, with its capitals and accents."""
+    words: Counter[str] = Counter()
+    for batch in reading.in_batches(reading.read_passages(paths, encoding), _BATCH_SIZE):
+        # No word reaches across a space, so what lies between two is split only once a batch.
+        spans: Counter[str] = Counter()
+        for passage in batch:
+            spans.update(" ".join(passage.lines).split(" "))
+        words.update(_normalized(spans, lower_case=False))
+        if len(words) > _MAX_COUNTED_WORDS:
+            words = Counter(dict(words.most_common(_MAX_COUNTED_WORDS // 2)))
+    if not words:
+        raise reading.no_text_error(paths)
+    return words
+
+
+def lower_cased(words: Counter[str]) -> Counter[str]:
+    """The counts of the same text without its capitals and accents."""
+    return _normalized(words, lower_case=True)
+
+
+def _normalized(texts: Counter[str], lower_case: bool) -> Counter[str]:
+    words: Counter[str] = Counter()
+    for text, count in texts.items():
+        for word in characters.normalize(text, lower_case).split():
+            words[word] += count
+    return words
+
+
+def _character_counts(words: Counter[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for word, count in words.items():
+        for char in word:
+            counts[char] += count
+    return counts
+
+
+def _lower_casing_damage(words: Counter[str]) -> str | None:
+    """In words, what lower-casing does to this script; None if it does little harm."""
+    counts = _character_counts(words)
+    marked = Counter({char: count for char, count in counts.items() if _loses_a_mark(char)})
+    not_latin = Counter({char: count for char, count in marked.items() if not _is_latin(char)})
+    for damaged, limit in ((not_latin, _HARMFUL_SHARE), (marked, _HARMFUL_LATIN_SHARE)):
+        share = damaged.total() / counts.total()
+        if share > limit:
+            [(char, _)] = damaged.most_common(1)
+            rest = characters.strip_accents(char)
+            effect = f"turns {char} into {rest}" if rest else f"drops {unicodedata.name(char)}"
+            return f"it strips marks from {share:.1%} of the characters, and {effect}"
+    return None
+
+
+def _loses_a_mark(char: str) -> bool:
+    is_emoji_style = unicodedata.name(char, "").startswith("VARIATION SELECTOR")
+    is_whole = characters.strip_accents(char) == unicodedata.normalize("NFD", char)
+    return not is_whole and not is_emoji_style
+
+
+def _is_latin(char: str) -> bool:
+    is_loose_accent = "\u0300" <= char <= "\u036f"
+    return is_loose_accent or unicodedata.name(char, "").startswith("LATIN")
+
+
+def _load_learner() -> Callable[..., list[str]]:
     importlib.import_module("bertlib.frameworks")  # first, so that TensorFlow starts quietly
     try:
         from tensorflow_text.tools.wordpiece_vocab import wordpiece_tokenizer_learner_lib
@@ -102,28 +176,13 @@ def load_learner() -> Callable[..., list[str]]:
     return wordpiece_tokenizer_learner_lib.learn
 
 
-def learn(words: Counter[str], size: int, min_count: int) -> list[str]:
-    """Special tokens, single characters and longer pieces: `size` in all, if there are enough."""
-    alphabet = _alphabet(words, size - len(SPECIAL_TOKENS))
-    room = size - len(SPECIAL_TOKENS) - len(alphabet)
-    known = set(alphabet)
-    teaching = [
-        (word, count)
-        for word, count in sorted(words.items(), key=lambda item: (-item[1], item[0]))
-        if 1 < len(word) <= _MAX_WORD_LENGTH and known.issuperset(word)
-    ][:_MAX_WORDS]
-    pieces = _longer_pieces(teaching, room, min_count) if teaching and room else []
-    return [*SPECIAL_TOKENS, *alphabet, *pieces]
-
-
 def _alphabet(words: Counter[str], room: int) -> list[str]:
     """The commonest characters, alone and after ##. Rare ones get a tenth of the room."""
-    counts: Counter[str] = Counter()
-    for word, count in words.items():
-        for char in word:
-            counts[char] += count
+    counts = _character_counts(words)
     tokens: list[str] = []
-    covered, total, limit = 0, counts.total(), room
+    total = counts.total()
+    covered = 0
+    limit = room
     for char in sorted(counts, key=lambda char: (-counts[char], char)):
         is_always_a_word = len(characters.normalize(char * 2, lower_case=False).split()) == 2
         forms = [char] if is_always_a_word else [char, f"##{char}"]
@@ -147,7 +206,7 @@ def _longer_pieces(words: list[tuple[str, int]], room: int, min_count: int) -> l
     The learner's own search halves the range of counts, which takes about twice the rounds of
     halving their logarithm, and it may end above the size or below `min_count`.
     """
-    learner = load_learner()
+    learner = _load_learner()
 
     def pieces_seen(times: int) -> list[str]:
         tokens = learner(
@@ -162,7 +221,8 @@ def _longer_pieces(words: list[tuple[str, int]], room: int, min_count: int) -> l
         )
         return [token for token in tokens[1:] if len(token.removeprefix("##")) > 1]
 
-    low, too_many = min_count, pieces_seen(min_count)
+    low = min_count
+    too_many = pieces_seen(low)
     if len(too_many) <= room:
         return too_many
     # At this count the pieces would use up more than all the characters.
@@ -176,67 +236,3 @@ def _longer_pieces(words: list[tuple[str, int]], room: int, min_count: int) -> l
         else:
             high, fitting = middle, pieces
     return list(dict.fromkeys(fitting + too_many))[:room]
-
-
-# Adds words to a trained model: to its vocabulary, its embeddings and its masked LM head.
-
-
-EMBEDDINGS = "bert/embeddings/word_embeddings"
-_OUTPUT_BIAS = "cls/predictions/output_bias"
-# Hugging Face files may hold these: a copy of the embeddings, and a constant.
-_NOT_VARIABLES = ("cls/predictions/decoder/kernel", "bert/embeddings/position_ids")
-_MAX_ADDED_LENGTH = 200  # the tokenizer looks up no longer word
-
-Splitter = Callable[[str], list[str]]
-
-
-def most_useful_words(counts: Counter[str], spell: Splitter, min_count: int) -> list[str]:
-    """The words that the vocabulary lacks, first those that would save the most tokens."""
-    savings = {}
-    for word, count in counts.items():
-        if count >= min_count and len(word) <= _MAX_ADDED_LENGTH and (old := spell(word)) != [word]:
-            savings[word] = count * max(len(old) - 1, 1)  # an [UNK] counts as one saved
-    return sorted(savings, key=lambda word: (-savings[word], word))
-
-
-def listed_words(path: str, encoding: str | None, split_words: Splitter) -> list[str]:
-    """The words of a list, as the tokenizer would see them."""
-    words: list[str] = []
-    split_entries = []
-    for number, line in enumerate(text_files.read_lines(path, encoding=encoding), 1):
-        parts = split_words(line)
-        if any(len(part) > _MAX_ADDED_LENGTH for part in parts):
-            raise UserError(
-                f"{path}, line {number}: a word of over {_MAX_ADDED_LENGTH} characters is always "
-                "[UNK]. Remove it."
-            )
-        if len(parts) > 1:
-            split_entries.append(f"line {number} becomes {' '.join(parts)!r:.80}")
-        words += parts
-    if split_entries:
-        console.warn(
-            f"{path}: text is split at spaces and punctuation before the vocabulary is asked, so "
-            f"{len(split_entries):,} of the entries count as their parts: {split_entries[0]}."
-        )
-    return list(dict.fromkeys(words))
-
-
-def extended_tensors(
-    weights: Weights, first_id: int, spellings: Sequence[Sequence[int]]
-) -> dict[str, np.ndarray]:
-    """All variables. From `first_id` on, a token starts as the mean of the ids that spelled it."""
-    if EMBEDDINGS not in weights.shapes:
-        raise UserError(f"{weights.path} lacks {EMBEDDINGS}. Give a BERT checkpoint.")
-    if first_id > (rows := weights.shapes[EMBEDDINGS][0]):
-        raise UserError(
-            f"The vocabulary has {first_id:,} tokens, but {weights.path} has embeddings for "
-            f"{rows:,}. Give the vocabulary that belongs to this model."
-        )
-    names = [name for name in weights.model_names() if name not in _NOT_VARIABLES]
-    tensors = {name: weights.read(name) for name in names}
-    for name in tensors.keys() & {EMBEDDINGS, _OUTPUT_BIAS}:
-        old = tensors[name]
-        new = np.stack([old[list(ids)].mean(axis=0) for ids in spellings])
-        # An id is a line number, so new tokens first take the rows that a padded table has spare.
-        tensors[name] = np.concatenate([old[:first_id], new, old[first_id + len(new) :]])
-    return tensors

@@ -6,15 +6,21 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Container, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bertlib.errors import UserError
+
+if TYPE_CHECKING:
+    from tokenization import FullTokenizer
+
+Located = tuple[list[str], list[int], list[int]]  # token i came from text[starts[i]:ends[i]]
 
 _IDEOGRAPH = re.compile(
     r"[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
     r"\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f]"
 )
 _MAX_TABLE_SIZE = 100_000  # ample for real text; all of Unicode would take over 100 MB a table
+_SLACK = 16  # bytes by which a token may lie further on than expected
 
 
 def is_whitespace(char: str) -> bool:
@@ -61,32 +67,29 @@ def clean(text: str) -> str:
     return text.translate(_CLEANED)
 
 
+def strip_accents(text: str) -> str:
+    """Takes each character apart, and drops the marks that take no space of their own."""
+    return unicodedata.normalize("NFD", text).translate(_WITHOUT_ACCENTS)
+
+
 def normalize(text: str, lower_case: bool) -> str:
     """The text's words, with one or more plain spaces between them."""
     text = clean(text)
     if lower_case:
-        text = unicodedata.normalize("NFD", text.lower()).translate(_WITHOUT_ACCENTS)
+        text = strip_accents(text.lower())
     return text.translate(_PUNCTUATION_APART)
 
 
-# Which characters of a text each word and token came from.
-
-
-Located = tuple[list[str], list[int], list[int]]  # token i came from text[starts[i]:ends[i]]
-
-_SLACK = 16  # bytes by which a token may lie further on than expected
-
-
-def tokenize_with_offsets(tokenizer: Any, text: str) -> Located:
+def tokenize_with_offsets(tokenizer: "FullTokenizer", text: str) -> Located:
     """What a FullTokenizer's `tokenize` gives, with each piece's start and end in the text."""
     tokens, starts, ends = [], [], []
-    cutter, words = tokenizer.wordpiece_tokenizer, tokenizer.basic_tokenizer.tokenize(text)
+    cutter = tokenizer.wordpiece_tokenizer
+    words = tokenizer.basic_tokenizer.tokenize(text)
     for word, letter_starts, letter_ends in _located_words(words, text, tokenizer.do_lower_case):
         first = 0
         for piece in cutter.tokenize(word):
-            length = (
-                len(word) if piece == cutter.unk_token else len(piece) - len("##") * (first > 0)
-            )
+            letters = piece.removeprefix("##") if first else piece
+            length = len(word) if piece == cutter.unk_token else len(letters)
             tokens.append(piece)
             starts.append(letter_starts[first])
             ends.append(letter_ends[first + length - 1])
@@ -167,7 +170,8 @@ def align(
             is_known += [n == 0 and (is_after_space or letter in vocab) for n in range(len(own))]
             is_after_space = not own
     origins.append((len(text), len(text)))
-    starts, ends, first = [], [], 0
+    starts, ends = [], []
+    first = 0
     for spelling in spellings:
         if spelling == unknown and not stream.startswith(unknown, first):
             later = range(first + 1, len(stream))

@@ -1,4 +1,7 @@
-"""The tokenizer's fast path: tensorflow-text's WordPiece kernel behind our own normalizer."""
+"""The tokenizer's fast path: tensorflow-text's WordPiece kernel behind our own normalizer.
+
+The normalizer that comes with tensorflow-text follows other rules than BERT's, so it is not used.
+"""
 
 import dataclasses
 import functools
@@ -7,23 +10,45 @@ import itertools
 import sys
 import threading
 import unicodedata
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 
 import numpy as np
 
+from bertlib import console
 from bertlib.tokenizer import characters
 from bertlib.tokenizer.vocabulary import SPECIAL
 
-# Prepares text for tensorflow-text's WordPiece kernel, so that it sees exactly BERT's words.
-#
-# The normalizer that comes with tensorflow-text follows other rules than BERT's, so it is not used.
+# The ids of several texts end to end (int32), and how many belong to each text (int64).
+IdsAndLengths = tuple[np.ndarray, np.ndarray]
 
+# Each cost is roughly the number of characters that the plain path gets through in that time.
+CALL_COST = 2_000
+BUILD_COST = 100_000
+BUILD_COST_PER_TOKEN = 10
+IMPORT_COST = 5_000_000
 
+_MAX_BYTES_PER_CHARACTER = 4
+_CHUNK_CHARACTERS = 500_000
 _ASCII_CONTROLS = bytes(code for code in range(128) if characters.is_control(chr(code)))
 _CAPITAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
 _ENTRY_BYTES = 12
 _UNFIT = 0xFF  # a byte that UTF-8 never uses
+
+
+def chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    """Runs of texts whose size bounds the working memory, whatever the size of a batch."""
+    chunk = []
+    size = 0
+    for text in texts:
+        chunk.append(text)
+        size += len(text) + 1
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk = []
+            size = 0
+    if chunk:
+        yield chunk
 
 
 def _entry(char: str, lower_case: bool) -> bytes:
@@ -93,18 +118,6 @@ class FastNormalizer:
         return False
 
 
-# The ids of several texts end to end (int32), and how many belong to each text (int64).
-IdsAndLengths = tuple[np.ndarray, np.ndarray]
-
-# Each cost is roughly the number of characters that the plain path gets through in that time.
-CALL_COST = 2_000
-BUILD_COST = 100_000
-BUILD_COST_PER_TOKEN = 10
-IMPORT_COST = 5_000_000
-
-_MAX_BYTES_PER_CHARACTER = 4
-
-
 @dataclasses.dataclass(frozen=True)
 class Rules:
     """All that decides a text's ids."""
@@ -116,7 +129,7 @@ class Rules:
 
 
 @functools.cache
-def _tensorflow_text() -> Any:
+def _tensorflow_text() -> ModuleType | None:
     """The module, or None where it is missing or does not fit the installed TensorFlow."""
     if importlib.util.find_spec("tensorflow_text") is None:
         return None
@@ -125,8 +138,6 @@ def _tensorflow_text() -> Any:
     try:
         import tensorflow_text
     except (ImportError, tf.errors.NotFoundError) as error:
-        from bertlib import console
-
         console.warn(
             f"tensorflow-text cannot be loaded ({error}), so tokenizing will be slower. "
             f"Install the release that goes with TensorFlow {tf.__version__}."
@@ -147,14 +158,14 @@ def _can_match(token: str) -> bool:
 class Kernel:
     """Encodes texts under fixed rules."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, tensorflow_text: ModuleType) -> None:
         from bertlib.frameworks import tf
 
         pieces = list(filter(_can_match, rules.vocab))
         self._ids = np.array([rules.vocab[token] for token in (*pieces, rules.unk_token)], np.int32)
         self._normalizer = FastNormalizer(rules.lower_case, rules.max_word_length)
         with tf.init_scope(), tf.device("CPU"):
-            self._wordpiece = _tensorflow_text().FastWordpieceTokenizer(
+            self._wordpiece = tensorflow_text.FastWordpieceTokenizer(
                 [*pieces, SPECIAL.unk],
                 max_bytes_per_word=_MAX_BYTES_PER_CHARACTER * (rules.max_word_length + 1),
                 token_out_type=tf.int32,
@@ -163,12 +174,14 @@ class Kernel:
     def encode(
         self, texts: list[str], encode_plainly: Callable[[list[str]], IdsAndLengths]
     ) -> IdsAndLengths:
+        """The rare texts that the kernel could get wrong go to `encode_plainly`."""
         from bertlib.frameworks import tf
 
         prepared = self._normalizer.prepare(texts)
         with tf.init_scope(), tf.device("CPU"):
             rows = self._wordpiece.tokenize(tf.constant([text or b"" for text in prepared]))
-        ids, row_splits = self._ids.take(rows.values.numpy()), rows.row_splits.numpy()
+        ids = self._ids.take(rows.values.numpy())
+        row_splits = rows.row_splits.numpy()
         lengths = np.diff(row_splits)
         if unfit := [row for row, text in enumerate(prepared) if text is None]:
             plain_ids, lengths[unfit] = encode_plainly([texts[row] for row in unfit])
@@ -177,10 +190,11 @@ class Kernel:
 
 
 def _build(rules: Rules) -> Kernel | None:
-    if rules.unk_token not in rules.vocab or rules.max_word_length < 1 or not _tensorflow_text():
+    if rules.unk_token not in rules.vocab or rules.max_word_length < 1:
         return None
+    tensorflow_text = _tensorflow_text()
     try:
-        return Kernel(rules)
+        return Kernel(rules, tensorflow_text) if tensorflow_text else None
     except (RuntimeError, TypeError):
         return None  # the kernel refuses some vocabularies, such as one of no usable token
 
@@ -209,7 +223,7 @@ class KernelCache:
                 cost += 0 if "tensorflow" in sys.modules else IMPORT_COST
                 if self._characters_since_build < cost:
                     return None
-                frozen = dataclasses.replace(rules, vocab=dict(rules.vocab))
-                self._kernel, self._rules = _build(frozen), frozen
+                self._kernel = _build(rules)
+                self._rules = dataclasses.replace(rules, vocab=dict(rules.vocab))
                 self._characters_since_build = 0
             return self._kernel

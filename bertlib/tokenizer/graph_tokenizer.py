@@ -1,4 +1,8 @@
-"""BERT's exact tokenizer as a tf.Module, for tf.data pipelines and SavedModels."""
+"""BERT's exact tokenizer as a tf.Module in core ops, for tf.data pipelines and SavedModels.
+
+The rules for each character are read off Python's own string methods, so the graph follows the same
+Unicode release as the plain tokenizer, and not that of the TensorFlow which runs it.
+"""
 
 import functools
 import sys
@@ -11,13 +15,8 @@ import numpy as np
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.tokenizer import characters, vocabulary
-from bertlib.tokenizer.interface import PLAIN, Style
-
-# The tokenizer's rules for each character, as arrays that a graph can search.
-#
-# They are read off Python's own string methods, so the graph follows the same Unicode release as
-# the plain tokenizer, and not that of the TensorFlow which runs it.
-
+from bertlib.tokenizer.fast_wordpiece import Rules
+from bertlib.tokenizer.interface import Style
 
 # A character's traits are these bits, with its combining class above them.
 DELETED, SPACE, STANDS_ALONE, ACCENT, CASED, CASE_IGNORABLE = (1 << bit for bit in range(6))
@@ -28,6 +27,8 @@ FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
 NO_CHARACTER = -1
 
 _END_OF_IDEOGRAPHS = 0x30000  # their ranges include unassigned code points
+_CODE_POINTS = sys.maxunicode + 1
+_NO_PIECE = -1
 
 
 @functools.cache
@@ -81,11 +82,6 @@ def foldings() -> tuple[np.ndarray, np.ndarray]:
     return np.array(list(changed), np.int32), rows
 
 
-# Splits texts into BERT's words, in core TensorFlow ops.
-#
-# A batch travels as one vector of code points, with a second that gives each one's text.
-
-
 class Words(NamedTuple):
     """The characters of all words, end to end. Each field has an entry for each character."""
 
@@ -118,6 +114,8 @@ def _next(flags: tf.Tensor) -> tf.Tensor:
 
 
 class WordSplitter:
+    """Splits texts into BERT's words. A batch travels as one vector of code points."""
+
     def __init__(self, lower_case: bool) -> None:
         self._lower_case = lower_case
         self._run_starts, self._run_traits = map(tf.constant, trait_runs())
@@ -173,16 +171,12 @@ class WordSplitter:
         return tf.tensor_scatter_nd_update(codes, marks, in_order)
 
 
-# WordPiece in core TensorFlow ops: a trie held in sorted arrays, walked for all words at once.
-
-
-_CODE_POINTS = sys.maxunicode + 1
-_NO_PIECE = -1
-
-
 class PieceCutter:
+    """WordPiece as a trie in sorted arrays, which is walked for all words at once."""
+
     def __init__(self, vocab: Mapping[str, int], unk_token: str, max_word_length: int) -> None:
-        self._unknown_id, self._max_word_length = vocab[unk_token], max_word_length
+        self._unknown_id = vocab[unk_token]
+        self._max_word_length = max_word_length
         # A node stands for the start of some token, and node 0 for the empty one. In this order
         # the keys of the edges into the nodes ascend, so an edge's index is its node's number.
         starts = {token[:end] for token in (*vocab, "##") for end in range(len(token) + 1)}
@@ -255,30 +249,24 @@ def _any_left(starts: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
 class GraphTokenizer(tf.Module):
     """Gives the ids of `FullTokenizer.tokenize`. It needs no custom op, asset or initializer."""
 
-    def __init__(
-        self,
-        vocab_file: str,
-        vocab: dict[str, int],
-        lower_case: bool,
-        unk_token: str,
-        max_word_length: int,
-        style: Style = PLAIN,
-    ) -> None:
+    def __init__(self, rules: Rules, style: Style, vocab_file: str) -> None:
         super().__init__()
-        vocabulary.require_tokens(vocab, [unk_token], vocab_file)
+        vocabulary.require_tokens(rules.vocab, [rules.unk_token], vocab_file)
         if style.separators > 1 or style.cuts_left:
             raise UserError("A graph frames texts only as BERT does, and cuts them at the end.")
-        self._vocab_file, self._frame_tokens = vocab_file, (style.special.cls, style.special.sep)
-        self._has_segments, self._favours_longer = style.has_segments, style.favours_longer
-        self._frame_ids = {name: vocab[name] for name in self._frame_tokens if name in vocab}
+        self._vocab_file = vocab_file
+        self._has_segments = style.has_segments
+        self._favours_longer = style.favours_longer
+        self._frame_tokens = (style.special.cls, style.special.sep)
+        self._frame_ids = {t: rules.vocab[t] for t in self._frame_tokens if t in rules.vocab}
         with tf.init_scope(), tf.device("CPU"):
-            self._split = WordSplitter(lower_case)
-            self._cut = PieceCutter(vocab, unk_token, max_word_length)
+            self._split = WordSplitter(rules.lower_case)
+            self._cut = PieceCutter(rules.vocab, rules.unk_token, rules.max_word_length)
 
     def __call__(self, texts: tf.Tensor) -> tf.RaggedTensor | tf.Tensor:
         """Strings [...] to ragged int32 ids [..., None]. A scalar gives a plain vector."""
         texts = _as_strings(texts)
-        ids = self._encode(tf.reshape(texts, [-1]))
+        ids = self.encode(tf.reshape(texts, [-1]))
         if texts.shape.rank == 0:
             return ids.values
         shape = tf.shape(texts, tf.int64)
@@ -299,7 +287,6 @@ class GraphTokenizer(tf.Module):
 
         A `text_b` without tokens makes a single text.
         """
-        vocabulary.require_tokens(self._frame_ids, self._frame_tokens, self._vocab_file)
         if max_seq_length < 3:
             raise UserError(f"max_seq_length is {max_seq_length}, but must be at least 3.")
         text_a = _as_strings(text_a)
@@ -308,7 +295,7 @@ class GraphTokenizer(tf.Module):
             raise UserError(f"text_b has the shape {text_b.shape}, but text_a has {text_a.shape}.")
         # Stacking also refuses unequal batches whose sizes are known only when the graph runs.
         pairs = tf.reshape(tf.stack([text_a, text_b], axis=-1), [-1])
-        inputs = self._frame(self._encode(pairs), max_seq_length, pad_to_longest)
+        inputs = self.frame(self.encode(pairs), max_seq_length, pad_to_longest)
         shape = tf.concat([tf.shape(text_a), tf.shape(inputs["input_ids"])[1:]], 0)
         known_shape = [*text_a.shape, None if pad_to_longest else max_seq_length]
         return {
@@ -317,16 +304,18 @@ class GraphTokenizer(tf.Module):
         }
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-    def _encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+    def encode(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        """Strings [N] to ragged int32 ids [N, None]."""
         ids, rows = self._cut(self._split(texts))
         return tf.RaggedTensor.from_value_rowids(
             ids, rows, tf.size(texts, tf.int64), validate=False
         )
 
-    def _frame(
+    def frame(
         self, ids: tf.RaggedTensor, max_length: int, pad_to_longest: bool
     ) -> dict[str, tf.Tensor]:
         """[CLS] A [SEP] B [SEP], from rows that are A and B in turn."""
+        vocabulary.require_tokens(self._frame_ids, self._frame_tokens, self._vocab_file)
         starts = tf.cast(ids.row_starts(), tf.int32)[:, None]
         lengths = tf.cast(ids.row_lengths(), tf.int32)[:, None]
         kept_a, kept_b = _fit_pair(lengths[::2], lengths[1::2], max_length, self._favours_longer)
@@ -340,12 +329,11 @@ class GraphTokenizer(tf.Module):
         words = tf.gather(tf.pad(ids.values, [[1, 0]]), tf.where(in_a | in_b, places + 1, 0))
         frame = tf.where(position == 0, *map(self._frame_ids.get, self._frame_tokens))
         mask = tf.cast(position < end, tf.int32)
+        segment_ids = tf.cast(position >= first_of_b, tf.int32) * mask
         return {
             "input_ids": tf.where(in_a | in_b, words, frame) * mask,
             "input_mask": mask,
-            "segment_ids": tf.cast(position >= first_of_b, tf.int32)
-            * mask
-            * int(self._has_segments),
+            "segment_ids": segment_ids if self._has_segments else tf.zeros_like(mask),
         }
 
 

@@ -5,15 +5,16 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bertlib.errors import UserError
 from bertlib.tokenizer import characters, vocabulary
 
-# Word pieces back to text. The tokenizer forgets where the spaces were, so rules put them back.
-
+if TYPE_CHECKING:
+    from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
+    from bertlib.tokenizer.stored import StoredTokenizer
 
 _YEAR = re.compile(r"(1[5-9]|20)\d\d")
 _CLOSING = set(".,;:!?%…")
@@ -26,10 +27,248 @@ _AFTER_APOSTROPHE = {"s", "t", "d", "m", "n", "re", "ve", "ll"}  # it's, can't
 _BEFORE_APOSTROPHE = set("cdjlmnost") | {"qu", "un", "all", "dell", "jusqu", "aujourd"}  # l'eau
 
 
+class Row(NamedTuple):
+    """One input of a model, without padding."""
+
+    ids: list[int]  # with the special tokens
+    first_length: int  # how many of them are in segment 0
+    is_truncated: bool = False
+    pad_id: int = 0
+
+
+class AddedToken(NamedTuple):
+    """One that is kept whole wherever a text has it. The fields are those of tokenizer.json."""
+
+    id: int
+    content: str
+    special: bool
+    normalized: bool
+    single_word: bool
+    lstrip: bool
+    rstrip: bool
+
+
+class Style(NamedTuple):
+    """How a model's texts become its rows, beyond the vocabulary. The defaults are BERT's."""
+
+    special: vocabulary.SpecialTokens = vocabulary.SPECIAL
+    added: tuple[AddedToken, ...] = ()
+    separators: int = 1  # between the texts of a pair
+    has_segments: bool = True
+    cuts_left: bool = False
+    favours_longer: bool = False  # where both texts are cut, that keeps the odd token, and not A
+
+
+PLAIN = Style()
+
+
+def fit_pair(
+    length_a: int, length_b: int, budget: int, favours_longer: bool = False
+) -> tuple[int, int]:
+    """The lengths left when the longer text is cut until both fit the budget."""
+    a_keeps_odd_token = length_a > length_b or not favours_longer
+    half = (budget + 1) // 2 if a_keeps_odd_token else budget // 2
+    kept_a = min(length_a, max(budget - length_b, half))
+    return kept_a, min(length_b, budget - kept_a)
+
+
+def as_text(text: str | bytes) -> str:
+    if isinstance(text, bytes):
+        return text.decode(errors="ignore")
+    if not isinstance(text, str):
+        raise UserError(f"A text must be str or bytes, not {type(text).__name__}: {text!r:.60}")
+    return text
+
+
+def as_texts(texts: Iterable[str | bytes]) -> Iterator[str]:
+    if isinstance(texts, str | bytes):
+        raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
+    return map(as_text, texts)
+
+
+class Tokenizer(abc.ABC):
+    """What every tokenizer offers. A subclass needs only `tokenize`; the rest suits WordPiece."""
+
+    vocab_file: str
+    vocab: dict[str, int]
+    inv_vocab: dict[int, str]
+    do_lower_case: bool
+    may_import_tensorflow = True  # for its faster kernels, once there is much text
+    style = PLAIN
+    stored: "StoredTokenizer"  # as it is written to a model's folder
+
+    @abc.abstractmethod
+    def tokenize(self, text: str) -> list[str]:
+        """The tokens of a text, without special ones around them."""
+
+    def tokenize_with_offsets(self, text: str) -> tuple[list[str], list[int], list[int]]:
+        """The tokens, with starts and ends: token i is from text[starts[i]:ends[i]]."""
+        tokens: list[str] = []
+        spans: list[tuple[int, int]] = []
+        for start, end in Tokenizer.word_spans(self, text):
+            tokens += self.tokenize(text[start:end])
+            spans += [(start, end)] * (len(tokens) - len(spans))
+        return tokens, [start for start, _ in spans], [end for _, end in spans]
+
+    def word_spans(self, text: str) -> list[tuple[int, int]]:
+        """The start and end of each word, before it is cut into pieces."""
+        return [word.span() for word in re.finditer(r"\S+", text)]
+
+    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
+        return [self.vocab[token] for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
+        return [self.inv_vocab[index] for index in ids]
+
+    def readable(self, ids: Iterable[int]) -> list[str]:
+        """Each token as it is shown to people."""
+        return self.convert_ids_to_tokens(ids)
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text of `ids`. Where they come `after` others, with the space that is due."""
+        return continuation(self.convert_ids_to_tokens(after), self.convert_ids_to_tokens(ids))
+
+    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
+        """For each text, the ids of what `tokenize` gives."""
+        return [self.convert_tokens_to_ids(self.tokenize(text)) for text in as_texts(texts)]
+
+    def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
+        rows = self.encode_batch(texts)
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return ids, np.cumsum([0, *map(len, rows)], dtype=np.int64)
+
+    def encode_within(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, as it would have them after a space inside a longer one."""
+        return self.encode_batch(texts)
+
+    def tokenize_within(self, texts: Sequence[str]) -> list[list[str]]:
+        """As `encode_within`, but gives the tokens."""
+        return [self.convert_ids_to_tokens(ids) for ids in self.encode_within(texts)]
+
+    def is_standard(self) -> bool:
+        """Whether it follows BERT's rules alone, none of which reaches across a space."""
+        return False
+
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        """As `encode_within`, but each word gets at least one id."""
+        return [ids or [self.special_id("unk")] for ids in self.encode_within(words)]
+
+    def encode_around_masks(self, text: str) -> list[list[int]]:
+        """The ids before, between and after the mask tokens, which may swallow white space."""
+        parts = text.split(self.special.mask)
+        for token in self.style.added:
+            if token.content == self.special.mask and token.lstrip:
+                parts[:-1] = map(str.rstrip, parts[:-1])
+            if token.content == self.special.mask and token.rstrip:
+                parts[1:] = map(str.lstrip, parts[1:])
+        return self.encode_batch(parts)
+
+    @property
+    def special(self) -> vocabulary.SpecialTokens:
+        return self.style.special
+
+    @property
+    def pad_id(self) -> int:
+        """The original pads with 0, wherever [PAD] is."""
+        return 0 if self.special.pad == PLAIN.special.pad else self.special_id("pad")
+
+    def special_id(self, role: str) -> int:
+        """The id of "pad", "unk", "cls", "sep" or "mask"."""
+        token = getattr(self.special, role)
+        try:
+            return self.convert_tokens_to_ids([token])[0]
+        except KeyError:
+            vocabulary.require_tokens((), [token], getattr(self, "vocab_file", "of the tokenizer"))
+            raise
+
+    def special_count(self, is_pair: bool = False) -> int:
+        """How many tokens `frame` adds. One of them comes first, and one last."""
+        return 2 + self.style.separators if is_pair else 2
+
+    def frame(self, a: Sequence[int], b: Sequence[int], max_length: int) -> Row:
+        """[CLS] A [SEP], or [CLS] A [SEP] B [SEP], or the model's own form of those, cut to fit."""
+        style = self.style
+        budget = max(max_length - self.special_count(bool(b)), 0)
+        kept_a, kept_b = fit_pair(len(a), len(b), budget, style.favours_longer)
+        is_truncated = kept_a + kept_b < len(a) + len(b)
+        if style.cuts_left:
+            a, b = a[len(a) - kept_a :], b[len(b) - kept_b :]
+        separator = self.special_id("sep")
+        first = [self.special_id("cls"), *a[:kept_a]]
+        first += [separator] * (style.separators if kept_b else 1)
+        ids = [*first, *b[:kept_b], separator] if kept_b else first
+        return Row(ids, len(first if style.has_segments else ids), is_truncated, self.pad_id)
+
+    def continues_word(self, token: str) -> bool:
+        """Whether whole-word masking joins this token to the one before."""
+        return token.startswith("##")
+
+    def reserved_tokens(self) -> set[str]:
+        """All special tokens: the five with a role, and those that the model adds."""
+        return {*self.special, *(token.content for token in self.style.added if token.special)}
+
+    def unmasked_tokens(self) -> set[str]:
+        """Those that the masked LM never asks for."""
+        if self.style == PLAIN:
+            return {self.special.cls, self.special.sep}
+        return self.reserved_tokens()
+
+    def random_tokens(self) -> list[str]:
+        """Those that may stand in for a masked one. The original draws from all."""
+        barred = () if self.style == PLAIN else self.reserved_tokens()
+        return [token for token in self.vocab if token not in barred]
+
+    def unwritten_ids(self, vocab_size: int) -> list[int]:
+        """The ids that a model must not write: those of no token, and special ones but the end."""
+        banned = {None, "", *self.reserved_tokens()} - {self.special.sep}
+        return [
+            index
+            for index in range(vocab_size)
+            if (token := self.inv_vocab.get(index)) in banned or vocabulary.is_unused(token or "")
+        ]
+
+    def graph_tokenizer(self) -> "GraphTokenizer":
+        """This tokenizer as a tf.Module."""
+        raise UserError("Only WordPiece without added tokens can run in a TensorFlow graph.")
+
+
+class _Borrowed(Tokenizer):
+    """A program's own tokenizer, of which only the original's methods are called."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+        self.style = own.style if isinstance(own, Tokenizer) else PLAIN
+        self.inv_vocab = {}  # as far as it has shown
+
+    def tokenize(self, text: str) -> list[str]:
+        return list(self._own.tokenize(text))
+
+    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
+        tokens = list(tokens)
+        ids = list(self._own.convert_tokens_to_ids(tokens))
+        self.inv_vocab.update(zip(ids, tokens, strict=False))
+        return ids
+
+    def tokenize_within(self, texts: Sequence[str]) -> list[list[str]]:
+        return [self.tokenize(text) for text in texts]
+
+    def random_tokens(self) -> list[str]:
+        return list(self._own.vocab)
+
+
+def adapt(tokenizer: Any) -> Tokenizer:
+    """Programs for the original bring any object with `tokenize` and `convert_tokens_to_ids`."""
+    converter = getattr(type(tokenizer), "convert_tokens_to_ids", None)
+    return tokenizer if converter is Tokenizer.convert_tokens_to_ids else _Borrowed(tokenizer)
+
+
 def detokenize(pieces: Iterable[str]) -> str:
+    """Word pieces as text. The tokenizer forgets where the spaces were, so rules put them back."""
     words = _words(pieces)
     open_quotes: set[str] = set()
-    text, clings_to_next = "", True
+    text = ""
+    clings_to_next = True
     for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         clings_to_last, clings = _clinging(before, word, after, open_quotes)
         is_unspaced = _is_wide(before[-1:]) and _is_wide(word[0])
@@ -68,7 +307,10 @@ def _clinging(before: str, word: str, after: str, open_quotes: set[str]) -> tupl
             return True, False
     if kind := _QUOTES.get(word):
         is_closing = kind in open_quotes or word in "”’" or not after
-        (open_quotes.discard if is_closing else open_quotes.add)(kind)
+        if is_closing:
+            open_quotes.discard(kind)
+        else:
+            open_quotes.add(kind)
         return is_closing, not is_closing
     if word in _IN_NUMBERS and before[-1:].isdigit() and after[:1].isdigit():
         if word == ",":  # 1,000, but 1, 2 and 3
@@ -86,216 +328,3 @@ def _is_wide(char: str) -> bool:
     """Chinese and Japanese are written without spaces, but Korean with them."""
     is_wide = bool(char) and unicodedata.east_asian_width(char) in ("W", "F")
     return is_wide and not unicodedata.name(char, "").startswith("HANGUL")
-
-
-class Row(NamedTuple):
-    ids: list[int]  # with the special tokens
-    first_length: int  # how many of them are in segment 0
-    is_truncated: bool = False
-    pad_id: int = 0
-
-
-class AddedToken(NamedTuple):
-    """One that is kept whole wherever a text has it. The fields are those of tokenizer.json."""
-
-    id: int
-    content: str
-    special: bool
-    normalized: bool
-    single_word: bool
-    lstrip: bool
-    rstrip: bool
-
-
-class Style(NamedTuple):
-    """How a model's texts become its rows, beyond the vocabulary. The defaults are BERT's."""
-
-    special: vocabulary.SpecialTokens = vocabulary.SPECIAL
-    added: tuple[AddedToken, ...] = ()
-    separators: int = 1  # between the texts of a pair
-    has_segments: bool = True
-    cuts_left: bool = False
-    favours_longer: bool = False  # where both texts are cut, that keeps the odd token, and not A
-
-
-PLAIN = Style()
-
-
-def fit_pair(
-    length_a: int, length_b: int, budget: int, favours_longer: bool = False
-) -> tuple[int, int]:
-    """The lengths left when the longer text is cut until both fit the budget."""
-    half = (budget + (length_a > length_b or not favours_longer)) // 2
-    kept_a = min(length_a, max(budget - length_b, half))
-    return kept_a, min(length_b, budget - kept_a)
-
-
-def as_text(text: str | bytes) -> str:
-    if isinstance(text, bytes):
-        return text.decode(errors="ignore")
-    if not isinstance(text, str):
-        raise UserError(f"A text must be str or bytes, not {type(text).__name__}: {text!r:.60}")
-    return text
-
-
-def as_texts(texts: Iterable[str | bytes]) -> Iterator[str]:
-    if isinstance(texts, str | bytes):
-        raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
-    return map(as_text, texts)
-
-
-class Tokenizer(abc.ABC):
-    """Only `tokenize` is required. The rest does what suits WordPiece, in the plainest way."""
-
-    vocab_file: str
-    vocab: dict[str, int]
-    inv_vocab: dict[int, str]
-    do_lower_case: bool
-    may_import_tensorflow = True  # for its faster kernels, once there is much text
-    style = PLAIN
-    stored: Any = None  # the StoredTokenizer that it was built from
-
-    @abc.abstractmethod
-    def tokenize(self, text: str) -> list[str]: ...
-
-    def tokenize_with_offsets(self, text: str) -> tuple[list[str], list[int], list[int]]:
-        """The tokens, with starts and ends: token i is from text[starts[i]:ends[i]]."""
-        tokens: list[str] = []
-        spans: list[tuple[int, int]] = []
-        for start, end in Tokenizer.word_spans(self, text):
-            tokens += self.tokenize(text[start:end])
-            spans += [(start, end)] * (len(tokens) - len(spans))
-        return tokens, [start for start, _ in spans], [end for _, end in spans]
-
-    def word_spans(self, text: str) -> list[tuple[int, int]]:
-        """The start and end of each word, before it is cut into pieces."""
-        return [word.span() for word in re.finditer(r"\S+", text)]
-
-    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
-        return [self.vocab[token] for token in tokens]
-
-    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
-        return [self.inv_vocab[index] for index in ids]
-
-    def readable(self, ids: Iterable[int]) -> list[str]:
-        """Each token as it is shown to people."""
-        return self.convert_ids_to_tokens(ids)
-
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """The text of `ids`. Where they come `after` others, with the space that is due."""
-        return continuation(*map(self.convert_ids_to_tokens, (after, ids)))
-
-    def encode_batch(self, texts: Iterable[str | bytes]) -> list[list[int]]:
-        """For each text, the ids of what `tokenize` gives."""
-        return [self.convert_tokens_to_ids(self.tokenize(text)) for text in as_texts(texts)]
-
-    def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
-        """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
-        rows = self.encode_batch(texts)
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-        return ids, np.cumsum([0, *map(len, rows)], dtype=np.int64)
-
-    def encode_within(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, as it would have them after a space inside a longer one."""
-        return self.encode_batch(texts)
-
-    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
-        """As `encode_within`, but each word gets at least one id."""
-        return [ids or [self.special_id("unk")] for ids in self.encode_within(words)]
-
-    def encode_around_masks(self, text: str) -> list[list[int]]:
-        """The ids before, between and after the mask tokens, which may swallow white space."""
-        parts = text.split(self.special.mask)
-        for token in self.style.added:
-            if token.content == self.special.mask and token.lstrip:
-                parts[:-1] = map(str.rstrip, parts[:-1])
-            if token.content == self.special.mask and token.rstrip:
-                parts[1:] = map(str.lstrip, parts[1:])
-        return self.encode_batch(parts)
-
-    @property
-    def special(self) -> vocabulary.SpecialTokens:
-        return self.style.special
-
-    @property
-    def pad_id(self) -> int:
-        """The original pads with 0, wherever [PAD] is."""
-        return 0 if self.special.pad == PLAIN.special.pad else self.special_id("pad")
-
-    def special_id(self, role: str) -> int:
-        """The id of "pad", "unk", "cls", "sep" or "mask"."""
-        token = getattr(self.special, role)
-        try:
-            return self.convert_tokens_to_ids([token])[0]
-        except KeyError:
-            vocabulary.require_tokens((), [token], getattr(self, "vocab_file", "of the tokenizer"))
-            raise
-
-    def special_count(self, is_pair: bool = False) -> int:
-        """How many tokens `frame` adds. One of them comes first, and one last."""
-        return 2 + self.style.separators * is_pair
-
-    def frame(self, a: Sequence[int], b: Sequence[int], max_length: int) -> Row:
-        """[CLS] A [SEP], or [CLS] A [SEP] B [SEP], or the model's own form of those, cut to fit."""
-        style, budget = self.style, max(max_length - self.special_count(bool(b)), 0)
-        kept_a, kept_b = fit_pair(len(a), len(b), budget, style.favours_longer)
-        is_truncated = kept_a + kept_b < len(a) + len(b)
-        if style.cuts_left:
-            a, b = a[len(a) - kept_a :], b[len(b) - kept_b :]
-        separator = self.special_id("sep")
-        first = [self.special_id("cls"), *a[:kept_a]]
-        first += [separator] * (style.separators if kept_b else 1)
-        ids = [*first, *b[:kept_b], separator] if kept_b else first
-        return Row(ids, len(first if style.has_segments else ids), is_truncated, self.pad_id)
-
-    def continues_word(self, token: str) -> bool:
-        return token.startswith("##")
-
-    def reserved_tokens(self) -> set[str]:
-        return {*self.special, *(token.content for token in self.style.added if token.special)}
-
-    def unmasked_tokens(self) -> set[str]:
-        """Those that the masked LM never asks for."""
-        return (
-            {self.special.cls, self.special.sep} if self.style == PLAIN else self.reserved_tokens()
-        )
-
-    def random_tokens(self) -> list[str]:
-        """Those that may stand in for a masked one. The original draws from all."""
-        barred = () if self.style == PLAIN else self.reserved_tokens()
-        return [token for token in self.vocab if token not in barred]
-
-    def unwritten_ids(self, vocab_size: int) -> list[int]:
-        """The ids that a model must not write: those of no token, and special ones but the end."""
-        banned = {None, "", *self.reserved_tokens()} - {self.special.sep}
-        return [
-            index
-            for index in range(vocab_size)
-            if (token := self.inv_vocab.get(index)) in banned or vocabulary.is_unused(token or "")
-        ]
-
-    def graph_tokenizer(self) -> Any:
-        raise UserError("Only WordPiece without added tokens can run in a TensorFlow graph.")
-
-
-class _Borrowed(Tokenizer):
-    def __init__(self, own: Any) -> None:
-        self._own, self.style = own, own.style if isinstance(own, Tokenizer) else PLAIN
-        self.inv_vocab = {}  # as far as it has shown
-
-    def tokenize(self, text: str) -> list[str]:
-        return list(self._own.tokenize(text))
-
-    def convert_tokens_to_ids(self, tokens: Iterable[str]) -> list[int]:
-        ids = list(self._own.convert_tokens_to_ids(tokens := list(tokens)))
-        self.inv_vocab.update(zip(ids, tokens, strict=False))
-        return ids
-
-    def random_tokens(self) -> list[str]:
-        return list(self._own.vocab)
-
-
-def adapt(tokenizer: Any) -> Tokenizer:
-    """Programs for the original bring any object with `tokenize` and `convert_tokens_to_ids`."""
-    converter = getattr(type(tokenizer), "convert_tokens_to_ids", None)
-    return tokenizer if converter is Tokenizer.convert_tokens_to_ids else _Borrowed(tokenizer)

@@ -4,15 +4,18 @@ import functools
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bertlib.errors import UserError
 from bertlib.tokenizer import characters
 from bertlib.tokenizer.interface import AddedToken, Style, Tokenizer, as_text, as_texts
 
+if TYPE_CHECKING:
+    from bertlib.tokenizer.stored import StoredTokenizer
+
 Json = dict[str, Any]
+Part = tuple[int, int, str | None]  # a start, an end, and the added token there, if it is one
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -24,8 +27,14 @@ _KANA_AND_IDEOGRAPHS = range(0xE3, 0xEA)  # their first bytes in UTF-8
 
 
 class PipelineTokenizer(Tokenizer):
-    def __init__(self, pipeline: Json, style: Style, path: str) -> None:
-        self.vocab_file, self.style, self.do_lower_case = path, style, lowers_case(pipeline)
+    """Byte-level BPE or Unigram, run by the tokenizers library."""
+
+    def __init__(self, stored: "StoredTokenizer") -> None:
+        pipeline, style, path = stored.pipeline or {}, stored.style, stored.path
+        self.stored = stored
+        self.vocab_file = path
+        self.style = style
+        self.do_lower_case = lowers_case(pipeline)
         self._engine = _compile(pipeline, path)
         self.vocab = dict(sorted(self._engine.get_vocab().items(), key=lambda item: item[1]))
         self.inv_vocab = {index: token for token, index in self.vocab.items()}
@@ -57,7 +66,8 @@ class PipelineTokenizer(Tokenizer):
         spellings = [b"".join(self._spelling(token).split()) for token in tokens]
         unknown = self._spelling(self.special.unk)
         normalize = functools.cache(self._normalize)
-        return tokens, *characters.align(text, spellings, normalize, unknown, self.vocab)
+        starts, ends = characters.align(text, spellings, normalize, unknown, self.vocab)
+        return tokens, starts, ends
 
     def _normalize(self, text: str) -> str:
         normalized = bytes(self._to_bytes.encode(text).ids).decode()
@@ -80,10 +90,8 @@ class PipelineTokenizer(Tokenizer):
         return not (token in self._added or first.isspace() or first[0] in _KANA_AND_IDEOGRAPHS)
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        before, whole = (
-            self._engine.decode(list(map(int, part)), skip_special_tokens=False)
-            for part in (after, [*after, *ids])
-        )
+        before = self._engine.decode(list(map(int, after)), skip_special_tokens=False)
+        whole = self._engine.decode(list(map(int, [*after, *ids])), skip_special_tokens=False)
         return whole[len(os.path.commonprefix([before, whole])) :]
 
     def readable(self, ids: Iterable[int]) -> list[str]:
@@ -133,7 +141,8 @@ def as_in_transformers(
     pipeline: Json, class_name: str, settings: Json, added: Iterable[AddedToken]
 ) -> Json:
     """The pipeline with what the other files say. Cutting and padding are left to `frame`."""
-    splitter, adds_space = pipeline.get("pre_tokenizer") or {}, settings.get("add_prefix_space")
+    splitter = pipeline.get("pre_tokenizer") or {}
+    adds_space = settings.get("add_prefix_space")
     if class_name == "XLMRobertaTokenizer":
         scheme = "never" if adds_space is False else "always"
         marker = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": scheme}
@@ -154,8 +163,10 @@ def with_template(style: Style, pipeline: Json, tokens: list[str], path: str) ->
     a = len(tokens)
     model = {"type": "WordLevel", "vocab": {"a": a}, "unk_token": "a"}
     engine = _compile({"model": model, "post_processor": pipeline.get("post_processor")}, path)
-    single, (pair,) = engine.encode("a").ids, engine.encode_batch([("a", "a")])
-    first, last, separators = single[0], single[-1], len(pair.ids) - 4
+    single = engine.encode("a").ids
+    (pair,) = engine.encode_batch([("a", "a")])
+    first, last = single[0], single[-1]
+    separators = len(pair.ids) - 4
     has_segments = any(pair.type_ids)
     if (
         single != [first, a, last]
@@ -172,18 +183,17 @@ def with_template(style: Style, pipeline: Json, tokens: list[str], path: str) ->
     return style._replace(special=special, separators=separators, has_segments=has_segments)
 
 
-# WordPiece with the tokens that a Hugging Face model adds, which are found before words are.
-
-
-Part = tuple[int, int, str | None]  # a start, an end, and the added token there, if it is one
-
-
 class WithAddedTokens(Tokenizer):
-    def __init__(self, wordpiece: Tokenizer, tokens: list[str]) -> None:
-        self._wordpiece, self.style = wordpiece, wordpiece.style
-        self.vocab_file, self.do_lower_case = wordpiece.vocab_file, wordpiece.do_lower_case
+    """WordPiece with the tokens that a Hugging Face model adds, which are found before words."""
+
+    def __init__(self, wordpiece: Tokenizer) -> None:
+        self._wordpiece = wordpiece
+        self.stored = wordpiece.stored
+        self.style = wordpiece.style
+        self.vocab_file = wordpiece.vocab_file
+        self.do_lower_case = wordpiece.do_lower_case
         self.vocab, self.inv_vocab = wordpiece.vocab, wordpiece.inv_vocab
-        self.vocab.update((token, index) for index, token in enumerate(tokens))
+        self.vocab.update((token, index) for index, token in enumerate(self.stored.tokens))
         self.inv_vocab.update((index, token) for token, index in self.vocab.items())
         # First those that are matched as they are written, then those in the normalized text.
         self._searches = []
@@ -204,11 +214,13 @@ class WithAddedTokens(Tokenizer):
         return [_normalized(char, self.do_lower_case) for char in text] if normalized else text
 
     def _parts(self, text: str, shift: int = 0, step: int = 0) -> Iterator[Part]:
+        """Cuts a text at its added tokens. Each search runs on what the one before has left."""
         if step == len(self._searches):
             yield shift, shift + len(text), None
             return
         normalized, pattern, tokens = self._searches[step]
-        letters, done = self._letters(text, normalized), 0
+        letters = self._letters(text, normalized)
+        done = 0
         matches = list(pattern.finditer("".join(letters) if normalized else text))
         origins = [at for at, own in enumerate(letters) for _ in own] if matches else []
         for match in matches:
@@ -233,23 +245,24 @@ class WithAddedTokens(Tokenizer):
         ]
 
     def tokenize_with_offsets(self, text: str | bytes) -> characters.Located:
-        text, tokens, starts, ends = as_text(text), [], [], []
+        text = as_text(text)
+        tokens, starts, ends = [], [], []
         for start, end, token in self._parts(text):
-            own: characters.Located = ([token or ""], [0], [end - start])
-            own = own if token else self._wordpiece.tokenize_with_offsets(text[start:end])
-            tokens += own[0]
-            starts += [start + at for at in own[1]]
-            ends += [start + at for at in own[2]]
+            if token:
+                pieces, firsts, afters = [token], [0], [end - start]
+            else:
+                pieces, firsts, afters = self._wordpiece.tokenize_with_offsets(text[start:end])
+            tokens += pieces
+            starts += [start + first for first in firsts]
+            ends += [start + after for after in afters]
         return tokens, starts, ends
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return [
-            (start + first, start + after)
-            for start, end, token in self._parts(text)
-            for first, after in (
-                [(0, end - start)] if token else self._wordpiece.word_spans(text[start:end])
-            )
-        ]
+        spans = []
+        for start, end, token in self._parts(text):
+            own = [(0, end - start)] if token else self._wordpiece.word_spans(text[start:end])
+            spans += [(start + first, start + after) for first, after in own]
+        return spans
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         return self._wordpiece.decode(ids, after)
@@ -258,7 +271,4 @@ class WithAddedTokens(Tokenizer):
 @functools.lru_cache(maxsize=1 << 16)
 def _normalized(char: str, lower_case: bool) -> str:
     letters = characters.clean(char)
-    if not lower_case:
-        return letters
-    apart = unicodedata.normalize("NFD", letters.lower())
-    return "".join(letter for letter in apart if unicodedata.category(letter) != "Mn")
+    return characters.strip_accents(letters.lower()) if lower_case else letters

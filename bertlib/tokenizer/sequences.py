@@ -12,15 +12,13 @@ from bertlib.data import tfrecords
 from bertlib.errors import UserError
 from bertlib.tokenizer.interface import Row, Tokenizer, adapt
 
-# Texts and pairs of texts as a model's input.
-
-
 Pair = tuple[str, str]  # a single text has an empty second part
 
 TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
 PAIR_MARK = " ||| "
 
 _CHUNK_ROWS = 4096
+_LENGTH_BONUS = 0.01  # for each token of a window, when windows compete for a token
 
 
 def split_pair(line: str) -> Pair:
@@ -38,8 +36,10 @@ class Sequences:
     """Many encoded inputs, stored without their padding."""
 
     def __init__(self, rows: Iterable[Row], max_length: int) -> None:
-        self.max_length, self._pad_id = max_length, 0
-        ids, facts = array.array("H"), array.array("q")
+        self.max_length = max_length
+        self._pad_id = 0
+        ids = array.array("H")
+        facts = array.array("q")  # three for each row
         for row in rows:
             if ids.typecode == "H" and max(row.ids) >= 1 << 16:  # most vocabularies need 16 bits
                 ids = array.array("i", ids)
@@ -57,9 +57,9 @@ class Sequences:
         pairs: Iterable[tuple[str, str | None]],
         tokenizer: Tokenizer,
         max_length: int,
-        cut: Callable[..., Iterable[tuple]] = lambda *both: [both],
+        cut: Callable[..., Iterable[tuple]] = lambda a, b: [(a, b)],
     ) -> Self:
-        """`cut` turns the ids of a pair's two texts into those of its rows."""
+        """A row for each pair, or as many as `cut` makes of the ids of the pair's two texts."""
         tokenizer = adapt(tokenizer)
 
         def rows() -> Iterator[Row]:
@@ -92,8 +92,12 @@ class Sequences:
         mask = position < self.lengths[rows, None]
         ids = self._ids.take(self._starts[rows, None] + position, mode="clip")
         ids = np.where(mask, ids.astype(np.int32), self._pad_id)
-        columns = ids, mask, mask & (position >= self._first_lengths[rows, None])
-        return {name: c.astype(np.int32) for name, c in zip(TOKEN_FEATURES, columns, strict=True)}
+        is_second = mask & (position >= self._first_lengths[rows, None])
+        return {
+            "input_ids": ids.astype(np.int32),
+            "input_mask": mask.astype(np.int32),
+            "segment_ids": is_second.astype(np.int32),
+        }
 
     def chunks(self) -> Iterator[np.ndarray]:
         """All row numbers in order, a manageable run at a time."""
@@ -104,12 +108,6 @@ class Sequences:
         """Writes a TFRecord for each row, from the `features` of a run of row numbers."""
         chunks = (tfrecords.encode_examples(features(rows)) for rows in self.chunks())
         tfrecords.write(path, itertools.chain.from_iterable(chunks))
-
-
-# Overlapping windows on a text that is longer than the model.
-
-
-_LENGTH_BONUS = 0.01
 
 
 class Window(NamedTuple):
@@ -127,7 +125,8 @@ def slide(token_count: int, size: int, stride: int) -> list[Window]:
     stride = min(stride, size)
     starts = range(0, max(token_count - size, 0) + stride, stride) if token_count else range(0)
     spans = [(start, min(start + size, token_count)) for start in starts]
-    best_scores, owners = np.full(token_count, -1.0), np.zeros(token_count, int)
+    best_scores = np.full(token_count, -1.0)
+    owners = np.zeros(token_count, int)
     for number, (start, end) in enumerate(spans):
         to_the_left = np.arange(end - start)
         scores = np.minimum(to_the_left, to_the_left[::-1]) + _LENGTH_BONUS * (end - start)

@@ -10,7 +10,7 @@ from helpers import EXPECTED, MICRO, read_records, refusal, run
 
 import create_pretraining_data as script
 import tokenization
-from bertlib.corpus import reading, workers
+from bertlib.corpus import reading, records
 from bertlib.models import hub
 
 CORPUS = (MICRO / "corpus.txt").read_text(encoding="utf-8")
@@ -273,7 +273,7 @@ def test_casing_that_contradicts_the_vocabularys_model_is_refused(flags, tmp_pat
 def test_a_corpus_beyond_memory_is_sent_to_the_sharded_mode_unread(
     flags, tmp_path, capsys, monkeypatch, pack
 ):
-    monkeypatch.setattr(workers, "usable_memory", lambda: 4_000_000)
+    monkeypatch.setattr(records, "usable_memory", lambda: 4_000_000)
     monkeypatch.delattr(reading, "read_passages")
     flags["input_file"] = written(tmp_path, pack(CORPUS.encode() * 300))
     assert "Add --num_shards=" in refusal(capsys, script, **flags)
