@@ -5,37 +5,33 @@ python export_model.py --init_checkpoint=mrpc --format=onnx --int8 --output_dir=
 """
 
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+import glob
+import os
+import pathlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-import tokenization
 from bertlib import command, console
+from bertlib.data import files, text_files
 from bertlib.errors import UserError, require_extra
-from bertlib.export import destination, huggingface, onnx, saved_model
-from bertlib.export.source import Source, failed_check
+from bertlib.export import graphs, huggingface
+from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
 from bertlib.inference import engines
-from bertlib.models import loading, model_folder, weights
-from bertlib.models.choice import FinishedModelSettings, ModelChoice, ModelSettings, length_limit
-from bertlib.models.metadata import ModelMetadata
-from bertlib.nn.pretrained import (
-    NEXT_SENTENCE,
-)
+from bertlib.inference.onnx_export import MANIFEST_NAME
+from bertlib.models import loading, stored_model, weights
+from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting
 from bertlib.tasks.embedding import sentence_settings
 
 __all__ = ["FORMATS", "Settings", "main"]
 
 FORMATS = ["saved_model", "huggingface", "onnx", "checkpoint"]
-_TIED_COPY = "cls/predictions/decoder/kernel"  # of the word embeddings, in some Hugging Face files
-_ELECTRAS_TRAINING = ("generator/", "generator_predictions/", "discriminator_predictions/")
 
 
 class Settings(FinishedModelSettings):
+    """The script's flags."""
+
     format: str | None = setting(None, "What to write.", choices=FORMATS)
     output_dir: str | None = setting(None, "The folder to create.")
     head: str | None = setting(
@@ -48,117 +44,83 @@ class Settings(FinishedModelSettings):
     overwrite: bool = setting(False, "Replace an earlier export in --output_dir.")
 
 
-def _load(choice: ModelChoice, head: str | None, max_seq_length: int | None) -> Source:
-    found = choice.require_initial()
-    tokenizer, lower_case = None, choice.stated_casing()
-    if choice.stored:
-        lower_case = choice.casing()
-        tokenizer = tokenization.from_stored(choice.stored, lower_case)
-    length = length_limit(
-        choice.config, max_seq_length, found.metadata.trained_with("max_seq_length")
-    )
-    available = {
-        cls.HEAD.name: cls for cls in [*loading.heads_of(found), loading.head_class("encoder")]
-    }
-    own = next(iter(available))
-    if head not in (None, *available):
-        raise UserError(
-            f"{found.name} has no {head} head. Give as --head one of {', '.join(available)}."
-        )
-    if head not in (None, own):  # the stored task and labels are those of the model's own head
-        base_model = found.metadata.base_model
-        found = dataclasses.replace(found, metadata=ModelMetadata(base_model=base_model))
-    loaded = loading.load_model(found, available[head or own], choice.config, dtype="float32")
-    tensors = _stored_variables(loaded)
-    other_heads = {} if head else _other_heads(loaded.stored, tensors)
-    metadata = dataclasses.replace(found.metadata.after_folding(), do_lower_case=lower_case)
-    metadata.thresholds = getattr(loaded.model, "thresholds", None)  # the weights have the rest
-    return Source(found, loaded.model, tensors, other_heads, metadata, tokenizer, length)
+class _Destination:
+    """--output_dir. An export takes the place of nothing there but an earlier export."""
 
-
-def _stored_variables(loaded: loading.Loaded) -> dict[str, Any]:
-    """Random variables must never be exported. A part that the head can do without is left out."""
-    head, stored, variables = loaded.model.HEAD, loaded.stored, loaded.model.named_weights()
-    missing = [name for name in variables if name not in stored.shapes or name in loaded.replaced]
-    if needed := [name for name in missing if not name.startswith(head.optional_weights)]:
-        raise UserError(
-            f"{stored.path} lacks {', '.join(needed)}, which its {head.name} head needs. "
-            "Train the head first, or give --head=encoder."
-        )
-    absent = head.optional_weights
-    while absent and not any(name.startswith(absent[0]) for name in missing):
-        absent = absent[1:]
-    variables = {name: value for name, value in variables.items() if not name.startswith(absent)}
-    for name, variable in variables.items():
-        if not np.isfinite(variable.numpy()).all():
-            raise UserError(
-                f"{stored.path}: {name} holds NaN or infinity, as after training has diverged. "
-                "Export an earlier checkpoint."
+    def __init__(self, name: str, overwrite: bool) -> None:
+        self.path = pathlib.Path(os.path.realpath(os.path.expanduser(name)))
+        self._name = name
+        self._overwrite = overwrite
+        if files.is_remote(name):
+            raise self._error(
+                "is in an object store, where a folder cannot appear in one step",
+                "Export to a local folder, and copy that.",
             )
-    return variables
+        if self.path == pathlib.Path.cwd() or self.path.is_mount():
+            raise self._error("is the working folder or a mount point, which cannot be replaced")
+        self.require_replaceable()
+
+    def require_replaceable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise self._error("is a file")
+        present = set(_files_in(self.path))
+        exported = set()
+        with contextlib.suppress(UserError, KeyError, TypeError):
+            manifest = text_files.read_json(self.path / MANIFEST_NAME)
+            exported = {MANIFEST_NAME, *manifest["exported_files"]}
+        if foreign := sorted(present - exported):
+            names = ", ".join(foreign[:3])
+            if len(foreign) > 3:
+                names += f" and {len(foreign) - 3} more"
+            raise self._error(f"holds {names}, which no export wrote and --overwrite leaves alone")
+        if present and not self._overwrite:
+            raise self._error(
+                "already holds an export", "Choose a new folder, or give --overwrite."
+            )
+
+    def require_apart(self, choice: ModelChoice) -> None:
+        prefixes = choice.require_initial().weight_paths
+        data_files = [prefix + weights.DATA_SUFFIX for prefix in prefixes]
+        for source in map(pathlib.Path, [*data_files, *choice.model_files()]):
+            # A link and the file that it leads to must both stay.
+            if any(place.resolve().is_relative_to(self.path) for place in (source, source.parent)):
+                raise self._error(f"holds {source}, which the export is made from")
+
+    def _error(self, cause: str, remedy: str = "Choose a new folder.") -> UserError:
+        return UserError(f"--output_dir: {self._name} {cause}. {remedy}")
 
 
-def _other_heads(stored: weights.Weights, loaded: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The variables of the model's further heads. Refuses to drop an unknown layer unasked."""
-    rest = [name for name in stored.model_names() if name not in (*loaded, _TIED_COPY)]
-    rest = [name for name in rest if name.rpartition("/")[0] not in stored.shapes]  # no moments
-    rest = [name for name in rest if not name.startswith(_ELECTRAS_TRAINING)]
-    heads = (cls.HEAD for cls in map(loading.head_class, loading.HEADS) if cls.is_in(stored))
-    starts = (NEXT_SENTENCE, *(start for head in heads for start in head.weights))
-    known = [name for name in rest if name.startswith(starts)]
-    unknown = [name for name in rest if name not in known and name.endswith(("kernel", "weights"))]
-    if unknown:
-        raise UserError(
-            f"{stored.path} has layers that no export can represent: {weights.summarize(unknown)}. "
-            "To leave them out, name the part to export with --head, such as --head=encoder."
-        )
-    return {name: stored.read(name) for name in known}
+def _files_in(folder: files.Path) -> list[str]:
+    paths = (p for p in pathlib.Path(folder).rglob("*") if p.is_symlink() or not p.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _write_checkpoint(source: Source, folder: str) -> str:
-    tensors = source.weights | source.other_heads
-    config = source.model.config.to_dict()
-    model_folder.save(
-        folder, tensors, config, source.tokenizer and source.tokenizer.stored, source.metadata
+    stored_model.save(
+        folder,
+        source.weights | source.other_heads,
+        source.model.config.to_dict(),
+        source.tokenizer.stored if source.tokenizer else None,
+        source.stored.metadata,
     )
-    sentence_settings.copy(source.found, folder)
-    return _read_back(source, folder)
+    sentence_settings.copy(source.stored, folder)
+    return f"Loaded again, it is within {source.check_by_loading(folder):.1g} of the model."
 
 
-def _write_huggingface(source: Source, folder: str) -> str:
-    huggingface.export(source, folder)
-    verdict = _read_back(source, folder)
-    difference = huggingface.check_in_transformers(source, folder)
-    if difference is None:
-        return f"{verdict} It was not run in transformers, which needs that package and PyTorch."
-    return f"In transformers it is within {difference:.1g} of the model."
-
-
-def _read_back(source: Source, folder: str) -> str:
-    """Checks a folder that this project can load itself."""
-    choice = ModelChoice(ModelSettings(init_checkpoint=folder))
-    copy = _load(choice, source.head.name, None)
-    for name, variable in copy.weights.items():
-        if not np.array_equal(variable.numpy(), source.weights[name].numpy()):
-            raise failed_check(f"{name} has changed")
-    return f"Loaded again, it is within {source.check(copy.run):.1g} of the model."
-
-
-def _description(source: Source, settings: Settings) -> dict[str, Any]:
+def _manifest(source: Source, settings: Settings, folder: str) -> dict[str, Any]:
     """What a program needs to prepare the export's inputs and to name its outputs."""
-    facts = onnx.serving_facts(source, settings.max_seq_length) if settings.format == "onnx" else {}
-    return (
-        source.model.head_record()
-        | facts
-        | {
-            "format": settings.format,
-            "head": source.head.name,
-            "base_model": source.metadata.base_model,
-            "int8": settings.int8,
-            "do_lower_case": source.metadata.do_lower_case,
-            "max_seq_length": source.max_seq_length,
-        }
-    )
+    manifest = source.model.head_record() | {
+        "format": settings.format,
+        "head": source.head.name,
+        "base_model": source.stored.metadata.base_model,
+        "int8": settings.int8,
+        "do_lower_case": source.stored.metadata.do_lower_case,
+        "max_seq_length": source.max_seq_length,
+        "exported_files": _files_in(folder),  # which a later export may replace
+    }
+    if settings.format == "onnx":
+        manifest |= graphs.serving_facts(source, settings.max_seq_length)
+    return manifest
 
 
 @contextlib.contextmanager
@@ -174,40 +136,43 @@ def _without_tf32() -> Iterator[None]:
 
 def _run(settings: Settings) -> None:
     _, format_name, output_dir = require(settings, "init_checkpoint", "format", "output_dir")
-    if settings.int8 and settings.format != "onnx":
-        raise UserError(
-            f"--format={settings.format} has no int8. Give --format=onnx, or drop --int8."
-        )
-    if settings.format == "onnx":
+    if settings.int8 and format_name != "onnx":
+        raise UserError(f"--format={format_name} has no int8. Give --format=onnx, or drop --int8.")
+    if format_name == "onnx":
         require_extra("--format=onnx", "onnx", *engines.CONVERTERS)
     if settings.calibration_file and not settings.int8:
         raise UserError("--calibration_file serves int8 alone. Give --int8 too.")
-    output = destination.ExportFolder(output_dir, settings.overwrite)
+    destination = _Destination(output_dir, settings.overwrite)
+    if format_name == "saved_model" and glob.has_magic(str(destination.path)):
+        raise UserError(
+            "--output_dir: TensorFlow cannot load a SavedModel whose path has *, ? or [ in it. "
+            "Choose another path."
+        )
     choice = ModelChoice(settings)
-    stored = choice.require_initial().weight_paths
-    data_files = [prefix + weights.DATA_SUFFIX for prefix in stored]
-    output.require_apart([*stored, *data_files, *choice.model_files()])
-    source = _load(choice, settings.head, settings.max_seq_length)
-    for name in ("long_texts", "crf") if settings.format != "checkpoint" else ():
-        if getattr(source.metadata, name):
+    destination.require_apart(choice)
+    source = load(choice, settings.head, settings.max_seq_length)
+    for name in ("long_texts", "crf"):
+        if format_name != "checkpoint" and getattr(source.stored.metadata, name):
             console.warn(f"--{name} is no part of the graph. Outside this project, it is ignored.")
-    writers: dict[str, Callable[[Source, str], str]] = {
-        "saved_model": saved_model.export,
-        "huggingface": _write_huggingface,
-        "onnx": functools.partial(onnx.export, settings=settings),
-        "checkpoint": _write_checkpoint,
-    }
-    with output.draft() as folder, _without_tf32():
-        verdict = writers[format_name](source, folder)
-        destination.write_manifest(folder, _description(source, settings))
-        megabytes = destination.size_of(folder) / 1e6
-    console.say(
-        f"Wrote the {source.head.name} model to {settings.output_dir} ({megabytes:.1f} MB)."
-    )
+
+    with files.atomic_folder(destination.path, replace=True) as folder, _without_tf32():
+        if format_name == "saved_model":
+            verdict = graphs.write_saved_model(source, folder)
+        elif format_name == "onnx":
+            verdict = graphs.write_onnx(source, folder, settings)
+        elif format_name == "huggingface":
+            verdict = huggingface.write(source, folder)
+        else:
+            verdict = _write_checkpoint(source, folder)
+        files.write_json(os.path.join(folder, MANIFEST_NAME), _manifest(source, settings, folder))
+        size = sum(os.path.getsize(os.path.join(folder, name)) for name in _files_in(folder))
+        destination.require_replaceable()  # again, since files may have come in the meantime
+    console.say(f"Wrote the {source.head.name} model to {output_dir} ({size / 1e6:.1f} MB).")
     console.say(verdict)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the script with these arguments, or else with those of the command line."""
     command.run(__doc__, Settings, _run, argv)
 
 

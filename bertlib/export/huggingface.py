@@ -13,11 +13,14 @@ from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
-from bertlib.export import text_settings, transformers_outputs
-from bertlib.export.source import Source, compare, failed_check
+from bertlib.export import transformers_outputs
+from bertlib.export.source import Arrays, Source, compare, failed_check
 from bertlib.models import config_checks, families, huggingface
 from bertlib.models.families.family import grouped
 from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
+from bertlib.tasks.embedding import sentence_settings
+from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer.interface import Tokenizer
 
 _PROBLEM_TYPES = {
     CLASSIFICATION: "single_label_classification",
@@ -28,18 +31,37 @@ _WITH_POOLER = ("BertForSequenceClassification", "BertForPreTraining")  # and ba
 _HEAD_DROPOUT = 0.1
 
 
-def export(source: Source, folder: str) -> None:
+def write(source: Source, folder: str) -> str:
+    """Writes the folder, and gives the result of its check, in words."""
     import safetensors.numpy
 
+    tokenizer = source.tokenizer
+    if tokenizer is None:
+        raise UserError(
+            f"{source.stored.name} has no vocabulary for the tokenizer. Give --vocab_file."
+        )
+    # transformers would give a missing one an id that has no embedding.
+    vocabulary.require_tokens(tokenizer.vocab, tokenizer.special, tokenizer.vocab_file)
     _require_representable(source)
-    files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source))
-    text_settings.write(source, folder)
-    with files.atomic_write(os.path.join(folder, huggingface.WEIGHT_FILES[0])) as file:
+
+    files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source, tokenizer))
+    tokenizer.stored.write(folder, tokenizer.do_lower_case, model_max_length=source.max_seq_length)
+    if not source.head.weights:
+        sentence_settings.copy(source.stored, folder)
+    with files.atomic_write(os.path.join(folder, huggingface.SAFETENSORS_FILES[0])) as file:
         file.write(safetensors.numpy.save(_tensors(source), {"format": "pt"}))
+
+    difference = source.check_by_loading(folder)
+    if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
+        return (
+            f"Loaded again, it is within {difference:.1g} of the model. It was not run in "
+            "transformers, which needs that package and PyTorch."
+        )
+    difference = _check_in_transformers(source, folder)
+    return f"In transformers it is within {difference:.1g} of the model."
 
 
 def _require_representable(source: Source) -> None:
-    text_settings.require(source)
     model = source.model
     if getattr(model, "crf", None):
         raise UserError("transformers has no tagger with a CRF. Choose another --format.")
@@ -49,16 +71,16 @@ def _require_representable(source: Source) -> None:
         vars(model.config), model.config.family.constants, ("position_embedding_type", "is_decoder")
     ):
         raise UserError(
-            f"transformers would not run {source.name} as it is run here: its {difference}. "
+            f"transformers would not run {source.stored.name} as it is run here: its {difference}. "
             "Choose another --format."
         )
     if getattr(model, "problem_type", None) == CLASSIFICATION and model.num_labels == 1:
         raise UserError(
-            f"{source.name} is a classifier with one class, which transformers would take for "
+            f"{source.stored.name} is a classifier with one class, which transformers would take for "
             "a regression. Choose another --format."
         )
     if not source.head.weights and model.pooler and not source.has(POOLER):
-        console.warn(f"{source.name} has no pooler. Load it with add_pooling_layer=False.")
+        console.warn(f"{source.stored.name} has no pooler. Load it with add_pooling_layer=False.")
 
 
 def _architecture(source: Source) -> str:
@@ -67,8 +89,9 @@ def _architecture(source: Source) -> str:
     return f"{source.model.config.family.class_name}{suffix}"
 
 
-def _config(source: Source) -> dict[str, Any]:
-    family, special_id = source.model.config.family, source.tokenizer.special_id
+def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
+    family = source.model.config.family
+    special_id = tokenizer.special_id
     own = config_checks.EXTRA_DEFAULTS | vars(source.model.config)
     own |= {key: float(own[key] or 0) for key in config_checks.DROPOUT_RATES}
     config = {"architectures": [_architecture(source)], "pad_token_id": special_id("pad")}
@@ -90,7 +113,8 @@ def _config(source: Source) -> dict[str, Any]:
 
 
 def _tensors(source: Source) -> dict[str, np.ndarray]:
-    config, head = source.model.config, source.head.name if source.head.weights else None
+    config = source.model.config
+    head = source.head.name if source.head.weights else None
     has_pooler = head is None or _architecture(source) in _WITH_POOLER
     names = {
         ours: name
@@ -108,20 +132,19 @@ def _tensors(source: Source) -> dict[str, np.ndarray]:
     }
 
 
-def check_in_transformers(source: Source, folder: str) -> float | None:
-    """The largest difference from the model, or None if transformers or PyTorch is missing."""
-    if not all(map(importlib.util.find_spec, ("transformers", "torch"))):
-        return None
-    config, inputs = source.model.config, dict(source.samples[0][0])
+def _check_in_transformers(source: Source, folder: str) -> float:
+    """The largest difference from the model. Refuses a large one."""
+    inputs = dict(source.samples[0][0])
     is_token = inputs["input_mask"] > 0
-    if first := config.first_position():  # there, the padding's id gets no position wherever it is
+    # Where positions follow the padding's id, that id gets no position wherever it is.
+    if first := source.model.config.first_position():
         inputs["input_ids"] = np.where(inputs["input_ids"] == first - 1, first, inputs["input_ids"])
 
-    def at_tokens(outputs: Any) -> dict[str, np.ndarray]:
-        shapes = {name: axes for name, axes in source.head.outputs.items() if name in outputs}
-        shapes.pop("probabilities", None)
+    def at_tokens(outputs: Arrays) -> Arrays:
         return {
-            n: outputs[n][is_token] if "L" in axes else outputs[n] for n, axes in shapes.items()
+            name: outputs[name][is_token] if "L" in axes else outputs[name]
+            for name, axes in source.head.outputs.items()
+            if name in outputs and name != "probabilities"
         }
 
     with tempfile.TemporaryDirectory() as scratch:

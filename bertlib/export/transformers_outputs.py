@@ -16,6 +16,7 @@ _OUR_NAMES = {
 
 
 def main(folder: str, exchange: str) -> None:
+    """Ends with a message and status 1 if the folder has too many weights, or too few."""
     import torch
     import transformers
 
@@ -32,7 +33,9 @@ def main(folder: str, exchange: str) -> None:
         if getattr(model.config, "type_vocab_size", 0) > 1:
             given["token_type_ids"] = inputs["segment_ids"]
         outputs = model.eval()(**{name: torch.tensor(ids).long() for name, ids in given.items()})
-    names = _OUR_NAMES | ({"logits": "masked_lm_logits"} if "MaskedLM" in architecture else {})
+    names = dict(_OUR_NAMES)
+    if "MaskedLM" in architecture:
+        names["logits"] = "masked_lm_logits"
     np.savez(exchange, **{names.get(name, name): out.numpy() for name, out in outputs.items()})
 
 

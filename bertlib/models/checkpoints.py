@@ -12,6 +12,8 @@ from bertlib.data import files, text_files
 from bertlib.models import weights
 
 LIST_NAME = "checkpoint"
+TRAIN_LOG_NAME = "train_log.jsonl"
+EVAL_LOG_NAME = "eval_log.jsonl"
 KEPT = 5
 _STEPS_UNTIL_SCALE_DOUBLES = 2000
 _STATE_SUFFIX = ".state.json"
@@ -35,6 +37,7 @@ class LoopState:
     spared_steps: list[int] = dataclasses.field(default_factory=list)  # once best by another score
 
     def adjust_loss_scale(self, overflowed: bool) -> None:
+        """Halves the scale after an overflow, and doubles it after many steps without one."""
         self.steps_since_overflow = 0 if overflowed else self.steps_since_overflow + 1
         if overflowed:
             self.loss_scale /= 2
@@ -42,12 +45,15 @@ class LoopState:
             self.loss_scale *= 2
 
     def note_score(self, step: int, metric: str, score: float) -> None:
+        """Counts an evaluation, and takes its step for the best if it beats the earlier ones."""
         self.evaluations_since_best += 1
         sign = -1 if metric.endswith(("loss", "error", "perplexity")) else 1
         if not math.isnan(score) and (
             self.best_score is None or sign * score > sign * self.best_score
         ):
-            self.best_step, self.best_metric, self.best_score = step, metric, float(score)
+            self.best_step = step
+            self.best_metric = metric
+            self.best_score = float(score)
             self.evaluations_since_best = 0
 
     def compare_by(self, metric: str | None, dev_data: str | None) -> None:
@@ -66,15 +72,18 @@ class LoopState:
 
 
 def prefix_of(folder: str, step: int) -> str:
+    """The prefix of a step's checkpoint."""
     return os.path.join(folder, f"model.ckpt-{step}")
 
 
 def step_of(prefix: str) -> int | None:
+    """The step in a checkpoint's name, if it is one of a series."""
     match = re.fullmatch(r"model\.ckpt-(\d+)", os.path.basename(prefix))
     return int(match[1]) if match else None
 
 
 def step_in(stored: weights.Weights) -> int:
+    """The step that weights were saved at, or 0 if they do not say."""
     has_step = "global_step" in stored.shapes
     return int(stored.read("global_step")) if has_step else step_of(stored.path) or 0
 
@@ -90,13 +99,13 @@ def _listed(folder: str, key: str) -> list[int]:
 
 def newest_first(folder: str) -> list[str]:
     """The prefixes to try: the one that the list file calls current, then the earlier ones."""
-    matches = (
-        re.fullmatch(r"model\.ckpt-(\d+)\.(index|data-.*)", n) for n in files.list_dir(folder)
-    )
-    found = [(int(match[1]), match[2] == "index") for match in matches if match]
     current = _listed(folder, "model_checkpoint_path")
-    # Data without an index is an unfinished write, unless the list says that it was finished.
-    steps = {step for step, is_index in found if is_index or step in current}
+    steps = set()
+    for name in files.list_dir(folder):
+        match = re.fullmatch(r"model\.ckpt-(\d+)\.(index|data-.*)", name)
+        # Data without an index is an unfinished write, unless the list says that it was finished.
+        if match and (match[2] == "index" or int(match[1]) in current):
+            steps.add(int(match[1]))
     if current and current[0] in steps:
         steps = {step for step in steps if step <= current[0]}
     return [prefix_of(folder, step) for step in sorted(steps, reverse=True)]
@@ -109,6 +118,7 @@ def missing_latest(folder: str) -> str | None:
 
 
 def read_state(prefix: str) -> LoopState:
+    """The state beside a checkpoint. One that has none is in the initial state."""
     path = prefix + _STATE_SUFFIX
     if not files.exists(path):
         return LoopState()
@@ -143,17 +153,15 @@ def save(folder: str, step: int, tensors: Mapping[str, Any], state: LoopState) -
 
     earlier = sorted(s for s in _listed(folder, "all_model_checkpoint_paths") if s < step)
     steps = [*earlier, step]
-    # The checkpoint before this one is the fallback, so its best one must stay too.
-    protected = {
-        state.best_step,
-        *state.spared_steps,
-        *(_best_step(folder, s) for s in earlier[-1:]),
-    }
+    protected = {state.best_step, *state.spared_steps}
+    if earlier:  # the checkpoint before this one is the fallback, so its best one must stay too
+        protected.add(_best_step(folder, earlier[-1]))
     kept = [s for s in steps if s in steps[-KEPT:] or s in protected]
     lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
     lines += [f'all_model_checkpoint_paths: "model.ckpt-{s}"\n' for s in kept]
     files.write_text(os.path.join(folder, LIST_NAME), "".join(lines))
     pruned = tuple(f"model.ckpt-{s}." for s in steps if s not in kept)
+    # An index goes first, since a checkpoint that has one counts as whole.
     for name in sorted(files.list_dir(folder), key=lambda name: not name.endswith(".index")):
         if name.startswith(pruned):
             files.remove(os.path.join(folder, name))

@@ -1,5 +1,6 @@
 """Which model a command means, from its flags, its --init_checkpoint and its --output_dir."""
 
+import dataclasses
 import functools
 import os
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,7 @@ import tokenization
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, config_checks, huggingface, model_folder, stored_model
-from bertlib.models.formats import transformers_h5
+from bertlib.models import checkpoints, config_checks, huggingface, stored_model
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
 from bertlib.settings import BaseSettings, setting
@@ -17,6 +17,7 @@ from bertlib.tokenizer import stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
+    from bertlib.inference.served_model import Description
     from modeling import BertConfig
 
 _ARCHITECTURE = (
@@ -33,6 +34,8 @@ _ARITHMETIC = (*config_checks.EXTRA_DEFAULTS, *config_checks.OPTIONS)
 
 
 class ModelSettings(BaseSettings):
+    """The flags that name a model."""
+
     init_checkpoint: str | None = setting(
         None, "The model: a checkpoint, a model's folder or a hub name."
     )
@@ -42,6 +45,8 @@ class ModelSettings(BaseSettings):
 
 
 class LengthSettings(ModelSettings):
+    """For a script that has the original's default length."""
+
     max_seq_length: int = setting(
         128,
         "Tokens in a sequence, special ones included. Follows a trained model.",
@@ -52,14 +57,18 @@ class LengthSettings(ModelSettings):
 
 
 class FinishedModelSettings(ModelSettings):
+    """For a script that only uses a model, and so takes the model's own length."""
+
     max_seq_length: int | None = setting(
         None, "Tokens in a sequence. By default as in training, or all that fit.", least=3
     )
 
 
-def length_limit(config: Any, given: int | None, default: int | None = None) -> int:
+def length_limit(
+    config: "BertConfig | Description", given: int | None, default: int | None = None
+) -> int:
     """The given length, which the model must allow, or as much of the default as it allows."""
-    most = min(config.length_limit(), _LONGEST)
+    most = int(min(config.length_limit(), _LONGEST))
     if given is not None and not 3 <= given <= most:
         raise UserError(
             f"--max_seq_length is {given}, but the model has a max_position_embeddings of {most}. "
@@ -69,7 +78,11 @@ def length_limit(config: Any, given: int | None, default: int | None = None) -> 
 
 
 class ModelChoice:
-    """Flags come first, then what lies in the output folder, then what lies by the weights.
+    """The config, tokenizer and weights that a command works with.
+
+    Flags come first, then what lies in the output folder, then what lies by the weights.
+    `initial` is the model of --init_checkpoint, `output` that in the output folder, and `source`
+    the one whose weights the command starts from. `stored` is the vocabulary with its settings.
 
     A script whose flags set keys of the config gives those as `config_flags`. It then needs no
     config file: the vocabulary and the config's defaults do. `is_translation` says which kind
@@ -84,14 +97,18 @@ class ModelChoice:
         do_train: bool = False,
         is_translation: bool | None = False,
     ) -> None:
-        self._settings, self._output_dir, self._do_train = settings, output_dir, do_train
-        self._config_flags, self._is_translation = config_flags, is_translation
+        self._settings = settings
+        self._config_flags = config_flags
+        self._output_dir = output_dir
+        self._do_train = do_train
+        self._is_translation = is_translation
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
         self.source = self.output if self.is_continued else self.initial
         self._models = [self.output] if self.is_continued else []
-        self._models += [self.initial] if self.initial else []
+        if self.initial:
+            self._models.append(self.initial)
         owner = next((model for model in self._models if model.vocab_file), None)
         if settings.vocab_file and owner:
             owner = owner.with_vocab(settings.vocab_file)
@@ -101,20 +118,10 @@ class ModelChoice:
 
     @functools.cached_property
     def config(self) -> "BertConfig":
-        """It is read on first use, since that imports TensorFlow."""
+        """The checked config. It is read on first use, since that imports TensorFlow."""
         config = self._choose_config()
         self._check_vocab(config)
         return config
-
-    def _new_config(self, path: str | None) -> "BertConfig":
-        import modeling
-        import modeling_seq2seq
-
-        is_translation = self._is_translation
-        if is_translation is None and path:
-            is_translation = huggingface.read_config(path).get("is_encoder_decoder")
-        kind = modeling_seq2seq.Seq2SeqConfig if is_translation else modeling.BertConfig
-        return kind.from_json_file(path) if path else kind.from_dict({})
 
     @property
     def metadata(self) -> ModelMetadata:
@@ -124,15 +131,14 @@ class ModelChoice:
     def _find_output(self) -> StoredModel:
         folder = self._output_dir
         if folder is None:
-            return StoredModel("", "", [], None, None, ModelMetadata())
+            return StoredModel("", "")
         series = checkpoints.newest_first if self._do_train else checkpoints.for_inference
         output = stored_model.describe_folder(folder, folder, series(folder))
         if missing := checkpoints.missing_latest(folder):
             instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
             console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
         # Training would replace the metadata, and the folder would come to mean the new model.
-        finished = [f"{model_folder.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES]
-        finished += transformers_h5.FILE_NAMES
+        finished = [f"{stored_model.RELEASE_PREFIX}.index", *huggingface.WEIGHT_FILES]
         is_finished = any(files.exists(os.path.join(folder, name)) for name in finished)
         has_head = output.metadata.head is not None
         if self._do_train and is_finished and has_head and not output.weight_paths:
@@ -154,42 +160,59 @@ class ModelChoice:
         is_in_series = os.path.basename(name).startswith("model.ckpt-")
         return folder == os.path.realpath(os.path.dirname(name) if is_in_series else name)
 
-    def _read_config(self, path: str) -> Any:
-        config = self._new_config(path)
-        config.check(path)
+    def require_config(self) -> StoredModel | None:
+        """The model whose config counts. With --bert_config_file, it stands for that file alone."""
+        if path := self._settings.bert_config_file:
+            return StoredModel(path, os.path.dirname(path), config_file=path)
+        owner = next((model for model in self._models if model.has_config), None)
+        if owner is None and self.source:
+            raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
+        return owner
+
+    config_path = require_config
+
+    def _new_config(self, keys: dict[str, Any]) -> "BertConfig":
+        import modeling
+        import modeling_seq2seq
+
+        is_translation = self._is_translation
+        if is_translation is None:
+            is_translation = keys.get("is_encoder_decoder")
+        kind = modeling_seq2seq.Seq2SeqConfig if is_translation else modeling.BertConfig
+        return kind.from_dict(keys)
+
+    def _config_of(self, model: StoredModel) -> "BertConfig":
+        config = self._new_config(model.config())
+        config.check(model.config_file or model.name)
         return config
 
-    def config_path(self) -> str | None:
-        beside = (model.config_file for model in self._models if model.config_file)
-        path = self._settings.bert_config_file or next(beside, None)
-        if path is None and self.source:
-            raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
-        return path
-
-    def _asked_config(self) -> tuple[Any, str]:
-        """The config, and where it comes from."""
-        path = self.config_path()
-        if path is None and (self._config_flags is None or self.tokens is None):
+    def _asked_config(self, owner: StoredModel | None) -> tuple["BertConfig", str]:
+        """The owner's config with the flags' keys in it, and where it comes from, in words."""
+        if owner is None and (self._config_flags is None or self.tokens is None):
             cause = f"{self.output.name} holds no checkpoint" if self.output.name else "No model"
             needed = "--bert_config_file" if self._config_flags is None else "--vocab_file"
             raise UserError(f"{cause}. Give --init_checkpoint, or {needed} for random weights.")
-        if path and self._config_flags is None:
-            return self._read_config(path), path
-        config = self._new_config(path)
-        vars(config).update(self._config_flags or {})
-        config.vocab_size = config.vocab_size or len(self.tokens or ())
-        place = f"{path} with the flags" if path and self._config_flags else path or "the flags"
+        place = "the flags"
+        if owner:
+            place = owner.config_file or owner.name
+            if self._config_flags:
+                place += " with the flags"
+        config = self._new_config(owner.config() if owner else {})
+        if self._config_flags is not None:
+            vars(config).update(self._config_flags)
+            config.vocab_size = config.vocab_size or len(self.tokens or ())
         config.check(place)
         return config, place
 
-    def _choose_config(self) -> Any:
+    def _choose_config(self) -> "BertConfig":
         flag = self._settings.bert_config_file
-        config, path = self._asked_config()
+        owner = self.require_config()
+        config, path = self._asked_config(owner)
 
         def compare(model: StoredModel, keys: tuple[str, ...]) -> str:
-            if model.config_file is None or model.config_file == path:
+            if not model.has_config or (model is owner and not self._config_flags):
                 return ""
-            own = self._read_config(model.config_file).to_dict()
+            own = self._config_of(model).to_dict()
             return config_checks.differences(own, config.to_dict(), keys)
 
         if self.is_continued or self._do_train:
@@ -227,9 +250,12 @@ class ModelChoice:
                 f"{config.vocab_size}. Use the vocabulary and config of one model."
             )
 
-        def other(model: StoredModel | None) -> stored.StoredTokenizer | None:
-            own = model and model.vocab_file != self.vocab_file and model.stored_tokenizer()
-            return own if own and own != self.stored else None
+        def other(model: StoredModel) -> stored.StoredTokenizer | None:
+            """The model's own tokenizer, if that is not the chosen one."""
+            if model.vocab_file == self.vocab_file:
+                return None
+            own = model.stored_tokenizer()
+            return own if own != self.stored else None
 
         if (self.is_continued or self._do_train) and other(self.output):
             raise self._another_model(f"its vocabulary is not {self.vocab_file}")
@@ -248,9 +274,9 @@ class ModelChoice:
 
     def changed_dropout(self) -> str:
         """How the output folder's stored config differs from this run's, in words."""
-        if not (self.is_continued and self.output.config_file):
+        if not (self.is_continued and self.output.has_config):
             return ""
-        own = self._read_config(self.output.config_file).to_dict()
+        own = self._config_of(self.output).to_dict()
         return config_checks.differences(self.config.to_dict(), own, config_checks.DROPOUT_RATES)
 
     def require_tokens(self, *roles: str) -> stored.StoredTokenizer:
@@ -262,11 +288,14 @@ class ModelChoice:
         return self.stored
 
     def tokenizer(self) -> Tokenizer:
-        if (own := self.require_tokens()).pipeline:
+        """The chosen tokenizer, with the chosen casing."""
+        own = self.require_tokens()
+        if own.pipeline:
             return tokenization.from_stored(own, self._settings.do_lower_case)
         return tokenization.from_stored(self.require_tokens("cls", "sep", "unk"), self.casing())
 
     def require_initial(self) -> StoredModel:
+        """The model of --init_checkpoint. A command without one is refused."""
         if self.initial is None:
             raise UserError("No model is named. Give --init_checkpoint.")
         return self.initial
@@ -275,9 +304,18 @@ class ModelChoice:
         """The files that the choice rests on, which no output may replace."""
         paths = [self._settings.bert_config_file, self._settings.vocab_file]
         for model in self._models:
-            paths += [*model_folder.own_files(model.folder), model.config_file, model.vocab_file]
-            paths += [*model.weight_paths, *filter(os.path.isfile, [model.name])]  # an archive
+            paths += [*stored_model.own_files(model.folder), model.config_file, model.vocab_file]
+            paths += model.weight_paths
+            if os.path.isfile(model.name):  # an archive
+                paths.append(model.name)
         return [path for path in paths if path]
+
+    def digest(self) -> str:
+        """The digest of the source model, with the config and vocabulary that were chosen."""
+        model = self.source or self.require_initial()
+        config_file = self._settings.bert_config_file or model.config_file
+        chosen = dataclasses.replace(model, config_file=config_file, vocab_file=self.vocab_file)
+        return chosen.digest()
 
     def _casing_witness(self) -> StoredModel:
         """The first model that records its casing; failing that, the vocabulary's folder."""
@@ -287,7 +325,9 @@ class ModelChoice:
         return stored_model.beside_vocab(self.vocab_file) if self.vocab_file else self.output
 
     def stated_casing(self) -> bool | None:
+        """Whether text is lower-cased, if the flag or a model says."""
         return self._casing_witness().stated_casing(self._settings.do_lower_case)
 
     def casing(self) -> bool:
+        """Whether to lower-case text: as stated, or else as the vocabulary suggests."""
         return self._casing_witness().casing(self._settings.do_lower_case, self.vocab_file)

@@ -4,20 +4,20 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import huggingface, model_folder
-from bertlib.models.formats import keras_preset, readers, transformers_h5
+from bertlib.models import huggingface
+from bertlib.models.formats import keras_preset, tensors
 from bertlib.tokenizer import stored
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 _FILE_SUFFIX = re.compile(r"\.(ckpt|safetensors|index|bin|h5|pb|zip|tar|tgz)\b")
 # Each format's files, the preferred format first. If its first name is there, it is whole.
 _WEIGHTS = (
-    (*huggingface.WEIGHT_FILES, "model-*.safetensors"),
-    (*transformers_h5.FILE_NAMES, "tf_model-*.h5"),
+    (*huggingface.SAFETENSORS_FILES, "model-*.safetensors"),
+    (*huggingface.H5_FILES, "tf_model-*.h5"),
     ("*.weights.h5", keras_preset.FILE_NAME),
 )
 _SENTENCE_FILES = ("modules.json", "*sentence*.json", "*Pooling/config.json")
@@ -32,16 +32,16 @@ _REFUSALS = {
 
 
 def could_be_name(name: str) -> bool:
-    """A mistyped path should be named as such, and not be sent to the hub."""
+    """Whether to ask the hub. A mistyped path should be named as such, and not be sent there."""
     match = _NAME.fullmatch(name)
     if not match or _FILE_SUFFIX.search(match[1]) or files.exists(name):
         return False
     # "google" or "bert" may well be a folder here too, but not one that holds a model.
-    return not files.exists(os.path.join(match[1].split("/")[0], model_folder.CONFIG_NAME))
+    return not files.exists(os.path.join(match[1].split("/")[0], "bert_config.json"))
 
 
 def download(name: str, weights: bool) -> str:
-    """The model's local folder."""
+    """Fetches a model, with or without its weights, and gives its folder in the hub's cache."""
     small_files = [*stored.FILE_NAMES, *keras_preset.TEXT_FILES, *_SENTENCE_FILES]
     folder = _fetch(name, name.partition("@")[2], small_files)
     if not weights:
@@ -56,7 +56,7 @@ def download(name: str, weights: bool) -> str:
             return folder
     with _client(name) as client:
         names = client.HfApi().list_repo_files(name.partition("@")[0], revision=commit)
-    readers.refuse_unread(name, names)
+    tensors.refuse_unread(name, names)
     raise UserError(f"{name} on the model hub has no model.safetensors. Choose another model.")
 
 
@@ -80,7 +80,7 @@ def _fetch(name: str, revision: str, patterns: Sequence[str], show_progress: boo
 
 
 @contextlib.contextmanager
-def _client(name: str) -> Iterator[Any]:
+def _client(name: str) -> Iterator[ModuleType]:
     import huggingface_hub.utils
 
     try:

@@ -1,26 +1,47 @@
-"""Hugging Face models in the original's terms: config, labels and variable names."""
+"""Hugging Face folders in the original's terms: their config, labels and weights."""
 
-import atexit
+import functools
 import os
 import shutil
-import tempfile
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.models import families
+from bertlib.models.formats import tensors
+from bertlib.models.formats.tensors import Tensor, Tensors
 from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata
 from bertlib.tokenizer import stored
 
+if TYPE_CHECKING:
+    import safetensors
+
 CONFIG_NAME = "config.json"
 OPTIONS_KEY = "bert_classifier"  # in the config, for what transformers has no key for
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
+H5_FILES = ("tf_model.h5", "tf_model.h5.index.json")  # of transformers 4
+WEIGHT_FILES = (*SAFETENSORS_FILES, *H5_FILES)
 
-_ANY_WEIGHTS = (*WEIGHT_FILES, "tf_model.h5", "tf_model.h5.index.json")
 _HEADS = {"TokenClassification": "tagging", "QuestionAnswering": "squad"}
+# A path in a tf_model.h5 starts with a group and the model's name, which vary.
+_H5_NAMES = {
+    rf"(?:.*/)?{pattern}:0": name
+    for pattern, name in {
+        r"(bert/embeddings/\w+_embeddings)/(?:weight|embeddings)": r"\1",
+        r"bert/encoder/layer_\._(\d+/.*)": r"bert/encoder/layer_\1",
+        r"(bert/(?:embeddings/LayerNorm|pooler/dense)/\w+)": r"\1",
+        r"mlm___cls/predictions/bias": "cls/predictions/output_bias",
+        r"mlm___cls/(predictions/transform/.*)": r"cls/\1",
+        r"nsp___cls/seq_relationship/kernel": "cls/seq_relationship/output_weights",
+        r"nsp___cls/seq_relationship/bias": "cls/seq_relationship/output_bias",
+        r"qa_outputs/kernel": "cls/squad/output_weights",
+        r"qa_outputs/bias": "cls/squad/output_bias",
+        r"classifier/kernel": "output_weights",
+        r"classifier/bias": "output_bias",
+    }.items()
+}
 
 
 def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
@@ -31,24 +52,31 @@ def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
 def read_config(path: str) -> dict[str, Any]:
     """A config file of either kind, as the content of a bert_config.json."""
     config = _read_object(path)
-    if families.of(config, path) is not families.bert.BERT and "exact_gelu" not in config:
-        return translate_config(config, path)  # whatever the file is called
     return translate_config(config, path) if _is_hugging_face(config, path) else config
 
 
 def _is_hugging_face(config: dict[str, Any], path: str) -> bool:
     folder, name = os.path.split(path)
-    if name == "bert_config.json" or "exact_gelu" in config:
+    is_descendant = families.of(config, path).model_type != "bert"
+    if "exact_gelu" in config:  # which only this project writes
+        return False
+    if is_descendant:
+        return True
+    if name == "bert_config.json":
         return False
     if any(key in config for key in ("model_type", "architectures", "transformers_version")):
         return True
-    return name == CONFIG_NAME and any(files.exists(os.path.join(folder, n)) for n in _ANY_WEIGHTS)
+    return name == CONFIG_NAME and _has_weights(folder)
+
+
+def _has_weights(folder: str) -> bool:
+    return any(files.exists(os.path.join(folder, name)) for name in WEIGHT_FILES)
 
 
 def has_model_config(folder: str) -> bool:
-    """Other tools leave files named config.json too, such as an experiment's settings."""
+    """Whether the folder's config.json is a model's. Other tools leave files of that name too."""
     path = os.path.join(folder, CONFIG_NAME)
-    if any(files.exists(os.path.join(folder, name)) for name in _ANY_WEIGHTS):
+    if _has_weights(folder):
         return files.exists(path)
     try:
         keys = _read_object(path).keys()
@@ -111,46 +139,71 @@ def _read_labels(config: dict[str, Any], place: str) -> list[str]:
 
 
 def is_weights_file(path: str) -> bool:
-    return path.endswith((".safetensors", ".safetensors.index.json"))
+    """Whether a file holds weights as transformers stores them, or lists their shards."""
+    is_safetensors = path.endswith((".safetensors", ".safetensors.index.json"))
+    return is_safetensors or os.path.basename(path) in H5_FILES
 
 
-def open_tensors(path: str) -> tuple[dict[str, tuple[int, ...]], Callable[[str], np.ndarray]]:
-    """The shapes of the tensors in safetensors files, and a reader, by the original's names."""
+def shards(path: str) -> list[str]:
+    """The files that hold the tensors: those that an index lists, or else the file itself."""
+    if not path.endswith(".json"):
+        return [path]
+    names = sorted(set(_read_object(path)["weight_map"].values()))
+    return [os.path.join(os.path.dirname(path), os.path.basename(name)) for name in names]
+
+
+def open_tensors(path: str) -> Tensors:
+    """The tensors of a weights file and its shards, under the original's names."""
+    config = _read_if_there(os.path.dirname(path), CONFIG_NAME)
+    if os.path.basename(path) in H5_FILES:
+        return _open_h5(path, config)
+    return _open_safetensors(path, config)
+
+
+def _open_h5(path: str, config: dict[str, Any]) -> Tensors:
+    head_scope = "cls/tagger/" if _head(config) == "tagging" else ""
+    found = {}
+    for shard in shards(path):
+        for theirs, tensor in tensors.in_hdf5(shard).items():
+            if name := tensors.translate(theirs, _H5_NAMES):
+                found[head_scope + name if name.startswith("output_") else name] = tensor
+    tensors.require_bert(found, [], path, "a tf_model.h5 of transformers")
+    return tensors.in_original_shapes(found)
+
+
+def _open_safetensors(path: str, config: dict[str, Any]) -> Tensors:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     import safetensors
 
-    folder = os.path.dirname(path)
-    parts = [path]
-    if path.endswith(".json"):
-        names = sorted(set(_read_object(path)["weight_map"].values()))
-        parts = [os.path.join(folder, os.path.basename(name)) for name in names]
-    opened = [safetensors.safe_open(_local_copy(part), framework="numpy") for part in parts]
-    file_of = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  (no dict)
-    config = _read_if_there(folder, CONFIG_NAME)
-    places, shapes = {}, {}
-    for theirs, ours in families.of(config, folder).our_names([*file_of], _head(config)).items():
+    file_of = {}
+    for shard in shards(path):
+        file = safetensors.safe_open(_local_copy(shard), framework="numpy")
+        file_of |= dict.fromkeys(file.keys(), file)
+    family = families.of(config, os.path.dirname(path))
+    found = {}
+    # One tensor of theirs may hold several of our variables, one below the other.
+    for theirs, ours in family.our_names(list(file_of), _head(config)).items():
         shape = tuple(file_of[theirs].get_slice(theirs).get_shape())
         if len(ours) > 1:
             shape = (shape[0] // len(ours), *shape[1:])
         for index, name in enumerate(ours):
-            places[name] = theirs, index, len(ours)
-            shapes[name] = shape[::-1] if name.endswith("/kernel") else shape
+            read = functools.partial(_read_part, file_of[theirs], theirs, index, len(ours))
+            found[name] = Tensor(shape, read)
+            if name.endswith("/kernel"):
+                found[name] = found[name].transposed()
+    return found
 
-    def read(name: str) -> np.ndarray:
-        theirs, index, count = places[name]
-        values = file_of[theirs].get_tensor(theirs).astype(np.float32, copy=False)
-        values = np.split(values, count)[index] if count > 1 else values
-        return values.T if name.endswith("/kernel") else values
 
-    return shapes, read
+def _read_part(file: "safetensors.safe_open", name: str, index: int, count: int) -> np.ndarray:
+    values = file.get_tensor(name).astype(np.float32, copy=False)
+    return np.split(values, count)[index] if count > 1 else values
 
 
 def _local_copy(path: str) -> str:
     """safetensors maps its file into memory, so that must be on this machine."""
     if not files.is_remote(path):
         return path
-    handle, copy = tempfile.mkstemp()
-    atexit.register(files.remove, copy)
-    with files.open_to_read(path) as source, open(handle, "wb") as target:
+    copy = os.path.join(tensors.scratch_folder(), os.path.basename(path))
+    with files.open_to_read(path) as source, open(copy, "wb") as target:
         shutil.copyfileobj(source, target)
     return copy

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from bertlib import console
 from bertlib.data import files
-from bertlib.models import checkpoints, model_folder, weights
+from bertlib.models import checkpoints, stored_model, weights
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel, find_model
 from bertlib.models.weights import Weights
@@ -15,6 +15,7 @@ from bertlib.tokenizer.stored import StoredTokenizer
 
 if TYPE_CHECKING:  # a converted model is served without TensorFlow
     from bertlib.nn.pretrained import PretrainedModel
+    from modeling import BertConfig, BertModel
 
 Model = TypeVar("Model", bound="PretrainedModel")
 
@@ -38,6 +39,7 @@ TASKS = {
 
 
 def head_class(name: str) -> "type[PretrainedModel]":
+    """The Keras model that has the head of this name."""
     return pkgutil.resolve_name(HEADS[name])
 
 
@@ -47,12 +49,15 @@ def task_class(name: str) -> Callable:
 
 
 class Loaded(NamedTuple, Generic[Model]):
+    """A model with its stored weights set, and what of them it did not get."""
+
     model: Model
     stored: Weights
     untrained: list[str]  # variables that are used, but stay random
     replaced: frozenset[str]  # stored ones that were trained for something else
 
     def needed_untrained(self) -> list[str]:
+        """The random variables that the head cannot do without."""
         optional = self.model.HEAD.optional_weights
         return [name for name in self.untrained if not name.startswith(optional)]
 
@@ -60,7 +65,7 @@ class Loaded(NamedTuple, Generic[Model]):
 def load_model(
     found: StoredModel,
     model_class: type[Model],
-    config: Any = None,
+    config: "BertConfig | Mapping[str, Any] | BertModel | None" = None,
     then: Callable[[Loaded], None] = lambda _: None,
     calibrated: bool = True,
     **arguments: Any,
@@ -103,6 +108,7 @@ def heads_of(found: StoredModel) -> "list[type[PretrainedModel]]":
 
 
 def from_pretrained(model_class: type[Model], name: files.Path, **arguments: Any) -> Model:
+    """Loads a model by its name, and warns of the parts that stay random."""
     loaded = load_model(find_model(name), model_class, **arguments)
     if loaded.untrained:
         console.warn(f"{weights.summarize(loaded.untrained)}: newly initialized, and so untrained.")
@@ -112,11 +118,14 @@ def from_pretrained(model_class: type[Model], name: files.Path, **arguments: Any
 def save_pretrained(
     model: "PretrainedModel", folder: files.Path, tokenizer: Tokenizer | None, overwrite: bool
 ) -> None:
-    own, casing = None, None
+    """Writes a model's folder, with the given tokenizer or else the one that it came with."""
+    own = casing = None
     if tokenizer is not None:
-        own, casing = StoredTokenizer.of(tokenizer), tokenizer.do_lower_case
+        own = StoredTokenizer.of(tokenizer)
+        casing = tokenizer.do_lower_case
     elif model.origin is not None:
-        own, casing = model.origin.stored_tokenizer(), model.origin.stated_casing(None)
+        own = model.origin.stored_tokenizer()
+        casing = model.origin.metadata.do_lower_case
     metadata = ModelMetadata(casing).updated(model.head_record())
     config = model.config.to_dict()
-    model_folder.save(folder, model.named_weights(), config, own, metadata, overwrite)
+    stored_model.save(folder, model.named_weights(), config, own, metadata, overwrite)

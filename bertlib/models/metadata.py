@@ -18,7 +18,7 @@ CLASSIFIER_OPTIONS = ("long_texts", "max_windows", "thresholds")  # which export
 
 @dataclasses.dataclass
 class ModelMetadata:
-    """The fields are the file's keys. None means unknown."""
+    """The content of bert_record.json. The fields are its keys, and None means unknown."""
 
     do_lower_case: bool | None = None
     task: str | None = None
@@ -48,7 +48,9 @@ class ModelMetadata:
 
     @classmethod
     def from_dict(cls, keys: Mapping[str, Any], place: str = FILE_NAME) -> Self:
-        metadata, types = cls(), typing.get_type_hints(cls)
+        """Checks the types of the known keys, and keeps the rest in `other`."""
+        metadata = cls()
+        types = typing.get_type_hints(cls)
         for name, value in keys.items():
             if name not in types or name == "other":
                 metadata.other[name] = value
@@ -67,13 +69,17 @@ class ModelMetadata:
         return metadata
 
     def to_dict(self) -> dict[str, Any]:
+        """The keys that are known. The casing is always there, if only as None."""
         known = {name: value for name, value in vars(self).items() if value is not None}
-        return known.pop("other") | {"do_lower_case": None} | known
+        del known["other"]
+        return self.other | {"do_lower_case": None} | known
 
     def updated(self, keys: Mapping[str, Any]) -> Self:
+        """A copy in which these keys are replaced."""
         return self.from_dict(self.to_dict() | dict(keys))
 
     def without_calibration(self) -> Self:
+        """A copy for other weights than those that a calibration was fitted for."""
         return dataclasses.replace(self, temperature=None, thresholds=None, calibrated_step=None)
 
     def after_folding(self) -> Self:
@@ -90,6 +96,7 @@ class ModelMetadata:
 
     @classmethod
     def read(cls, folder: str) -> Self | None:
+        """A folder's metadata, or None if it has none."""
         path = os.path.join(folder, FILE_NAME)
         if not files.exists(path):
             return None
@@ -105,6 +112,7 @@ class ModelMetadata:
         return cls.from_dict(keys, path)
 
     def write(self, folder: str) -> None:
+        """Stores it in a folder, in the current format."""
         keys = self.to_dict() | {"format_version": FORMAT_VERSION}
         files.write_json(os.path.join(folder, FILE_NAME), keys)
 
@@ -117,5 +125,7 @@ class ModelMetadata:
 
     def trained_with(self, name: str, default: Any = None) -> Any:
         """A setting that the model was trained with, as far as that is known."""
-        values = getattr(self, name, None), (self.flags or {}).get(name), default
-        return next((value for value in values if value is not None), None)
+        value = getattr(self, name, None)
+        if value is None and self.flags:
+            value = self.flags.get(name)
+        return default if value is None else value

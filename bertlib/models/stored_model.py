@@ -1,74 +1,129 @@
-"""The one way from a name (a checkpoint, folder, archive or hub model) to a model's files."""
+"""A model on disk: the one way from a name to its files, and the writing of its folder.
+
+A name is a checkpoint, a folder, an archive or a model on the hub.
+"""
 
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import tokenization
 from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, config_checks, hub, huggingface, model_folder
+from bertlib.models import checkpoints, config_checks, hub, huggingface
 from bertlib.models.families import electra
-from bertlib.models.formats import (
-    archive,
-    contents,
-    keras_preset,
-    model_garden,
-    readers,
-    saved_model,
-    transformers_h5,
-)
+from bertlib.models.formats import keras_preset, model_garden, tensors
 from bertlib.models.metadata import FILE_NAME as METADATA_NAME
 from bertlib.models.metadata import ModelMetadata
-from bertlib.models.weights import DamagedCheckpoint, Weights, open_weights, reading
+from bertlib.models.weights import (
+    DamagedCheckpoint,
+    Weights,
+    open_weights,
+    reading,
+    write_checkpoint,
+)
 from bertlib.tokenizer import stored, vocabulary
 from bertlib.tokenizer.interface import PLAIN, Tokenizer
+from bertlib.tokenizer.stored import StoredTokenizer
+
+CONFIG_NAME = "bert_config.json"
+RELEASE_PREFIX = "bert_model.ckpt"
+
+# The files that stand for a format other than a checkpoint, the preferred ones first.
+_WEIGHT_FILES = (*huggingface.WEIGHT_FILES, keras_preset.FILE_NAME, model_garden.GRAPH_NAME)
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tgz|tar|tar\.(gz|xz|bz2))$", re.IGNORECASE)
+_OWN_NAME = re.compile(
+    r"checkpoint|(vocab|merges|eval_results)\.txt|(train|eval)_log\.jsonl"
+    r"|(bert_record|export|modules|vocab|tokenizer|added_tokens|special_tokens_map)\.json"
+    r"|config_\w+\.json|(.*[._])?(config|state|index)\.json"
+    r"|.*\.(index|meta|data-\d+-of-\d+|safetensors|h5|keras|model)"
+)
 
 Result = TypeVar("Result")
 
 
 @dataclasses.dataclass
 class StoredModel:
-    name: str
+    """A model's config, tokenizer, weights and metadata, in whichever format they are stored.
+
+    `find_model` makes one. Nothing large is read until it is asked for.
+    """
+
+    name: str  # as the user gave it
     folder: str
-    weight_paths: list[str]  # the one to use, then those to fall back on
-    config_file: str | None
-    vocab_file: str | None
-    metadata: ModelMetadata
+    weight_paths: list[str] = dataclasses.field(default_factory=list)  # the first is the one to use
+    config_file: str | None = None
+    vocab_file: str | None = None
+    metadata: ModelMetadata = dataclasses.field(default_factory=ModelMetadata)
     hub_name: str | None = None  # NAME@COMMIT, for a model from the hub
+    shown_config: dict[str, Any] | None = None  # of a format that needs no config file
+
+    @property
+    def has_config(self) -> bool:
+        return bool(self.shown_config or self.config_file)
 
     def config(self) -> dict[str, Any]:
+        """The model's config, as the content of a bert_config.json."""
+        if self.shown_config:
+            return dict(self.shown_config)
         if self.config_file is None:
             raise UserError(
-                f"{self.name} has no {model_folder.CONFIG_NAME} beside it. "
+                f"{self.name} has no {CONFIG_NAME} beside it. "
                 "Put it there, or give --bert_config_file."
             )
         return huggingface.read_config(self.config_file)
 
+    def take_config(self, shown: dict[str, Any]) -> None:
+        """Takes the keys that a format's own files show. A config file may add to them."""
+        stated = self.config() if self.config_file else {}
+        shared = tuple(key for key in shown if key in stated)
+        if difference := config_checks.differences(stated, shown, shared):
+            raise UserError(
+                f"{self.config_file} does not describe {self.name}: its {difference}. "
+                "Mend it, or move it away."
+            )
+        if "num_attention_heads" not in stated | shown:
+            raise UserError(
+                f"{self.name} does not show its number of attention heads. Put a "
+                f"{CONFIG_NAME} with num_attention_heads beside it."
+            )
+        if not self.config_file and "hidden_act" not in shown:
+            console.warn(
+                f"{self.name} does not state its activation or where its layers normalize. It is "
+                f"taken for a plain BERT with the tanh form of GELU. A {CONFIG_NAME} beside it can "
+                "name another activation."
+            )
+        self.shown_config = stated | shown
+
     def require_vocab(self) -> str:
+        """The vocabulary's file. A model without one is refused."""
         if self.vocab_file is None:
             raise UserError(
                 f"{self.name} has no {stored.NEEDED} beside it. Put it there, or give --vocab_file."
             )
         return self.vocab_file
 
-    def stored_tokenizer(self) -> stored.StoredTokenizer | None:
+    def stored_tokenizer(self) -> StoredTokenizer | None:
+        """The vocabulary with its settings, if the model has one."""
         return stored.read(self.vocab_file) if self.vocab_file else None
 
     def tokenizer(self, do_lower_case: bool | None = None) -> Tokenizer:
+        """The model's tokenizer. `do_lower_case` is the flag, which must not contradict it."""
         own = stored.read(self.require_vocab())
         casing = do_lower_case if own.pipeline else self.casing(do_lower_case)
         return tokenization.from_stored(own, casing)
 
     def with_vocab(self, path: str) -> Self:
         """With --vocab_file in place of its own. A bare copy of its own keeps its settings."""
-        given, own = stored.read(path), None
+        given = stored.read(path)
+        own = None
         with contextlib.suppress(UserError):  # for which the flag may be the remedy
             own = self.stored_tokenizer()
         if own and own.style != PLAIN and given.style == PLAIN and own.tokens == given.tokens:
@@ -97,7 +152,8 @@ class StoredModel:
         if stated is not None and self.metadata.do_lower_case is not None:
             return stated
         vocab_file = vocab_file or self.require_vocab()
-        if (own := stored.read(vocab_file)).pipeline:
+        own = stored.read(vocab_file)
+        if own.pipeline:
             return own.pipeline_casing(flag)
         inferred = vocabulary.looks_lower_cased(own.tokens)
         looks = f"the vocabulary looks {'lower-cased' if inferred else 'cased'}"
@@ -122,51 +178,59 @@ class StoredModel:
     def digest(self) -> str:
         """A hash of all that is read: weights, config, tokenizer, metadata and sentence settings.
 
-        It rests on the files' contents, so it stays the same when the model is moved.
+        It rests on the files' contents, so it stays the same when the model is moved. Indexes
+        store it, so a later release must give the same for the same files.
         """
-        paths = self._weight_files() + self._settings_files()
-        casing = self.metadata.do_lower_case  # which the folder's name alone may state
-        return hashlib.sha256(f"{_digest_of_files(paths)} {casing}".encode()).hexdigest()
+        paths = self._weight_files()
+        paths += [path for path in (self.config_file, self.vocab_file) if path]
+        names = [METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES, *self.sentence_files()]
+        paths += self._existing(*names)
+        # The folder's name may be all that states the casing.
+        digest = hashlib.sha256(str(self.metadata.do_lower_case).encode())
+        for path in paths:
+            with files.open_to_read(path) as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
-    def weights_fingerprint(self) -> str:
-        """The hash of the main weight files by which the first format of index knows its model."""
-        path = self.weight_paths[0]
-        if files.exists(path + ".index"):
-            return _digest_of_files([path + ".index"])
-        shards = self._matching("*.safetensors", "*.h5") if path.endswith(".json") else []
-        return _digest_of_files([path, *shards])
+    def sentence_files(self) -> list[str]:
+        """The names within the folder of the settings that sentence-transformers reads."""
+        names = files.list_dir(self.folder)
+        found = fnmatch.filter(names, "*sentence*.json")
+        if "modules.json" not in names:
+            return found
+        found.append("modules.json")
+        with contextlib.suppress(UserError, KeyError, TypeError):  # their reader names the fault
+            path = os.path.join(self.folder, "modules.json")
+            for module in text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE):
+                name = os.path.normpath(os.path.join(module["path"], "config.json"))
+                if name.split(os.sep)[0] in names and name != "config.json":
+                    found.append(name)
+        return [name for name in found if self._existing(name)]
 
     def _weight_files(self) -> list[str]:
         """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
         if not self.weight_paths:
             return []
         path = self.weight_paths[0]
-        if files.exists(path + ".index"):
-            return [path + ".index", *self._matching(model_garden.SETTINGS_NAME)]
-        if path.endswith(".json"):
-            names = sorted(set(text_files.read_json(path)["weight_map"].values()))
-            return [path, *(os.path.join(self.folder, os.path.basename(name)) for name in names)]
-        if readers.reader_of(path) is saved_model:
-            return [path, os.path.join(self.folder, saved_model.PREFIX + ".index")]
-        return [path, *self._matching(keras_preset.TASK_WEIGHTS, *keras_preset.TEXT_FILES)]
+        if huggingface.is_weights_file(path):
+            with reading(path):
+                return list(dict.fromkeys([path, *huggingface.shards(path)]))
+        if os.path.basename(path) == keras_preset.FILE_NAME:
+            return [path, *self._existing(keras_preset.TASK_WEIGHTS, *keras_preset.TEXT_FILES)]
+        if os.path.basename(path) == model_garden.GRAPH_NAME:
+            return [path, *self._existing(model_garden.VARIABLES + ".index")]
+        return self._existing(os.path.basename(path) + ".index", model_garden.SETTINGS_NAME)
 
-    def _settings_files(self) -> list[str]:
-        paths = [path for path in (self.config_file, self.vocab_file) if path]
-        paths += self._matching(METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES)
-        paths += self._matching("modules.json", "*sentence*.json")
-        poolings = [os.path.join(each, "config.json") for each in self._matching("*Pooling")]
-        return paths + list(filter(files.exists, poolings))
-
-    def _matching(self, *patterns: str) -> list[str]:
-        names = files.list_dir(self.folder)
-        found = [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
-        return [os.path.join(self.folder, name) for name in found]
+    def _existing(self, *names: str) -> list[str]:
+        paths = [os.path.join(self.folder, name) for name in names]
+        return [path for path in paths if files.exists(path) and not files.is_dir(path)]
 
     def warn_if_unfinished(self) -> None:
+        """Warns if the model is a run that stopped before its last step."""
         step = max((checkpoints.step_of(path) or 0 for path in self.weight_paths), default=0)
-        planned, trained_with = self.metadata.last_step, self.metadata.trained_with
-        if not planned and not trained_with("early_stopping_patience"):
-            planned = trained_with("num_train_steps")
+        planned = self.metadata.last_step
+        if not planned and not self.metadata.trained_with("early_stopping_patience"):
+            planned = self.metadata.trained_with("num_train_steps")
         if 0 < step < (planned or 0):
             console.warn(
                 f"The training in {self.name} is unfinished: it has reached step {step} of "
@@ -174,43 +238,30 @@ class StoredModel:
             )
 
 
-def _digest_of_files(paths: list[str]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with files.open_to_read(path) as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
 def find_model(name: files.Path, weights: bool = True) -> StoredModel:
-    """Finds a model. Without `weights`, its config and vocabulary are enough."""
+    """Finds a model, and fetches or unpacks it if need be.
+
+    Without `weights`, its config and vocabulary are enough.
+    """
     name = os.fspath(name)
-    path, hub_name = os.path.expanduser(name), None
-    path = saved_model.enclosing(path) or path
+    path = os.path.expanduser(name)
+    path = model_garden.enclosing_saved_model(path) or path
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
+    is_weights_file = huggingface.is_weights_file(path) or os.path.basename(path) in _WEIGHT_FILES
     if files.exists(prefix + ".index"):
         return describe_folder(name, os.path.dirname(prefix), [prefix])
     if files.is_dir(path):
-        folder = path
-    elif archive.is_archive(path):
-        folder = archive.unpack(path)
-    elif files.exists(path) and (huggingface.is_weights_file(path) or readers.reader_of(path)):
+        return _model_in(name, path, weights)
+    if files.exists(path) and is_weights_file:
         return describe_folder(name, os.path.dirname(path), [path])
-    elif hub.could_be_name(name):
-        folder, hub_name = hub.download(name, weights), name
-    else:
+    if files.exists(path) and _ARCHIVE_SUFFIX.search(path):
+        return _model_in(name, _unpacked(path, files.size_and_time(path)), weights)
+    if not hub.could_be_name(name):
         raise _not_found(name, prefix)
-    if weights:
-        paths = _weights_in(folder, name)
-    else:
-        has_vocab = not {stored.VOCAB, stored.SETTINGS}.isdisjoint(files.list_dir(folder))
-        paths = [] if has_vocab else readers.with_vocabulary(folder)
-    found = describe_folder(name, folder, paths)
-    found.metadata.base_model = hub_name or found.metadata.base_model
-    if hub_name:
-        found.hub_name = f"{hub_name.partition('@')[0]}@{os.path.basename(folder)}"
-    found.warn_if_unfinished()
-    return found
+    model = _model_in(name, hub.download(name, weights), weights)
+    model.metadata.base_model = name
+    model.hub_name = f"{name.partition('@')[0]}@{os.path.basename(model.folder)}"
+    return model
 
 
 def beside_vocab(vocab_file: str) -> StoredModel:
@@ -222,76 +273,122 @@ def beside_vocab(vocab_file: str) -> StoredModel:
 
 
 def describe_folder(name: str, folder: str, weight_paths: list[str]) -> StoredModel:
-    def first_of(*names: str) -> str | None:
-        paths = (os.path.join(folder, name) for name in names)
-        return next(filter(files.exists, paths), None)
+    """The model that has these weights, if any, with what its folder says of it."""
+    path = weight_paths[0] if weight_paths else ""
+    model = StoredModel(name, folder, weight_paths, vocab_file=stored.find(folder))
+    has_their_config = huggingface.has_model_config(folder)
+    has_our_config = files.exists(os.path.join(folder, CONFIG_NAME))
+    if has_their_config and (huggingface.is_weights_file(path) or not has_our_config):
+        model.config_file = os.path.join(folder, huggingface.CONFIG_NAME)
+    elif has_our_config:
+        model.config_file = os.path.join(folder, CONFIG_NAME)
 
-    has_hub_config = huggingface.has_model_config(folder)
-    config_names = [model_folder.CONFIG_NAME] + [huggingface.CONFIG_NAME] * has_hub_config
-    reader = readers.reader_of(weight_paths[0]) if weight_paths else None
-    if reader is transformers_h5 or any(map(huggingface.is_weights_file, weight_paths)):
-        config_names.reverse()
-    config_file = first_of(*config_names)
-    metadata = ModelMetadata.read(folder)
-    vocab_file = stored.find(folder)
-    if reader not in (None, transformers_h5):
-        with reading(weight_paths[0]):
-            own = reader.describe(weight_paths[0])
-        for warning in own.warnings:
-            console.warn(warning)
-        config_file = _merged_config(name, own.config, config_file)
-        metadata = metadata or ModelMetadata.from_dict(own.metadata, name)
-        vocab_file = own.vocab_file or vocab_file
-    elif not metadata and weight_paths and (shown := _google_electra(weight_paths[0])):
-        stated = huggingface.read_config(config_file) if config_file else {}
-        if stated.get("model_type") != "electra":
-            config_file = _scratch_config(shown | stated | {"model_type": "electra"})
-    if not metadata and (has_hub_config or first_of("tokenizer_config.json")):
-        if config_file:
-            huggingface.read_config(config_file)  # another model type is the clearer refusal
-        metadata = huggingface.read_metadata(folder)
-    metadata = metadata or ModelMetadata()
-    if metadata.do_lower_case is None:
-        metadata.do_lower_case = _casing_by_name(folder)
-    return StoredModel(name, folder, weight_paths, config_file, vocab_file, metadata)
+    recorded = ModelMetadata.read(folder)
+    with reading(path):
+        if os.path.basename(path) == keras_preset.FILE_NAME:
+            keras_preset.describe(model)
+        elif os.path.basename(path) == model_garden.GRAPH_NAME:
+            model_garden.describe_saved_model(model)
+        elif path and tensors.is_object_based(path):
+            model_garden.describe_checkpoint(model)
+    if recorded:
+        model.metadata = recorded
+    elif not model.shown_config:
+        if path:
+            _describe_google_electra(model)
+        if has_their_config or files.exists(os.path.join(folder, stored.SETTINGS)):
+            if model.has_config:
+                model.config()  # another model type is a clearer refusal than its tokenizer
+            model.metadata = huggingface.read_metadata(folder)
+    if model.metadata.do_lower_case is None:
+        model.metadata.do_lower_case = _casing_by_name(folder)
+    return model
 
 
-def _merged_config(name: str, shown: dict[str, Any], config_file: str | None) -> str:
-    """A config file with what a format's own files show, and what the one beside them adds."""
-    stated = huggingface.read_config(config_file) if config_file else {}
-    shared = tuple(key for key in shown if key in stated)
-    if difference := config_checks.differences(stated, shown, shared):
-        raise UserError(
-            f"{config_file} does not describe {name}: its {difference}. Mend it, or move it away."
-        )
-    if "num_attention_heads" not in stated | shown:
-        raise UserError(
-            f"{name} does not show its number of attention heads. Put a "
-            f"{model_folder.CONFIG_NAME} with num_attention_heads beside it."
-        )
-    if not config_file and "hidden_act" not in shown:
-        console.warn(
-            f"{name} does not state its activation or where its layers normalize. It is taken for "
-            f"a plain BERT with the tanh form of GELU. A {model_folder.CONFIG_NAME} beside it can "
-            "name another activation."
-        )
-    return _scratch_config(stated | shown)
+def _model_in(name: str, folder: str, needs_weights: bool) -> StoredModel:
+    names = files.list_dir(folder)
+    paths = []
+    if needs_weights:
+        paths = _weights_in(folder, name)
+    elif stored.VOCAB not in names and stored.SETTINGS not in names:
+        # These formats keep their vocabulary in a place of their own.
+        if keras_preset.is_in(folder):
+            paths = [os.path.join(folder, keras_preset.FILE_NAME)]
+        elif model_garden.GRAPH_NAME in names:
+            paths = [os.path.join(folder, model_garden.GRAPH_NAME)]
+    model = describe_folder(name, folder, paths)
+    model.warn_if_unfinished()
+    return model
 
 
-def _scratch_config(config: dict[str, Any]) -> str:
-    path = os.path.join(contents.scratch_folder(), model_folder.CONFIG_NAME)
-    files.write_json(path, config)
-    return path
+def _weights_in(folder: str, name: str) -> list[str]:
+    if series := checkpoints.for_inference(folder):
+        return series
+    names = files.list_dir(folder)
+    prefixes = _checkpoints_among(names)
+    if RELEASE_PREFIX in prefixes:
+        prefixes = [RELEASE_PREFIX]
+    if len(prefixes) > 1:
+        raise UserError(f"{name} holds several checkpoints: {', '.join(prefixes)}. Name one.")
+    if found := prefixes or [entry for entry in _WEIGHT_FILES if entry in names]:
+        return [os.path.join(folder, found[0])]
+    tensors.refuse_unread(name, names)
+    raise UserError(
+        f"{name} holds no weights: no TensorFlow checkpoint (NAME.index and NAME.data-*), nor "
+        f"one of {', '.join(_WEIGHT_FILES)}. Give the folder that has them."
+    )
 
 
-def _google_electra(prefix: str) -> dict[str, Any] | None:
-    """The config of such a checkpoint. A look at the index spares all others the opening."""
+def _checkpoints_among(names: list[str]) -> list[str]:
+    finished = [name for name in names if not name.startswith(files.TEMPORARY_PREFIX)]
+    return [name.removesuffix(".index") for name in finished if name.endswith(".index")]
+
+
+def _not_found(name: str, prefix: str) -> UserError:
+    if files.exists(prefix):
+        tensors.refuse_unread(name, [os.path.basename(prefix)])
+    others = _checkpoints_among(files.list_dir(os.path.dirname(prefix)))
+    hint = f" Its folder has {', '.join(others)}." if others else ""
+    cause = "is not a model" if files.exists(name) else "does not exist"
+    return UserError(
+        f"The checkpoint {name} {cause}: there is no {os.path.basename(prefix)}.index.{hint} Give "
+        "a TensorFlow checkpoint's prefix, a model's folder or archive, or a hub name."
+    )
+
+
+@functools.cache
+def _unpacked(archive: str, _size_and_time: tuple[int, int]) -> str:
+    """The folder of the one model in an archive. It lasts until the process ends."""
+    # The archive's name may state the casing, so the folder gets it.
+    stem = _ARCHIVE_SUFFIX.sub("", os.path.basename(archive)).lstrip(".")
+    top = os.path.join(tensors.scratch_folder(), stem)
+    files.unpack(archive, top)
+    found = []
+    for folder, inner, names in os.walk(top):
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        if any(re.fullmatch(r"[^.].*\.(index|pb|h5|safetensors|bin)", name) for name in names):
+            found.append(folder)
+            inner.clear()
+    if len(found) != 1:
+        names = [os.path.relpath(folder, top) for folder in found[:5]]
+        cause = f"several models ({', '.join(names)})" if found else "no model's weights"
+        raise UserError(f"{archive} holds {cause}. Unpack it, and give one model's folder.")
+    return found[0]
+
+
+def _describe_google_electra(model: StoredModel) -> None:
+    """Those checkpoints come without a config. A look at the index spares others the opening."""
+    prefix = model.weight_paths[0]
     index = prefix + ".index"
-    if not (files.exists(index) and b"electra/" in files.read_bytes(index)):
-        return None
+    if not files.exists(index) or b"electra/" not in files.read_bytes(index):
+        return
+    stated = model.config() if model.config_file else {}
     with reading(prefix):
-        shapes = readers.open_tensors(prefix)[0]
-        return electra.google_config(shapes) if electra.is_from_google(shapes) else None
+        shapes = {name: tensor.shape for name, tensor in tensors.in_checkpoint(prefix).items()}
+        if not electra.is_from_google(shapes) or stated.get("model_type") == "electra":
+            return
+        config = electra.google_config(shapes) | stated | {"model_type": "electra"}
+    model.shown_config = huggingface.translate_config(config, model.name)
 
 
 def _casing_by_name(folder: str) -> bool | None:
@@ -300,39 +397,77 @@ def _casing_by_name(folder: str) -> bool | None:
     folder = folder.removesuffix("/tmp/temp_dir/raw")  # where Model Garden's archives keep it
     cached = re.search(r"models--google--bert_([^/]+)/snapshots/", folder)
     release = cached[1] if cached else os.path.basename(folder.rstrip("/"))
-    return vocabulary.release_casing(f"/{release}/{model_folder.RELEASE_PREFIX}")
+    return vocabulary.release_casing(f"/{release}/{RELEASE_PREFIX}")
 
 
-def _weights_in(folder: str, name: str) -> list[str]:
-    if series := checkpoints.for_inference(folder):
-        return series
+def save(
+    folder: files.Path,
+    values: Mapping[str, Any],
+    config: Mapping[str, Any],
+    tokenizer: StoredTokenizer | list[str] | None,
+    metadata: ModelMetadata,
+    overwrite: bool = False,
+) -> None:
+    """Writes a model as Google's releases are laid out, with its metadata beside it.
+
+    `values` are its arrays or variables, by their names in a checkpoint.
+    """
+    folder = os.fspath(folder)
     names = files.list_dir(folder)
-    prefixes = [entry.removesuffix(".index") for entry in names if entry.endswith(".index")]
-    prefixes = [prefix for prefix in prefixes if not prefix.startswith(files.TEMPORARY_PREFIX)]
-    if model_folder.RELEASE_PREFIX in prefixes:
-        prefixes = [model_folder.RELEASE_PREFIX]
-    if len(prefixes) > 1:
-        raise UserError(f"{name} holds several checkpoints: {', '.join(prefixes)}. Name one.")
-    for entry in (*prefixes, *huggingface.WEIGHT_FILES, *readers.BY_FILE_NAME):
-        if entry in prefixes or entry in names:
-            return [os.path.join(folder, entry)]
-    readers.refuse_unread(name, names)
-    raise UserError(
-        f"{name} holds no weights: no TensorFlow checkpoint (NAME.index and NAME.data-*), "
-        f"model.safetensors or {', '.join(readers.BY_FILE_NAME)}. Give the folder that has them."
-    )
+    if any(name.startswith("model.ckpt-") for name in names):
+        raise UserError(f"{folder} holds the checkpoints of a training run. Choose a new folder.")
+    own = (f"{RELEASE_PREFIX}.index", CONFIG_NAME, "model.safetensors", *stored.FILE_NAMES)
+    taken = [name for name in own if name in names]
+    if taken and not overwrite:
+        raise UserError(f"{folder} already holds {', '.join(taken)}. Choose a new folder.")
+    files.make_dirs(folder)
+    write_checkpoint(os.path.join(folder, RELEASE_PREFIX), values)
+    write_description(folder, config, tokenizer, metadata, overwrite)
 
 
-def _not_found(name: str, prefix: str) -> UserError:
-    if files.exists(prefix):
-        readers.refuse_unread(name, [os.path.basename(prefix)])
-    folder = os.path.dirname(prefix)
-    others = [
-        entry[: -len(".index")] for entry in files.list_dir(folder) if entry.endswith(".index")
-    ]
-    hint = f" Its folder has {', '.join(others)}." if others else ""
-    cause = "is not a model" if files.exists(name) else "does not exist"
-    return UserError(
-        f"The checkpoint {name} {cause}: there is no {os.path.basename(prefix)}.index.{hint} Give "
-        "a TensorFlow checkpoint's prefix, a model's folder or archive, or a hub name."
-    )
+def write_description(
+    folder: str,
+    config: Mapping[str, Any],
+    tokenizer: StoredTokenizer | list[str] | None,
+    metadata: ModelMetadata,
+    overwrite: bool = False,
+) -> None:
+    """Writes the metadata, and the config and tokenizer unless the folder has them already."""
+    config_path = os.path.join(folder, CONFIG_NAME)
+    if overwrite or not files.exists(config_path):
+        files.write_json(config_path, dict(config))
+    if isinstance(tokenizer, list):
+        tokenizer = StoredTokenizer(tokenizer)
+    earlier = stored.find(folder)
+    if tokenizer and (overwrite or not earlier):
+        if earlier and not _holds(earlier, tokenizer):  # its settings would apply to the new one
+            for name in stored.FILE_NAMES:
+                files.remove(os.path.join(folder, name))
+        tokenizer.write(folder)
+    metadata.write(folder)
+
+
+def _holds(vocab_file: str, tokenizer: StoredTokenizer) -> bool:
+    try:
+        return stored.read(vocab_file) == tokenizer
+    except UserError:
+        return False
+
+
+def own_files(folder: str) -> list[str]:
+    """The files of a model in any format, which no output may replace.
+
+    A model's links count too, or one of them could lead an output to a file elsewhere.
+    """
+    names = files.list_dir(folder)
+    is_model = not {CONFIG_NAME, "config.json"}.isdisjoint(names)
+    paths = []
+    for name in names:
+        path = os.path.join(folder, name)
+        if re.fullmatch(r"\d+_[A-Z]\w+", name):  # a sentence-transformers module
+            paths += own_files(path)
+        elif os.path.isdir(path):
+            continue
+        elif _OWN_NAME.fullmatch(name) or (is_model and os.path.islink(path)):
+            paths.append(path)
+    return paths

@@ -1,12 +1,11 @@
 """Weights on disk under the original's variable names: reading, writing, loading into a model."""
 
 import contextlib
-import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,11 +13,15 @@ from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models import huggingface
 from bertlib.models.families import electra
-from bertlib.models.formats import readers
+from bertlib.models.formats import keras_preset, model_garden, tensors
+from bertlib.models.formats.tensors import WORDS, Tensors
+
+if TYPE_CHECKING:
+    from bertlib.frameworks import keras
 
 DATA_SUFFIX = ".data-00000-of-00001"
 MOMENT_SUFFIXES = ("/adam_m", "/adam_v")
-_WORDS = "bert/embeddings/word_embeddings"
+_WIDTHS = ("vocab_size", "hidden_size", "embedding_size", "intermediate_size", "type_vocab_size")
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers")
 _SMALL_SIZE = 1024
 # Not any name in a layer will do, since other optimizers' moments may lie beside the weights.
@@ -29,6 +32,8 @@ _SIGN_OF_SIZE = re.compile(
 
 
 class DamagedCheckpoint(UserError):
+    """Weights that cannot be read. An earlier checkpoint of the same run may still be whole."""
+
     def __init__(self, path: str, cause: object) -> None:
         reason = str(getattr(cause, "message", cause)).strip().partition("\n")[0][:200]
         super().__init__(
@@ -38,6 +43,7 @@ class DamagedCheckpoint(UserError):
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Turns whatever a format's library raises into a DamagedCheckpoint."""
     try:
         yield
     except (UserError, MemoryError):
@@ -46,16 +52,22 @@ def reading(path: str) -> Iterator[None]:
         raise DamagedCheckpoint(path, error) from error
 
 
-@dataclasses.dataclass
 class Weights:
-    path: str
-    shapes: dict[str, tuple[int, ...]]
-    _read: Callable[[str], np.ndarray]
-    prefix: str = ""  # what stood before "bert/" in the stored names
+    """The variables of a stored model, whatever its format, under the original's names.
+
+    `shapes` has every variable's shape. `prefix` is what stood before "bert/" in the file.
+    """
+
+    def __init__(self, path: str, stored: Tensors, prefix: str = "") -> None:
+        self.path = path
+        self.prefix = prefix
+        self.shapes = {name: tensor.shape for name, tensor in stored.items()}
+        self._tensors = stored
 
     def read(self, name: str) -> np.ndarray:
+        """A variable's values."""
         with reading(self.path):
-            return self._read(name)
+            return self._tensors[name].read()
 
     def model_names(self) -> list[str]:
         """The names of the model's own variables, without the optimizer's."""
@@ -66,7 +78,7 @@ class Weights:
         ]
 
     def digest(self) -> str | None:
-        """Of one variable, to tell models of one size apart."""
+        """A hash of one variable, which runs store as `initial_weights` to know their start."""
         names = [name for name in self.model_names() if name.endswith("/self/query/kernel")]
         if not names:
             return None
@@ -76,13 +88,7 @@ class Weights:
     def require_sizes(self, config: Mapping[str, Any]) -> None:
         """Refuses a config that is far too large before it is built. `load_into` finds the rest."""
         present = {size for shape in self.shapes.values() for size in shape}
-        keys = [
-            "vocab_size",
-            "hidden_size",
-            "embedding_size",
-            "intermediate_size",
-            "type_vocab_size",
-        ]
+        keys = list(_WIDTHS)
         if config.get("position_embedding_type", "absolute") == "absolute":
             keys.append("max_position_embeddings")
         limits = dict.fromkeys(keys, _SMALL_SIZE) | dict.fromkeys(_DEPTHS, len(self.shapes) // 4)
@@ -95,40 +101,49 @@ class Weights:
                 )
 
     def load_into(
-        self, variables: Mapping[str, Any], skip: frozenset[str] = frozenset()
+        self, variables: Mapping[str, "keras.Variable"], skip: frozenset[str] = frozenset()
     ) -> list[str]:
         """Sets variables by name, except those in `skip`. Gives the names that it left alone.
 
         The encoder must be there whole, at the right size. The pooler and heads may be missing.
         """
-        if self.prefix + _WORDS in variables:  # the model has that scope too
+        if self.prefix + WORDS in variables:  # the model has that scope too
             variables = {name.removeprefix(self.prefix): v for name, v in variables.items()}
             return [self.prefix + name for name in _load(variables, self, skip)]
         return _load(variables, self, skip)
 
-    def without_prefix(self) -> "Weights":
-        """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
-        if electra.is_from_google(self.shapes):
-            return self._renamed(electra.google_names(self.shapes), "electra/")
-        prefixes = [name.removesuffix(_WORDS) for name in self.shapes if name.endswith(_WORDS)]
-        if len(prefixes) != 1 or not prefixes[0].endswith("/"):
-            return self
-        inner_last = sorted(self.shapes, key=lambda name: name.startswith(prefixes[0]))
-        return self._renamed({n.removeprefix(prefixes[0]): n for n in inner_last}, prefixes[0])
-
-    def _renamed(self, stored: dict[str, str], prefix: str) -> "Weights":
-        shapes = {name: self.shapes[whole] for name, whole in stored.items()}
-        return Weights(self.path, shapes, lambda name: self._read(stored[name]), prefix)
-
 
 def open_weights(path: str) -> Weights:
     """Opens a TensorFlow checkpoint's prefix, or the file that stands for another format."""
-    opener = huggingface.open_tensors if huggingface.is_weights_file(path) else readers.open_tensors
     with reading(path):
-        return Weights(path, *opener(path)).without_prefix()
+        if huggingface.is_weights_file(path):
+            stored = huggingface.open_tensors(path)
+        elif os.path.basename(path) == keras_preset.FILE_NAME:
+            stored = keras_preset.open_tensors(path)
+        elif os.path.basename(path) == model_garden.GRAPH_NAME:
+            stored = model_garden.open_saved_model(path)
+        elif tensors.is_object_based(path):
+            stored = model_garden.open_checkpoint(path)
+        else:
+            stored = tensors.in_checkpoint(path)
+    return _without_prefix(path, stored)
 
 
-def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
+def _without_prefix(path: str, stored: Tensors) -> Weights:
+    """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
+    if electra.is_from_google(stored):
+        names = electra.google_names(stored)
+        return Weights(path, {ours: stored[theirs] for ours, theirs in names.items()}, "electra/")
+    prefixes = [name.removesuffix(WORDS) for name in stored if name.endswith(WORDS)]
+    if len(prefixes) != 1 or not prefixes[0].endswith("/"):
+        return Weights(path, stored)
+    prefix = prefixes[0]
+    outer = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
+    inner = {name.removeprefix(prefix): stored[name] for name in stored if name not in outer}
+    return Weights(path, outer | inner, prefix)
+
+
+def write_checkpoint(prefix: str, values: Mapping[str, Any]) -> None:
     """Writes the original's format. The index comes last, so a checkpoint with one is whole."""
     from bertlib.frameworks import tf
 
@@ -137,9 +152,9 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
         with tf.device("CPU:0"):
             tf.raw_ops.SaveV2(
                 prefix=temporary,
-                tensor_names=list(tensors),
-                shape_and_slices=[""] * len(tensors),
-                tensors=[tf.convert_to_tensor(tensor) for tensor in tensors.values()],
+                tensor_names=list(values),
+                shape_and_slices=[""] * len(values),
+                tensors=[tf.convert_to_tensor(value) for value in values.values()],
             )
         files.remove(prefix + ".index")
         for suffix in (DATA_SUFFIX, ".index"):
@@ -158,11 +173,14 @@ def write_checkpoint(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 
 def is_encoder(name: str) -> bool:
+    """Whether a variable belongs to the embeddings or the layers, and not to a pooler or head."""
     return bool(re.search(r"/(embeddings(_project)?/|encoder/|decoder/(layer_\d+/|rel))", name))
 
 
-def _load(variables: Mapping[str, Any], weights: Weights, skip: frozenset[str]) -> list[str]:
-    scopes = [name.rsplit("/", 2)[0] for name in weights.shapes if name.endswith(_WORDS)]
+def _load(
+    variables: Mapping[str, "keras.Variable"], weights: Weights, skip: frozenset[str]
+) -> list[str]:
+    scopes = [name.rsplit("/", 2)[0] for name in weights.shapes if name.endswith(WORDS)]
     encoder = [name for name in variables if is_encoder(name)]
     if len(scopes) > 1 and weights.shapes.keys().isdisjoint(encoder):
         raise UserError(

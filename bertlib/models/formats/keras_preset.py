@@ -2,12 +2,16 @@
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models.formats import contents, hdf5
-from bertlib.models.formats.contents import Description, Tensors
+from bertlib.models.formats import tensors
+from bertlib.models.formats.tensors import Tensors
+
+if TYPE_CHECKING:
+    from bertlib.models.stored_model import StoredModel
 
 FORMAT = "a keras-hub preset"
 FILE_NAME = "model.weights.h5"
@@ -29,9 +33,10 @@ _CONFIG_KEYS = {
 _BERT_TOKENIZER = {"split": True, "suffix_indicator": "##", "oov_token": "[UNK]"}
 _CLASSIFIERS = ("BertTextClassifier", "BertClassifier")
 # Groups are named after their layers' classes, and numbered from the second of a class on.
-_BLOCK, _LAYER = r"transformer_encoder_(\d+)/", r"bert/encoder/layer_\1/"
+_BLOCK = r"transformer_encoder_(\d+)/"
+_LAYER = r"bert/encoder/layer_\1/"
 _LAYERS = {
-    "reversible_embedding": contents.WORDS,
+    "reversible_embedding": tensors.WORDS,
     "position_embedding": "bert/embeddings/position_embeddings",
     "embedding": "bert/embeddings/token_type_embeddings",
     "layer_normalization": "bert/embeddings/LayerNorm",
@@ -45,6 +50,7 @@ _LAYERS = {
 
 
 def is_in(folder: str) -> bool:
+    """Whether the folder's config.json is a preset's."""
     try:
         return str(_read_json(folder, "config.json").get("module")).startswith("keras_")
     except UserError:  # other tools leave files of that name too
@@ -53,31 +59,37 @@ def is_in(folder: str) -> bool:
 
 def _read_json(folder: str, name: str) -> dict[str, Any]:
     path = os.path.join(folder, name)
-    content = files.exists(path) and text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
+    if not files.exists(path):
+        return {}
+    content = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
     return content if isinstance(content, dict) else {}
 
 
 def open_tensors(path: str) -> Tensors:
-    tensors, strangers = {}, []
-    for stored_name, tensor in hdf5.open_tensors(path).items():
+    """The backbone's tensors and any classifier's, under the original's names."""
+    found: Tensors = {}
+    strangers = []
+    for stored_name, tensor in tensors.in_hdf5(path).items():
         if name := _original_name(stored_name):
-            tensors[name] = tensor
+            found[name] = tensor
         elif stored_name.startswith("layers/"):
             strangers.append(stored_name)
-    contents.require_bert(tensors, strangers, path, FORMAT)
+    tensors.require_bert(found, strangers, path, FORMAT)
+
     folder = os.path.dirname(path)
-    has_head = files.exists(os.path.join(folder, TASK_WEIGHTS))
-    if has_head and _read_json(folder, "task.json").get("class_name") in _CLASSIFIERS:
-        head = hdf5.open_tensors(os.path.join(folder, TASK_WEIGHTS))
-        tensors["output_weights"] = head["layers/dense/vars/0"]
-        tensors["output_bias"] = head["layers/dense/vars/1"]
-    return contents.in_original_shapes(tensors)
+    head_path = os.path.join(folder, TASK_WEIGHTS)
+    is_classifier = _read_json(folder, "task.json").get("class_name") in _CLASSIFIERS
+    if is_classifier and files.exists(head_path):
+        head = tensors.in_hdf5(head_path)
+        found["output_weights"] = head["layers/dense/vars/0"]
+        found["output_bias"] = head["layers/dense/vars/1"]
+    return tensors.in_original_shapes(found)
 
 
 def _original_name(stored_name: str) -> str | None:
     stored_name = stored_name.replace("transformer_encoder/", "transformer_encoder_0/")
     match = re.fullmatch(r"layers/(.*)/vars/([01])", stored_name)
-    layer = match and contents.translate(match[1], _LAYERS)
+    layer = match and tensors.translate(match[1], _LAYERS)
     if not match or not layer:
         return None
     if layer.endswith("_embeddings"):
@@ -86,46 +98,50 @@ def _original_name(stored_name: str) -> str | None:
     return f"{layer}/{leaves[int(match[2])]}"
 
 
-def describe(path: str) -> Description:
-    folder = os.path.dirname(path)
+def describe(model: "StoredModel") -> None:
+    """Gives the model the config, vocabulary and metadata that its preset states."""
+    folder = model.folder
     if not is_in(folder):
-        raise contents.unreadable(path, "a Keras weights file", "no preset's config.json is by it")
+        cause = "no preset's config.json is by it"
+        raise tensors.unreadable(model.weight_paths[0], "a Keras weights file", cause)
     backbone = _read_json(folder, "config.json")
     if backbone["class_name"] != "BertBackbone":
-        raise contents.unreadable(folder, FORMAT, f"it is a {backbone['class_name']}")
-    config = {key: backbone["config"][stored] for key, stored in _CONFIG_KEYS.items()}
-    description = Description(config | {"hidden_act": "gelu", "exact_gelu": False})
+        raise tensors.unreadable(folder, FORMAT, f"it is a {backbone['class_name']}")
+    config = {key: backbone["config"][theirs] for key, theirs in _CONFIG_KEYS.items()}
+    model.take_config(config | {"hidden_act": "gelu", "exact_gelu": False})
+    _describe_tokenizer(model)
+    _describe_task(model, config["max_position_embeddings"])
+
+
+def _describe_tokenizer(model: "StoredModel") -> None:
+    folder = model.folder
     if files.exists(os.path.join(folder, VOCAB)):
-        description.vocab_file = os.path.join(folder, VOCAB)
-    _describe_tokenizer(folder, description)
-    _describe_task(folder, description)
-    return description
-
-
-def _describe_tokenizer(folder: str, description: Description) -> None:
+        model.vocab_file = os.path.join(folder, VOCAB)
     settings = _read_json(folder, "tokenizer.json").get("config", {})
     for key, usual in _BERT_TOKENIZER.items():
         if settings.get(key, usual) != usual:
-            raise contents.unreadable(folder, FORMAT, f"its tokenizer's {key} is {settings[key]!r}")
-    lower = description.metadata["do_lower_case"] = settings.get("lowercase")
+            raise tensors.unreadable(folder, FORMAT, f"its tokenizer's {key} is {settings[key]!r}")
+    lower = settings.get("lowercase")
+    model.metadata = model.metadata.updated({"do_lower_case": lower})
     if lower is not None and settings.get("strip_accents", False) != lower:
         theirs, ours = ("keeps", "stripped") if lower else ("strips", "kept")
-        description.warnings.append(
+        console.warn(
             f"In keras-hub, the tokenizer of {folder} {theirs} accents. Here they are {ours}, as "
             "in the original BERT, so words with accents get other ids."
         )
 
 
-def _describe_task(folder: str, description: Description) -> None:
-    length = _read_json(folder, "preprocessor.json").get("config", {}).get("sequence_length")
-    if length and 3 <= length < description.config["max_position_embeddings"]:
-        description.metadata["flags"] = {"max_seq_length": length}
-    task = _read_json(folder, "task.json")
+def _describe_task(model: "StoredModel", positions: int) -> None:
+    preprocessor = _read_json(model.folder, "preprocessor.json").get("config", {})
+    length = preprocessor.get("sequence_length")
+    if length and 3 <= length < positions:
+        model.metadata.flags = {"max_seq_length": length}
+    task = _read_json(model.folder, "task.json")
     if task.get("class_name") in _CLASSIFIERS:
         if task["config"]["activation"] == "sigmoid":
-            description.metadata["problem_type"] = "multi_label"
+            model.metadata.problem_type = "multi_label"
     elif task:  # BertMaskedLM's head has another GELU and epsilon than its encoder
-        description.warnings.append(
-            f"The head of the {task['class_name']} in {folder} does not compute what BERT's does, "
-            "and is left out."
+        console.warn(
+            f"The head of the {task['class_name']} in {model.folder} does not compute what "
+            "BERT's does, and is left out."
         )

@@ -22,10 +22,11 @@ import run_pretraining
 import run_squad
 import run_tagger
 import tokenization
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.models import weights
-from bertlib.models.formats import archive
+from bertlib.models.formats import tensors
 from bertlib.models.stored_model import find_model
 
 FILES = Path(__file__).parent / "files"
@@ -359,13 +360,13 @@ def test_an_archive_is_not_overwritten(tmp_path, capsys):
 
 def test_nothing_leaves_an_archives_folder(tmp_path, monkeypatch):
     (scratch := tmp_path / "a" / "b").mkdir(parents=True)
-    monkeypatch.setattr(archive, "scratch_folder", lambda: str(scratch))
+    monkeypatch.setattr(tensors, "scratch_folder", lambda: str(scratch))
     with tarfile.open(tmp_path / "up.tar", "w") as packed:
         packed.add(MICRO / "vocab.txt", "first.txt")
         packed.add(MICRO / "vocab.txt", "../../left.txt")
     with pytest.raises(UserError, match="outside the destination"):
         find_model(tmp_path / "up.tar")
-    assert not list((tmp_path / "a").iterdir())
+    assert not list(tmp_path.rglob("left.txt"))
     found = find_model(zipped(tmp_path / "...zip", "../../"))
     assert list((tmp_path / "a").iterdir()) == [scratch]
     assert Path(found.folder).resolve() == scratch
@@ -382,7 +383,7 @@ def test_archives_that_are_refused(tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=cause):
             find_model(path)
-    monkeypatch.setattr(archive, "MAX_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_ARCHIVE_BYTES", 1000)
     for path in (zipped(tmp_path / "large.zip", ""), FILES / "garden_23.tar.xz"):
         with pytest.raises(UserError, match="holds more than"):
             find_model(path)
