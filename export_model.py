@@ -17,8 +17,8 @@ from bertlib.errors import UserError, require_extra
 from bertlib.export import graphs, huggingface
 from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
-from bertlib.inference import engines
-from bertlib.inference.onnx_export import MANIFEST_NAME
+from bertlib.inference import converted
+from bertlib.inference.served_model import EXPORT_MANIFEST
 from bertlib.models import loading, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting
@@ -66,8 +66,8 @@ class _Destination:
         present = set(_files_in(self.path))
         exported = set()
         with contextlib.suppress(UserError, KeyError, TypeError):
-            manifest = text_files.read_json(self.path / MANIFEST_NAME)
-            exported = {MANIFEST_NAME, *manifest["exported_files"]}
+            manifest = text_files.read_json(self.path / EXPORT_MANIFEST)
+            exported = {EXPORT_MANIFEST, *manifest["exported_files"]}
         if foreign := sorted(present - exported):
             names = ", ".join(foreign[:3])
             if len(foreign) > 3:
@@ -139,7 +139,7 @@ def _run(settings: Settings) -> None:
     if settings.int8 and format_name != "onnx":
         raise UserError(f"--format={format_name} has no int8. Give --format=onnx, or drop --int8.")
     if format_name == "onnx":
-        require_extra("--format=onnx", "onnx", *engines.CONVERTERS)
+        require_extra("--format=onnx", "onnx", *converted.CONVERTERS)
     if settings.calibration_file and not settings.int8:
         raise UserError("--calibration_file serves int8 alone. Give --int8 too.")
     destination = _Destination(output_dir, settings.overwrite)
@@ -164,7 +164,7 @@ def _run(settings: Settings) -> None:
             verdict = huggingface.write(source, folder)
         else:
             verdict = _write_checkpoint(source, folder)
-        files.write_json(os.path.join(folder, MANIFEST_NAME), _manifest(source, settings, folder))
+        files.write_json(os.path.join(folder, EXPORT_MANIFEST), _manifest(source, settings, folder))
         size = sum(os.path.getsize(os.path.join(folder, name)) for name in _files_in(folder))
         destination.require_replaceable()  # again, since files may have come in the meantime
     console.say(f"Wrote the {source.head.name} model to {output_dir} ({size / 1e6:.1f} MB).")

@@ -11,10 +11,10 @@ The word embedding table, and table.vocab.txt:
       --embedding_table_file=table.npy
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -23,7 +23,6 @@ import modeling
 import tokenization
 from bertlib import command, console
 from bertlib.data import files, output_files, text_files
-from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
 from bertlib.hardware import TENSORFLOW, EngineSettings
 from bertlib.inference import batching, converted
@@ -33,20 +32,9 @@ from bertlib.models.loading import load_model
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.nn import devices
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tasks.embedding import vectors
-from bertlib.tasks.embedding.original import (
-    InputExample,
-    InputFeatures,
-    convert_examples_to_features,
-    input_fn_builder,
-    read_examples,
-)
+from bertlib.tasks.embedding.predicting import text_vectors, token_vectors
+from bertlib.tf1 import scopes
 from bertlib.tokenizer.sequences import Sequences, split_pair
-
-__all__ = [
-    "InputExample", "InputFeatures", "Settings", "convert_examples_to_features",
-    "input_fn_builder", "main", "read_examples",
-]  # fmt: skip
 
 _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)
@@ -68,69 +56,80 @@ class Settings(LengthSettings, devices.DeviceSettings, EngineSettings, EncodingS
     use_one_hot_embeddings: bool = setting(False, "Accepted for old scripts, and without effect.")
 
 
-def _feature_lines(
-    groups: Iterable[Sequences],
-    forward: batching.Model,
-    tokenizer: tokenization.Tokenizer,
-    layers: list[int],
-    batch_size: int,
-) -> Iterator[dict[str, Any]]:
-    """The original's JSON object for each row. They are large, so rows run in their own order."""
-    line_numbers = itertools.count()
-    for group in groups:
-        for rows in np.split(np.arange(len(group)), range(batch_size, len(group), batch_size)):
-            batch = group.batch(rows, int(group.lengths[rows].max()))
-            for row, padded in zip(rows, forward(batch)["vectors"], strict=True):
-                tokens = tokenizer.convert_ids_to_tokens(group[row])
-                # A rounded float32 would print with many more digits.
-                values = padded[: len(tokens)].astype(np.float64).round(_DECIMALS)
-                by_layer = values.reshape(len(tokens), len(layers), -1).tolist()
-                features = list(map(functools.partial(_token_feature, layers), tokens, by_layer))
-                yield {"linex_index": next(line_numbers), "features": features}
+@dataclasses.dataclass(eq=False)
+class InputExample:
+    """A line of the input: its number from 0, and one text or two."""
+
+    unique_id: int
+    text_a: str
+    text_b: str | None
 
 
-def _token_feature(layers: list[int], token: str, by_layer: list[list[float]]) -> dict[str, Any]:
-    both = zip(layers, by_layer, strict=True)
-    return {"token": token, "layers": [{"index": i, "values": values} for i, values in both]}
+@dataclasses.dataclass(eq=False)
+class InputFeatures:
+    """An example as the model reads it. The three lists of numbers are padded, and `tokens` not."""
+
+    unique_id: int
+    tokens: list[str]
+    input_ids: list[int]
+    input_mask: list[int]
+    input_type_ids: list[int]
 
 
-def _write_features(
-    settings: Settings, choice: ModelChoice, bert: modeling.BertModel, cluster: devices.Cluster
-) -> None:
-    config, tokenizer = choice.config, choice.tokenizer()
-    layers = _choose_layers(settings, config.num_hidden_layers)
-    given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
-    length = length_limit(config, given_length, settings.max_seq_length)
-    function: Any = vectors.text_vectors if settings.pooling else vectors.token_vectors
-    options: Any = {"layers": layers} | ({"pooling": settings.pooling} if settings.pooling else {})
-    forward: batching.Model
-    if settings.engine == TENSORFLOW:
-        shapes = cluster.shapes(settings, length, bert.HEAD)
-        bound = functools.partial(function, bert, **options)
-        forward = Forward(bound, shapes, settings.batch_size, cluster, config.segment_count())
-    else:
-        graph = converted.graph_of(converted.digest_of(bert), lambda: bert, function, **options)
-        limits = config.segment_count(), length, settings.batch_size
-        forward = converted.ConvertedForward(graph, settings, tokenizer, *limits)
-    truncated = LineCounter()
+def input_fn_builder(features: Sequence[InputFeatures], seq_length: int) -> scopes.InputFn:
+    """Gives a function from `params` to a data set of these features, in its "batch_size"."""
+    return scopes.input_fn(
+        lambda: scopes.rows_of(
+            features, "input_ids", "input_mask", "input_type_ids", unique_ids="unique_id"
+        ),
+        is_training=False,
+        drop_remainder=False,
+    )
 
-    def groups() -> Iterator[Sequences]:
-        with tqdm(unit=" lines", disable=None, leave=False) as progress:
-            for lines in text_files.read(settings.input_file or "", settings.encoding):
-                rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
-                truncated.add(rows.is_truncated.tolist())
-                yield rows
-                progress.update(len(rows))
 
-    with output_files.open_output(settings.output_file or "") as file:
-        if settings.pooling:
-            blocks = (batching.outputs_in_order(forward, rows)["vectors"] for rows in groups())
-            output_files.write_npy(file, blocks, len(layers) * config.hidden_size)
-        else:
-            lines = _feature_lines(groups(), forward, tokenizer, layers, settings.batch_size)
-            output_files.write_json_lines(file, lines)
-    truncated.warn(f"Truncated to {length} tokens", "Raise --max_seq_length, or split them.")
-    console.say(f"Wrote the features of {truncated.lines:,} lines to {settings.output_file}.")
+def convert_examples_to_features(
+    examples: Sequence[InputExample], seq_length: int, tokenizer: tokenization.Tokenizer
+) -> list[InputFeatures]:
+    """Tokenizes each example as [CLS] A [SEP] or [CLS] A [SEP] B [SEP], in `seq_length` ids."""
+    rows = Sequences.from_texts(((e.text_a, e.text_b) for e in examples), tokenizer, seq_length)
+    batch = rows.batch(np.arange(len(rows)))
+    return [
+        InputFeatures(
+            unique_id=example.unique_id,
+            tokens=tokenizer.convert_ids_to_tokens(rows[row]),
+            input_ids=batch["input_ids"][row].tolist(),
+            input_mask=batch["input_mask"][row].tolist(),
+            input_type_ids=batch["segment_ids"][row].tolist(),
+        )
+        for row, example in enumerate(examples)
+    ]
+
+
+def read_examples(input_file: files.Path) -> list[InputExample]:
+    """Reads a whole file, with an example for each line. The script itself streams its input."""
+    pairs = map(split_pair, text_files.read_lines(input_file))
+    return [InputExample(number, a, b or None) for number, (a, b) in enumerate(pairs)]
+
+
+def _check(settings: Settings) -> None:
+    require(settings, "init_checkpoint")
+    settings.check_engine()
+    table = settings.embedding_table_file
+    if table and not table.endswith(".npy"):
+        raise UserError(f"--embedding_table_file is {table}. Give a name that ends in .npy.")
+    if table and not (settings.input_file or settings.output_file or settings.pooling):
+        return
+    input_file, output_file = require(settings, "input_file", "output_file")
+    text_files.require_input(input_file)
+    poolings = ", ".join(POOLINGS)
+    if settings.pooling not in (None, *POOLINGS):
+        raise UserError(f"--pooling={settings.pooling} is unknown. Choose one of {poolings}.")
+    if settings.pooling and not output_file.endswith(".npy"):
+        raise UserError("--pooling writes a NumPy file. Give an --output_file that ends in .npy.")
+    if output_file.endswith(".npy") and not settings.pooling:
+        raise UserError(f"A .npy file holds one vector for each line. Give --pooling: {poolings}.")
+    if settings.pooling == "pooler" and settings.layers not in (None, "-1"):
+        raise UserError("The pooler reads the last layer alone. Leave out --layers.")
 
 
 def _choose_layers(settings: Settings, count: int) -> list[int]:
@@ -148,14 +147,66 @@ def _choose_layers(settings: Settings, count: int) -> list[int]:
     return layers
 
 
+def _forward(
+    settings: Settings,
+    bert: modeling.BertModel,
+    tokenizer: tokenization.Tokenizer,
+    cluster: devices.Cluster,
+    layers: list[int],
+    length: int,
+) -> batching.Model:
+    """A pass that gives `vectors`: for each token, or with --pooling for each line."""
+    function = functools.partial(token_vectors, layers=layers)
+    if settings.pooling:
+        function = functools.partial(text_vectors, pooling=settings.pooling, layers=layers)
+    segments = bert.config.segment_count()
+    if settings.engine == TENSORFLOW:
+        shapes = cluster.shapes(settings, length, bert.HEAD)
+        bound = functools.partial(function, bert)
+        return Forward(bound, shapes, settings.batch_size, cluster, segments)
+    key = converted.cache_key(bert)
+    load = functools.partial(
+        converted.load_function, function.func, lambda: bert, key, settings, **function.keywords
+    )
+    return converted.ConvertedForward(
+        load, settings, tokenizer, segments, length, settings.batch_size
+    )
+
+
+def _feature_lines(
+    groups: Iterable[Sequences],
+    forward: batching.Model,
+    tokenizer: tokenization.Tokenizer,
+    layers: list[int],
+    batch_size: int,
+) -> Iterator[dict]:
+    """The original's JSON object for each row. They are large, so rows run in their own order."""
+    line_numbers = itertools.count()
+    for group in groups:
+        for start in range(0, len(group), batch_size):
+            rows = np.arange(start, min(start + batch_size, len(group)))
+            batch = group.batch(rows, int(group.lengths[rows].max()))
+            for row, vectors in zip(rows, forward(batch)["vectors"], strict=True):
+                tokens = tokenizer.convert_ids_to_tokens(group[row])
+                features = []
+                for token, vector in zip(tokens, vectors, strict=False):  # the rest is padding
+                    # A rounded float32 would print with many more digits.
+                    values = vector.astype(np.float64).round(_DECIMALS).reshape(len(layers), -1)
+                    by_layer = [
+                        {"index": index, "values": own}
+                        for index, own in zip(layers, values.tolist(), strict=True)
+                    ]
+                    features.append({"token": token, "layers": by_layer})
+                yield {"linex_index": next(line_numbers), "features": features}
+
+
 def _tokens_path(table_path: str) -> str:
     return table_path.removesuffix(".npy") + ".vocab.txt"
 
 
 def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertModel) -> None:
-    choice.require_tokens()
     # Some tables are padded with rows that no token has.
-    tokens = (choice.tokens or [])[: choice.config.vocab_size]
+    tokens = choice.require_tokens().tokens[: choice.config.vocab_size]
     table = bert.get_embedding_table().numpy()[: len(tokens)]
     with output_files.open_output(path) as file:
         output_files.write_npy(file, [table], table.shape[1])
@@ -163,44 +214,50 @@ def _write_embedding_table(path: str, choice: ModelChoice, bert: modeling.BertMo
     console.say(f"Wrote {len(tokens):,} word embeddings to {path} and {_tokens_path(path)}.")
 
 
-def _check(settings: Settings) -> None:
-    require(settings, "init_checkpoint")
-    settings.check_engine()
-    table = settings.embedding_table_file
-    if table and not table.endswith(".npy"):
-        raise UserError(f"--embedding_table_file is {table}. Give a name that ends in .npy.")
-    if table and not (settings.input_file or settings.output_file or settings.pooling):
-        return
-    require(settings, "input_file", "output_file")
-    text_files.require_input(settings.input_file or "")
-    is_npy = str(settings.output_file).endswith(".npy")
-    poolings = ", ".join(POOLINGS)
-    if settings.pooling not in (None, *POOLINGS):
-        raise UserError(f"--pooling={settings.pooling} is unknown. Choose one of {poolings}.")
-    if settings.pooling and not is_npy:
-        raise UserError("--pooling writes a NumPy file. Give an --output_file that ends in .npy.")
-    if is_npy and not settings.pooling:
-        raise UserError(f"A .npy file holds one vector for each line. Give --pooling: {poolings}.")
-    if settings.pooling == "pooler" and settings.layers not in (None, "-1"):
-        raise UserError("The pooler reads the last layer alone. Leave out --layers.")
-
-
 def _run(settings: Settings) -> None:
     _check(settings)
     choice = ModelChoice(settings)
-    table = settings.embedding_table_file
-    outputs = [settings.output_file, table, table and _tokens_path(table)]
-    flag = "output_file" if settings.output_file else "embedding_table_file"
-    output_files.require_apart(outputs, [settings.input_file, *choice.model_files()], flag)
-    cluster, found = devices.one_device(settings), choice.require_initial()
-    if settings.pooling == "pooler":
-        vectors.require_pooler(found)
+    input_file, output_file = settings.input_file, settings.output_file
+    table_file = settings.embedding_table_file
+    output_files.require_apart(
+        [output_file, table_file, table_file and _tokens_path(table_file)],
+        [input_file, *choice.model_files()],
+        "output_file" if output_file else "embedding_table_file",
+    )
+
+    cluster = devices.one_device(settings)
+    stored = choice.require_initial()
     with cluster.strategy.scope():
-        bert = load_model(found, modeling.BertModel, choice.config, dtype=settings.dtype).model
-    if settings.input_file:
-        _write_features(settings, choice, bert, cluster)
-    if table:
-        _write_embedding_table(table, choice, bert)
+        bert = load_model(stored, modeling.BertModel, choice.config, dtype=settings.dtype).model
+
+    if input_file and output_file:
+        tokenizer = choice.tokenizer()
+        layers = _choose_layers(settings, bert.config.num_hidden_layers)
+        given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
+        length = length_limit(bert.config, given_length, settings.max_seq_length)
+        forward = _forward(settings, bert, tokenizer, cluster, layers, length)
+        truncated = text_files.LineCounter()
+
+        def groups() -> Iterator[Sequences]:
+            with tqdm(unit=" lines", disable=None, leave=False) as progress:
+                for lines in text_files.read(input_file, settings.encoding):
+                    rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
+                    truncated.add(rows.is_truncated.tolist())
+                    yield rows
+                    progress.update(len(rows))
+
+        with output_files.open_output(output_file) as file:
+            if settings.pooling:
+                blocks = (batching.outputs_in_order(forward, rows)["vectors"] for rows in groups())
+                output_files.write_npy(file, blocks, len(layers) * bert.config.hidden_size)
+            else:
+                lines = _feature_lines(groups(), forward, tokenizer, layers, settings.batch_size)
+                output_files.write_json_lines(file, lines)
+        truncated.warn(f"Truncated to {length} tokens", "Raise --max_seq_length, or split them.")
+        console.say(f"Wrote the features of {truncated.lines:,} lines to {output_file}.")
+
+    if table_file:
+        _write_embedding_table(table_file, choice, bert)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -31,8 +31,8 @@ from bertlib.nn.pretrained import Head
 from bertlib.settings import setting
 from bertlib.tasks.embedding import contrastive, reading, sentence_settings
 from bertlib.tasks.embedding.examples import Examples
+from bertlib.tasks.embedding.predicting import text_vectors
 from bertlib.tasks.embedding.sentence_settings import SentenceSettings
-from bertlib.tasks.embedding.vectors import text_vectors
 from bertlib.training.run import OutputFolder, Outputs, start_run
 from bertlib.training.settings import FineTuningSettings
 from bertlib.training.trainer import Trainer, Validation

@@ -12,8 +12,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,31 +20,29 @@ from bertlib import command, console
 from bertlib.data import output_files, text_files
 from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
-from bertlib.hardware import ENGINE_KEYS, EngineSettings
 from bertlib.inference import text_input
 from bertlib.inference.predictor import Predictor
-from bertlib.inference.serving import Result
+from bertlib.inference.served_model import PredictorSettings
+from bertlib.inference.text_input import Result
 from bertlib.models import loading
-from bertlib.models.choice import FinishedModelSettings
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.tokenizer.sequences import Pair
 
-__all__ = ["MASK", "TASKS", "Predictor", "Result", "Settings", "main"]
+__all__ = ["Predictor", "Settings", "main"]
 
-TASKS = list(loading.TASKS)
-MASK = SPECIAL.mask
+Request = str | Pair | UserError  # what a line asks, or why it cannot be read
+Serve = Callable[[list], list[Result]]
 
 
-class Settings(FinishedModelSettings, EngineSettings, EncodingSettings):
-    task: str | None = setting(None, "By default, the model's own.", choices=TASKS)
+class Settings(PredictorSettings, EncodingSettings):
+    task: str | None = setting(None, "By default, the model's own.", choices=list(loading.TASKS))
     text: list[str] | None = setting(None, "A text, or 'A ||| B'. May be repeated.", repeats=True)
     input_file: str | None = setting(None, "A text or 'A ||| B' a line. By default standard input.")
     input_format: str | None = setting(
         None, "By default, as the file's name says.", choices=("text", "jsonl")
     )
     output_file: str = setting("-", "JSON Lines, or .npy for embed; - for standard output.")
-    batch_size: int = setting(8, "Full-length texts computed at once.")
     top_k: int = setting(5, "The candidates for each mask; if given, for classify too.")
     pooling: str | None = setting(
         None, "For embed. By default the model's, or mean.", choices=POOLINGS
@@ -74,55 +71,77 @@ _TASK_FLAGS = {
 }
 
 
-def _choose_task(settings: Settings, predictor: Predictor) -> tuple[str, Callable]:
-    """The task that is named, or that the flags imply, or else the model's own; and its method."""
-    given = {
+def _choose_task(settings: Settings, predictor: Predictor) -> str:
+    """The task that is named, or that the flags imply, or else the model's own."""
+    owners = {
         name: task
         for task, names in _TASK_FLAGS.items()
         for name in names
         if name in settings.given
     }
-    cannot_fill = predictor.task == "classify" and "fill_mask" not in predictor.tasks
-    if "top_k" in given and (settings.task == "classify" if settings.task else cannot_fill):
-        given["top_k"] = "classify"
-    task = settings.task or next(iter(given.values()), predictor.task)
-    for name, owner in given.items():
+    if "top_k" in owners:  # which classify takes too
+        cannot_fill = predictor.task == "classify" and "fill_mask" not in predictor.tasks
+        if settings.task == "classify" or (cannot_fill and not settings.task):
+            owners["top_k"] = "classify"
+    task = settings.task or next(iter(owners.values()), predictor.task)
+    for name, owner in owners.items():
         if owner != task:
             raise UserError(f"--{name} belongs to {owner}, but the task is {task}. Leave it out.")
     predictor.require(task)
     if not settings.task and len(predictor.tasks) > 2:
         console.say(f"Using --task={task}. The model can serve: {', '.join(predictor.tasks)}.")
-    options = {name: getattr(settings, name) for name in given if not name.startswith("context")}
-    serve = (
-        getattr(predictor, task) if task in TASKS else functools.partial(predictor.predict, task)
-    )
-    return task, functools.partial(serve, **options)
+    return task
 
 
-def _answers(settings: Settings, task: str, serve: Callable, mask: str) -> Iterator[list[Result]]:
-    """A result for each line, a batch at a time. Only standard input goes on after a bad line."""
-    path, context = settings.input_file or "-", settings.context
+def _method(settings: Settings, predictor: Predictor, task: str) -> Serve:
+    """The task's method, with the flags that were given for it."""
+    if not hasattr(predictor, task):  # a head that was added to `loading.TASKS`
+        return functools.partial(predictor.predict, task)
+    names = settings.given.intersection(itertools.chain(*_TASK_FLAGS.values()))
+    options = {name: getattr(settings, name) for name in names - {"context", "context_file"}}
+    return functools.partial(getattr(predictor, task), **options)
+
+
+def _requests(settings: Settings, task: str) -> Iterator[dict[str, Request]]:
+    """Yields batches of what the lines ask, by their places."""
+    context = settings.context
     if settings.context_file:
         context = text_files.read_text(settings.context_file, encoding=settings.encoding)
-    batches: Any = text_files.read_with_errors(path, settings.encoding)
+    path = settings.input_file or "-"
     source = text_files.STANDARD_INPUT if path in text_files.STANDARD_INPUT_PATHS else path
+    batches: Iterable[list] = text_files.read_with_errors(path, settings.encoding)
     if settings.text:
-        source, batches = "--text", [settings.text]
-    goes_on = source == text_files.STANDARD_INPUT and not settings.output_file.endswith(".npy")
-    input_format, numbers, maskless = settings.input_format, itertools.count(1), LineCounter()
+        source = "--text"
+        batches = [settings.text]
+    input_format = settings.input_format
+    numbers = itertools.count(1)
     for lines in batches:
         input_format = input_format or text_input.guess_format(source, str(lines[0]))
-        places = [f"{source}, line {next(numbers)}" for _ in lines]
-        requests = text_input.read_lines(lines, places, task, input_format == "jsonl", context)
-        results = text_input.answer_each(serve, requests, places)
-        for index, result in enumerate(results):
-            if "error" in result and not goes_on:
-                yield results[:index]
-                raise UserError(result["error"])
-        yield results
-        if task == "fill_mask":
-            maskless.add(isinstance(r, str) and bool(r.strip()) and mask not in r for r in requests)
-    maskless.warn(f"No {mask} to fill", "Write it just so, or choose another --task.")
+        is_json = input_format == "jsonl"
+        requests: dict[str, Request] = {}
+        for line in lines:
+            place = f"{source}, line {next(numbers)}"
+            try:
+                if isinstance(line, UserError):
+                    raise line
+                requests[place] = text_input.read_line(line, place, task, is_json, context)
+            except UserError as error:
+                requests[place] = error
+        yield requests
+
+
+def _answer_each(serve: Serve, requests: list[Request], places: list[str]) -> list[Result]:
+    """A result for each request. One that is bad or refused gets an `error`, and fails no other."""
+    try:
+        results = iter(serve([each for each in requests if not isinstance(each, UserError)]))
+    except UserError as error:
+        serve([])  # raises if the fault is in the flags, and so no line's own
+        if len(requests) == 1:
+            return [{"error": f"{places[0]}: {error}"}]
+        half = len(requests) // 2
+        first = _answer_each(serve, requests[:half], places[:half])
+        return first + _answer_each(serve, requests[half:], places[half:])
+    return [{"error": str(r)} if isinstance(r, UserError) else next(results) for r in requests]
 
 
 def _run(settings: Settings) -> None:
@@ -136,10 +155,12 @@ def _run(settings: Settings) -> None:
     for path in filter(None, [source, settings.context_file]):
         text_files.require_input(path)
 
-    names = ("bert_config_file", "vocab_file", "do_lower_case", "max_seq_length", "batch_size")
-    predictor = Predictor(model, **{key: getattr(settings, key) for key in names + ENGINE_KEYS})
-    task, serve = _choose_task(settings, predictor)
-    if output.endswith(".npy") and task != "embed":
+    names = [flag.name for flag in PredictorSettings.declared() if flag.name != "init_checkpoint"]
+    predictor = Predictor(model, **{name: getattr(settings, name) for name in names})
+    task = _choose_task(settings, predictor)
+    serve = _method(settings, predictor, task)
+    is_matrix = output.endswith(".npy")
+    if is_matrix and task != "embed":
         raise UserError(
             f"A .npy file holds embeddings, but the task is {task}. Give --task=embed, or an "
             "--output_file that ends in .jsonl."
@@ -149,21 +170,33 @@ def _run(settings: Settings) -> None:
     if source == "-" and sys.stdin.isatty():
         console.say(f"Ready to {task}. Type a text on each line.")
 
-    truncated, failed = LineCounter(), LineCounter()
+    survives_bad_lines = source in text_files.STANDARD_INPUT_PATHS and not is_matrix
+    mask = predictor.tokenizer.special.mask
+    truncated, maskless, failed = LineCounter(), LineCounter(), LineCounter()
 
     def batches() -> Iterator[list[Result]]:
-        for results in _answers(settings, task, serve, predictor.tokenizer.special.mask):
+        for by_place in _requests(settings, task):
+            requests = list(by_place.values())
+            results = _answer_each(serve, requests, list(by_place))
+            for index, result in enumerate(results):
+                if "error" in result and not survives_bad_lines:
+                    yield results[:index]
+                    raise UserError(result["error"])
             truncated.add(result.get("truncated", False) for result in results)
             failed.add("error" in result for result in results)
+            if task == "fill_mask":
+                texts = (each if isinstance(each, str) else "" for each in requests)
+                maskless.add(bool(text.strip()) and mask not in text for text in texts)
             yield results
 
     with output_files.open_output(output) as file:
-        if output.endswith(".npy"):
+        if is_matrix:
             blocks = (np.array([row["embedding"] for row in rows]) for rows in batches())
             output_files.write_npy(file, blocks, len(serve([""])[0]["embedding"]))
         else:
             for results in batches():
                 output_files.write_json_lines(file, results, ascii_only=False)
+    maskless.warn(f"No {mask} to fill", "Write it just so, or choose another --task.")
     truncated.warn("Truncated", "Shorten them, or raise --max_seq_length if the model allows.")
     if failed.marked:
         raise UserError(f'Not answered: {failed}. Each such result has an "error".')

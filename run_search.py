@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from bertlib import command, console
 from bertlib.data import output_files, text_files
 from bertlib.errors import UserError
-from bertlib.inference.serving import Result
+from bertlib.inference.text_input import Result
 from bertlib.settings import require, require_effect, setting
 from bertlib.tasks.search import documents, store
 from bertlib.tasks.search.index import (

@@ -10,9 +10,6 @@ from bertlib.data import text_files
 from bertlib.errors import UserError, require_extra
 from bertlib.settings import BaseSettings, setting
 
-# The formats of numbers: which engine has which, and which this processor is built for.
-
-
 FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"
 PRECISIONS = (FLOAT32, BFLOAT16, FLOAT16, INT8)
 TENSORFLOW, ONNXRUNTIME, OPENVINO = "tensorflow", "onnxruntime", "openvino"
@@ -38,7 +35,7 @@ class PrecisionSettings(BaseSettings):
 
     @property
     def dtype(self) -> str:
-        """What a model is built in. Another engine is given float32, and rounds it itself."""
+        """What a model is built in. Another engine is given float32, and quantizes that."""
         return FLOAT32 if self.precision == INT8 else self.precision
 
 
@@ -49,6 +46,7 @@ class EngineSettings(PrecisionSettings):
     )
 
     def check_engine(self) -> None:
+        """Refuses what the engine cannot do, and warns of what it does slowly here."""
         if self.precision not in ENGINES[self.engine]:
             others = [name for name, own in ENGINES.items() if self.precision in own]
             raise UserError(
@@ -93,8 +91,6 @@ def warn_if_slower_on_cpu(precision: str) -> None:
 
 
 # TensorFlow's threads do not survive a fork, and a child that waits for them would hang.
-
-
 _has_lost_threads = False
 
 

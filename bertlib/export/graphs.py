@@ -13,9 +13,9 @@ from bertlib.errors import UserError
 from bertlib.export.source import Arrays, Source, compare
 from bertlib.frameworks import tf
 from bertlib.hardware import ONNXRUNTIME
-from bertlib.inference import calibration, engines
+from bertlib.inference import converted
 from bertlib.inference.converted import MODEL_NAME
-from bertlib.inference.served_model import Description, Heads
+from bertlib.inference.served_model import Description
 from bertlib.tasks.embedding import sentence_settings
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES, Sequences
@@ -149,13 +149,15 @@ def write_onnx(source: Source, folder: str, settings: "Settings") -> str:
     path = os.path.join(folder, MODEL_NAME)
     with files.atomic_write(path) as file:
         file.write(model.SerializeToString())
-    verdict = f"In ONNX Runtime it is within {source.check(engines.load(path)):.1g} of the model"
+    verdict = (
+        f"In ONNX Runtime it is within {source.check(converted.load_onnx(path)):.1g} of the model"
+    )
 
     if settings.int8:
         samples = [dict(inputs) for inputs, _ in source.samples]  # random, without a tokenizer
         if source.tokenizer:
             segments = source.model.config.segment_count()
-            samples = calibration.batches(
+            samples = converted.calibration_batches(
                 settings, source.tokenizer, source.max_seq_length, segments
             )
         agreement = quantization.quantize(path, path, samples, _WEIGHT_LEVELS, ONNXRUNTIME)
@@ -169,7 +171,7 @@ def write_onnx(source: Source, folder: str, settings: "Settings") -> str:
 
 def serving_facts(source: Source, given_length: int | None) -> dict[str, Any]:
     """What `Predictor` reads in the manifest. The graph serves its own head's task alone."""
-    model = Description.of(Heads([source.model], {}))
+    model = Description.of([source.model])
     longest = model.longest if model.longest < math.inf else None  # JSON has no infinity
     flags = {name: source.stored.metadata.trained_with(name) for name in _SERVED_FLAGS}
     flags["max_seq_length"] = given_length or source.stored.metadata.trained_with("max_seq_length")

@@ -1,1 +1,1 @@
-"""Running a model on many rows, and searching for sequences."""
+"""Running a finished model: `Predictor`, batching, and the engines."""

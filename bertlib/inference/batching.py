@@ -1,7 +1,7 @@
 """Runs a model over many rows. Rows of like length run together, short ones in larger batches."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -11,22 +11,11 @@ Arrays = dict[str, np.ndarray]
 
 
 class Model(Protocol):
+    """A forward pass on some engine: `forward.Forward` or `converted.ConvertedForward`."""
+
     def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays: ...
 
     def rows_at(self, length: int) -> int: ...
-
-
-class Finished(NamedTuple):
-    """A model whose outputs then pass through `finish(outputs, batch)`."""
-
-    model: Model
-    finish: Callable[[Arrays, Mapping[str, np.ndarray]], Arrays]
-
-    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
-        return self.finish(self.model(batch), batch)
-
-    def rows_at(self, length: int) -> int:
-        return self.model.rows_at(length)
 
 
 class Rows(Protocol):
@@ -45,23 +34,30 @@ def require_finite(outputs: Arrays) -> Arrays:
 
 
 def by_length(lengths: np.ndarray, rows_at: Callable[[int], int]) -> Iterator[np.ndarray]:
-    """The row numbers of each batch, from the longest down. Empty rows are left out."""
+    """Yields the row numbers of each batch, from the longest down. Empty rows are left out."""
     waiting = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     while len(waiting):
-        numbers, waiting = np.split(waiting, [max(rows_at(int(lengths[waiting[0]])), 1)])
-        yield numbers
+        size = max(rows_at(int(lengths[waiting[0]])), 1)
+        yield waiting[:size]
+        waiting = waiting[size:]
 
 
-def _batches(forward: Model, rows: Rows, extras: Arrays) -> Iterator[tuple[np.ndarray, Arrays]]:
+def outputs_in_order(
+    forward: Model,
+    rows: Rows,
+    then: Callable[[Arrays, Arrays], Arrays] | None = None,
+    **extras: np.ndarray,
+) -> Arrays:
+    """Runs all rows, and gives each output as one array, in the rows' order.
+
+    `extras` are further inputs, with an entry for each row. `then(outputs, batch)` may replace
+    each batch's outputs. The shape of what is kept must not depend on the batch's length.
+    """
+    outputs: Arrays = {}
     for numbers in by_length(rows.lengths, forward.rows_at):
         batch = rows.batch(numbers, int(rows.lengths[numbers[0]]))
-        yield numbers, forward(batch | {name: values[numbers] for name, values in extras.items()})
-
-
-def outputs_in_order(forward: Model, rows: Rows, **extras: np.ndarray) -> Arrays:
-    """All rows' outputs, whose shape must not depend on the length. `extras` are further inputs."""
-    outputs: Arrays = {}
-    for numbers, part in _batches(forward, rows, extras):
+        batch |= {name: values[numbers] for name, values in extras.items()}
+        part = then(forward(batch), batch) if then else forward(batch)
         for name, values in part.items():
             if name not in outputs:
                 outputs[name] = np.empty((len(rows.lengths), *values.shape[1:]), values.dtype)
@@ -70,7 +66,8 @@ def outputs_in_order(forward: Model, rows: Rows, **extras: np.ndarray) -> Arrays
 
 
 def token_outputs(forward: Model, rows: Rows) -> Iterator[tuple[int, Arrays]]:
-    """Each row's number, and its outputs for each token but padding, in no set order."""
-    for numbers, part in _batches(forward, rows, {}):
+    """Yields each row's number, and its outputs for each token but padding, in no set order."""
+    for numbers in by_length(rows.lengths, forward.rows_at):
+        part = forward(rows.batch(numbers, int(rows.lengths[numbers[0]])))
         for index, row in enumerate(numbers.tolist()):
             yield row, {name: values[index, : rows.lengths[row]] for name, values in part.items()}

@@ -8,34 +8,35 @@ from typing import Any
 
 import numpy as np
 import tf2onnx
-from onnx import GraphProto, ModelProto, helper, numpy_helper, save_model
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, save_model
 
 from bertlib.frameworks import keras, tf
-from bertlib.inference.engines import Arrays
+from bertlib.inference.batching import Arrays
 from bertlib.nn import mode
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import Tensors
+from bertlib.nn.pretrained import PretrainedModel, Tensors
 
 OPSET = 17
 
 
-def of_function(
-    model: Any, function: Callable, options: dict[str, Any], sample: Arrays
-) -> ModelProto:
-    """Of `function(model, batch, mode, **options)`, for inputs of any size."""
+def write_function(
+    path: str, model: PretrainedModel, function: Callable, options: dict[str, Any], sample: Arrays
+) -> None:
+    """Writes the graph of `function(model, batch, mode, **options)`, for inputs of any size.
+
+    The weights get a file of their own, which engines map into memory.
+    """
     specs = {name: tf.TensorSpec([None] * x.ndim, x.dtype) for name, x in sample.items()}
-    return convert(model, lambda batch: function(model, batch, Mode(), **options), specs)
-
-
-def save(converted: ModelProto, path: str) -> None:
-    """With the weights in a file of their own, which engines map into memory."""
-    save_model(converted, path, save_as_external_data=True, location="weights")
+    graph = convert(model, lambda batch: function(model, batch, Mode(), **options), specs)
+    save_model(graph, path, save_as_external_data=True, location="weights")
 
 
 def convert(
-    model: Any, function: Callable[[Tensors], Tensors], specs: Mapping[str, tf.TensorSpec]
+    model: PretrainedModel,
+    function: Callable[[Tensors], Tensors],
+    specs: Mapping[str, tf.TensorSpec],
 ) -> ModelProto:
-    """The graph has the inputs of `specs`, and of the model's weights those that it uses."""
+    """Gives a graph with the inputs of `specs`, and with those of the weights that it uses."""
     # tf2onnx copies a graph's constants so often that BERT-Base can exhaust the memory. So the
     # weights pass through it as inputs, and get their values afterwards.
     weights = model.named_weights()
@@ -43,8 +44,10 @@ def convert(
     signature += [tf.TensorSpec(weight.shape, name=name) for name, weight in weights.items()]
 
     def outputs(*tensors: tf.Tensor) -> Tensors:
-        with keras.StatelessScope(list(zip(weights.values(), tensors[len(specs) :], strict=True))):
-            return function(dict(zip(specs, tensors, strict=False)))
+        inputs = dict(zip(specs, tensors[: len(specs)], strict=True))
+        values = list(zip(weights.values(), tensors[len(specs) :], strict=True))
+        with keras.StatelessScope(values):
+            return function(inputs)
 
     with _converting(model):
         converted, _ = tf2onnx.convert.from_function(
@@ -76,7 +79,7 @@ def _retype(node: Any, op_type: str, attributes: dict[str, Any]) -> None:
 
 def _add_weights(graph: GraphProto, arrays: dict[str, np.ndarray]) -> None:
     """A dense layer becomes one Gemm, with its matrix as [outputs, inputs], as engines want it."""
-    readers: dict[str, list[Any]] = {}
+    readers: dict[str, list[NodeProto]] = {}
     for node in graph.node:
         for name in node.input:
             readers.setdefault(name, []).append(node)
@@ -95,10 +98,11 @@ def _add_weights(graph: GraphProto, arrays: dict[str, np.ndarray]) -> None:
 
 
 @contextlib.contextmanager
-def _converting(model: Any) -> Iterator[None]:
+def _converting(model: PretrainedModel) -> Iterator[None]:
     """The graph is in float32, whatever the model was trained in."""
     policies = [(layer, layer.dtype_policy) for layer in model._flatten_layers()]
-    before, token = logging.root.manager.disable, mode.is_converting.set(True)
+    log_level = logging.root.manager.disable
+    token = mode.is_converting.set(True)
     logging.disable(logging.WARNING)  # the converter's advice does not apply here
     try:
         for layer, _ in policies:
@@ -107,5 +111,5 @@ def _converting(model: Any) -> Iterator[None]:
     finally:
         for layer, policy in policies:
             layer.dtype_policy = policy
-        logging.disable(before)
+        logging.disable(log_level)
         mode.is_converting.reset(token)

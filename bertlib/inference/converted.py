@@ -1,135 +1,339 @@
-"""A model's functions on ONNX Runtime or OpenVINO. Only a first conversion needs TensorFlow."""
+"""A model on ONNX Runtime or OpenVINO. It is converted once, and then loaded from a cache.
 
+Only that first conversion needs TensorFlow.
+"""
+
+import contextlib
 import copy
-import dataclasses
+import functools
 import hashlib
+import importlib.metadata
 import inspect
+import json
 import os
 import secrets
+import shutil
+import sys
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from bertlib import console, hardware
-from bertlib.errors import require_extra
-from bertlib.hardware import INT8, TENSORFLOW, EngineSettings
-from bertlib.inference import batching, cache, calibration, engines
-from bertlib.inference.engines import Arrays, Run
+from bertlib.data import files
+from bertlib.errors import UserError, require_extra
+from bertlib.hardware import BFLOAT16, FLOAT32, INT8, ONNXRUNTIME, OPENVINO, EngineSettings
+from bertlib.inference import batching, text_input
+from bertlib.inference.batching import Arrays
 from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
 
+if TYPE_CHECKING:
+    from bertlib.inference.forward import Forward
+    from bertlib.nn.pretrained import PretrainedModel
+    from bertlib.training.settings import PredictionSettings
+
+Run = Callable[[Mapping[str, np.ndarray]], Arrays]  # a loaded graph
+
 MODEL_NAME = "model.onnx"
+CONVERTERS = ("onnx", "onnxruntime", "tf2onnx")
+MAX_CACHE_BYTES = 10 << 30
 
+_PACKAGES = ("tensorflow", "keras", "openvino", *CONVERTERS)  # whose versions bear on a graph
 _BATCH_TOKENS = 512  # more would leave the processor's caches, and add padding
+_CALIBRATION_TEXTS = 256  # of the user's, at most
+_CALIBRATION_LENGTH = 256
 
 
-class Graph(NamedTuple):
-    key: Any  # plain values that tell it from all others
-    path: Callable[[Arrays], str]  # its ONNX file, given a sample of its inputs
-    is_int8: bool = False
+class ConvertedForward:
+    """A forward pass on one of the two engines.
+
+    `load(samples)` gives its graph. That is called at the first batch, which shows what inputs
+    there are.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[list[Arrays]], Run],
+        settings: EngineSettings,
+        tokenizer: Tokenizer,
+        segment_count: int,
+        max_length: int,
+        batch_size: int,
+    ) -> None:
+        self._load = load
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._segment_count = segment_count
+        self._max_length = max_length
+        self._batch_size = batch_size
+        self._run: Run | None = None
+        self._lock = threading.Lock()
+
+    def with_batch_size(self, batch_size: int) -> Self:
+        other = copy.copy(self)
+        other._batch_size = batch_size
+        return other
+
+    def rows_at(self, length: int) -> int:
+        """How many rows of this length make a batch."""
+        return max(min(self._batch_size * self._max_length, _BATCH_TOKENS) // length, 1)
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
+        sequences.require_segments(bool(batch["segment_ids"].any()), self._segment_count)
+        with self._lock:
+            if self._run is None:
+                samples = calibration_batches(
+                    self._settings, self._tokenizer, self._max_length, self._segment_count
+                )
+                other_inputs = {name: np.zeros_like(values[:1]) for name, values in batch.items()}
+                self._run = self._load([other_inputs | sample for sample in samples])
+        return batching.require_finite(self._run(batch))
 
 
-def graph_of(digest: str, get_model: Callable, function: Callable, **options: Any) -> Graph:
-    """Of `function(model, batch, mode, **options)`, for the model with this digest."""
-    key = [digest, _source_of(function), function.__qualname__, options]
-
-    def path(sample: Arrays) -> str:
-        def write(folder: str) -> None:
-            require_extra("Converting a model", "onnx", *engines.CONVERTERS)
-            console.say(f"Converting the model once, into {cache.root()}.")
-            from bertlib.inference import conversion
-
-            converted = conversion.of_function(get_model(), function, options, sample)
-            conversion.save(converted, os.path.join(folder, MODEL_NAME))
-
-        inputs = {name: [values.ndim, values.dtype.name] for name, values in sample.items()}
-        return os.path.join(cache.entry([key, inputs], write), MODEL_NAME)
-
-    return Graph(key, path)
+def on_engine(
+    forward: "Forward",
+    model: "PretrainedModel",
+    settings: "PredictionSettings",
+    tokenizer: Tokenizer,
+) -> "Forward | ConvertedForward":
+    """Moves a model's `row_outputs`, which `forward` runs in TensorFlow, to the chosen engine."""
+    if settings.engine == hardware.TENSORFLOW:
+        return forward
+    function = type(model).row_outputs
+    load = functools.partial(load_function, function, lambda: model, cache_key(model), settings)
+    segment_count = model.config.segment_count()
+    return ConvertedForward(
+        load, settings, tokenizer, segment_count, settings.max_seq_length, settings.eval_batch_size
+    )
 
 
-def digest_of(model: Any) -> str:
-    """Of a model in memory."""
-    facts = model.config.to_dict(), model.head_record(), _source_of(type(model))
+def load_function(
+    function: Callable,
+    get_model: "Callable[[], PretrainedModel]",
+    model_key: str,
+    settings: EngineSettings,
+    samples: list[Arrays],
+    **options: Any,
+) -> Run:
+    """Loads the graph of `function(model, batch, mode, **options)` into the engine.
+
+    `model_key` tells the model from all others, so that `get_model` is called only if the graph is
+    not in the cache. `samples` are batches of the graph's inputs, on which int8 is calibrated.
+    """
+    inputs = {name: [values.ndim, values.dtype.name] for name, values in samples[0].items()}
+    key = [model_key, _source_digest(function), function.__qualname__, options, inputs]
+
+    def convert(folder: str) -> None:
+        require_extra("Converting a model", "onnx", *CONVERTERS)
+        console.say(f"Converting the model once, into {cache_root()}.")
+        from bertlib.inference import conversion
+
+        path = os.path.join(folder, MODEL_NAME)
+        conversion.write_function(path, get_model(), function, options, samples[0])
+
+    def float_path() -> str:
+        return os.path.join(cache_entry(key, convert), MODEL_NAME)
+
+    if settings.precision == INT8:
+        return load_quantized(float_path, key, settings.engine, samples)
+    return load_onnx(float_path(), settings.engine, settings.precision)
+
+
+def load_quantized(
+    float_path: Callable[[], str], key: object, engine: str, samples: list[Arrays]
+) -> Run:
+    """Loads the int8 form of the ONNX file that `key` stands for, and `float_path` gives."""
+    # Without instructions for them, a processor overflows on sums of full 8-bit products.
+    levels = 127 if hardware.has_instructions(INT8) else 63
+
+    def quantize(folder: str) -> None:
+        require_extra("--precision=int8", "onnx", "onnx", "onnxruntime")
+        from bertlib.inference import quantization
+
+        target = os.path.join(folder, MODEL_NAME)
+        console.say(quantization.quantize(float_path(), target, samples, levels, engine) + ".")
+
+    texts = [sample["input_ids"].tolist() for sample in samples]
+    folder = cache_entry([key, sorted(samples[0]), levels, texts, engine], quantize)
+    return load_onnx(os.path.join(folder, MODEL_NAME), engine, INT8)
+
+
+def calibration_batches(
+    settings: EngineSettings, tokenizer: Tokenizer, length: int, segment_count: int
+) -> list[Arrays]:
+    """The texts that set int8's scales: our own, and then those of --calibration_file.
+
+    Each is a batch of its own, since padding would count as tokens.
+    """
+    texts = Path(__file__).with_name("calibration_texts.txt").read_text("utf-8").splitlines()
+    long_text = " ".join(texts[10:]).replace(sequences.PAIR_MARK, " ")
+    # Words of the model's own, whatever its language.
+    random_ids = np.random.RandomState(0).choice(sorted(tokenizer.inv_vocab), (32, 24)).tolist()
+    texts += [long_text, "", *map(tokenizer.decode, random_ids)]
+    pairs = list(map(sequences.split_pair, texts))
+    if settings.calibration_file:
+        encoding = getattr(settings, "encoding", None)
+        pairs += text_input.first_pairs(settings.calibration_file, encoding, _CALIBRATION_TEXTS)
+    rows = sequences.Sequences.from_texts(pairs, tokenizer, min(length, _CALIBRATION_LENGTH))
+    batches = [rows.batch([row], int(width)) for row, width in enumerate(rows.lengths)]
+    if segment_count < 2:
+        for batch in batches:
+            batch["segment_ids"][:] = 0
+    return batches
+
+
+def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) -> Run:
+    """Loads an ONNX file as a function from named inputs to named outputs. Threads may share it."""
+    try:
+        run = _in_openvino(path, precision) if engine == OPENVINO else _in_onnxruntime(path)
+    except Exception as error:  # the engines' errors share no other base
+        cause = str(error).strip().rpartition("\n")[2][-200:]
+        raise UserError(
+            f"{engine} cannot load {path} ({cause}). Delete it, and make it anew."
+        ) from error
+    process = os.getpid()
+
+    def unless_forked(inputs: Mapping[str, np.ndarray]) -> Arrays:
+        if os.getpid() != process:
+            raise UserError(
+                f"This process is a fork of one that had started {engine}, whose threads are lost "
+                'in a fork. Load the model only in the child, or start children with "spawn".'
+            )
+        return run(inputs)
+
+    return unless_forked
+
+
+def _in_onnxruntime(path: str) -> Run:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors are raised as well
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    input_names = [value.name for value in session.get_inputs()]
+    output_names = [value.name for value in session.get_outputs()]
+
+    def run(inputs: Mapping[str, np.ndarray]) -> Arrays:
+        outputs = session.run(output_names, {name: inputs[name] for name in input_names})
+        return dict(zip(output_names, outputs, strict=True))
+
+    return run
+
+
+@functools.cache
+def _openvino_core() -> Any:
+    """One is kept for good. Freeing several leaves signal handlers on a stack that is gone."""
+    # Importing OpenVINO reports to its maker, unless this package cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    return openvino.Core()
+
+
+def _in_openvino(path: str, precision: str) -> Run:
+    hint = "bf16" if precision == BFLOAT16 else "f32"
+    model = _openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+    input_names = {name for port in model.inputs for name in port.names}
+    thread = threading.local()
+
+    def run(inputs: Mapping[str, np.ndarray]) -> Arrays:
+        if not hasattr(thread, "request"):
+            thread.request = model.create_infer_request()
+        outputs = thread.request.infer({name: inputs[name] for name in input_names & inputs.keys()})
+        return {name: values for port, values in outputs.items() for name in port.names}
+
+    return run
+
+
+def cache_root() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("BERT_CACHE_DIR") or general / "bert-tf2").expanduser() / "converted"
+
+
+def cache_entry(key: object, write: Callable[[str], None]) -> Path:
+    """Gives the cache's folder for a key of plain values. If there is none, `write` fills one."""
+    name = hashlib.sha256(json.dumps([key, _versions()]).encode()).hexdigest()[:32]
+    folder = cache_root() / name
+    if folder.exists():
+        if _is_whole(folder):
+            with contextlib.suppress(OSError):  # a finished cache may be read-only
+                folder.touch()
+            return folder
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        with files.atomic_folder(folder) as draft:
+            write(draft)
+            files.write_json(os.path.join(draft, "sizes.json"), _sizes(Path(draft)))
+    except OSError as error:
+        raise UserError(
+            f"The converted model cannot be written to {cache_root()} ({error.strerror}). "
+            "Make room, or set BERT_CACHE_DIR to another folder."
+        ) from error
+    _evict()
+    return folder
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.stem != "sizes"}
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / "sizes.json").read_text()) == _sizes(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _evict() -> None:
+    """Deletes the entries that were used longest ago, but never the newest."""
+    with contextlib.suppress(OSError):  # another process may be doing the same
+        folders = sorted(cache_root().glob("[0-9a-f]" * 32), key=os.path.getmtime, reverse=True)
+        total = 0
+        for folder in folders:
+            total += sum(path.stat().st_size for path in folder.iterdir())
+            if total > MAX_CACHE_BYTES and folder != folders[0]:
+                shutil.rmtree(folder)
+
+
+def cache_key(model: "PretrainedModel") -> str:
+    """Tells a model in memory from all others: by its config, head, weights and code."""
+    facts = [model.config.to_dict(), model.head_record(), _source_digest(type(model))]
     return repr(facts) + digest_of_weights(model)
 
 
-def digest_of_weights(model: Any) -> str:
+def digest_of_weights(model: "PretrainedModel") -> str:
     digest = hashlib.sha256()
     for weight in model.weights:
         digest.update(weight.numpy().tobytes())
     return digest.hexdigest()
 
 
-def _source_of(code: Any) -> str:
+def digest_of_files(paths: Iterable[files.Path]) -> str:
+    """Hashes the files' contents alone, so that they may be moved."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with files.open_to_read(path) as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _source_digest(code: Callable) -> str:
     """Code without a file, as in a notebook, may have changed, and so is never found again."""
     try:
-        return cache.digest_of_files([inspect.getfile(code)])
+        return digest_of_files([inspect.getfile(code)])
     except (OSError, TypeError, ValueError):
         return secrets.token_hex()
 
 
-def load(graph: Graph, samples: list[Arrays], settings: EngineSettings) -> Run:
-    """`samples` are batches of the graph's inputs, on which int8 is calibrated."""
-    if settings.precision != INT8 or graph.is_int8:
-        return engines.load(graph.path(samples[0]), settings.engine, settings.precision)
-    # Without instructions for them, a processor overflows on sums of full 8-bit products.
-    levels = 127 if hardware.has_instructions(INT8) else 63
-
-    def write(folder: str) -> None:
-        require_extra("--precision=int8", "onnx", "onnx", "onnxruntime")
-        from bertlib.inference import quantization
-
-        target = os.path.join(folder, MODEL_NAME)
-        source = graph.path(samples[0])
-        console.say(quantization.quantize(source, target, samples, levels, settings.engine) + ".")
-
-    texts = [sample["input_ids"].tolist() for sample in samples]
-    folder = cache.entry([graph.key, sorted(samples[0]), levels, texts, settings.engine], write)
-    return engines.load(os.path.join(folder, MODEL_NAME), settings.engine, INT8)
-
-
-@dataclasses.dataclass
-class ConvertedForward:
-    """It loads its graph at the first batch, which shows what inputs there are."""
-
-    graph: Graph
-    settings: EngineSettings
-    tokenizer: Tokenizer
-    segment_count: int
-    max_length: int
-    batch_size: int
-
-    def __post_init__(self) -> None:
-        self._run: Run | None = None
-        self._lock = threading.Lock()
-
-    def with_batch_size(self, batch_size: int) -> Self:
-        other = copy.copy(self)
-        other.batch_size = batch_size
-        return other
-
-    def rows_at(self, length: int) -> int:
-        return max(min(self.batch_size * self.max_length, _BATCH_TOKENS) // length, 1)
-
-    def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
-        sequences.require_segments(bool(batch["segment_ids"].any()), self.segment_count)
-        with self._lock:
-            if self._run is None:
-                others = {name: np.zeros_like(values[:1]) for name, values in batch.items()}
-                samples = calibration.batches(
-                    self.settings, self.tokenizer, self.max_length, self.segment_count
-                )
-                self._run = load(self.graph, [others | sample for sample in samples], self.settings)
-        return batching.require_finite(self._run(batch))
-
-
-def on_engine(forward: Any, model: Any, settings: Any, tokenizer: Tokenizer) -> Any:
-    """What a task script runs its finished model with, where `forward` is its `row_outputs`."""
-    if settings.engine == TENSORFLOW:
-        return forward
-    graph = graph_of(digest_of(model), lambda: model, type(model).row_outputs)
-    limits = model.config.segment_count(), settings.max_seq_length, settings.eval_batch_size
-    return ConvertedForward(graph, settings, tokenizer, *limits)
+@functools.cache
+def _versions() -> list[str]:
+    """The source stands for our own version, since a checkout changes without a new number."""
+    package = Path(__file__).parents[1]
+    sources = [*package.rglob("*.py"), *package.rglob("*.txt")]
+    sources += [*package.parent.glob("modeling*.py"), *package.parent.glob("run_*.py")]
+    found = (each for name in _PACKAGES for each in importlib.metadata.distributions(name=name))
+    return [digest_of_files(sorted(sources)), *(each.version for each in found)]

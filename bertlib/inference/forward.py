@@ -1,21 +1,22 @@
-"""The one way in which a finished model is run on a batch."""
+"""A forward pass in TensorFlow."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from bertlib.errors import ModelFailure
 from bertlib.frameworks import tf
-from bertlib.inference.batching import require_finite
+from bertlib.inference.batching import Arrays, require_finite
 from bertlib.nn.devices import Cluster, Shapes
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 from bertlib.tokenizer import sequences
-from bertlib.training.trainer import Trainer
 
-Arrays = dict[str, np.ndarray]
+if TYPE_CHECKING:
+    from bertlib.training.trainer import Trainer
 
 # Attention's memory grows with the square of the length, so a batch is counted in rows of at most
 # the first length, and beyond the second its heads take turns.
@@ -37,7 +38,9 @@ class Forward:
         cluster: Cluster | None = None,
         type_vocab_size: int = 2,
     ) -> None:
-        self._shapes, self._batch_size, self._type_vocab_size = shapes, batch_size, type_vocab_size
+        self._shapes = shapes
+        self._batch_size = batch_size
+        self._type_vocab_size = type_vocab_size
         self._cluster = cluster or Cluster(tf.distribute.get_strategy())
         self._outputs: Callable = lambda batch, is_long: function(
             batch, Mode(not shapes.is_static, head_by_head=is_long)
@@ -47,7 +50,7 @@ class Forward:
         self._traces: dict[tuple, Callable] = {}
 
     @classmethod
-    def of(cls, trainer: Trainer) -> Self:
+    def of(cls, trainer: "Trainer") -> Self:
         """The `row_outputs` of the model in training."""
         size = trainer.settings.eval_batch_size
         return cls(trainer.model.row_outputs, trainer.shapes, size, trainer.cluster)
@@ -64,15 +67,18 @@ class Forward:
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         sequences.require_segments(bool(np.any(batch.get("segment_ids"))), self._type_vocab_size)
-        rows, own = len(batch["input_ids"]), self._own_part(batch)
+        rows = len(batch["input_ids"])
+        own = self._own_part(batch)
         signature = {
             name: tf.TensorSpec(x.shape if self._shapes.is_fixed else [None] * x.ndim, x.dtype)
             for name, x in own.items()
         }
         is_long = own["input_ids"].shape[1] > _LONG_ROW
-        if (key := (is_long, *signature.items())) not in self._traces:
-            run = lambda batch: self._on_all_replicas(batch, is_long)  # noqa: E731
-            self._traces[key] = tf.function(run, [signature], autograph=False)
+        key = (is_long, *signature.items())
+        if key not in self._traces:
+            self._traces[key] = tf.function(
+                lambda part: self._on_all_replicas(part, is_long), [signature], autograph=False
+            )
         try:
             outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
@@ -83,9 +89,11 @@ class Forward:
 
     def _own_part(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         """This worker's rows, at the whole batch's width, so that the outputs can be gathered."""
-        shapes, replicas, rows = self._shapes, self._cluster.replicas, len(batch["input_ids"])
+        shapes = self._shapes
+        replicas = self._cluster.replicas
+        rows = len(batch["input_ids"])
         full_rows = max(rows, self._batch_size) if shapes.is_static else rows
-        full_rows = -(-full_rows // replicas) * replicas
+        full_rows = math.ceil(full_rows / replicas) * replicas
         # Copies of the last row fill the batch.
         own = np.minimum(np.arange(full_rows), rows - 1)[self._cluster.own_rows(full_rows)]
         longest = np.flatnonzero(np.concatenate(shapes.masks(batch)).any(axis=0)).max(initial=0) + 1

@@ -1,29 +1,40 @@
 """What a predictor is asked: checks of Python arguments, and the reading of input lines."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bertlib import console
+from bertlib.data import text_files
 from bertlib.errors import UserError
 from bertlib.tokenizer.sequences import PAIR_MARK, Pair, split_pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]
+Result = dict[str, Any]
 
-_PAIR_KEYS = (
+_JSON_KEYS = (
     ("text_a", "text_b"),
     ("text", "text_b"),
     ("text", "text_pair"),
     ("question", "context"),
+    ("text_a",),
+    ("question",),
+    ("text",),
 )
-_JSON_KEYS = (*_PAIR_KEYS, ("text_a",), ("question",), ("text",))
+
+
+def require_positive(**numbers: int) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int | np.integer) or number < 1:
+            raise UserError(f"{name} is {number!r}, but must be a whole number from 1.")
 
 
 def as_texts(texts: Texts) -> list[str]:
-    """One string counts as a list of one."""
+    """Checks a list of strings. One string counts as a list of one."""
     items = _as_list(texts)
     for number, item in enumerate(items):
         if not isinstance(item, str):
@@ -32,6 +43,7 @@ def as_texts(texts: Texts) -> list[str]:
 
 
 def as_pairs(texts: TextsOrPairs) -> list[Pair]:
+    """Checks a list of strings and pairs of strings. A string gets an empty second part."""
     if isinstance(texts, tuple) and len(texts) == 2 and _are_strings(texts):
         raise UserError(
             "A tuple of two strings could be one pair or two texts. Write [(a, b)] or [a, b]."
@@ -46,15 +58,15 @@ def as_pairs(texts: TextsOrPairs) -> list[Pair]:
 
 
 def as_questions(questions: TextsOrPairs, contexts: Texts | None) -> list[Pair]:
-    """Pairs of a question and its context. One context may serve all the questions."""
+    """Pairs each question with its context. One context may serve all the questions."""
+    items = _as_list(questions)
     if contexts is None:
-        items = _as_list(questions)
         if any(isinstance(item, str) for item in items):
             raise UserError(
                 "A question needs its context. Give contexts, or [(question, context)]."
             )
         return as_pairs(items)
-    asked = as_texts(_as_list(questions))
+    asked = as_texts(items)
     passages = [contexts] * len(asked) if isinstance(contexts, str) else as_texts(contexts)
     if len(asked) != len(passages):
         raise UserError(
@@ -78,7 +90,7 @@ def _are_strings(parts: Iterable[Any]) -> bool:
 
 
 def guess_format(source: str, first_line: str, has_flag: bool = True) -> str:
-    """Goes by the file's name, and speaks up where that may mislead."""
+    """Chooses "text" or "jsonl" by the file's name, and speaks up where that may mislead."""
     remedy = "give --input_format=jsonl" if has_flag else "end its name in .jsonl"
     extension = source.lower().removesuffix(".gz").rpartition(".")[2]
     if extension in ("jsonl", "ndjson"):
@@ -95,32 +107,20 @@ def guess_format(source: str, first_line: str, has_flag: bool = True) -> str:
     return "text"
 
 
-def read_lines(lines: list, places: list[str], *how: Any) -> list[str | Pair | UserError]:
-    """What each line asks, or why it cannot be read."""
-    requests = []
-    for line, place in zip(lines, places, strict=True):
-        try:
-            requests.append(line if isinstance(line, UserError) else read_line(line, place, *how))
-        except UserError as error:
-            requests.append(error)
-    return requests
+def first_pairs(path: str, encoding: str | None, count: int) -> list[Pair]:
+    """Reads the first texts or pairs of a --calibration_file, as those of --input_file are read."""
+    numbered = enumerate(map(str.strip, text_files.read_lines(path, encoding=encoding)), 1)
+    lines = list(itertools.islice(((n, line) for n, line in numbered if line), count))
+    if not lines:
+        raise UserError(f"--calibration_file: {path} holds no text. Give a text a line.")
+    is_json = guess_format(path, lines[0][1], has_flag=False) == "jsonl"
+    return as_pairs([read_line(line, f"{path}, line {n}", "embed", is_json) for n, line in lines])
 
 
-def answer_each(serve: Callable, requests: list, places: list[str]) -> list[dict[str, Any]]:
-    """A result for each request. One that is bad or refused gets an `error`, and fails no other."""
-    try:
-        results = iter(serve([r for r in requests if not isinstance(r, UserError)]))
-    except UserError as error:
-        serve([])  # raises if the fault is in the flags, and so no line's own
-        if len(requests) == 1:
-            return [{"error": f"{places[0]}: {error}"}]
-        half = len(requests) // 2
-        first = answer_each(serve, requests[:half], places[:half])
-        return first + answer_each(serve, requests[half:], places[half:])
-    return [{"error": str(r)} if isinstance(r, UserError) else next(results) for r in requests]
-
-
-def read_line(line: str, place: str, task: str, is_json: bool, context: str | None) -> str | Pair:
+def read_line(
+    line: str, place: str, task: str, is_json: bool, context: str | None = None
+) -> str | Pair:
+    """Turns a line into what the task's method takes. `context` is that of all questions."""
     parts = _json_parts(line, place) if is_json and line.strip() else None
     if task in ("fill_mask", "tag", "generate"):  # these take the line just as it is
         if parts and len(parts) > 1:

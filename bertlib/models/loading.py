@@ -34,7 +34,7 @@ TASKS = {
     "embed": "bertlib.tasks.embedding.predicting:TextEmbedder",
     "tag": "bertlib.tasks.tagging.predicting:TextTagger",
     "answer": "bertlib.tasks.squad.predicting:TextAnswerer",
-    "generate": "bertlib.tasks.generation.predicting:TextGenerator",
+    "generate": "bertlib.tasks.pretraining.predicting:TextGenerator",
 }
 
 
@@ -44,7 +44,7 @@ def head_class(name: str) -> "type[PretrainedModel]":
 
 
 def task_class(name: str) -> Callable:
-    """The class that is made from a `Serving`, and then called on texts."""
+    """The class that is made from a `ServedModel`, and then called on texts."""
     return pkgutil.resolve_name(TASKS[name])
 
 

@@ -110,7 +110,9 @@ def copy(model: StoredModel, folder: str) -> None:
 
 def write(settings: SentenceSettings, width: int, folder: str) -> None:
     """In the form that old and new releases of sentence-transformers read."""
-    kinds = ["Transformer", "Pooling", *["Normalize"] * settings.normalize]
+    kinds = ["Transformer", "Pooling"]
+    if settings.normalize:
+        kinds.append("Normalize")
     names = (name for name, text in settings.prompts.items() if text and text == settings.prompt)
     general: dict[str, Any] = {"prompts": settings.prompts, "similarity_fn_name": "cosine"}
     general |= {"default_prompt_name": next(names, None), "truncate_dim": settings.dimensions}

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
-from bertlib.inference.serving import Result
+from bertlib.inference.text_input import Result
 from bertlib.server.service import (
     BAD_INPUT,
     LACKS_TASK,

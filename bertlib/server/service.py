@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from bertlib import console
 from bertlib.errors import ModelFailure, UserError
 from bertlib.inference.predictor import Predictor
-from bertlib.inference.serving import Result
+from bertlib.inference.text_input import Result
 from bertlib.settings import BaseSettings, setting
 from bertlib.tasks.search.index import SearchIndex
 

@@ -29,7 +29,7 @@ import run_tagger
 import run_translation
 import tokenization
 from bertlib import hardware
-from bertlib.inference import cache
+from bertlib.inference import converted
 from run_inference import Predictor
 
 ENGINES = ["onnxruntime", "openvino"]
@@ -85,7 +85,7 @@ def in_tensorflow(task):
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "cache"))
-    return cache.root()
+    return converted.cache_root()
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -262,17 +262,17 @@ def test_a_cut_entry_is_replaced_and_old_ones_go(empty_cache, monkeypatch):
 
     embed()
     (weights := next(empty_cache.glob("*/weights"))).write_bytes(b"cut")
-    monkeypatch.setattr(cache, "MAX_BYTES", 1)
+    monkeypatch.setattr(converted, "MAX_CACHE_BYTES", 1)
     assert_alike(embed(), in_tensorflow("embed"))
     assert list(empty_cache.iterdir()) == [weights.parent]
 
 
 def test_a_conversion_that_fails_leaves_nothing(empty_cache, monkeypatch):
-    def save(_model, path):
+    def save(_model, path, **_):
         open(path, "w").close()
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("bertlib.inference.conversion.save", save)
+    monkeypatch.setattr("bertlib.inference.conversion.save_model", save)
     with pytest.raises(ValueError, match="No space left.*BERT_CACHE_DIR"):
         Predictor(MICRO, engine="onnxruntime").embed("a")
     assert not list(empty_cache.glob("*/model.onnx")) + list(empty_cache.glob(".*"))

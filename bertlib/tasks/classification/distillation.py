@@ -1,6 +1,5 @@
 """A teacher's verdicts on a student's texts, and the two models side by side."""
 
-import functools
 import hashlib
 import math
 import time
@@ -15,15 +14,10 @@ from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import Calibration
 from bertlib.hardware import EngineSettings
-from bertlib.inference import onnx_export, served_model
-from bertlib.inference.served_model import Heads, ServedModel
-from bertlib.inference.serving import Serving
-from bertlib.models.loading import load_model
-from bertlib.models.stored_model import find_model
+from bertlib.inference.predictor import Predictor
 from bertlib.tasks.classification import glue
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.classification.outcome import Outcome
-from bertlib.tasks.classification.predicting import TextClassifier
 from bertlib.tasks.classification.sources import Source
 from bertlib.training import kept_files
 from bertlib.training.run import OutputFolder
@@ -34,32 +28,14 @@ _CHUNK_ROWS, _WARM_UP_ROWS, _ROWS_WITHOUT_DEV = 2048, 32, 512
 
 
 class _Classifier:
-    """A finished model, which is loaded only if it has to run."""
+    """A finished model."""
 
     def __init__(self, name: str, settings: EngineSettings, model_class: Any):
         self.name = name
-        if onnx_export.is_in(name):
-            self.model: ServedModel = onnx_export.OnnxExport(name, settings)
-            return
-        found = find_model(name)
-        if found.metadata.head not in (None, "classifier") or not found.read(model_class.is_in):
-            raise self._no_classifier()
-
-        def build() -> Heads:
-            return Heads([load_model(found, model_class, dtype=settings.dtype).model], {})
-
-        digest = functools.cache(lambda: served_model.digest_of_stored(found, None, "classifier"))
-        self.model = ServedModel(settings, found, build, digest, digest)
-
-    def _no_classifier(self) -> UserError:
-        return UserError(f"{self.name} is no finished classifier. Give one as --teacher.")
-
-    @functools.cached_property
-    def _classify(self) -> TextClassifier:
-        if "classify" not in self.model.description.tasks or not self.model.origin:
-            raise self._no_classifier()
-        tokenizer = self.model.origin.tokenizer()
-        return TextClassifier(Serving("classify", self.model, tokenizer, 8, None))
+        self.model = Predictor(name, engine=settings.engine, precision=settings.precision)
+        if self.model.task != "classify":
+            raise UserError(f"{self.name} is no finished classifier. Give one as --teacher.")
+        self._classify = self.model.handler("classify")
 
     def logits(self, rows: Sequence[Row], source: Source) -> np.ndarray:
         """In the order of the source's labels."""
@@ -87,7 +63,7 @@ class _Classifier:
         return [f"{score:.4f}", f"{self._parameters() / 1e6:.3g}", f"{rate:.1f}"]
 
     def _parameters(self) -> float:
-        found = self.model.origin
+        found = self.model.stored
         if not (found and found.weight_paths):  # an ONNX export
             return math.nan
         return found.read(lambda own: sum(math.prod(own.shapes[n]) for n in own.model_names()))

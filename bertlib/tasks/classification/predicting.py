@@ -1,7 +1,7 @@
 """The label, the labels or the score of raw text."""
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,42 +9,57 @@ from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive, with_truncation
+from bertlib.inference.served_model import ServedModel
+from bertlib.inference.text_input import Result, TextsOrPairs
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
+if TYPE_CHECKING:
+    from bertlib.nn.mode import Mode
+    from bertlib.nn.pretrained import Tensors
+    from run_classifier import BertClassifier
 
-def _scores(model: Any, batch: Any, mode: Any) -> Any:
+
+def _scores(model: "BertClassifier", batch: "Tensors", mode: "Mode") -> "Tensors":
     logits = model.logits(batch, mode)
     return {"logits": logits, "probabilities": model.scores(logits)}
 
 
 class TextClassifier:
-    def __init__(self, serving: Serving) -> None:
-        self._tokenizer, self._length, head = serving.tokenizer, serving.length(), serving.head
-        self.labels, self.problem_type = head["labels"], head["problem_type"]
-        self.thresholds = head.get("thresholds")
+    """Serves `Predictor.classify`. A long text is cut, or read in windows, as in training."""
+
+    def __init__(self, model: ServedModel) -> None:
+        head = model.description.tasks["classify"]
+        self.labels: list[str] = head["labels"]
+        self.problem_type: str = head["problem_type"]
+        self.thresholds: list[float] | None = head.get("thresholds")
+        self._tokenizer = model.tokenizer
+        self._length = model.length()
         self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
+        self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
-        self._forward = serving.forward(_scores, self._length)
 
     def __call__(
-        self, texts: text_input.TextsOrPairs, top_k: int | None = None, logits: bool = False
+        self, texts: TextsOrPairs, top_k: int | None = None, logits: bool = False
     ) -> list[Result]:
         if top_k is not None:
-            require_positive(top_k=top_k)
+            text_input.require_positive(top_k=top_k)
             if self.problem_type == REGRESSION:
                 raise UserError("top_k ranks classes, but the model gives a score. Leave it out.")
         encoded, outputs = self._outputs(texts)
-        scores = outputs.get("probabilities", outputs.get("logits", np.zeros(0)))
-        results = [self._verdict(row, top_k) for row in scores]
-        for row, result in enumerate(results if logits else ()):
-            result["logits"] = outputs["logits"][row].tolist()
-        return with_truncation(results, encoded)
+        results = []
+        for row, is_truncated in enumerate(encoded.is_truncated.tolist()):
+            # The export of a regression has logits alone.
+            result = self._result(outputs.get("probabilities", outputs["logits"])[row], top_k)
+            if logits:
+                result["logits"] = outputs["logits"][row].tolist()
+            results.append(result | {"truncated": is_truncated})
+        return results
 
-    def logits(self, texts: text_input.TextsOrPairs) -> np.ndarray:
+    def logits(self, texts: TextsOrPairs) -> np.ndarray:
+        """Gives the logits as an array [texts, labels]."""
         return self._outputs(texts)[1]["logits"]
 
-    def _outputs(self, texts: text_input.TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
+    def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
         pairs = text_input.as_pairs(texts)
         encoded = EncodedTexts(pairs, self._tokenizer, self._length, **self._cutting)
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
@@ -54,18 +69,20 @@ class TextClassifier:
             outputs = {"logits": logits, "probabilities": scores}
         return encoded, outputs
 
-    def _verdict(self, scores: np.ndarray, top_k: int | None) -> Result:
+    def _result(self, scores: np.ndarray, top_k: int | None) -> Result:
         if self.problem_type == REGRESSION:
             return {"score": float(scores[0])}
         labels = self.labels or [str(index) for index in range(len(scores))]
-        verdict: Result = {"label": labels[int(scores.argmax())]}
+        result: Result = {}
         if self.problem_type == MULTI_LABEL:
             applies = metrics.decisions(MULTI_LABEL, scores, self.thresholds)
-            verdict = {"labels": list(itertools.compress(labels, applies))}
-        verdict["probabilities"] = dict(zip(labels, scores.tolist(), strict=True))
+            result["labels"] = list(itertools.compress(labels, applies))
+        else:
+            result["label"] = labels[int(scores.argmax())]
+        result["probabilities"] = dict(zip(labels, scores.tolist(), strict=True))
         if top_k:
-            verdict["candidates"] = [
+            result["candidates"] = [
                 {"label": labels[index], "probability": float(scores[index])}
                 for index in np.argsort(-scores, kind="stable")[:top_k]
             ]
-        return verdict
+        return result

@@ -1,67 +1,123 @@
-"""One vector for each raw text."""
+"""What the encoder makes of raw text: a vector for each text, or one for each token."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bertlib import console
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
-from bertlib.inference.serving import Result, Serving, require_positive, with_truncation
+from bertlib.inference.batching import Arrays
+from bertlib.inference.served_model import EMBED, ServedModel
+from bertlib.inference.text_input import Result
 from bertlib.models import sentence_settings
 from bertlib.models.choice import length_limit
 from bertlib.models.sentence_settings import POOLINGS, SentenceSettings
-from bertlib.tasks.search.nearest import normalized
+from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Sequences
 
-
-def _text_vectors(bert: Any, batch: Any, mode: Any, pooling: str) -> Any:
-    from bertlib.tasks.embedding import vectors
-
-    if pooling == "pooler" and bert.origin:
-        vectors.require_pooler(bert.origin)
-    return vectors.text_vectors(bert, batch, mode, pooling, [-1])
+if TYPE_CHECKING:  # a converted model is served without TensorFlow
+    from bertlib.nn.mode import Mode
+    from bertlib.nn.pretrained import Tensors
+    from modeling import BertModel
 
 
-def _pooled(pooling: str, outputs: batching.Arrays, batch: Any) -> batching.Arrays:
-    """An export gives each token's vector, where our own graphs have pooled them already."""
+def token_vectors(
+    bert: "BertModel", batch: "Tensors", mode: "Mode", layers: Sequence[int]
+) -> "Tensors":
+    """Gives `vectors` [B, L, layers * H]: these layers' outputs side by side, also at padding."""
+    from bertlib.frameworks import tf
+
+    embedded, layout = bert.embed(batch, mode)
+    outputs = bert.transformer_model(embedded, layout=layout, last_layout=layout, mode=mode)
+    chosen = tf.concat([outputs[index] for index in layers], axis=1)
+    return {"vectors": layout.to_rows(tf.cast(chosen, tf.float32))}
+
+
+def text_vectors(
+    bert: "BertModel", batch: "Tensors", mode: "Mode", pooling: str, layers: Sequence[int]
+) -> "Tensors":
+    """Gives `vectors` [B, layers * H]. "mean" and "max" take in [CLS] and [SEP], but no padding."""
+    from bertlib.frameworks import tf
+
+    if pooling == "cls" and bert.config.is_decoder:
+        raise UserError("In a causal model the first token sees no text. Choose --pooling=mean.")
+    if pooling == "pooler":
+        if bert.origin:
+            _require_pooler(bert.origin)
+        vectors = bert.pool(batch, mode)
+    elif pooling == "cls" and list(layers) == [-1]:  # spares the last layer all other tokens
+        vectors = bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
+    else:
+        tokens = token_vectors(bert, batch, mode, layers)["vectors"]
+        is_real = batch["input_mask"][:, :, None] > 0
+        if pooling == "cls":
+            vectors = tokens[:, 0]
+        elif pooling == "max":
+            vectors = tf.reduce_max(tf.where(is_real, tokens, tf.float32.min), axis=1)
+        else:
+            counts = tf.reduce_sum(tf.cast(is_real, tf.float32), axis=1)
+            vectors = tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
+    return {"vectors": tf.cast(vectors, tf.float32)}
+
+
+def _require_pooler(model: StoredModel) -> None:
+    names = model.read(lambda stored: stored.shapes)
+    if not all(f"bert/pooler/dense/{part}" in names for part in ("kernel", "bias")):
+        raise UserError(f"{model.name} has no pooler. Choose --pooling=mean or --pooling=cls.")
+    if (objective := model.metadata.objective) in ("mlm", "causal_lm"):
+        console.warn(f"The objective of {model.name}, {objective}, does not train the pooler.")
+
+
+def _pool_export(pooling: str, outputs: Arrays, batch: Arrays) -> Arrays:
+    """An ONNX export gives each token's vector, where our own graphs have pooled them already."""
     if "vectors" in outputs:
         return outputs
     if pooling == "pooler":
         if "pooled_output" not in outputs:
             raise UserError("The export has no pooler. Choose --pooling=mean or --pooling=cls.")
         return {"vectors": outputs["pooled_output"]}
-    tokens, is_real = outputs["sequence_output"], batch["input_mask"][:, :, None] > 0
+    tokens = outputs["sequence_output"]
+    is_real = batch["input_mask"][:, :, None] > 0
     if pooling == "max":
         return {"vectors": tokens.max(axis=1, where=is_real, initial=-np.inf)}
     return {"vectors": tokens[:, 0] if pooling == "cls" else tokens.mean(axis=1, where=is_real)}
 
 
+def _normalized(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
 class TextEmbedder:
-    def __init__(self, serving: Serving) -> None:
-        self._serving, self._origin = serving, serving.model.origin
+    """Serves `Predictor.embed`."""
+
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
         self._forwards: dict[tuple[str, int], batching.Model] = {}
 
     @functools.cached_property
-    def _own_settings(self) -> SentenceSettings:
-        return sentence_settings.read(self._origin) if self._origin else SentenceSettings()
+    def settings(self) -> SentenceSettings:
+        """The model's own. They are read on use, since a given pooling does without them."""
+        stored = self._model.stored
+        return sentence_settings.read(stored) if stored else SentenceSettings()
 
     @functools.cached_property
     def _prompts(self) -> SentenceSettings:
         """They hold under any pooling, also where the model's own cannot be followed."""
-        return sentence_settings.prompts_of(self._origin) if self._origin else SentenceSettings()
-
-    def _length(self, settings: SentenceSettings) -> int:
-        serving, own = self._serving, settings.max_length
-        return (
-            length_limit(serving.model.description, serving.given_length, own)
-            if own
-            else serving.length()
-        )
+        stored = self._model.stored
+        return sentence_settings.prompts_of(stored) if stored else SentenceSettings()
 
     @property
     def max_tokens(self) -> int:
-        return self._length(self._own_settings)
+        return self._length(self.settings)
+
+    def _length(self, settings: SentenceSettings) -> int:
+        model = self._model
+        if settings.max_length is None:
+            return model.length()
+        return length_limit(model.description, model.settings.max_seq_length, settings.max_length)
 
     def __call__(
         self,
@@ -74,26 +130,43 @@ class TextEmbedder:
     ) -> list[Result]:
         if pooling not in (None, *POOLINGS):
             raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(POOLINGS)}.")
-        settings = SentenceSettings(pooling) if pooling else self._own_settings
         if prompt_name is not None and prompt is not None:
             raise UserError("Give prompt_name or prompt, but not both.")
+        if dimensions is not None:
+            text_input.require_positive(dimensions=dimensions)
+        settings = SentenceSettings(pooling) if pooling else self.settings
         if prompt_name is not None:
             prompt = self._prompts.named_prompt(prompt_name)
-        settings = settings if prompt is None else settings.with_prompt(prompt)
-        if dimensions is not None:
-            require_positive(dimensions=dimensions)
-        serving, length = self._serving, self._length(settings)
-        if (key := (settings.pooling, length)) not in self._forwards:
-            forward = serving.forward(_text_vectors, length, pooling=key[0])
-            self._forwards[key] = batching.Finished(forward, functools.partial(_pooled, key[0]))
+        if prompt is not None:
+            settings = settings.with_prompt(prompt)
+
         pairs = map(settings.prepare, text_input.as_pairs(texts))
-        if not len(rows := Sequences.from_texts(pairs, serving.tokenizer, length)):
+        rows = Sequences.from_texts(pairs, self._model.tokenizer, self._length(settings))
+        if not len(rows):
             return []
-        matrix = batching.outputs_in_order(self._forwards[key], rows)["vectors"]
-        if (dimensions or 0) > (width := matrix.shape[1]):
-            raise UserError(f"dimensions is {dimensions}, but the model's vectors have {width}.")
-        matrix = matrix[:, : dimensions or (settings.dimensions if normalize else None)]
-        if settings.normalize if normalize is None else normalize:
-            matrix = normalized(matrix)
-        matrix = matrix[:, : dimensions or settings.dimensions]
-        return with_truncation([{"embedding": row} for row in matrix.tolist()], rows)
+        vectors = self._vectors(rows, settings.pooling)
+        if dimensions and dimensions > vectors.shape[1]:
+            raise UserError(
+                f"dimensions is {dimensions}, but the model's vectors have {vectors.shape[1]}."
+            )
+        if normalize is None and settings.normalize:
+            # As in sentence-transformers, the model's own cut comes after its own normalizing.
+            vectors = _normalized(vectors[:, :dimensions])
+        vectors = vectors[:, : dimensions or settings.dimensions]
+        if normalize:
+            vectors = _normalized(vectors)
+        return [
+            {"embedding": vector, "truncated": is_truncated}
+            for vector, is_truncated in zip(
+                vectors.tolist(), rows.is_truncated.tolist(), strict=True
+            )
+        ]
+
+    def _vectors(self, rows: Sequences, pooling: str) -> np.ndarray:
+        key = (pooling, rows.max_length)
+        if key not in self._forwards:
+            self._forwards[key] = self._model.forward(
+                EMBED, text_vectors, rows.max_length, pooling=pooling, layers=[-1]
+            )
+        pool = functools.partial(_pool_export, pooling)
+        return batching.outputs_in_order(self._forwards[key], rows, then=pool)["vectors"]

@@ -17,7 +17,7 @@ from bertlib.data import files, record_features, tfrecords
 from bertlib.data.record_features import PlacedRecord, floats, ints
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.inference.forward import Arrays
+from bertlib.inference.batching import Arrays
 from bertlib.settings import EncodingSettings, setting
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.training import data_order, kept_files

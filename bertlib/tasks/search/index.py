@@ -15,7 +15,7 @@ from bertlib.evaluation import retrieval
 from bertlib.hardware import ENGINE_KEYS, EngineSettings
 from bertlib.inference import text_input
 from bertlib.inference.predictor import Predictor
-from bertlib.inference.serving import Result, require_positive
+from bertlib.inference.text_input import Result, require_positive
 from bertlib.models import metadata
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import setting

@@ -1,11 +1,12 @@
 """The answers to questions about raw text, with their places in it."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from bertlib.errors import UserError
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving, require_positive, row_outputs
+from bertlib.inference.served_model import ServedModel, row_outputs
+from bertlib.inference.text_input import Result, require_positive
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample
@@ -17,17 +18,22 @@ _MOST_CHARACTERS = 500_000  # of contexts at once, where a shared one counts for
 
 
 class TextAnswerer:
-    def __init__(self, serving: Serving) -> None:
-        self._tokenizer, trained_with = serving.tokenizer, serving.model.metadata.trained_with
-        self._max_length = length = serving.length(USUAL_LENGTH)
-        self._forward = serving.forward(row_outputs, length)
+    """Serves `Predictor.answer`. It searches as run_squad.py does, with the trained settings."""
+
+    def __init__(self, model: ServedModel) -> None:
+        trained_with = model.metadata.trained_with
+        length = model.length(USUAL_LENGTH)
+        self._tokenizer = model.tokenizer
+        self._max_length = length
+        self._forward = model.forward("answer", row_outputs, length)
         self._stride = trained_with("doc_stride", min(128, length // 3))
         # However short the sequence, a third of it is left for the context.
         most = (length - self._tokenizer.special_count(is_pair=True)) * 2 // 3
         self._query_length = min(trained_with("max_query_length", 64), most)
         self._n_best_size = trained_with("n_best_size", 20)
-        threshold = trained_with("null_score_diff_threshold", 0.0)
-        self._threshold = threshold if serving.head["version_2_with_negative"] else None
+        self._threshold = None
+        if model.description.tasks["answer"]["version_2_with_negative"]:
+            self._threshold = trained_with("null_score_diff_threshold", 0.0)
 
     def __call__(
         self,
@@ -35,13 +41,14 @@ class TextAnswerer:
         contexts: text_input.Texts | None,
         max_answer_length: int,
         null_threshold: float | None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Result]:
         require_positive(max_answer_length=max_answer_length)
-        if null_threshold != null_threshold:
+        if null_threshold is None:
+            null_threshold = self._threshold
+        elif math.isnan(null_threshold):
             raise UserError("null_score_diff_threshold is nan, but must be a number.")
-        null_threshold = self._threshold if null_threshold is None else null_threshold
         pairs = text_input.as_questions(questions, contexts)
-        results: list[dict[str, Any]] = []
+        results: list[Result] = []
         for examples in _chunks(pairs):
             windows = QuestionWindows(
                 examples, self._tokenizer, self._max_length, self._stride, self._query_length
@@ -52,7 +59,7 @@ class TextAnswerer:
             results += map(self._result, examples, answers)
         return results
 
-    def _result(self, example: SquadExample, answer: decoding.Answer) -> dict[str, Any]:
+    def _result(self, example: SquadExample, answer: decoding.Answer) -> Result:
         span = answer.chosen
         probabilities = dict(zip(answer.n_best, answer.probabilities, strict=True))
         return {

@@ -1,30 +1,35 @@
 """The entities in raw text, with their places in it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from bertlib.evaluation import entities
 from bertlib.inference import text_input
-from bertlib.inference.serving import Serving, row_outputs
+from bertlib.inference.served_model import ServedModel, row_outputs
+from bertlib.inference.text_input import Result
 from bertlib.tasks.tagging import reading, word_windows
 from bertlib.tasks.tagging.word_windows import Chain
 
 
 class TextTagger:
-    def __init__(self, serving: Serving) -> None:
-        self._tokenizer, self._max_length = serving.tokenizer, serving.length()
-        self._forward = serving.forward(row_outputs, self._max_length)
-        self._labels, self._chain = serving.head["labels"], None
-        if not self._labels or serving.head.get("crf"):
+    """Serves `Predictor.tag`. A text of any length is read whole, in windows."""
+
+    def __init__(self, model: ServedModel) -> None:
+        head = model.description.tasks["tag"]
+        self._tokenizer = model.tokenizer
+        self._max_length = model.length()
+        self._forward = model.forward("tag", row_outputs, self._max_length)
+        self._labels = head["labels"]
+        self._chain = None
+        if not self._labels or head.get("crf"):
             outputs = word_windows.probe(self._forward, self._tokenizer)
             self._labels = self._labels or list(map(str, range(outputs["logits"].shape[-1])))
             if "transitions" in outputs:
                 self._chain = Chain(outputs["transitions"][0], self._labels)
         self._scheme = entities.Scheme(self._labels)
 
-    def __call__(self, texts: text_input.Texts) -> list[dict[str, Any]]:
+    def __call__(self, texts: text_input.Texts) -> list[Result]:
         texts = text_input.as_texts(texts)
         places = list(map(self._tokenizer.word_spans, texts))
         words = [
@@ -42,7 +47,7 @@ class TextTagger:
         words: list[tuple[int, int]],
         tags: Sequence[str],
         probabilities: Sequence[float],
-    ) -> dict[str, Any]:
+    ) -> Result:
         found = [
             reading.entity_in(text, words, entity)
             | {"probability": float(np.mean(probabilities[entity.start : entity.end]))}

@@ -20,7 +20,7 @@ import run_inference
 import run_pretraining
 import visualize_model
 from bertlib.frameworks import keras, tf
-from bertlib.inference import engines
+from bertlib.inference import converted
 from bertlib.models import families, huggingface, loading, weights
 from bertlib.nn.mode import Mode
 
@@ -163,7 +163,9 @@ def test_keras_files_and_saved_folders(folders, tmp_path, family):
 @pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
 def test_onnx_follows_the_length(folders, tmp_path, family):
     source = folders / family / "tagging"
-    assert_as_recorded(source, engines.load(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx"))
+    assert_as_recorded(
+        source, converted.load_onnx(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx")
+    )
 
 
 def test_a_saved_model_follows_the_length(folders, tmp_path):
