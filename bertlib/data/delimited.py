@@ -1,6 +1,7 @@
 """Lines into cells: the delimiter, the quotes, the header and any title above it."""
 
 import csv
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -38,9 +39,16 @@ class QuoteError(UserError):
         self.line = line
 
 
+@functools.lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     """What a column's name is matched by: neither letter case nor spacing counts."""
     return " ".join(name.replace("\ufeff", "").split()).casefold()
+
+
+@functools.lru_cache(maxsize=4096)
+def loose_key(name: str) -> str:
+    """As `name_key`, but nor does it count what joins the words: "Query Id" is "query_id"."""
+    return re.sub(r"(?<=[^\W_])[ _.-]+(?=[^\W_])", "", name_key(name))
 
 
 def is_usual_column_name(cell: str) -> bool:
@@ -249,11 +257,11 @@ def _with_header(delimiter: str, records: list[Record]) -> Start:
 
 
 def _find_by_names(samples: dict[str, list[Record]], names: Sequence[str]) -> Start | None:
-    wanted = set(map(name_key, names))
+    wanted = set(map(loose_key, names))
     found = []
     for delimiter, records in samples.items():
         for index, (_, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
-            if wanted <= set(map(name_key, cells)):
+            if wanted <= set(map(loose_key, cells)):
                 start = _with_header(delimiter, records[index:])
                 rows = [row for _, row in records[index:]]
                 fits = sum(filled_width(row) <= start.width <= len(row) for row in rows)
@@ -332,12 +340,20 @@ def _has_header(path: str, records: list[Record], hints: Hints, is_csv: bool) ->
                 "a header or an example. Give --header or --noheader."
             )
         return is_header
-    if len(first) not in hints.bare_widths:
-        return True  # names that were not found are best reported beside those that are there
-    if any(map(is_id_name, first)):
+    # Names that were not found are best reported beside those that are there.
+    if not hints.bare_widths or any(map(is_id_name, first)):
         return True
     is_header = _is_header(first, below, hints._replace(numbers=range(len(first))))
-    return is_csv if is_header is None else is_header
+    if is_header is not None:
+        return is_header
+    if is_csv or filled_width(first) not in hints.bare_widths:
+        return True
+    top, column = first[0].strip(), [cells[0].strip() for cells in below]
+    if len(column) < 2 or not top.isalpha():
+        return False
+    # One plain word stands above ids, or above sentences.
+    is_above_ids = all(re.fullmatch(r"\S*\d\S*", cell) for cell in column)
+    return is_above_ids or all(cell.count(" ") > 1 for cell in column)
 
 
 def _is_header(first: list[str], below: list[list[str]], hints: Hints) -> bool | None:

@@ -45,6 +45,7 @@ class MemoryFile(str):
     """Content that stands where a path would, so that data from Python takes a file's route."""
 
     content: bytes
+    index_name: str | None = None  # of the column that was a DataFrame's index
 
     @classmethod
     def holding(cls, content: bytes, name: str) -> Self:

@@ -11,7 +11,7 @@ from typing import Any
 from bertlib.data import files, text_files
 from bertlib.data.delimited import name_key
 from bertlib.data.labelled_text import Cell
-from bertlib.data.table import Table
+from bertlib.data.table import UNNAMED_INDEX, Table
 from bertlib.errors import UserError, quoted, require_extra
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -50,6 +50,8 @@ class _Objects(Table):
         names = [self.names[column] for column in columns]
         keys = list(map(name_key, names))
         for number, pairs in self._objects(names):
+            if number in self.left_out:
+                continue
             found = [(name_key(name), value) for name, value in pairs]
             cells = []
             for key in keys:
@@ -90,6 +92,8 @@ class _Objects(Table):
 
         for number, cells in self.nested_rows(columns):
             for at, (column, cell) in enumerate(zip(columns, cells, strict=True)):
+                if isinstance(cell, dict) and list(cell) == ["choices"]:  # Label Studio's several
+                    cell = cell["choices"]
                 if isinstance(cell, list):
                     cells[at] = [plain(item, column, number) for item in cell]
                 elif cell is not None:
@@ -129,6 +133,8 @@ class JsonLines(_Objects):
         super().__init__(path)
         self._read_lines = read_lines
         self._find_names(sampled)
+        if isinstance(path, files.MemoryFile):
+            self.index_name = path.index_name
 
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
         for number, line in enumerate(self._read_lines(), 1):
@@ -172,7 +178,23 @@ class Parquet(_Objects):
         except self._faults as error:
             raise self._damaged(error) from error
         self.names = self._file.schema_arrow.names
+        self._index_range: range | None = None
+        self._find_index()
         self.width = len(self.names)
+
+    def _find_index(self) -> None:
+        """pandas notes which column was its index. One that counts evenly is only noted."""
+        match (self._file.schema_arrow.pandas_metadata or {}).get("index_columns"):
+            case [str(name)]:
+                self.index_name = name
+            case [{"kind": "range", "name": name, "start": start, "stop": stop, "step": step}]:
+                numbers = range(start, stop, step)
+                is_default = name is None and start == 0 and step == 1
+                fits = len(numbers) == self._file.metadata.num_rows and name not in self.names
+                if fits and not is_default:
+                    self.index_name = str(name or UNNAMED_INDEX)
+                    self.names.append(self.index_name)
+                    self._index_range = numbers
 
     def _class_names(self, column: str) -> dict[int, str | None]:
         """What the numbers in a column stand for, if Hugging Face's datasets has noted it."""
@@ -186,7 +208,8 @@ class Parquet(_Objects):
 
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
         classes = {name: found for name in names if (found := self._class_names(name))}
-        batches = self._file.iter_batches(1024, columns=names, use_threads=False)
+        stored = [name for name in names if name in self._file.schema_arrow.names]
+        batches = self._file.iter_batches(1024, columns=stored or None, use_threads=False)
         try:
             rows = (row for batch in batches for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
@@ -196,6 +219,8 @@ class Parquet(_Objects):
                         row[name] = [known.get(item, item) for item in cell]
                     else:
                         row[name] = known.get(cell, cell)
+                if self._index_range:
+                    row[self.index_name] = self._index_range[number - 1]
                 yield number, row.items()
         except self._faults as error:
             raise self._damaged(error) from error

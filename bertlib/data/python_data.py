@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bertlib.data.files import MemoryFile
+from bertlib.data.table import UNNAMED_INDEX
 from bertlib.errors import UserError
 
 # A path, a list of dicts, a pandas DataFrame or a Hugging Face Dataset. Neither is imported.
@@ -16,8 +17,13 @@ def as_file(data: Any, name: str) -> str:
     """A path stays one. Rows become JSON Lines, so that line n in a message is row n, from 1."""
     if isinstance(data, str | os.PathLike):
         return os.fspath(data)
+    index_name = None
+    if hasattr(data, "columns") and hasattr(data, "to_dict"):
+        data, index_name = _frame_rows(data, name)
     lines = (json.dumps(row, default=_plain) + "\n" for row in _rows(data, name))
-    return MemoryFile.holding("".join(lines).encode(), f"the {name} data")
+    file = MemoryFile.holding("".join(lines).encode(), f"the {name} data")
+    file.index_name = index_name
+    return file
 
 
 def data_settings(
@@ -38,11 +44,22 @@ class Files(dict[str, str]):
     """Data whose files have other settings' names."""
 
 
+def _frame_rows(frame: Any, name: str) -> tuple[list[dict[str, Any]], str | None]:
+    """A DataFrame's rows, and the name of the last column if that holds its index."""
+    if len(set(frame.columns)) < len(frame.columns):
+        raise UserError(f"{name} has two columns of one name. Rename or drop one.")
+    rows = frame.to_dict("records")
+    index_name = frame.index.name
+    if index_name is None and name in ("corpus", "queries"):  # whose rows need ids
+        index_name = UNNAMED_INDEX
+    if index_name is None or index_name in frame.columns:
+        return rows, index_name
+    for row, label in zip(rows, frame.index, strict=True):
+        row[index_name] = "-".join(map(str, label)) if isinstance(label, tuple) else label
+    return rows, str(index_name)
+
+
 def _rows(data: Any, name: str) -> Iterator[dict[str, Any]]:
-    if hasattr(data, "columns") and hasattr(data, "to_dict"):
-        if len(set(data.columns)) < len(data.columns):
-            raise UserError(f"{name} has two columns of one name. Rename or drop one.")
-        data = data.to_dict("records")
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         raise UserError(
             f"{name} is a {type(data).__name__}. Give a path, a list of dicts, a DataFrame, or "

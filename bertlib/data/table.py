@@ -2,17 +2,22 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bertlib import console
-from bertlib.data.delimited import is_column_number, name_key
-from bertlib.data.labelled_text import Cell
+from bertlib.data.delimited import is_column_number, is_id_name, loose_key, name_key
+from bertlib.data.labelled_text import Cell, parse_list
 from bertlib.errors import UserError, listed, quoted
 
 TEXTS = "texts"
 LABEL = "label"
 ID = "id"
+
+UNNAMED_INDEX = "__index_level_0__"  # as pandas names it in Parquet
+_INDEX_NAMES = (UNNAMED_INDEX, "", "Unnamed: 0")
+_SAMPLE_ROWS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Table(abc.ABC):
     names: list[str]  # empty without a header
     width: int
     unit = "line"  # what the numbers of rows count
+    index_name: str | None = None  # of the column that was a DataFrame's index, if the file says so
     # A reader that knows what the columns are for can tell more faults from sound rows.
     text_columns: Sequence[int] = ()
     label_columns: Sequence[int] = ()
@@ -58,6 +64,7 @@ class Table(abc.ABC):
     def __init__(self, path: str) -> None:
         self.path = path
         self.warned: set[str] = set()
+        self.left_out: set[int] = set()  # the numbers of rows that are no examples
 
     @abc.abstractmethod
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
@@ -81,14 +88,13 @@ class Table(abc.ABC):
         """The positions of a role's columns. There are none if an optional role is missing."""
         if not role.is_required and list(role.given) == ["none"] and not self.has("none"):
             return []
-        if names := self.names_for(role):
-            found = [self.find(name, role.flag) for name in names]
-        elif not self.names and self.width in role.by_width:
-            found = list(role.by_width[self.width])
-        elif role.is_required:
+        found = [self.find(name, role.flag) for name in self.names_for(role)]
+        if not found and role.by_width and not self.names:
+            found = self._by_position(role)
+        if not found and role.content == ID:
+            found = self._unnamed_ids(role)
+        if not found and role.is_required:
             raise self._lacks(role)
-        else:
-            found = []
         if role.content == TEXTS:
             self.text_columns = found
         elif role.content == LABEL:
@@ -103,6 +109,62 @@ class Table(abc.ABC):
         last = role.choices[-1] if role.choices else []
         return last if role.given or all(map(is_column_number, last)) else []
 
+    def _by_position(self, role: Role) -> list[int]:
+        width = self.width
+        while width > 1 and not any(self._first_cells(width - 1)):
+            width -= 1
+        if width > 1 and max(role.by_width) > 1:  # DPR keeps a list of answers after each question
+            last = self._first_cells(width - 1)
+            if all(
+                cell.startswith("[") and parse_list(cell, self.path) is not None for cell in last
+            ):
+                width -= 1
+        found = list(role.by_width.get(width, ()))
+        if role.content == TEXTS and found and 0 not in found:
+            first = self._first_cells(0)
+            if 2 * sum(map(_is_prose, first)) > len(first):
+                raise UserError(
+                    f"{self.path}: the first column, with {quoted(first[0])}, looks like no id. "
+                    f"Give the table a header that names its texts {listed(role.choices[0])}."
+                )
+        return found
+
+    def _unnamed_ids(self, role: Role) -> list[int]:
+        """Ids without a usual name: a DataFrame's index, or a bare table's first column."""
+        others = [at for at in range(self.width) if at not in self.text_columns]
+        if self.names:
+            doubtful = [at for at in others if is_id_name(self.names[at])]
+            index = self.index_column
+            if index in others and _are_ids(cells := self._first_cells(index)):
+                if self.names[index] not in _INDEX_NAMES or not all(map(str.isdigit, cells)):
+                    return [index]
+                # Such numbers may be no more than what is left of filtering or shuffling.
+                if cells != [str(int(cells[0] == "1") + row) for row in range(len(cells))]:
+                    doubtful.append(index)
+        else:
+            doubtful = [at for at in others if _are_ids(self._first_cells(at))]
+            if 0 in doubtful:
+                return [0]
+        if doubtful:
+            (name,) = self.headings(doubtful[:1])
+            remedy = f"Give it as --{role.flag}." if role.flag else "Name it 'id'."
+            shown = quoted(name) if name else f"column {doubtful[0]}"
+            console.warn(f"{self.path}: the rows are numbered. Is {shown} their id? {remedy}")
+        return []
+
+    @property
+    def index_column(self) -> int | None:
+        """The column that pandas has written for a DataFrame's index, if there is one."""
+        if self.index_name in self.names:
+            return self.names.index(self.index_name)
+        if UNNAMED_INDEX in self.names:
+            return self.names.index(UNNAMED_INDEX)
+        return 0 if self.names and self.names[0] in _INDEX_NAMES else None
+
+    def _first_cells(self, column: int) -> list[str]:
+        rows = itertools.islice(self.nested_rows([column]), _SAMPLE_ROWS)
+        return [str(cell or "") for _, (cell,) in rows]
+
     def _lacks(self, role: Role) -> UserError:
         verb = "columns hold" if role.content == TEXTS else "column holds"
         if role.flag:
@@ -116,13 +178,14 @@ class Table(abc.ABC):
         )
 
     def has(self, name: str) -> bool:
-        return name_key(name) in map(name_key, self.names)
+        """Whether a column has this name, whatever its letter case and what joins its words."""
+        return loose_key(name) in map(loose_key, self.names)
 
     def find(self, column: str, flag: str | None = None) -> int:
         """The position of a column that is given by its name or its number."""
-        matches = [at for at, name in enumerate(self.names) if name_key(name) == name_key(column)]
-        if len(matches) > 1:
-            matches = [at for at in matches if self.names[at] == column] or matches
+        matches = [at for at, name in enumerate(self.names) if loose_key(name) == loose_key(column)]
+        for key in (name_key, str):  # of several, the closest
+            matches = [at for at in matches if key(self.names[at]) == key(column)] or matches
         if len(matches) > 1:
             remedy = f"Give --{flag} the number of the right one." if flag else "Rename one."
             raise UserError(
@@ -156,6 +219,15 @@ class Table(abc.ABC):
         if kind not in self.warned:
             self.warned.add(kind)
             console.warn(message)
+
+
+def _is_prose(cell: str) -> bool:
+    return cell.count(" ") > 1 or cell.endswith(("?", "？", "؟", "。"))
+
+
+def _are_ids(cells: list[str]) -> bool:
+    is_unique = len(set(cells)) == len(cells) > 0
+    return is_unique and all(cells) and 2 * sum(map(_is_prose, cells)) <= len(cells)
 
 
 def as_text(cell: Cell, place: str) -> str:

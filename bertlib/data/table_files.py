@@ -22,7 +22,7 @@ from bertlib import console
 from bertlib.data import delimited, files, object_tables, text_files
 from bertlib.data.delimited import Hints, Record, filled_width, is_column_number
 from bertlib.data.labelled_text import Cell, is_number, tidy_label
-from bertlib.data.table import LABEL, TEXTS, Role, Table, counted
+from bertlib.data.table import ID, LABEL, TEXTS, Role, Table, counted
 from bertlib.errors import UserError, require_extra
 from bertlib.settings import EncodingSettings, setting
 
@@ -30,7 +30,9 @@ _SAMPLE_LINES = 1000
 _SAMPLE_CHARACTERS = 2_000_000
 _JSON_ARRAY = re.compile(r'\s*\[\s*(\{\s*"|\[\s*"|\]\s*$)')
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
-_ONE_COLUMN_HEADERS = ("text", "query")  # a note may begin with a heading such as Contents
+# Alone in a first line, these are a note's heading rather than a column's name.
+_HEADINGS = ("contents", "content", "body", "abstract", "passage", "document", "title")
+_ID_AND_TEXT = re.compile(r"(?P<id>[\w-]*\d[\w-]*)(?P<mark>[,;|:])(?P<text>.+)", re.ASCII)
 
 LineReader = Callable[[], Iterator[str]]  # each call starts again at the top
 
@@ -97,6 +99,7 @@ def read_table(
         open_text: Opens text that is not JSON, for a task with formats of its own.
     """
     hints = _hints(roles)._replace(labels=known_labels, sibling_has_header=sibling_has_header)
+    may_have_ids = any(role.content == ID and role.by_width for role in roles)
 
     def open_plain(path: str, read_lines: LineReader, options: Options, hints: Hints) -> Table:
         sample = [line for line in _sample(path, read_lines()) if line.strip()]
@@ -104,8 +107,20 @@ def read_table(
             options = dataclasses.replace(options, delimiter="\t", quoting=False)
             return Delimited(path, lambda: map(_with_tabs, read_lines()), options, hints)
         if may_be_lines and not _shows_columns(path, sample[:100], options, roles):
-            options = Options(options.encoding, delimited.NO_DELIMITER, header=False, quoting=False)
             hints = Hints(numbers=[0])
+            mark = _mark_after_ids(sample) if may_have_ids and not options.delimiter else None
+            if mark and any(f'{mark}"' in line for line in sample):
+                options = Options(options.encoding, mark, header=False)
+            elif mark:  # the text may hold the mark too
+                options = Options(options.encoding, "\t", header=False, quoting=False)
+                return Delimited(
+                    path,
+                    lambda: (line.replace(mark, "\t", 1) for line in read_lines()),
+                    options,
+                    hints,
+                )
+            else:
+                options = Options(options.encoding, delimited.NO_DELIMITER, False, quoting=False)
         return Delimited(path, read_lines, options, hints)
 
     return open_table(path, options, hints, open_text or open_plain)
@@ -146,13 +161,32 @@ def _is_header(line: str, names: Sequence[str]) -> bool:
     """Prose may hold these names too, but among other words."""
     cells = [delimited.name_key(cell) for cell in re.split("[\t,;]", line.replace('"', ""))]
     if len(cells) == 1:
-        return cells == list(names) and cells[0] in _ONE_COLUMN_HEADERS
-    return set(names) <= set(cells) and all(cell.count(" ") < 2 for cell in cells)
+        return cells == list(names) and cells[0] not in _HEADINGS
+    has_names = set(map(delimited.loose_key, names)) <= set(map(delimited.loose_key, cells))
+    return has_names and all(cell.count(" ") < 2 for cell in cells)
 
 
 def _is_spaced(lines: list[str]) -> bool:
     first = lines[0].split()
-    return len(first) == 4 and is_number(first[3])
+    if len(first) == 4 and is_number(first[3]):  # TREC's files mix tabs and spaces
+        return True
+    return len(first) > 1 and not re.search("[\t,;|]", lines[0].strip())
+
+
+def _mark_after_ids(lines: list[str]) -> str | None:
+    """The delimiter, if each line is an id of its own and then a text, as in "11,when is it"."""
+    rows = [row for line in lines if (row := _ID_AND_TEXT.match(line))]
+    if len({row["id"] for row in rows}) < len(lines) or len({row["mark"] for row in rows}) > 1:
+        return None
+    if 2 * sum(row["text"][0].isdigit() for row in rows) > len(rows):  # "1,000 ways" or "10:30"
+        return None
+    # In prose a space follows the mark, and a name or a year stands before it.
+    is_prose = all(row["text"].startswith(" ") for row in rows) and (
+        len(rows) == 1
+        or len({row["id"].rstrip("0123456789") for row in rows}) > 1
+        or all(re.fullmatch(r"(1\d|20)\d\d", row["id"]) for row in rows)
+    )
+    return None if is_prose else rows[0]["mark"]
 
 
 def _with_tabs(line: str) -> str:
@@ -163,7 +197,8 @@ def open_table(
     path: str, options: Options, hints: Hints, open_text: Callable[..., Table] | None = None
 ) -> Table:
     """`open_text` takes the place of `Delimited`, for text that is not JSON."""
-    if not files.is_remote(path) and not os.path.isfile(path):  # a pipe can be read only once
+    can_be_reread = isinstance(path, files.MemoryFile) or files.is_remote(path)
+    if not can_be_reread and not os.path.isfile(path):  # such as a pipe
         path = files.MemoryFile.holding(files.read_bytes(path), path)
     with files.open_to_read(path) as file:
         start = file.read(1024)
@@ -279,6 +314,8 @@ class Delimited(Table):
                 if header and self.width > 1 and self._repeats(cells, header):
                     place = self.place(number)
                     self.warn_once("header", f"{place} repeats the header, and is skipped.")
+                    continue
+                if number in self.left_out:
                     continue
                 chosen: list[Any] = [cells[column] for column in columns]
                 if self._quote and "\n" in "".join(chosen):

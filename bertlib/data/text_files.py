@@ -113,8 +113,7 @@ def _undecodable(path: files.Path, number: int, line: str, encoding: str | None)
     where = f"after {before!r}" if before else "at its start"
     return UserError(
         f"{path}, line {number}: the bytes {where} are not valid {encoding or 'UTF-8 or UTF-16'}. "
-        "Save the file as UTF-8, or name its encoding, such as --encoding=cp1252 for Western "
-        "European Windows."
+        "Save the file as UTF-8, or give --encoding the name of the encoding that it was saved in."
     )
 
 

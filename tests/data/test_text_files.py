@@ -86,6 +86,18 @@ def test_a_legacy_encoding_needs_its_flag(saved):
         lines_of(path, encoding="klingon")
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("図書館", "shift_jis"), ("图书馆", "gbk"), ("도서관", "euc-kr"), ("мир", "koi8-r")],
+)
+def test_no_encoding_is_advised_that_would_garble_the_file(saved, text, encoding):
+    path = saved(text.encode(encoding))
+    with pytest.raises(UserError, match="--encoding") as refusal:
+        lines_of(path)
+    assert "cp1252" not in str(refusal.value)
+    assert lines_of(path, encoding=encoding) == [text]
+
+
 def test_utf16_that_nothing_marks_needs_its_flag(saved):
     path = saved("Привет\nмир\n".encode("utf-16-le"))
     with pytest.raises(UserError, match="no byte order mark.*--encoding=utf-16-le"):

@@ -32,7 +32,9 @@ class Lines(Table):
         self.width = len(rows[0][1]) if rows else 0
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
-        return ((number, [cells[at] for at in columns]) for number, cells in self._rows)
+        for number, cells in self._rows:
+            if number not in self.left_out:
+                yield number, [cells[at] for at in columns]
 
 
 class Conll(Lines):
