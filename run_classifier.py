@@ -3,6 +3,7 @@
 A GLUE task:
   python run_classifier.py --task_name=MRPC --data_dir=glue/MRPC --output_dir=mrpc \\
       --init_checkpoint=google-bert/bert-base-uncased --do_train --do_eval
+
 Your own table:
   python run_classifier.py --train_file=reviews.csv --text_columns=review --label_column=mood \\
       --eval_fraction=0.1 --output_dir=moods --init_checkpoint=google-bert/bert-base-uncased \\
@@ -12,72 +13,284 @@ Your own table:
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import modeling
-import optimization
 import tokenization
 from bertlib import command, console
-from bertlib.data import files
+from bertlib.data import files, record_features, tfrecords
 from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import converted
-from bertlib.inference.forward import Forward
 from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata
 from bertlib.models.weights import Weights
-from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, text_vector
+from bertlib.nn.heads import HeadTransform, LabelledModel, text_vector
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
-from bertlib.nn.pretrained import POOLER, Head
+from bertlib.nn.pretrained import POOLER, Head, Tensors
 from bertlib.report import classifier_report
-from bertlib.tasks.classification import (
-    calibrating,
-    distillation,
-    few_shot,
-    lessons,
-    reports,
-    sources,
-    stored_head,
-)
-from bertlib.tasks.classification.distillation import COMPARISON_NAME, Teacher
-from bertlib.tasks.classification.examples import Examples, check_held_out
-from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, EncodedTexts
-from bertlib.tasks.classification.original import (
-    ColaProcessor,
-    DataProcessor,
-    InputExample,
-    InputFeatures,
-    MnliProcessor,
-    MrpcProcessor,
-    PaddingInputExample,
-    XnliProcessor,
-    classifier_dataset,
-    convert_examples_to_features,
-    convert_single_example,
-    file_based_convert_examples_to_features,
-    file_based_input_fn_builder,
-    input_fn_builder,
-)
+from bertlib.settings import setting
+from bertlib.tasks.classification import distillation, few_shot, glue, outcome, reports, sources
+from bertlib.tasks.classification.examples import Examples, TrainingRows, read_splits
+from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
-from bertlib.tasks.classification.settings import ClassifierSettings
-from bertlib.tasks.classification.sources import Source
 from bertlib.tf1 import scopes
-from bertlib.tokenizer.sequences import require_segments
-from bertlib.training import first_layers
-from bertlib.training.run import OutputFolder, Outputs, start_run
-from bertlib.training.trainer import Trainer, Validation
+from bertlib.tokenizer.interface import adapt
+from bertlib.tokenizer.sequences import TOKEN_FEATURES
+from bertlib.training.loop import Validation
+from bertlib.training.run import Outputs, Run
+from bertlib.training.settings import LabelSettings
 
-__all__ = [
-    "BertClassifier", "CLASSIFICATION", "ColaProcessor", "DataProcessor", "InputExample",
-    "InputFeatures", "MULTI_LABEL", "MnliProcessor", "MrpcProcessor", "PROBLEM_TYPES",
-    "PaddingInputExample", "REGRESSION", "Settings", "XnliProcessor", "classifier_dataset",
-    "convert_examples_to_features", "convert_single_example", "create_model",
-    "file_based_convert_examples_to_features", "file_based_input_fn_builder", "fine_tune",
-    "input_fn_builder", "main",
-]  # fmt: skip
+
+class Settings(distillation.DistillationSettings, LabelSettings):
+    """The script's flags, and the keywords of `fine_tune`. --help says what each one means."""
+
+    # The original's flags and defaults, apart from those for a TPU.
+    data_dir: str | None = None
+    bert_config_file: str | None = None
+    task_name: str | None = None
+    vocab_file: str | None = None
+    output_dir: str | None = None
+    init_checkpoint: str | None = None
+    do_lower_case: bool | None = None  # follows the model
+    max_seq_length: int = 128
+    do_train: bool = False
+    do_eval: bool = False
+    do_predict: bool = False
+    train_batch_size: int = 32
+    eval_batch_size: int = 8
+    predict_batch_size: int = 8
+    learning_rate: float = 5e-5
+    num_train_epochs: float = 3.0
+    warmup_proportion: float = 0.1
+    save_checkpoints_steps: int = 1000
+
+    # The port's own. The base classes add those for tables, long texts and a teacher.
+    calibrate: bool = setting(
+        False, "With another action, fit a temperature and any thresholds on the dev rows."
+    )
+    few_shot: bool = setting(
+        False,
+        "For a few rows a class: train contrastively, then fit a linear head.",
+        follows_model=True,
+    )
+    frequency_bias: bool = setting(False, "Start a new head at the labels' frequencies.")
+
+    @property
+    def needs_dev_data(self) -> bool:
+        return self.calibrate or super().needs_dev_data
+
+    def check(self) -> None:
+        super().check()
+        if self.frequency_bias and self.class_weights:
+            raise UserError("--class_weights makes all labels alike. Drop it or --frequency_bias.")
+        if self.few_shot and self.do_train:
+            for name in ("teacher", "class_weights", "label_smoothing", "frequency_bias"):
+                if getattr(self, name):
+                    raise UserError(f"--few_shot has a loss of its own. Leave out it or --{name}.")
+            if self.long_texts == WINDOWS:
+                raise UserError(
+                    "--few_shot has a loss of its own. Leave out it or --long_texts=windows."
+                )
+
+
+@dataclasses.dataclass(eq=False)
+class InputExample:
+    """A row of a task's file: one text or two, and its label."""
+
+    guid: Any
+    text_a: str
+    text_b: str | None = None
+    label: Any = None
+
+
+class PaddingInputExample:
+    """Fills up a batch. Its features are all zero, and not `is_real_example`."""
+
+
+@dataclasses.dataclass(eq=False)
+class InputFeatures:
+    """An example as the model takes it. Each list has max_seq_length values."""
+
+    input_ids: list[int]
+    input_mask: list[int]
+    segment_ids: list[int]
+    label_id: int
+    is_real_example: bool = True
+
+
+class DataProcessor:
+    """Reads one task's examples. Subclass it, and name the class in --processor=module:Class."""
+
+    def get_train_examples(self, data_dir: str) -> list[InputExample]:
+        raise NotImplementedError
+
+    def get_dev_examples(self, data_dir: str) -> list[InputExample]:
+        raise NotImplementedError
+
+    def get_test_examples(self, data_dir: str) -> list[InputExample]:
+        raise NotImplementedError
+
+    def get_labels(self) -> list[str]:
+        raise NotImplementedError
+
+    @classmethod
+    def _read_tsv(cls, input_file: files.Path, quotechar: str | None = None) -> list[list[str]]:
+        return glue.read_tsv(input_file, quotechar)
+
+
+class _GlueProcessor(DataProcessor):
+    """Reads a task of `glue.TASKS`. That table has the files and columns for --task_name too."""
+
+    task_name: str
+    language = "zh"
+
+    def get_train_examples(self, data_dir: str) -> list[InputExample]:
+        return self._examples("train", data_dir)
+
+    def get_dev_examples(self, data_dir: str) -> list[InputExample]:
+        return self._examples("dev", data_dir)
+
+    def get_test_examples(self, data_dir: str) -> list[InputExample]:
+        return self._examples("test", data_dir)
+
+    def get_labels(self) -> list[str]:
+        return list(glue.find_task(self.task_name).labels)
+
+    def _examples(self, kind: str, data_dir: str) -> list[InputExample]:
+        # A subclass may bring its own labels, and often replaces `_create_examples`.
+        task = dataclasses.replace(glue.find_task(self.task_name), labels=tuple(self.get_labels()))
+        split = task.splits(kind, data_dir)[0]
+        if getattr(self._create_examples, "__func__", None) is not _GlueProcessor._create_examples:
+            return self._create_examples(self._read_tsv(task.path(split, data_dir)), kind)
+        rows = task.read(split, data_dir, language=self.language)
+        return [
+            InputExample(f"{kind}-{number:d}", row.text_a, row.text_b, row.label or task.labels[0])
+            for number, row in enumerate(rows, split.layout.has_header)
+        ]
+
+    def _create_examples(self, lines: Iterable[Sequence[str]], set_type: str) -> list[InputExample]:
+        """Examples from the rows of `_read_tsv`, by their columns alone."""
+        kind = "test" if set_type.startswith("test") else "train"
+        layout = next(s.layout for s in glue.find_task(self.task_name).all_splits if s.kind == kind)
+        examples = []
+        for number, cells in itertools.islice(enumerate(lines), layout.has_header, None):
+            guid = f"{set_type}-{cells[0] if self.task_name == 'mnli' else number}"
+            text_a = cells[layout.texts[0]]
+            text_b = cells[layout.texts[1]] if len(layout.texts) > 1 else None
+            label = self.get_labels()[0] if layout.label is None else cells[layout.label]
+            examples.append(InputExample(guid, text_a, text_b, label))
+        return examples
+
+
+class XnliProcessor(_GlueProcessor):
+    """A premise and a hypothesis in `language`: contradiction, entailment or neutral."""
+
+    task_name = "xnli"
+
+
+class MnliProcessor(_GlueProcessor):
+    """A premise and a hypothesis in columns 8 and 9, with XNLI's labels in the last column."""
+
+    task_name = "mnli"
+
+
+class MrpcProcessor(_GlueProcessor):
+    """Two sentences in columns 3 and 4. Column 0 has 1 if they mean the same, and else 0."""
+
+    task_name = "mrpc"
+
+
+class ColaProcessor(_GlueProcessor):
+    """A sentence in column 3. Column 1 has 1 if it is grammatical, and else 0."""
+
+    task_name = "cola"
+
+
+def convert_single_example(
+    ex_index: int,
+    example: InputExample | PaddingInputExample,
+    label_list: Sequence[Any],
+    max_seq_length: int,
+    tokenizer: tokenization.Tokenizer,
+) -> InputFeatures:
+    """Turns an example into the model's inputs. One without a label gets the first label.
+
+        tokens       [CLS] it rain ##ed [SEP] so wet [SEP]
+        input_mask     1    1   1    1    1    1  1    1    0 0 ...
+        segment_ids    0    0   0    0    0    1  1    1    0 0 ...
+
+    The script's `read_splits` gives every row these features, but pads only when it makes a batch.
+    """
+    if isinstance(example, PaddingInputExample):
+        input_ids, input_mask, segment_ids = np.zeros((3, max_seq_length), int).tolist()
+        return InputFeatures(input_ids, input_mask, segment_ids, 0, is_real_example=False)
+
+    tokenizer = adapt(tokenizer)
+    ids_a, ids_b = tokenizer.encode_batch([example.text_a or "", example.text_b or ""])
+    # [CLS] A [SEP] B [SEP], or [CLS] A [SEP]. The longer text loses its end until they fit.
+    row = tokenizer.frame(ids_a, ids_b, max_seq_length)
+    padding = max_seq_length - len(row.ids)
+    label_ids = {None: 0} | {label: index for index, label in enumerate(label_list)}
+    return InputFeatures(
+        input_ids=[*row.ids] + [row.pad_id] * padding,
+        input_mask=[1] * len(row.ids) + [0] * padding,
+        segment_ids=[0] * row.first_length
+        + [1] * (len(row.ids) - row.first_length)
+        + [0] * padding,
+        label_id=label_ids[example.label],
+    )
+
+
+def file_based_convert_examples_to_features(
+    examples: Iterable[InputExample],
+    label_list: Sequence[Any],
+    max_seq_length: int,
+    tokenizer: tokenization.Tokenizer,
+    output_file: files.Path,
+) -> None:
+    """Writes a TFRecord with the features of each example."""
+
+    def records() -> Iterator[bytes]:
+        remaining = iter(examples)
+        while chunk := list(itertools.islice(remaining, 4096)):
+            rows = convert_examples_to_features(chunk, label_list, max_seq_length, tokenizer)
+            features = {name: np.array([vars(row)[name] for row in rows]) for name in vars(rows[0])}
+            features["label_ids"] = features.pop("label_id")
+            yield from tfrecords.encode_examples(features)
+
+    tfrecords.write(output_file, records(), follow_link=True)
+
+
+def classifier_dataset(
+    input_files: record_features.Paths,
+    max_seq_length: int = 128,
+    problem_type: str = CLASSIFICATION,
+    num_labels: int | None = None,
+) -> tf.data.Dataset:
+    """The records of train.tf_record and its like, in order. Multi-label needs `num_labels`."""
+    features = record_features.token_features(max_seq_length)
+    if problem_type == REGRESSION:
+        features["label_ids"] = record_features.floats()
+    elif problem_type == MULTI_LABEL:
+        features["label_ids"] = record_features.ints(num_labels or 0)
+    else:
+        features["label_ids"] = record_features.ints()
+    features["is_real_example"] = record_features.ints()
+    return record_features.dataset(input_files, features)
+
+
+def file_based_input_fn_builder(
+    input_file: record_features.Paths, seq_length: int, is_training: bool, drop_remainder: bool
+) -> scopes.InputFn:
+    """Gives a function from `params` to batches of the records in a file."""
+    rows = functools.partial(classifier_dataset, input_file, seq_length)
+    return scopes.input_fn(rows, is_training, drop_remainder)
+
 
 # The head's own settings, whatever BERT's config says.
 _HEAD_DROPOUT = 0.1
@@ -86,15 +299,16 @@ _HEAD_INITIALIZER_RANGE = 0.02
 
 @keras.saving.register_keras_serializable("bert")
 class BertClassifier(LabelledModel):
-    """BERT with one dense layer on its pooled output. Calling it gives logits [B, num_labels].
+    """BERT with one dense layer on its pooled output. Calling it gives logits [B, C].
 
-    `labels` names the outputs, and may stand in for `num_labels`. Regression has one output.
-    `long_texts`, `max_windows` and `thresholds` are stored for a `Predictor` to follow.
+    B is the number of rows in a batch, and C that of labels. `labels` names the outputs, and may
+    stand in for `num_labels`. Regression has one output. `long_texts`, `max_windows` and
+    `thresholds` are stored for a `Predictor` to follow.
     """
 
     HEAD = Head(
         "classifier",
-        weights=stored_head.NAMES,
+        weights=sources.HEAD_WEIGHTS,
         inputs={"label_ids": "B"},
         outputs={"logits": "BC", "probabilities": "BC"},
         hugging_face_class="ForSequenceClassification",
@@ -116,28 +330,32 @@ class BertClassifier(LabelledModel):
         super().__init__(**kwargs)
         if problem_type not in PROBLEM_TYPES:
             raise UserError(f"problem_type {problem_type!r} is not in {', '.join(PROBLEM_TYPES)}.")
-        self.problem_type, self.long_texts, self.max_windows = problem_type, long_texts, max_windows
+        self.problem_type = problem_type
+        self.long_texts, self.max_windows = long_texts, max_windows
         self.thresholds = [float(value) for value in thresholds] if thresholds else None
         self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
+
         self.bert = modeling.as_encoder(config)
         self.config = self.bert.config
         self.transform = HeadTransform(self.config, "classifier", "classifier", _HEAD_DROPOUT)
+        initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
+        self.head = OutputLayer("", (self.num_labels, self.config.hidden_size), initializer)
+
         if self.thresholds:
-            self.HEAD = dataclasses.replace(
-                self.HEAD, outputs={**self.HEAD.outputs, "labels": "BC"}
-            )
+            outputs = {**self.HEAD.outputs, "labels": "BC"}
+            self.HEAD = dataclasses.replace(self.HEAD, outputs=outputs)
         if self.transform.dense:  # a descendant's head has that layer in the pooler's place
             self.bert.freeze_pooler()
             self.HEAD = dataclasses.replace(self.HEAD, optional_weights=(POOLER,))
-        initializer = modeling.create_initializer(_HEAD_INITIALIZER_RANGE)
-        self.head = OutputLayer("", (self.num_labels, self.config.hidden_size), initializer)
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
         return self.logits(inputs, self.bert.keras_mode(training))
 
     def logits(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
-        return self.head(self.transform(text_vector(self.bert, inputs, mode), mode=mode))
+        pooled = text_vector(self.bert, inputs, mode)  # [B, H]: for BERT, `BertModel.pool`
+        pooled = self.transform(pooled, mode=mode)  # for BERT, dropout alone
+        return self.head(pooled)  # pooled @ output_weights.T + output_bias
 
     def scores(self, logits: tf.Tensor) -> tf.Tensor:
         """Probabilities, or for regression the value itself."""
@@ -145,35 +363,71 @@ class BertClassifier(LabelledModel):
             return logits
         return ops.sigmoid(logits) if self.problem_type == MULTI_LABEL else tf.nn.softmax(logits)
 
-    def example_losses(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def targets(self, label_ids: tf.Tensor) -> tf.Tensor:
+        """[B, C]: 1 for each label that applies and 0 for the others, or a regression's value."""
         if self.problem_type == CLASSIFICATION:
-            label_ids = ops.reshape(ops.cast(targets, "int32"), (-1,))
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(label_ids, logits)
-        targets = ops.reshape(ops.cast(targets, "float32"), (-1, self.num_labels))
-        if self.problem_type == REGRESSION:
-            return ops.square(logits - targets)[:, 0]
-        return ops.mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), axis=1)
+            return tf.one_hot(ops.reshape(ops.cast(label_ids, "int32"), (-1,)), self.num_labels)
+        return ops.reshape(ops.cast(label_ids, "float32"), (-1, self.num_labels))
+
+    def losses_for(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """[B, C or 1]. A row's loss is the sum of its values."""
+        if self.problem_type == CLASSIFICATION:
+            return tf.nn.softmax_cross_entropy_with_logits(targets, logits)[:, None]
+        if self.problem_type == MULTI_LABEL:
+            return tf.nn.sigmoid_cross_entropy_with_logits(targets, logits) / self.num_labels
+        return ops.square(logits - targets)
+
+    def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
+        """The sum of the rows' losses. Training divides it by the number of rows.
+
+        BERT's recipe needs only `label_ids`. `TrainingRows` adds the rest where flags ask for it.
+        """
+        has_windows = "window_input_ids" in batch
+        logits = self._window_logits(batch, mode) if has_windows else self.logits(batch, mode)
+        targets = batch.get("smoothed_targets", self.targets(batch["label_ids"]))
+        losses = batch.get("loss_weights", 1.0) * self.losses_for(targets, logits)
+        if "teacher_targets" in batch:
+            soft_losses = self.losses_for(batch["teacher_targets"], logits / batch["temperature"])
+            return {"examples": ops.sum(losses) + ops.sum(batch["teacher_weights"] * soft_losses)}
+        return {"examples": ops.sum(losses)}
+
+    def _window_logits(self, batch: Tensors, mode: Mode) -> tf.Tensor:
+        """[B, C] for texts in windows: between the windows' mean and their largest."""
+        windows = mode.layout(batch["window_input_mask"][:, :, 0])  # its tokens are windows
+        rows = {name: windows.from_rows(batch[f"window_{name}"]) for name in TOKEN_FEATURES}
+        logits = windows.to_rows(self.logits(rows, mode))  # [B, windows, C]
+        exists = windows.mask[:, :, None]
+        counts = tf.reduce_sum(tf.cast(exists, tf.float32), axis=1)
+        mean = tf.reduce_sum(tf.where(exists, logits, 0.0), axis=1) / counts
+        largest = tf.reduce_max(tf.where(exists, logits, -1e30), axis=1)
+        return mean + SHARE_OF_LARGEST[self.problem_type] * (largest - mean)
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
+        """What evaluation and prediction read: each row's logits, scores and loss."""
         logits = self.logits(batch, mode)
-        losses = self.example_losses(batch["label_ids"], logits)
+        losses = ops.sum(self.losses_for(self.targets(batch["label_ids"]), logits), axis=1)
         return {"logits": logits, "scores": self.scores(logits), "loss": losses}
 
     def named_outputs(self, inputs: Tensors) -> dict[str, tf.Tensor]:
-        logits = self(inputs, training=False)
-        outputs = {"logits": logits}
+        """What an export gives."""
+        outputs = {"logits": self(inputs, training=False)}
         if self.problem_type != REGRESSION:
-            outputs["probabilities"] = self.scores(logits)
+            outputs["probabilities"] = self.scores(outputs["logits"])
         if self.thresholds:
             applies = outputs["probabilities"] > tf.constant(list(self.thresholds))
             outputs["labels"] = ops.cast(applies, "int32")
         return outputs
 
+    # What is stored with the weights, and how it is read back.
+
     def options(self) -> dict[str, Any]:
-        """Those of the last three arguments that matter."""
-        cutting = {"long_texts": self.long_texts, "max_windows": self.max_windows}
-        options: dict[str, Any] = {} if self.long_texts == TRUNCATE else cutting
-        return options | ({"thresholds": list(self.thresholds)} if self.thresholds else {})
+        """`long_texts`, `max_windows` and `thresholds`, where they are not at their defaults."""
+        options: dict[str, Any] = {}
+        if self.long_texts != TRUNCATE:
+            options |= {"long_texts": self.long_texts, "max_windows": self.max_windows}
+        if self.thresholds:
+            options["thresholds"] = list(self.thresholds)
+        return options
 
     def head_record(self) -> dict[str, Any]:
         return super().head_record() | self.options()
@@ -186,19 +440,19 @@ class BertClassifier(LabelledModel):
 
     @classmethod
     def is_in(cls, stored: Weights) -> bool:
-        return stored_head.size(stored) is not None
+        return sources.head_size(stored) is not None
 
     @classmethod
     def stored_arguments(
         cls, metadata: ModelMetadata, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         if cls.is_in(stored):
-            stored_head.warn_of_other_layers(stored)
+            sources.warn_of_other_layers(stored)
         arguments = super().stored_arguments(metadata, stored, given)
         if arguments is given:  # the head is to be another
             return given
-        metadata = metadata.of_head(cls.HEAD.name)
-        options = {name: getattr(metadata, name) for name in CLASSIFIER_OPTIONS}
+        own = metadata.of_head(cls.HEAD.name)
+        options = {name: getattr(own, name) for name in CLASSIFIER_OPTIONS}
         return {name: value for name, value in options.items() if value} | arguments
 
     def take_calibration(self, metadata: ModelMetadata) -> None:
@@ -206,197 +460,6 @@ class BertClassifier(LabelledModel):
         if metadata.temperature:
             for weight in self.head.weights:
                 weight.assign(weight / metadata.temperature)
-
-
-class _Pupil(lessons.Pupil, BertClassifier):
-    pass
-
-
-class _FewShotClassifier(few_shot.Contrastive, BertClassifier):
-    pass
-
-
-class Settings(ClassifierSettings):
-    """The script's flags, and the keywords of `fine_tune`."""
-
-
-_RECORD_NAMES = {"train": "train", "dev": "eval", "test": "predict"}
-_REPORTS = ("eval_classes{}.tsv", "eval_confusion{}.tsv", "eval_predictions{}.tsv", "report{}.html")
-_OUTPUTS = Outputs(
-    train=["train.tf_record"],
-    eval=[
-        name.format(suffix)
-        for name in ("eval{}.tf_record", "eval_results{}.txt", COMPARISON_NAME, *_REPORTS)
-        for suffix in ("", "_mismatched")
-    ],
-    predict=[
-        name.format(suffix)
-        for name in ("predict{}.tf_record", "test_results{}.tsv", "test_predictions{}.tsv")
-        for suffix in ("", "_mismatched", "_diagnostic")
-    ],
-)
-
-
-def _read_splits(
-    settings: Settings, source: Source, folder: OutputFolder, tokenizer: tokenization.Tokenizer
-) -> dict[str, dict[str, Examples]]:
-    """Encodes every split that the command needs, so that none can fail after training."""
-    cutting = settings.max_seq_length, settings.long_texts, settings.max_windows
-    splits: dict[str, dict[str, Examples]] = {"train": {}, "dev": {}, "test": {}}
-    keeps_rows = {"train": settings.teacher, "dev": True, "test": settings.keep_columns}
-    if settings.needs_dev_data:
-        check_held_out(source, tokenizer, folder.choice.metadata)
-    is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
-    for kind in itertools.compress(splits, is_needed):
-        for suffix, rows in source.splits(kind).items():
-            examples = splits[kind][suffix] = Examples(
-                rows, source, lambda t: EncodedTexts(t, tokenizer, *cutting), bool(keeps_rows[kind])
-            )
-            if not len(examples):
-                raise UserError(f"The {kind} split of {source.name} has no examples. Add some.")
-            has_pairs = examples.sequences.has_second_segment
-            require_segments(has_pairs, folder.choice.config.segment_count())
-            console.say(
-                f"Read {len(examples)} {kind}{suffix} examples; "
-                f"{examples.texts.is_truncated.sum()} truncated to {examples.room}."
-            )
-    if train := splits["train"].get(""):
-        train.show(splits["dev"].get(""), tokenizer)
-    return splits
-
-
-def _plan(
-    settings: Settings, train: Examples | None, teacher: Teacher | None, replicas: int
-) -> tuple[Settings, type[BertClassifier], Any]:
-    """How to train: the settled flags, the model's class, and what its batches come from."""
-    if not train:
-        return settings, BertClassifier, ()
-    problem_type = train.source.problem_type
-    if settings.few_shot:
-        return few_shot.with_defaults(settings, train, problem_type), _FewShotClassifier, train
-    few_shot.suggest(train, problem_type)
-    examples = distillation.with_unlabelled(settings, train)
-    if not lessons.are_needed(settings, examples):
-        return settings, BertClassifier, train
-    taught = teacher.logits(examples) if teacher else None
-    settings = lessons.within_memory(settings, examples, replicas)
-    return settings, _Pupil, lessons.Lessons(settings, examples, len(train), taught)
-
-
-def _train(trainer: Trainer, forward: Forward, rows: Any, steps: int, dev: Any) -> None:
-    validation, batches = Validation(dict), trainer.shuffled(rows)
-    if dev:
-        size, metric = trainer.settings.eval_batch_size, dev.source.metrics[0]
-        validation = Validation(lambda: Outcome.of(forward, dev).results(size), metric)
-    if isinstance(trainer.model, _FewShotClassifier):
-        batches = few_shot.shuffled(rows, trainer)
-        validation = validation._replace(prepare=few_shot.HeadFitter(rows, trainer))
-    trainer.train(batches, steps, validation)
-
-
-def _report(trainer: Trainer, folder: OutputFolder, outcome: Outcome, suffix: str) -> None:
-    names = [name.format(suffix) for name in _REPORTS]
-    trainer.report(outcome.results(trainer.settings.eval_batch_size), suffix, *names)
-    if not folder.is_chief:
-        return
-    if labels := outcome.labels:
-        scores = outcome.predicted if outcome.problem_type == MULTI_LABEL else outcome.scores
-        facts = outcome.problem_type, labels, outcome.examples.targets, scores
-        console.say(reports.write_class_report(folder.name, suffix, *facts))
-    rows, page = map(folder.path, names[-2:])
-    reports.write_rows(rows, outcome, is_scored=True)
-    classifier_report.write(page, folder.model_folder(), outcome)
-    console.say(f"Wrote {page}, and each row's result to {names[-2]}.")
-
-
-def _write_predictions(folder: OutputFolder, outcome: Outcome, suffix: str) -> None:
-    facts = outcome.problem_type, outcome.labels, outcome.scores, outcome.calibration.thresholds
-    reports.write_predictions(folder.name, suffix, *facts)
-    if outcome.examples.rows:  # which are there for --keep_columns
-        reports.write_rows(folder.path(f"test_predictions{suffix}.tsv"), outcome, is_scored=False)
-    written = folder.path(f"test_results{suffix}.tsv")
-    console.say(f"Wrote {written} and test_predictions{suffix}.tsv.")
-
-
-def _run(settings: Settings) -> dict[str, float]:
-    with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = first_layers.as_start(settings, folder)
-        choice = folder.choose_model(settings=settings)
-        settings = settings.following(choice)
-        source = sources.choose_source(settings, choice)
-        folder.claim(source.name)
-        if settings.calibrate:
-            calibrating.check(settings, source.problem_type, choice)
-        folder.metadata.own_data = source.record()
-        tokenizer, teacher = folder.tokenizer(), None
-        if settings.teacher and (settings.do_train or choice.is_continued):
-            teacher = Teacher(settings, folder, BertClassifier)
-        splits = _read_splits(settings, source, folder, tokenizer)
-        train, dev = splits["train"].get(""), splits["dev"].get("")
-        settings, model_class, rows = _plan(settings, train, teacher, cluster.replicas)
-
-        steps, warmup = settings.steps(len(rows))
-        recipe = optimization.recipe(
-            settings.optimizer,
-            settings.learning_rate,
-            steps,
-            warmup,
-            weight_decay=settings.weight_decay,
-        )
-        head: Any = {"problem_type": source.problem_type, "labels": source.labels}
-        head |= {"long_texts": settings.long_texts, "max_windows": settings.max_windows}
-        trainer = Trainer(settings, cluster, folder, model_class, recipe, **head)
-        forward = Forward.of(trainer)
-        for kind, name in _RECORD_NAMES.items() if cluster.is_chief else ():
-            for suffix, examples in splits[kind].items():
-                examples.write(folder.path(f"{name}{suffix}.tf_record"))
-        if train:
-            folder.metadata.train_data = train.summary()
-            folder.metadata.dev_data = dev.summary() if dev else None
-            if settings.frequency_bias and not choice.is_continued:
-                lessons.start_at_frequencies(trainer.model.head.output_bias, train)
-            _train(trainer, forward, rows, steps, dev)
-
-        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
-        outcome_of = functools.cache(functools.partial(Outcome.of, finished))
-        calibration = calibrating.of_run(folder, trainer.step)
-        if settings.calibrate:
-            calibration = calibrating.fit_and_store(outcome_of(dev), folder, trainer.step)
-        for suffix, examples in splits["dev"].items() if settings.do_eval else ():
-            _report(trainer, folder, outcome_of(examples).calibrated(calibration), suffix)
-        for suffix, examples in splits["test"].items():
-            outcome = Outcome.of(finished.with_batch_size(settings.predict_batch_size), examples)
-            if cluster.is_chief:
-                _write_predictions(folder, outcome.calibrated(calibration), suffix)
-        if teacher and cluster.is_chief:
-            teacher.compare(dev, train)
-        return trainer.metrics()
-
-
-def fine_tune(
-    init_checkpoint: files.Path | None = None,
-    output_dir: files.Path | None = None,
-    train: Data | None = None,
-    eval: Data | None = None,
-    predict: Data | None = None,
-    **settings: Any,
-) -> dict[str, float]:
-    """The script from Python. It gives the figures of eval_results.txt.
-
-    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
-    setting, as `eval_fraction` implies `do_eval`. The other settings are the flags.
-    """
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    if settings.get("eval_fraction"):
-        settings.setdefault("do_eval", True)
-    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    command.run(__doc__, Settings, _run, argv)
-
-
-# The script ends here. What follows is for programs that were written for the original.
 
 
 def create_model(
@@ -419,8 +482,181 @@ def create_model(
     if model.num_labels != num_labels:
         raise UserError(f"num_labels is {num_labels}, but the model has {model.num_labels}.")
     logits = model(scopes.token_inputs(input_ids, input_mask, segment_ids), training=is_training)
-    losses = model.example_losses(tf.convert_to_tensor(labels), logits)
-    return ops.mean(losses), losses, logits, model.scores(logits)
+    targets = model.targets(tf.convert_to_tensor(labels))
+    per_example_loss = ops.sum(model.losses_for(targets, logits), axis=1)
+    return ops.mean(per_example_loss), per_example_loss, logits, model.scores(logits)
+
+
+def input_fn_builder(
+    features: Sequence[InputFeatures], seq_length: int, is_training: bool, drop_remainder: bool
+) -> scopes.InputFn:
+    """Gives a function from `params` to batches of features in memory."""
+    rows = functools.partial(scopes.rows_of, features, *TOKEN_FEATURES, label_ids="label_id")
+    return scopes.input_fn(rows, is_training, drop_remainder)
+
+
+def convert_examples_to_features(
+    examples: Iterable[InputExample],
+    label_list: Sequence[Any],
+    max_seq_length: int,
+    tokenizer: tokenization.Tokenizer,
+) -> list[InputFeatures]:
+    """The features of each example."""
+    tokenizer = adapt(tokenizer)
+    return [
+        convert_single_example(index, example, label_list, max_seq_length, tokenizer)
+        for index, example in enumerate(examples)
+    ]
+
+
+_OUTPUTS = Outputs(
+    train=["train.tf_record"],
+    eval=[distillation.COMPARISON_NAME]
+    + [
+        name.format(suffix)
+        for name in ("eval{}.tf_record", "eval_results{}.txt", *reports.EVAL_NAMES)
+        for suffix in ("", "_mismatched")
+    ],
+    predict=[
+        name.format(suffix)
+        for name in ("predict{}.tf_record", *reports.PREDICT_NAMES)
+        for suffix in ("", "_mismatched", "_diagnostic")
+    ],
+)
+
+
+def _run(settings: Settings) -> dict[str, float]:
+    """The recipe: read the data, build the model, train, evaluate and predict."""
+    with Run(settings, _OUTPUTS) as run:
+        distillation.keep_lower_layers(run)
+        settings = run.choose_model()
+
+        # A GLUE task, a user's tables or a processor, as `convert_single_example` encodes them.
+        source = sources.choose_source(settings, run.choice)
+        run.claim(source.name)
+        run.metadata.own_data = source.record()
+        if settings.calibrate:
+            outcome.check_calibrate(run, source.problem_type)
+        has_student = settings.do_train or run.choice.is_continued
+        teacher = distillation.Teacher(run) if settings.teacher and has_student else None
+        train, dev, test = read_splits(run, source, keeps_texts=teacher is not None)
+
+        model = run.load_model(
+            BertClassifier,
+            labels=source.labels,
+            problem_type=source.problem_type,
+            long_texts=settings.long_texts,
+            max_windows=settings.max_windows,
+        )
+
+        if train:
+            _train(run, model, train, dev.get(""), teacher)
+
+        forward = run.finished_forward()
+        outcome_of = functools.cache(functools.partial(Outcome.of, forward))
+        calibration = outcome.stored_calibration(run)
+        if settings.calibrate:
+            calibration = outcome.calibrate(run, outcome_of(dev[""]))
+
+        for suffix, examples in dev.items():
+            if run.is_chief:
+                examples.write(run.path(f"eval{suffix}.tf_record"))
+            if settings.do_eval:
+                _report(run, outcome_of(examples).calibrated(calibration), suffix)
+
+        for suffix, examples in test.items():
+            predicted = Outcome.of(forward.with_batch_size(settings.predict_batch_size), examples)
+            if run.is_chief:
+                examples.write(run.path(f"predict{suffix}.tf_record"))
+                reports.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
+
+        if teacher and run.is_chief:
+            teacher.compare(dev.get(""), train)
+        return run.results()
+
+
+def _train(
+    run: Run[Settings],
+    model: BertClassifier,
+    train: Examples,
+    dev: Examples | None,
+    teacher: distillation.Teacher | None,
+) -> None:
+    """Each step takes a shuffled batch, and lowers the mean of its rows' losses (`loss_sums`)."""
+    settings = run.settings
+    if model.problem_type == REGRESSION and (settings.class_weights or settings.label_smoothing):
+        flag = "class_weights" if settings.class_weights else "label_smoothing"
+        raise UserError(f"--{flag} needs classes, but the labels are scores. Leave it out.")
+    if settings.few_shot:
+        run.settle(**few_shot.defaults(settings, train))
+    else:
+        few_shot.suggest(train)
+    examples = distillation.with_unlabelled(settings, train)
+    if examples.texts.has_windows and "gradient_accumulation_steps" not in settings.given:
+        rows = settings.train_batch_size // run.cluster.replicas
+        run.settle(gradient_accumulation_steps=examples.micro_batches(rows))
+
+    schedule = run.plan(train, dev, count=len(examples))
+    if run.is_chief:
+        train.write(run.path("train.tf_record"))
+    if settings.frequency_bias and not run.choice.is_continued:
+        if np.any(model.head.output_bias.numpy()):
+            console.say("The head is trained already, so --frequency_bias leaves it as it is.")
+        else:
+            model.head.output_bias.assign(train.constant_logits())
+
+    validation = Validation()
+    if dev:
+        validation = Validation(
+            lambda: Outcome.of(run.forward, dev).results(settings.eval_batch_size),
+            dev.source.metrics[0],
+        )
+    if settings.few_shot:
+        few_shot.fine_tune(run, model, train, schedule, validation)
+        return
+    training_rows = TrainingRows(
+        examples,
+        labelled=len(train),
+        is_balanced=bool(settings.class_weights),
+        label_smoothing=settings.label_smoothing,
+        teacher=teacher.soft_labels(examples) if teacher else None,
+    )
+    run.fine_tune(run.shuffled(training_rows), schedule, validation)
+
+
+def _report(run: Run[Settings], scored: Outcome, suffix: str) -> None:
+    """Writes eval_results.txt, the tables beside it, and the page."""
+    names = [name.format(suffix) for name in reports.EVAL_NAMES]
+    run.report(scored.results(run.settings.eval_batch_size), suffix, beside=names)
+    if run.is_chief:
+        reports.write_evaluation(run.folder, suffix, scored)
+        page = run.path(f"report{suffix}.html")
+        classifier_report.write(page, run.model_folder(), scored)
+        console.say(f"Wrote {page}, and each row's result to eval_predictions{suffix}.tsv.")
+
+
+def fine_tune(
+    init_checkpoint: files.Path | None = None,
+    output_dir: files.Path | None = None,
+    train: Data | None = None,
+    eval: Data | None = None,
+    predict: Data | None = None,
+    **settings: Any,
+) -> dict[str, float]:
+    """The script from Python. It gives the figures of eval_results.txt.
+
+    Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
+    setting, as `eval_fraction` implies `do_eval`. The other settings are the flags.
+    """
+    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+    if settings.get("eval_fraction"):
+        settings.setdefault("do_eval", True)
+    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
+    command.run(__doc__, Settings, _run, argv)
 
 
 if __name__ == "__main__":

@@ -15,29 +15,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import modeling
-import optimization
 from bertlib import command, console
 from bertlib.data import files, text_files
 from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.inference import converted
-from bertlib.inference.forward import Forward
-from bertlib.models import config_checks
+from bertlib.models import sentence_settings
 from bertlib.models.choice import ModelChoice, length_limit
+from bertlib.models.metadata import ModelMetadata
+from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.nn.heads import TaskModel, Tensors
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Head
 from bertlib.settings import setting
-from bertlib.tasks.embedding import contrastive, reading, sentence_settings
+from bertlib.tasks.embedding import contrastive, reading
 from bertlib.tasks.embedding.examples import Examples
 from bertlib.tasks.embedding.predicting import text_vectors
-from bertlib.tasks.embedding.sentence_settings import SentenceSettings
-from bertlib.training.run import OutputFolder, Outputs, start_run
+from bertlib.training.loop import Validation
+from bertlib.training.run import Outputs, Run
 from bertlib.training.settings import FineTuningSettings
-from bertlib.training.trainer import Trainer, Validation
-
-__all__ = ["BertEmbedder", "Settings", "fine_tune", "main"]
+from bertlib.training.steps import Contrastive
 
 _MINED_NAME = "hard_negatives.json"
 _BEFORE = "before_training"  # a key of the metadata
@@ -117,6 +114,7 @@ class Settings(reading.DataSettings, FineTuningSettings):
         super().check()
 
     def sizes(self, width: int) -> list[int]:
+        """The smaller sizes that --matryoshka_dims names, from the largest down."""
         names = [name.strip() for name in self.matryoshka_dims or ()]
         if not all(name.isdecimal() and 0 < int(name) <= width for name in names):
             raise UserError(
@@ -136,7 +134,9 @@ def _sentence_settings(
             raise
         own = SentenceSettings()
     given = {"query": settings.query_prompt, "document": settings.document_prompt}
-    prompts = {role: own.named_prompt(role) if p is None else p for role, p in given.items()}
+    prompts = {
+        role: own.named_prompt(role) if text is None else text for role, text in given.items()
+    }
     if is_symmetric and settings.document_prompt is None and not choice.is_continued:
         prompts["document"] = prompts["query"]
     others = {name: text for name, text in own.prompts.items() if name not in ("passage", "corpus")}
@@ -152,99 +152,101 @@ def _sentence_settings(
     )
 
 
-def _prepare_training(
-    settings: Settings, folder: OutputFolder, own: SentenceSettings, kind: str
-) -> None:
-    config = folder.choice.config
+def _prepare_training(run: Run[Settings], own: SentenceSettings, kind: str) -> None:
+    """Checks that the flags suit this kind of data, and has the sentence settings stored."""
+    settings, config = run.settings, run.config
     if settings.hard_negatives and kind != reading.PAIRS:
         raise UserError(f"--hard_negatives needs pairs that belong together, but there are {kind}.")
     if settings.train_batch_size < 2 and not settings.hard_negatives:
         console.warn("The loss compares a batch's rows, so raise --train_batch_size.")
-    if kind == reading.TEXTS and not any(getattr(config, k) for k in config_checks.DROPOUT_RATES):
+    has_dropout = config.hidden_dropout_prob or config.attention_probs_dropout_prob
+    if kind == reading.TEXTS and not has_dropout:
         console.say(f"Using a dropout of {_VIEW_DROPOUT}, or a text's two views would be equal.")
         config.hidden_dropout_prob = _VIEW_DROPOUT
-    is_taken = files.exists(folder.path(sentence_settings.MODULES_NAME))
-    if is_taken and folder.choice.output.metadata.task != BertEmbedder.HEAD.name:
-        raise UserError(f"{folder.name} holds another sentence encoder. Choose a new --output_dir.")
-    write = functools.partial(sentence_settings.write, own, config.hidden_size, folder.name)
-    folder.companions.append(write)
+    is_taken = files.exists(run.path(sentence_settings.MODULES_NAME))
+    if is_taken and run.choice.output.metadata.task != BertEmbedder.HEAD.name:
+        raise UserError(f"{run.folder} holds another sentence encoder. Choose a new --output_dir.")
+    run.companions.append(lambda: sentence_settings.write(own, config.hidden_size, run.folder))
 
 
-def _mined(count: int, train: Examples, trainer: Trainer, folder: OutputFolder) -> list[list[int]]:
+def _hard_negatives(run: Run[Settings], train: Examples) -> list[list[int]]:
     """They are kept, since a resumed run no longer has the model that found them."""
-    path, key = folder.path(_MINED_NAME), f"{count} for each of {train.summary()}"
-    kept = text_files.read_json(path) if trainer.step and files.exists(path) else None
+    if not (count := run.settings.hard_negatives):
+        return []
+    path, key = run.path(_MINED_NAME), f"{count} for each of {train.summary()}"
+    kept = text_files.read_json(path) if run.step and files.exists(path) else None
     if isinstance(kept, dict) and key in kept:
         return kept[key]
-    mined = train.mine(Forward.of(trainer), count)
-    console.say(f"Mined {sum(map(len, mined)):,} hard negatives at step {trainer.step}.")
-    folder.companions.append(functools.partial(files.write_json, path, {key: mined}))
+    mined = train.mine(run.forward, count)
+    console.say(f"Mined {sum(map(len, mined)):,} hard negatives at step {run.step}.")
+    run.companions.append(lambda: files.write_json(path, {key: mined}))
     return mined
 
 
-def _following(settings: Settings, folder: OutputFolder) -> Settings:
+def _followed(settings: Settings, earlier: ModelMetadata) -> dict[str, Any]:
     """A later command reads the same columns, holds out the same rows and scores the same sizes."""
-    stored = folder.earlier.trained_with
-    kept = {"matryoshka_dims": stored("matryoshka_dims")}
-    if settings.train_file and settings.train_file == stored("train_file"):
-        kept |= {name: stored(name) for name in ("text_columns", "label_column", "label_case")}
+    names = ["matryoshka_dims"]
+    if settings.train_file and settings.train_file == earlier.trained_with("train_file"):
+        names += ["text_columns", "label_column", "label_case"]
     if not settings.eval_file and (settings.train_file or settings.data_dir):
-        kept["eval_fraction"] = earlier = stored("eval_fraction")
-        if earlier is not None and settings.eval_fraction > earlier:
-            console.warn(f"Training held out only {earlier}, and so has seen some of these rows.")
-    changes = {k: v for k, v in kept.items() if v is not None and k not in settings.given}
-    return dataclasses.replace(settings, **changes)
+        names.append("eval_fraction")
+        held_out = earlier.trained_with("eval_fraction")
+        if held_out is not None and settings.eval_fraction > held_out:
+            console.warn(f"Training held out only {held_out}, and so has seen some of these rows.")
+    stored = {name: earlier.trained_with(name) for name in names if name not in settings.given}
+    return {name: value for name, value in stored.items() if value is not None}
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    with start_run(settings, Outputs(train=[_MINED_NAME])) as (cluster, folder):
-        choice = folder.choose_model()
-        folder.claim(BertEmbedder.HEAD.name)
-        settings = _following(settings, folder)
-        sizes = settings.sizes(choice.config.hidden_size)
-        splits = reading.read_splits(settings, settings.do_train, settings.needs_dev_data)
-        is_symmetric = splits[0] is not None and splits[0].kind != reading.PAIRS
-        own = _sentence_settings(settings, choice, is_symmetric)
-        settings = dataclasses.replace(settings, max_seq_length=own.max_length or 0)
-        tokenizer = folder.tokenizer()
-        train, dev = (Examples(data, own, tokenizer) if data else None for data in splits)
-        if train:
-            _prepare_training(settings, folder, own, train.data.kind)
-            train.show(dev, tokenizer)
+    """The recipe: read the texts, build the model, train and evaluate."""
+    with Run(settings, Outputs(train=[_MINED_NAME])) as run:
+        settings = run.choose_model()
+        run.claim(BertEmbedder.HEAD.name)
+        settings = run.settle(**_followed(settings, run.earlier))
+        sizes = settings.sizes(run.config.hidden_size)
 
-        steps, warmup = settings.steps(len(train or ()))
-        recipe = optimization.recipe(
-            settings.optimizer,
-            settings.learning_rate,
-            steps,
-            warmup,
-            weight_decay=settings.weight_decay,
+        train_data, dev_data = reading.read_splits(
+            settings, settings.do_train, settings.needs_dev_data
         )
-        head = {"pooling": own.pooling, "scale": settings.similarity_scale, "sizes": sizes}
-        head["ranks_scores"] = bool(train and train.data.kind == reading.SCORES)
-        trainer = Trainer(settings, cluster, folder, BertEmbedder, recipe, **head)
-        forward = Forward.of(trainer)
-        before = folder.metadata.other[_BEFORE] = folder.earlier.other.get(_BEFORE, {})
-
+        is_symmetric = train_data is not None and train_data.kind != reading.PAIRS
+        own = _sentence_settings(settings, run.choice, is_symmetric)
+        settings = run.settle(max_seq_length=own.max_length)
+        train = Examples(train_data, own, run.tokenizer) if train_data else None
+        dev = Examples(dev_data, own, run.tokenizer) if dev_data else None
         if train:
-            folder.metadata.train_data = train.summary()
-            validation = Validation(dict)
+            _prepare_training(run, own, train.data.kind)
+            train.show(dev, run.tokenizer)
+
+        model = run.load_model(
+            BertEmbedder,
+            pooling=own.pooling,
+            ranks_scores=train is not None and train.data.kind == reading.SCORES,
+            scale=settings.similarity_scale,
+            sizes=sizes,
+        )
+
+        # For each dev set, the figures of the model that the run began with.
+        before = run.metadata.other[_BEFORE] = run.earlier.other.get(_BEFORE, {})
+        if train:
+            schedule = run.plan(train, dev)
+            validation = Validation()
             if dev:
-                folder.metadata.dev_data = dev.summary()
-                evaluate = functools.partial(dev.evaluate, forward, sizes)
+                evaluate = functools.partial(dev.evaluate, run.forward, sizes)
                 validation = Validation(evaluate, f"eval_{dev.main_figure()}")
-                if not trainer.step:
+                if not run.step:
                     before[dev.summary()] = figures = evaluate()
                     shown = ", ".join(f"{key} = {value:.4f}" for key, value in figures.items())
                     console.say(f"Before training: {shown}")
-            count = settings.hard_negatives
-            data = train.to_draw(_mined(count, train, trainer, folder) if count else ())
-            trainer.train(contrastive.shuffled(data, train.sequences, trainer), steps, validation)
+            drawn_from = train.to_draw(_hard_negatives(run, train))
+            batches = contrastive.shuffled(drawn_from, train.sequences, run)
+            run.fine_tune(
+                batches, schedule, validation, Contrastive(model.vectors, model.batch_loss)
+            )
+
         if dev and settings.do_eval:
-            finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
             earlier = {f"{key}_before": x for key, x in before.get(dev.summary(), {}).items()}
-            trainer.report(dev.evaluate(finished, sizes) | earlier)
-        return trainer.metrics()
+            run.report(dev.evaluate(run.finished_forward(), sizes) | earlier)
+        return run.results()
 
 
 def fine_tune(
@@ -268,6 +270,7 @@ def fine_tune(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
     command.run(__doc__, Settings, _run, argv)
 
 

@@ -7,8 +7,6 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
     --num_train_steps=300 --num_warmup_steps=30
 """
 
-import dataclasses
-import functools
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,12 +23,10 @@ from bertlib.data import files, record_features
 from bertlib.data.python_data import Files, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference.forward import Forward
 from bertlib.models import checkpoints
 from bertlib.models.families.family import TRANSFORM
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
-from bertlib.nn import devices
 from bertlib.nn.heads import TaskModel, Tensors, cross_entropy, transform_dense
 from bertlib.nn.layers import LayerNorm, OutputLayer, ScopedLayer, add_bias
 from bertlib.nn.layout import Layout
@@ -41,19 +37,71 @@ from bertlib.tasks.pretraining import data, electra, recipes, repeats
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tf1 import scopes
 from bertlib.tokenizer import stored as tokenizer_files
-from bertlib.training import data_order, kept_files
-from bertlib.training.run import OutputFolder, Outputs, start_run
-from bertlib.training.settings import steps_setting
-from bertlib.training.trainer import Batches, Trainer, Validation
-
-__all__ = [
-    "BertPretrainer", "ElectraPretrainer", "MaskedLmHead", "OBJECTIVES", "Settings",
-    "evaluate", "gather_indexes", "get_masked_lm_output", "get_next_sentence_output",
-    "input_fn_builder", "main", "pretrain", "pretraining_dataset",
-]  # fmt: skip
+from bertlib.training import data_order, loop
+from bertlib.training.loop import Batches, Validation
+from bertlib.training.run import Outputs, Run, digest
+from bertlib.training.settings import Schedule, steps_setting
 
 _REPEATS_WEIGHT = 2.0
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
+
+
+class Settings(DataSettings):
+    """The script's flags, and the keywords of `pretrain`. --help says what each one means."""
+
+    # The original's flags and defaults, apart from those for a TPU.
+    bert_config_file: str | None = None
+    input_file: str | None = None
+    output_dir: str | None = None
+    init_checkpoint: str | None = None
+    max_seq_length: int = 128
+    max_predictions_per_seq: int = 20
+    do_train: bool = False
+    do_eval: bool = False
+    train_batch_size: int = 32
+    eval_batch_size: int = 8
+    learning_rate: float = 5e-5
+    num_train_steps: int = steps_setting(100000, "The step at which training ends.")
+    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
+    save_checkpoints_steps: int = 1000
+    max_eval_steps: int = 100
+
+    # The port's own. The base class adds those for raw text, objectives and masking.
+    model_size: str | None = setting(
+        None, "In place of a config.", choices=list(build_vocab.MODEL_SIZES), ignores_case=True
+    )
+    vocab_size: int = setting(
+        8000, "Tokens to learn from --input_text, if none are given.", least=10
+    )
+    train_minutes: float | None = setting(
+        None, "Sets --num_train_steps, by timing a few.", least=0.001, most=10**6
+    )
+    warmup_proportion: float | None = setting(
+        None, "Sets --num_warmup_steps, as a share. With --train_minutes, 0.1.", most=1
+    )
+    decay_proportion: float = setting(1.0, "The last share of steps, where the rate falls.", most=1)
+    weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
+    frequency_bias: bool = setting(False, "Start a new model at the words' log frequencies.")
+    neighbour_bias: bool = setting(False, "Start a new rotary model with attention to neighbours.")
+    repeats_proportion: float = setting(
+        0.0, "The last share of steps, which also ask whether a token recurs. For pairs.", most=1
+    )
+    generator_fraction: float = setting(
+        0.25, "With electra, the generator's share of the width.", most=1, follows_model=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        for first, second in (
+            ("model_size", "init_checkpoint"),
+            ("model_size", "bert_config_file"),
+            ("vocab_size", "init_checkpoint"),
+            ("vocab_size", "vocab_file"),
+            ("train_minutes", "num_train_steps"),
+            ("warmup_proportion", "num_warmup_steps"),
+        ):
+            if {first, second} <= self.given:
+                raise UserError(f"Give --{first} or --{second}, but not both.")
 
 
 class MaskedLmHead(ScopedLayer):
@@ -87,7 +135,9 @@ class BertPretrainer(TaskModel):
         "pretraining",
         weights=("cls/predictions/transform/", "cls/predictions/output_bias", NEXT_SENTENCE),
         inputs={
-            **dict.fromkeys(("masked_lm_positions", "masked_lm_ids", "masked_lm_weights"), "BP"),
+            "masked_lm_positions": "BP",
+            "masked_lm_ids": "BP",
+            "masked_lm_weights": "BP",
             "next_sentence_labels": "B",
         },
         outputs={
@@ -146,20 +196,28 @@ class BertPretrainer(TaskModel):
         return outputs | ({"next_sentence_logits": next_logits} if self.next_sentence else {})
 
     def _logits(
-        self, inputs: Tensors, mode: Mode, positions: tf.Tensor, is_masked: tf.Tensor, *more: Any
+        self,
+        inputs: Tensors,
+        mode: Mode,
+        positions: tf.Tensor,
+        is_masked: tf.Tensor,
+        asked: repeats.Questions | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Both heads' logits, and the vectors at any `more` positions, which come with a mask."""
+        """Both heads' logits, and the vectors at the positions that a side task has `asked` for."""
         # The last layer is needed only at [CLS] and at those positions.
-        first, end = self.bert.summary_position(inputs), 1 + ops.shape(positions)[1]
-        positions = tf.concat([first, ops.cast(positions, "int32"), *more[:1]], 1)
-        is_needed = tf.concat([ops.ones_like(first), ops.cast(is_masked, "int32"), *more[1:]], 1)
-        rows = self.bert.encode(inputs, mode, positions, is_needed)
-        masked = mode.layout(is_masked).from_rows(rows[:, 1:end])
-        return (
-            self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table())),
-            self.next_sentence and self.next_sentence(self.bert.pooler(rows[:, 0])),
-            rows[:, end:],
-        )
+        first = self.bert.summary_position(inputs)
+        wanted = [first, ops.cast(positions, "int32")]
+        is_needed = [ops.ones_like(first), ops.cast(is_masked, "int32")]
+        if asked:
+            wanted.append(asked.positions)
+            is_needed.append(asked.is_asked)
+        rows = self.bert.encode(inputs, mode, tf.concat(wanted, 1), tf.concat(is_needed, 1))
+
+        end = 1 + ops.shape(positions)[1]
+        masked = mode.layout(is_masked).from_rows(rows[:, 1:end])  # [masked tokens, H]
+        word_logits = self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table()))
+        next_logits = self.next_sentence and self.next_sentence(self.bert.pooler(rows[:, 0]))
+        return word_logits, next_logits, rows[:, end:]
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
         """For each row, the sums of its losses and of its right answers."""
@@ -169,7 +227,7 @@ class BertPretrainer(TaskModel):
         layout = mode.layout(weights != 0)
         asked = repeats.questions(batch)
         word_logits, next_logits, answers = self._logits(
-            batch, mode, batch["masked_lm_positions"], layout.mask, *asked
+            batch, mode, batch["masked_lm_positions"], layout.mask, asked
         )
         word_ids = layout.from_rows(batch["masked_lm_ids"])
         next_labels = tf.reshape(batch["next_sentence_labels"], [-1])
@@ -185,7 +243,9 @@ class BertPretrainer(TaskModel):
             outputs["next_sentence_loss"] = cross_entropy(next_labels, next_logits)
             outputs["next_sentence_accuracy"] = _is_right(next_labels, next_logits)
         if asked:
-            outputs[f"{repeats.TERM}_loss"] = _REPEATS_WEIGHT * repeats.row_losses(batch, answers)
+            outputs[f"{repeats.TERM}_loss"] = _REPEATS_WEIGHT * repeats.row_losses(
+                batch, asked, answers
+            )
         return outputs
 
     def loss_weights(self, batch: Tensors) -> Tensors:
@@ -229,7 +289,12 @@ class BertPretrainer(TaskModel):
 class ElectraPretrainer(electra.ReplacedTokenDetection):
     """The encoder as a discriminator, beside a generator with a `fraction` of its width."""
 
-    def __init__(self, config: Any, fraction: float = 0.25, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        config: modeling.BertConfig | modeling.BertModel,
+        fraction: float = 0.25,
+        **kwargs: Any,
+    ) -> None:
         bert = modeling.as_encoder(config)
         small = modeling.BertConfig.from_dict(electra.generator_config(bert.config, fraction))
         stack = modeling.TransformerModel(small, "generator")
@@ -253,12 +318,72 @@ def _is_right(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return ops.cast(tf.equal(ops.argmax(logits, axis=-1), ops.cast(labels, "int32")), "float32")
 
 
+def get_masked_lm_output(
+    bert_config: modeling.BertConfig,
+    input_tensor: tf.Tensor,
+    output_weights: tf.Tensor,
+    positions: tf.Tensor,
+    label_ids: tf.Tensor,
+    label_weights: tf.Tensor,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The masked LM's loss, each prediction's loss, and the log probabilities.
+
+    The head's variables come from the current `tf.compat.v1` scope.
+    """
+    with scopes.naming():
+        head = MaskedLmHead(bert_config)
+    logits = head(gather_indexes(input_tensor, positions), tf.convert_to_tensor(output_weights))
+    losses = cross_entropy(tf.reshape(label_ids, [-1]), logits)
+    weights = tf.reshape(tf.cast(label_weights, tf.float32), [-1])
+    loss = ops.sum(losses * weights) / (ops.sum(weights) + _WEIGHT_EPSILON)
+    return loss, losses, tf.nn.log_softmax(logits)
+
+
+def get_next_sentence_output(
+    bert_config: modeling.BertConfig, input_tensor: tf.Tensor, labels: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The same for the next sentence head, on the pooled output. Label 1 means a random one."""
+    initializer = modeling.create_initializer(bert_config.initializer_range)
+    with scopes.naming():
+        head = OutputLayer("cls/seq_relationship", (2, bert_config.hidden_size), initializer)
+    logits = head(tf.convert_to_tensor(input_tensor))
+    losses = cross_entropy(tf.reshape(labels, [-1]), logits)
+    return ops.mean(losses), losses, tf.nn.log_softmax(logits)
+
+
+def gather_indexes(sequence_tensor: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """[B * P, H]: the vectors at `positions` [B, P]."""
+    return modeling.reshape_to_matrix(tf.gather(sequence_tensor, positions, batch_dims=1))
+
+
 def pretraining_dataset(
     input_files: record_features.Paths, max_seq_length: int = 128, max_predictions_per_seq: int = 20
 ) -> tf.data.Dataset:
     """The records in plain or gzip files (a list, or globs), in order and not yet batched."""
     features = data.features(max_seq_length, max_predictions_per_seq)
     return record_features.dataset(input_files, features)
+
+
+def input_fn_builder(
+    input_files: Sequence[files.Path],
+    max_seq_length: int,
+    max_predictions_per_seq: int,
+    is_training: bool,
+    num_cpu_threads: int = 4,
+) -> scopes.InputFn:
+    """Full batches without end, in evaluation too. Training mixes `num_cpu_threads` files."""
+
+    def read(paths: Sequence[files.Path]) -> tf.data.Dataset:
+        return pretraining_dataset(paths, max_seq_length, max_predictions_per_seq)
+
+    def rows() -> tf.data.Dataset:
+        if not is_training:
+            return read(input_files).repeat()
+        paths = random.Random().sample(list(input_files), len(input_files))
+        count = min(num_cpu_threads, len(paths))
+        return tf.data.Dataset.sample_from_datasets([read(paths[n::count]) for n in range(count)])
+
+    return scopes.input_fn(rows, is_training, drop_remainder=True)
 
 
 def evaluate(model: TaskModel, forward: Callable, batches: Iterable[Tensors]) -> dict[str, float]:
@@ -281,65 +406,18 @@ def evaluate(model: TaskModel, forward: Callable, batches: Iterable[Tensors]) ->
     return results | model.figures(tallies)
 
 
-class Settings(DataSettings):
-    """The script's flags, and the keywords of `pretrain`."""
-
-    recipe: str = setting(
-        "bert",
-        "fast changes the model and other flags' defaults, to suit a small machine.",
-        choices=recipes.RECIPES,
-        follows_model=True,
-    )
-    model_size: str | None = setting(
-        None, "In place of a config.", choices=list(build_vocab.MODEL_SIZES), ignores_case=True
-    )
-    vocab_size: int = setting(
-        8000, "Tokens to learn from --input_text, if none are given.", least=10
-    )
-    num_train_steps: int = steps_setting(100000, "The step at which training ends.")
-    train_minutes: float | None = setting(
-        None, "Sets --num_train_steps, by timing a few.", least=0.001, most=10**6
-    )
-    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
-    warmup_proportion: float | None = setting(
-        None, "Sets --num_warmup_steps, as a share. With --train_minutes, 0.1.", most=1
-    )
-    decay_proportion: float = setting(1.0, "The last share of steps, where the rate falls.", most=1)
-    weight_decay: float = setting(0.01, "Of kernels and tables, times the learning rate.")
-    frequency_bias: bool = setting(False, "Start a new model at the words' log frequencies.")
-    neighbour_bias: bool = setting(False, "Start a new rotary model with attention to neighbours.")
-    repeats_proportion: float = setting(
-        0.0, "The last share of steps, which also ask whether a token recurs. For pairs.", most=1
-    )
-    generator_fraction: float = setting(
-        0.25, "With electra, the generator's share of the width.", most=1, follows_model=True
-    )
-
-    def check(self) -> None:
-        super().check()
-        for first, second in (
-            ("model_size", "init_checkpoint"),
-            ("model_size", "bert_config_file"),
-            ("vocab_size", "init_checkpoint"),
-            ("vocab_size", "vocab_file"),
-            ("train_minutes", "num_train_steps"),
-            ("warmup_proportion", "num_warmup_steps"),
-        ):
-            if {first, second} <= self.given:
-                raise UserError(f"Give --{first} or --{second}, but not both.")
-
-
-def _with_vocabulary(settings: Settings, folder: OutputFolder) -> Settings:
+def _choose_vocabulary(run: Run[Settings]) -> None:
     """A new model without one takes the output folder's, or else learns one from its text."""
+    settings = run.settings
     if settings.vocab_file or settings.init_checkpoint or not settings.input_text:
-        return settings
-    if path := tokenizer_files.find(folder.name):
-        size = (ModelMetadata.read(folder.name) or ModelMetadata()).trained_with("vocab_size")
+        return
+    if path := tokenizer_files.find(run.folder):
+        size = (ModelMetadata.read(run.folder) or ModelMetadata()).trained_with("vocab_size")
         if "vocab_size" in settings.given and size != settings.vocab_size:
             raise UserError(
                 f"{path} would be used. Leave out --vocab_size, or choose a new folder."
             )
-        settings = dataclasses.replace(settings, vocab_size=size or settings.vocab_size)
+        run.settle(vocab_size=size or settings.vocab_size)
     elif settings.do_train:
         if not (settings.bert_config_file or _named_sizes(settings)):
             raise UserError(
@@ -357,9 +435,9 @@ def _with_vocabulary(settings: Settings, folder: OutputFolder) -> Settings:
             learning = build_vocab.Settings(input_file=settings.input_text, **own)
             build_vocab.learn_vocabulary(learning, os.path.dirname(path))
 
-        digest = kept_files.digest(settings.paths("input_text"), own)
-        path = kept_files.kept(folder, f"vocabulary-{digest}/{tokenizer_files.VOCAB}", learn)
-    return dataclasses.replace(settings, vocab_file=path)
+        key = digest(settings.paths("input_text"), own)
+        path = run.kept(f"vocabulary-{key}/{tokenizer_files.VOCAB}", learn)
+    run.settle(vocab_file=path)
 
 
 def _named_sizes(settings: Settings) -> dict[str, Any] | None:
@@ -374,14 +452,20 @@ def _named_sizes(settings: Settings) -> dict[str, Any] | None:
     return recipes.fast_config(config) if is_fast else config
 
 
-def _trainer(settings: Settings, cluster: devices.Cluster, folder: OutputFolder) -> Trainer:
-    steps = settings.num_train_steps, settings.num_warmup_steps
-    decays = settings.decay_proportion, settings.weight_decay
-    recipe = optimization.recipe(settings.optimizer, settings.learning_rate, *steps, *decays)
-    if settings.objective == "electra":
-        fraction = settings.generator_fraction
-        return Trainer(settings, cluster, folder, ElectraPretrainer, recipe, fraction=fraction)
-    return Trainer(settings, cluster, folder, BertPretrainer, recipe, objective=settings.objective)
+def _load_model(run: Run[Settings]) -> BertPretrainer | ElectraPretrainer:
+    if run.settings.objective == "electra":
+        return run.load_model(ElectraPretrainer, fraction=run.settings.generator_fraction)
+    return run.load_model(BertPretrainer, objective=run.settings.objective)
+
+
+def _create_optimizer(settings: Settings) -> optimization.AdamWeightDecayOptimizer:
+    rate = optimization.WarmupLinearDecay(
+        settings.learning_rate,
+        settings.num_train_steps,
+        settings.num_warmup_steps,
+        settings.decay_proportion,
+    )
+    return optimization.create_named_optimizer(settings.optimizer, rate, settings.weight_decay)
 
 
 def _with_repeats(settings: Settings, batches_from: Batches, steps: int = 0) -> Batches:
@@ -392,54 +476,58 @@ def _with_repeats(settings: Settings, batches_from: Batches, steps: int = 0) -> 
     return repeats.asking(batches_from, steps * (1 - settings.repeats_proportion))
 
 
-def _with_steps(
-    settings: Settings, cluster: devices.Cluster, folder: OutputFolder, batches_from: Batches
-) -> Settings:
+def _schedule(run: Run[Settings], batches: Batches) -> Schedule:
     """A run is timed once. Its steps are stored with its flags, so that it resumes exactly."""
-    steps, warmup = settings.num_train_steps, settings.num_warmup_steps
-    share, minutes = settings.warmup_proportion, settings.train_minutes
-    if minutes and (earlier_minutes := folder.earlier.trained_with("train_minutes")):
-        steps = round(folder.earlier.trained_with("num_train_steps") * minutes / earlier_minutes)
+    settings = run.settings
+    steps, minutes = settings.num_train_steps, settings.train_minutes
+    if minutes and (earlier_minutes := run.earlier.trained_with("train_minutes")):
+        steps = round(run.earlier.trained_with("num_train_steps") * minutes / earlier_minutes)
     elif minutes:
         console.say(f"Timing a few steps, to see how many fit in {minutes:g} minutes.")
-        console.mute(True)  # the real trainer will say the same
-        steps = _trainer(settings, cluster, folder).steps_in(60 * minutes, batches_from)
-        console.mute(not cluster.is_chief)
+        console.mute(True)  # loading the real model will say the same
+        _load_model(run)
+        console.mute(not run.is_chief)
+        train_step = run.train_step(lambda: _create_optimizer(settings))
+        steps = loop.steps_in(60 * minutes, train_step, _with_repeats(settings, batches))
+
+    warmup, share = settings.num_warmup_steps, settings.warmup_proportion
     if "num_warmup_steps" not in settings.given and (minutes or share is not None):
         warmup = int(steps * (0.1 if share is None else share))
-    return dataclasses.replace(settings, num_train_steps=max(steps, 1), num_warmup_steps=warmup)
+    return Schedule(max(steps, 1), warmup)
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    outputs = Outputs(train=[data_order.COUNTS_NAME])
-    with start_run(settings, outputs) as (cluster, folder):
-        settings = _with_vocabulary(settings, folder)
-        choice = folder.choose_model(_named_sizes(settings), settings)
-        folder.claim(BertPretrainer.HEAD.name)
-        is_fresh = not (settings.init_checkpoint or folder.earlier.initial_weights)
-        settings = recipes.settled(settings.following(choice), choice, is_fresh)
-        recipes.warn_of_mismatch(settings, choice)
-        folder.metadata.do_lower_case = choice.stated_casing()
+    """The recipe: find the records or the text, build the model, train and evaluate."""
+    with Run(settings, Outputs(train=[data_order.COUNTS_NAME])) as run:
+        _choose_vocabulary(run)
+        settings = run.choose_model(_named_sizes(run.settings))
+        run.claim(BertPretrainer.HEAD.name)
+        is_fresh = not (settings.init_checkpoint or run.earlier.initial_weights)
+        settings = run.settle(**recipes.defaults(settings, run.config, is_fresh))
+        recipes.warn_of_mismatch(settings, run.choice)
+        run.metadata.do_lower_case = run.choice.stated_casing()
 
-        data = PretrainingData(settings, folder, settings.recipe == "fast")
-        own_rows = cluster.own_rows(settings.train_batch_size)
-        batches_from: Batches = functools.partial(data.batches, own_rows)
+        examples = PretrainingData(run, widens=settings.recipe == "fast")
         if settings.do_train:
-            settings = _with_steps(settings, cluster, folder, _with_repeats(settings, batches_from))
-            batches_from = _with_repeats(settings, batches_from, settings.num_train_steps)
-            data.warn_of_passes(settings.num_train_steps)
-        trainer = _trainer(settings, cluster, folder)
-        forward = Forward.of(trainer)
-        validation = Validation(lambda: evaluate(trainer.model, forward, data.held_out()))
+            schedule = _schedule(run, examples.batches)
+            settings = run.settle(num_train_steps=schedule.steps, num_warmup_steps=schedule.warmup)
+            batches = _with_repeats(settings, examples.batches, schedule.steps)
+            examples.warn_of_passes(schedule.steps)
+
+        model = _load_model(run)
+        validation = Validation(lambda: evaluate(model, run.forward, examples.held_out()))
+
         if settings.do_train:
-            if settings.frequency_bias and not choice.source:
-                trainer.model.word_bias.assign(data.log_frequencies())
-            if settings.neighbour_bias and not choice.source:
-                recipes.apply_neighbour_bias(trainer.model)
-            trainer.train(batches_from, settings.num_train_steps, validation)
+            if settings.frequency_bias and not run.choice.source:
+                model.word_bias.assign(examples.log_frequencies())
+            if settings.neighbour_bias and not run.choice.source:
+                recipes.apply_neighbour_bias(model)
+            train_step = run.train_step(lambda: _create_optimizer(settings))
+            run.train(train_step, batches, schedule, validation)
+
         if settings.do_eval:
-            trainer.report(validation.evaluate())
-        return trainer.metrics()
+            run.report(validation.evaluate())
+        return run.results()
 
 
 def pretrain(
@@ -471,65 +559,8 @@ def pretrain(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
     command.run(__doc__, Settings, _run, argv)
-
-
-# The script ends here. What follows is for programs that were written for the original. The heads
-# get their variables from the current `tf.compat.v1` scope. Each gives its loss, the loss of each
-# prediction, and the log probabilities.
-
-
-def gather_indexes(sequence_tensor: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    """[B * P, H]: the vectors at `positions` [B, P]."""
-    return modeling.reshape_to_matrix(tf.gather(sequence_tensor, positions, batch_dims=1))
-
-
-def get_masked_lm_output(
-    bert_config: modeling.BertConfig,
-    input_tensor: tf.Tensor,
-    output_weights: tf.Tensor,
-    positions: tf.Tensor,
-    label_ids: tf.Tensor,
-    label_weights: tf.Tensor,
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    with scopes.naming():
-        head = MaskedLmHead(bert_config)
-    logits = head(gather_indexes(input_tensor, positions), tf.convert_to_tensor(output_weights))
-    losses = cross_entropy(tf.reshape(label_ids, [-1]), logits)
-    weights = tf.reshape(tf.cast(label_weights, tf.float32), [-1])
-    loss = ops.sum(losses * weights) / (ops.sum(weights) + _WEIGHT_EPSILON)
-    return loss, losses, tf.nn.log_softmax(logits)
-
-
-def get_next_sentence_output(
-    bert_config: modeling.BertConfig, input_tensor: tf.Tensor, labels: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    initializer = modeling.create_initializer(bert_config.initializer_range)
-    with scopes.naming():
-        head = OutputLayer("cls/seq_relationship", (2, bert_config.hidden_size), initializer)
-    logits = head(tf.convert_to_tensor(input_tensor))
-    losses = cross_entropy(tf.reshape(labels, [-1]), logits)
-    return ops.mean(losses), losses, tf.nn.log_softmax(logits)
-
-
-def input_fn_builder(
-    input_files: Sequence[files.Path],
-    max_seq_length: int,
-    max_predictions_per_seq: int,
-    is_training: bool,
-    num_cpu_threads: int = 4,
-) -> scopes.InputFn:
-    """Full batches without end, in evaluation too. Training mixes `num_cpu_threads` files."""
-
-    def rows() -> tf.data.Dataset:
-        lengths, count = (max_seq_length, max_predictions_per_seq), num_cpu_threads
-        if not is_training:
-            return pretraining_dataset(input_files, *lengths).repeat()
-        paths = random.Random().sample(list(input_files), len(input_files))
-        parts = [pretraining_dataset(paths[n::count], *lengths) for n in range(len(paths))[:count]]
-        return tf.data.Dataset.sample_from_datasets(parts)
-
-    return scopes.input_fn(rows, is_training, drop_remainder=True)
 
 
 if __name__ == "__main__":

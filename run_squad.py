@@ -14,15 +14,13 @@ from typing import Any
 from absl import flags as absl_flags
 
 import modeling
-import optimization
 import tokenization
 from bertlib import command, console
 from bertlib.data import files
 from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import batching, converted
-from bertlib.inference.forward import Forward
+from bertlib.inference import batching
 from bertlib.models.choice import length_limit
 from bertlib.nn.heads import HeadTransform, Tensors, TokenModel
 from bertlib.nn.layers import OutputLayer
@@ -31,7 +29,7 @@ from bertlib.nn.pretrained import POOLER, Head
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.squad import decoding, question_windows
 from bertlib.tasks.squad.decoding import Answer
-from bertlib.tasks.squad.original import (
+from bertlib.tasks.squad.original import (  # noqa: F401
     FeatureWriter,
     InputFeatures,
     RawResult,
@@ -46,16 +44,9 @@ from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import SquadExample, read_squad_examples
 from bertlib.tf1 import scopes
 from bertlib.tokenizer.sequences import require_segments
-from bertlib.training.run import OutputFolder, Outputs, start_run
+from bertlib.training.loop import Validation
+from bertlib.training.run import Outputs, Run
 from bertlib.training.settings import FineTuningSettings
-from bertlib.training.trainer import Trainer, Validation
-
-__all__ = [
-    "BertQuestionAnswerer", "FeatureWriter", "InputFeatures", "RawResult", "Settings",
-    "SquadExample", "TASK", "convert_examples_to_features", "create_model",
-    "fine_tune", "get_final_text", "input_fn_builder", "main", "read_squad_examples",
-    "squad_dataset", "validate_flags_or_throw", "write_predictions",
-]  # fmt: skip
 
 TASK = "squad"
 
@@ -207,76 +198,64 @@ def _answer(
     return decoding.find_answers(forward, questions, *limits, threshold)
 
 
-def _write_answers(
-    settings: Settings, folder: OutputFolder, questions: QuestionWindows, answers: list[Answer]
-) -> None:
-    examples, may_abstain = questions.examples, settings.version_2_with_negative
-    questions.sequences.write(folder.path("eval.tf_record"), questions.batch)
+def _write_answers(run: Run[Settings], questions: QuestionWindows, answers: list[Answer]) -> None:
+    examples, may_abstain = questions.examples, run.settings.version_2_with_negative
+    questions.sequences.write(run.path("eval.tf_record"), questions.batch)
     if not may_abstain:
-        folder.set_aside("null_odds.json")
-    names = decoding.FILE_NAMES[: 2 + may_abstain]
-    decoding.write_answers(list(map(folder.path, names)), examples, answers)
-    console.say(f"Wrote {', '.join(names)} to {folder.name}.")
-    for example, answer in zip(examples, answers, strict=True) if settings.verbose_logging else ():
-        console.say(f"{example.qas_id}: {example.question_text} -> {answer.chosen.text!r}")
+        run.set_aside("null_odds.json")
+    names = decoding.FILE_NAMES if may_abstain else decoding.FILE_NAMES[:2]
+    decoding.write_answers(list(map(run.path, names)), examples, answers)
+    console.say(f"Wrote {', '.join(names)} to {run.folder}.")
+    if run.settings.verbose_logging:
+        for example, answer in zip(examples, answers, strict=True):
+            console.say(f"{example.qas_id}: {example.question_text} -> {answer.chosen.text!r}")
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = settings.following(folder.choose_model())
-        folder.claim(TASK)
+    """The recipe: read the questions, build the model, train, evaluate and predict."""
+    with Run(settings, _OUTPUTS) as run:
+        settings = run.choose_model()
+        run.claim(TASK)
         may_abstain = settings.version_2_with_negative
         dev_file = settings.eval_file or settings.predict_file
 
         # Every file is read now, so that none can fail after training.
-        tokenizer = folder.tokenizer()
-        read = functools.cache(functools.partial(_read, settings, tokenizer))
+        read = functools.cache(functools.partial(_read, settings, run.tokenizer))
         train = read(settings.train_file, is_training=True) if settings.do_train else None
         dev = read(dev_file) if settings.needs_dev_data else None
         test = read(settings.predict_file) if settings.do_predict else None
         if dev and not _has_answers(dev):
             raise UserError(f"{dev_file} has no answers to score by. Give another --eval_file.")
         for questions in filter(None, (train, dev, test)):
-            has_segments = questions.sequences.has_second_segment
-            require_segments(has_segments, folder.choice.config.segment_count())
+            require_segments(questions.sequences.has_second_segment, run.config.segment_count())
 
-        steps, warmup = settings.steps(len(train.examples) if train else 0)  # not of windows
-        recipe = optimization.recipe(
-            settings.optimizer,
-            settings.learning_rate,
-            steps,
-            warmup,
-            weight_decay=settings.weight_decay,
-        )
-        head = {"version_2_with_negative": may_abstain}
-        trainer = Trainer(settings, cluster, folder, BertQuestionAnswerer, recipe, **head)
-        forward = Forward.of(trainer)
+        run.load_model(BertQuestionAnswerer, version_2_with_negative=may_abstain)
 
-        def evaluate(forward: batching.Model = forward) -> dict[str, float]:
+        def evaluate(forward: batching.Model = run.forward) -> dict[str, float]:
             answers = _answer(settings, forward, read(dev_file))
             return decoding.evaluate(read(dev_file).examples, answers, may_abstain)
 
         if train:
-            folder.metadata.train_data = train.summary()
-            folder.metadata.dev_data = dev.summary() if dev else None
-            if cluster.is_chief:
-                train.sequences.write(folder.path("train.tf_record"), train.batch)
+            schedule = run.plan(train, dev, count=len(train.examples))  # not of windows
+            if run.is_chief:
+                train.sequences.write(run.path("train.tf_record"), train.batch)
             # The threshold is tuned after training, so checkpoints compete at their own best.
             validation = Validation(evaluate, "best_f1" if may_abstain else "eval_f1")
-            trainer.train(trainer.shuffled(train), steps, validation)
-        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
+            run.fine_tune(run.shuffled(train), schedule, validation)
+
+        forward = run.finished_forward()
         if settings.do_eval and dev is not test:
-            trainer.report(evaluate(finished))
+            run.report(evaluate(forward))
         if test:
-            answers = _answer(settings, finished.with_batch_size(settings.predict_batch_size), test)
-            if cluster.is_chief:
-                _write_answers(settings, folder, test, answers)
+            answers = _answer(settings, forward.with_batch_size(settings.predict_batch_size), test)
+            if run.is_chief:
+                _write_answers(run, test, answers)
             if _has_answers(test):
                 suffix = "" if dev_file == settings.predict_file else "_predict"
-                trainer.report(decoding.evaluate(test.examples, answers, may_abstain), suffix)
+                run.report(decoding.evaluate(test.examples, answers, may_abstain), suffix)
             else:
-                folder.set_aside("eval_results_predict.txt")
-        return trainer.metrics()
+                run.set_aside("eval_results_predict.txt")
+        return run.results()
 
 
 def fine_tune(
@@ -297,6 +276,7 @@ def fine_tune(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
     command.run(__doc__, Settings, _run, argv)
 
 

@@ -6,14 +6,12 @@ The files are CoNLL, tables of words and tags, or texts with spans; to predict, 
 """
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import modeling
-import optimization
 import tokenization
 from bertlib import command, console
 from bertlib.data import files
@@ -22,8 +20,7 @@ from bertlib.data.table_files import FormSettings
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
 from bertlib.frameworks import keras, ops, tf
-from bertlib.inference import batching, converted
-from bertlib.inference.forward import Forward
+from bertlib.inference import batching
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
@@ -37,11 +34,9 @@ from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.crf import TRANSITIONS, Crf
 from bertlib.tasks.tagging.word_windows import Chain
-from bertlib.training.run import OutputFolder, Outputs, start_run
+from bertlib.training.loop import Validation
+from bertlib.training.run import Outputs, Run
 from bertlib.training.settings import LabelSettings
-from bertlib.training.trainer import Trainer, Validation
-
-__all__ = ["BertTagger", "Settings", "TASK", "fine_tune", "main"]
 
 TASK = "tagging"
 
@@ -82,6 +77,8 @@ class BertTagger(TokenModel, LabelledModel):
         shape = (self.num_labels, self.config.hidden_size)
         self.head = OutputLayer("cls/tagger", shape, modeling.create_initializer())
         self.crf = Crf(self.num_labels) if crf else None
+        self.tag_weights: np.ndarray | None = None  # [C], in the loss
+        self.label_smoothing = 0.0
         if crf:
             outputs = {**self.HEAD.outputs, "transitions": "BCC"}
             self.HEAD = dataclasses.replace(self.HEAD, outputs=outputs)
@@ -114,7 +111,14 @@ class BertTagger(TokenModel, LabelledModel):
         return {"words": ops.sum(ops.where(is_labelled, losses, 0.0))}
 
     def word_losses(self, label_ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(label_ids, logits)
+        """[B, L]: each token's cross-entropy, with any smoothing and weights."""
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(label_ids, logits)
+        if smoothing := self.label_smoothing:
+            spread_evenly = -ops.mean(tf.nn.log_softmax(logits), axis=-1)
+            losses = (1 - smoothing) * losses + smoothing * spread_evenly
+        if self.tag_weights is not None:
+            losses *= tf.gather(self.tag_weights, label_ids)
+        return losses
 
     def loss_weights(self, batch: Tensors) -> Tensors:
         return {"words": ops.sum(ops.cast(batch["label_ids"] >= 0, "float32"))}
@@ -139,20 +143,7 @@ class BertTagger(TokenModel, LabelledModel):
 
     def unfit_names(self, metadata: ModelMetadata, stored: Weights) -> frozenset[str]:
         names = super().unfit_names(metadata, stored)
-        return names | stored.shapes.keys() & {TRANSITIONS} if names else names
-
-
-class _WeightedTagger(BertTagger):
-    """Trains with --class_weights and --label_smoothing."""
-
-    def __init__(self, *args: Any, tag_weights: np.ndarray, smoothing: float, **kwargs: Any):
-        super().__init__(*args, **kwargs)
-        self._tag_weights, self._smoothing = tag_weights.astype(np.float32), smoothing
-
-    def word_losses(self, label_ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        losses = (1 - self._smoothing) * super().word_losses(label_ids, logits)
-        losses -= self._smoothing * ops.mean(tf.nn.log_softmax(logits), axis=-1)
-        return losses * tf.gather(self._tag_weights, label_ids)
+        return names | {TRANSITIONS} if names and TRANSITIONS in stored.shapes else names
 
 
 class Settings(LabelSettings, FormSettings):
@@ -166,13 +157,27 @@ class Settings(LabelSettings, FormSettings):
     case_sensitive_tags: bool = setting(False, "Allow tags that differ only in letter case.")
     crf: bool = setting(False, "Add a CRF, which gives only valid tags.", follows_model=True)
 
+    def data_files(self) -> dict[str, str]:
+        """The files that the actions need, under "train", "eval" and "predict"."""
+        paths = {}
+        if self.do_train:
+            paths["train"] = self.train_file or ""
+        if self.needs_dev_data:
+            paths["eval"] = self.eval_file or ""
+        if self.do_predict:
+            paths["predict"] = self.predict_file or ""
+        require(self, *(f"{kind}_file" for kind in paths))
+        return paths
+
 
 _REPORTS = ("eval_predictions.conll", "report.html")
 _OUTPUTS = Outputs(
     eval=["eval_results.txt", "eval_entities.txt", *_REPORTS],
     predict=[
-        *("test_predictions.conll", "test_predictions.jsonl"),
-        *("eval_results_predict.txt", "eval_entities_predict.txt"),
+        "test_predictions.conll",
+        "test_predictions.jsonl",
+        "eval_results_predict.txt",
+        "eval_entities_predict.txt",
     ],
 )
 
@@ -187,17 +192,20 @@ def _read_files(
     settings: Settings, choice: ModelChoice, tokenizer: tokenization.Tokenizer
 ) -> dict[str, reading.TaggedFile]:
     """Every file that the command needs, so that none can fail after training."""
-    is_needed = settings.do_train, settings.needs_dev_data, settings.do_predict
-    kinds = list(itertools.compress(("train", "eval", "predict"), is_needed))
-    require(settings, *(f"{kind}_file" for kind in kinds))
     starts_anew = settings.do_train and not choice.is_continued
     stored = None if starts_anew else choice.metadata.conll_columns
     trained = Columns(**stored) if stored else None
-    form = tokenizer.word_spans, settings.table_options(), settings.word_column, settings.tag_column
     source = {}
-    for kind in kinds:
-        path = getattr(settings, f"{kind}_file")
-        source[kind] = reading.read(path, kind != "predict", *form, trained)
+    for kind, path in settings.data_files().items():
+        source[kind] = reading.read(
+            path,
+            kind != "predict",
+            tokenizer.word_spans,
+            settings.table_options(),
+            settings.word_column,
+            settings.tag_column,
+            trained,
+        )
         if kind == "train" and source[kind].table.names:  # its headings, in whatever order
             trained = source[kind].columns
     return source
@@ -218,21 +226,6 @@ def _choose_labels(
     return stored
 
 
-def _model(
-    settings: Settings, train: splits.Split | None, size: int
-) -> tuple[type, dict[str, Any]]:
-    """The class to train, and its arguments beside the labels."""
-    if not (train and (settings.class_weights or settings.label_smoothing)):
-        return BertTagger, {"crf": settings.crf}
-    if settings.crf:
-        raise UserError("--crf scores whole sentences. Drop --class_weights and --label_smoothing.")
-    counts = np.bincount(train.windows.label_ids, minlength=size)
-    weights = counts.sum() / (size * np.maximum(counts, 1))
-    weights = weights if settings.class_weights else np.ones(size)
-    own = {"tag_weights": weights, "smoothing": settings.label_smoothing}
-    return _WeightedTagger, own | {"crf": False}
-
-
 def _tag(forward: batching.Model, split: splits.Split, model: BertTagger) -> _Outcome:
     labels = model.labels
     chain = Chain(model.crf.transitions().numpy(), labels) if model.crf else None
@@ -245,91 +238,94 @@ def _tag(forward: batching.Model, split: splits.Split, model: BertTagger) -> _Ou
     return _Outcome(tags, results | {"eval_loss": float(np.nanmean(tagging.losses))}, table)
 
 
-def _report(trainer: Trainer, folder: OutputFolder, outcome: _Outcome, suffix: str = "") -> None:
+def _report(run: Run, outcome: _Outcome, suffix: str = "") -> None:
+    """Writes eval_results.txt, and the scores of each kind of entity."""
     table_name = f"eval_entities{suffix}.txt"
     if not outcome.results:
-        folder.set_aside(f"eval_results{suffix}.txt", table_name)
+        run.set_aside(f"eval_results{suffix}.txt", table_name)
         return
-    trainer.report(outcome.results, suffix, table_name, *(() if suffix else _REPORTS))
-    if folder.is_chief:
-        files.write_text(folder.path(table_name), outcome.table + "\n")
+    run.report(outcome.results, suffix, beside=[table_name] if suffix else [table_name, *_REPORTS])
+    if run.is_chief:
+        files.write_text(run.path(table_name), outcome.table + "\n")
         console.say(outcome.table)
 
 
-def _write_report(
-    folder: OutputFolder, file: reading.TaggedFile, outcome: _Outcome, labels: Sequence[str]
+def _write_page(
+    run: Run, file: reading.TaggedFile, outcome: _Outcome, scheme: entities.Scheme
 ) -> None:
-    words, page = map(folder.path, _REPORTS)
+    words, page = map(run.path, _REPORTS)
     files.write_text(words, file.as_conll(outcome.tags))
-    tagger_report.write(page, folder.model_folder(), file, outcome.tags, entities.Scheme(labels))
+    tagger_report.write(page, run.model_folder(), file, outcome.tags, scheme)
     console.say(f"Wrote {page}, and each word's tags to {_REPORTS[0]}.")
 
 
 def _write_predictions(
-    folder: OutputFolder, file: reading.TaggedFile, outcome: _Outcome, labels: Sequence[str]
+    run: Run, file: reading.TaggedFile, outcome: _Outcome, scheme: entities.Scheme
 ) -> None:
-    spans = file.as_spans(outcome.tags, entities.Scheme(labels))
-    for extension, content in ("conll", file.as_conll(outcome.tags)), ("jsonl", spans):
-        name = f"test_predictions.{extension}"
+    contents = {
+        "test_predictions.conll": file.as_conll(outcome.tags),
+        "test_predictions.jsonl": file.as_spans(outcome.tags, scheme),
+    }
+    for name, content in contents.items():
         if content:
-            files.write_text(folder.path(name), content)
-            console.say(f"Wrote {folder.path(name)}.")
+            files.write_text(run.path(name), content)
+            console.say(f"Wrote {run.path(name)}.")
         else:
-            folder.set_aside(name)
+            run.set_aside(name)
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = settings.following(folder.choose_model())
-        folder.claim(TASK)
-        tokenizer = folder.tokenizer()
-        source = _read_files(settings, folder.choice, tokenizer)
-        labels = _choose_labels(settings, folder.choice, source.get("train"))
-        if settings.crf and "train" in source:
+    """The recipe: read the sentences, build the model, train, evaluate and predict."""
+    with Run(settings, _OUTPUTS) as run:
+        settings = run.choose_model()
+        run.claim(TASK)
+        tokenizer = run.tokenizer
+
+        source = _read_files(settings, run.choice, tokenizer)
+        labels = _choose_labels(settings, run.choice, source.get("train"))
+        if settings.do_train and settings.crf:
+            if settings.class_weights or settings.label_smoothing:
+                raise UserError(
+                    "--crf scores whole sentences. Drop --class_weights and --label_smoothing."
+                )
             splits.prepare_for_crf(source["train"], labels)
-        if folder.earlier.crf and not settings.crf and settings.do_train:
-            raise folder.another_task("it has a CRF")
+        elif settings.do_train and run.earlier.crf:
+            raise run.another_task("it has a CRF")
         encoded = {
             kind: splits.encode(file, kind != "predict", labels, tokenizer, settings.max_seq_length)
             for kind, file in source.items()
         }
-        train, dev, test = map(encoded.get, ("train", "eval", "predict"))
+        train, dev, test = encoded.get("train"), encoded.get("eval"), encoded.get("predict")
         if train:
             splits.show(train, dev, labels, tokenizer)
 
-        steps, warmup = settings.steps(len(train.windows) if train else 0)
-        recipe = optimization.recipe(
-            settings.optimizer,
-            settings.learning_rate,
-            steps,
-            warmup,
-            weight_decay=settings.weight_decay,
-        )
-        model_class, head = _model(settings, train, len(labels))
-        trainer = Trainer(settings, cluster, folder, model_class, recipe, labels=labels, **head)
-        forward = Forward.of(trainer)
+        model = run.load_model(BertTagger, labels=labels, crf=settings.crf)
 
         if train:
-            folder.metadata.conll_columns = train.file.columns._asdict()
-            folder.metadata.train_data = train.windows.summary()
-            folder.metadata.dev_data = dev.windows.summary() if dev else None
+            schedule = run.plan(train.windows, dev.windows if dev else None)
+            run.metadata.conll_columns = train.file.columns._asdict()
+            model.label_smoothing = settings.label_smoothing
+            if settings.class_weights:
+                counts = np.bincount(train.windows.label_ids, minlength=len(labels))
+                balanced = counts.sum() / (len(labels) * np.maximum(counts, 1))
+                model.tag_weights = balanced.astype(np.float32)
             validation = Validation(
-                lambda: _tag(forward, encoded["eval"], trainer.model).results, "eval_f1"
+                lambda: _tag(run.forward, encoded["eval"], model).results, "eval_f1"
             )
-            trainer.train(trainer.shuffled(train.windows), steps, validation)
-        finished = converted.on_engine(forward, trainer.model, settings, tokenizer)
-        if settings.do_eval:
-            _report(trainer, folder, outcome := _tag(finished, encoded["eval"], trainer.model))
-            if cluster.is_chief:
-                _write_report(folder, encoded["eval"].file, outcome, labels)
+            run.fine_tune(run.shuffled(train.windows), schedule, validation)
+
+        forward = run.finished_forward()
+        if dev and settings.do_eval:
+            outcome = _tag(forward, dev, model)
+            _report(run, outcome)
+            if run.is_chief:
+                _write_page(run, dev.file, outcome, entities.Scheme(labels))
         if test:
-            outcome = _tag(
-                finished.with_batch_size(settings.predict_batch_size), test, trainer.model
-            )
-            if cluster.is_chief:
-                _write_predictions(folder, test.file, outcome, labels)
-            _report(trainer, folder, outcome, "_predict")
-        return trainer.metrics()
+            outcome = _tag(forward.with_batch_size(settings.predict_batch_size), test, model)
+            if run.is_chief:
+                _write_predictions(run, test.file, outcome, entities.Scheme(labels))
+            _report(run, outcome, "_predict")
+        return run.results()
 
 
 def fine_tune(
@@ -350,6 +346,7 @@ def fine_tune(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
     command.run(__doc__, Settings, _run, argv)
 
 

@@ -9,8 +9,6 @@ python run_translation.py --output_dir=de_en --do_predict --predict_file=test.de
 In Python, use the class Translator.
 """
 
-import dataclasses
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -33,21 +31,20 @@ from bertlib.models import huggingface
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.generation import engine_steps, parallel_text
 from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
-from bertlib.training.run import OutputFolder, Outputs, start_run
-from bertlib.training.settings import PredictionSettings, steps_setting
-from bertlib.training.trainer import Trainer, Validation
-
-__all__ = [
-    "EncodedLines", "Settings", "TASK", "Translator", "evaluate", "main",
-    "train",
-]  # fmt: skip
+from bertlib.training.loop import Validation
+from bertlib.training.run import Outputs, Run
+from bertlib.training.settings import PredictionSettings, Schedule, steps_setting
 
 TASK = "translation"
 
 # The keys of the config that settings of the same names can set.
 _CONFIG_KEYS = (
-    *("hidden_size", "num_hidden_layers", "num_decoder_layers"),
-    *("num_attention_heads", "intermediate_size", "hidden_dropout_prob"),
+    "hidden_size",
+    "num_hidden_layers",
+    "num_decoder_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "hidden_dropout_prob",
 )
 _TOKENS_A_ROW = 128  # a batch size counts rows of this length, and takes in more short ones
 
@@ -58,7 +55,7 @@ class Translator:
     def __init__(
         self,
         model: modeling_seq2seq.Seq2SeqModel,
-        tokenizer: tokenization.FullTokenizer,
+        tokenizer: tokenization.Tokenizer,
         beam_size: int = 4,
         length_penalty: float = 0.6,
         batch_size: int = 8,
@@ -135,7 +132,8 @@ class Settings(PredictionSettings, EncodingSettings):
 
     def check(self) -> None:
         super().check()
-        require(self, *["predict_file"] * self.do_predict)
+        if self.do_predict:
+            require(self, "predict_file")
         if not bleu.is_available():
             if self.do_predict and self.reference_file:
                 raise UserError(bleu.MISSING)
@@ -154,11 +152,12 @@ class _ToTranslate(NamedTuple):
     references: list[str] | None
 
 
-def _read_pairs(settings: Settings, kind: str, tokenizer: Any) -> tuple[EncodedLines, Pairs]:
-    require(settings, *(names := (f"{kind}_source_file", f"{kind}_target_file")))
-    source, target = (
-        parallel_text.read(getattr(settings, name), tokenizer, settings.encoding) for name in names
-    )
+def _read_pairs(
+    settings: Settings, kind: str, tokenizer: tokenization.Tokenizer
+) -> tuple[EncodedLines, Pairs]:
+    source_file, target_file = require(settings, f"{kind}_source_file", f"{kind}_target_file")
+    source = parallel_text.read(source_file, tokenizer, settings.encoding)
+    target = parallel_text.read(target_file, tokenizer, settings.encoding)
     return source, Pairs(source, target, tokenizer, settings.max_seq_length)
 
 
@@ -185,70 +184,94 @@ def evaluate(forward: Forward, pairs: Pairs) -> dict[str, float]:
     return {"eval_loss": loss, "eval_perplexity": float(np.exp(loss)), "eval_accuracy": accuracy}
 
 
-def _choose_model(settings: Settings, folder: OutputFolder) -> Settings:
+def _choose_model(run: Run[Settings]) -> Settings:
     """Gives the settings that follow the model their values, so that the metadata has them."""
-    given = {key: getattr(settings, key) for key in _CONFIG_KEYS if key in settings.given}
-    choice = folder.choose_model(given, is_translation=True)
-    folder.claim(TASK)
-    config, own_config = choice.config, choice.output.config_file
+    given = {key: getattr(run.settings, key) for key in _CONFIG_KEYS if key in run.settings.given}
+    settings = run.choose_model(given, is_translation=True)
+    run.claim(TASK)
+    own_config = run.choice.output.config_file
     if own_config and not huggingface.read_config(own_config).get("is_encoder_decoder"):
-        raise folder.another_task(f"{own_config} describes a BERT")
+        raise run.another_task(f"{own_config} describes a BERT")
+    sizes = {key: getattr(run.config, key) for key in _CONFIG_KEYS}
     console.say(
-        f"The model has {config.num_hidden_layers} + {config.num_decoder_layers} layers of width "
-        f"{config.hidden_size}, with {config.hidden_act}."
+        f"The model has {sizes['num_hidden_layers']} + {sizes['num_decoder_layers']} layers of "
+        f"width {sizes['hidden_size']}, with {run.config.hidden_act}."
     )
-    settled = {key: getattr(config, key) for key in _CONFIG_KEYS}
-    if settings.learning_rate is None:
-        settled["learning_rate"] = 1 / math.sqrt(config.hidden_size * settings.num_warmup_steps)
-    return dataclasses.replace(settings.following(choice), **settled)
+    rate = settings.learning_rate
+    if rate is None:
+        rate = 1 / math.sqrt(sizes["hidden_size"] * settings.num_warmup_steps)
+    return run.settle(learning_rate=rate, **sizes)
+
+
+def _translate(
+    run: Run[Settings],
+    translator: Translator,
+    job: _ToTranslate,
+    results: dict[str, float],
+    suffix: str,
+) -> None:
+    """Writes the translations, and reports `results` with any BLEU scores."""
+    results_name, name = _OUTPUTS.predict if suffix else _OUTPUTS.eval
+    texts = translator.translate_encoded(job.source)
+    if job.references is not None and bleu.is_available():
+        scored = texts[: len(job.references)]
+        results = results | bleu.scores(scored, job.references, run.settings.bleu_tokenizer)
+    if results:
+        run.report(results, suffix, beside=[name])
+    else:
+        run.set_aside(results_name)
+    files.write_text(run.path(name), "".join(f"{text}\n" for text in texts))
+    console.say(f"Wrote {run.path(name)}.")
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    with start_run(settings, _OUTPUTS) as (cluster, folder):
-        settings = _choose_model(settings, folder)
-        tokenizer, jobs = folder.tokenizer(), {}
+    """The recipe: read the sentence pairs, build the model, train, evaluate and translate."""
+    with Run(settings, _OUTPUTS) as run:
+        settings = _choose_model(run)
+        tokenizer = run.tokenizer
+
         if settings.do_train:
             _, pairs = _read_pairs(settings, "train", tokenizer)
             pairs.show(tokenizer)
-            folder.metadata.train_data = pairs.summary()
+            run.metadata.train_data = pairs.summary()
         if settings.needs_dev_data:
             dev_source, dev = _read_pairs(settings, "eval", tokenizer)
-            folder.metadata.dev_data = dev.summary()
+            run.metadata.dev_data = dev.summary()
         if settings.do_eval:
-            jobs[""] = _prepare(settings, dev_source, settings.eval_target_file)
+            dev_job = _prepare(settings, dev_source, settings.eval_target_file)
         if settings.do_predict:
             source = parallel_text.read(settings.predict_file or "", tokenizer, settings.encoding)
-            jobs["_predict"] = _prepare(settings, source, settings.reference_file)
+            test_job = _prepare(settings, source, settings.reference_file)
 
-        peak, warmup = settings.learning_rate or 0.0, settings.num_warmup_steps
-        recipe = functools.partial(
-            optimization.create_seq2seq_optimizer, peak, warmup, settings.optimizer
+        model = run.load_model(
+            modeling_seq2seq.Seq2SeqModel, label_smoothing=settings.label_smoothing
         )
-        model_class, smoothing = modeling_seq2seq.Seq2SeqModel, settings.label_smoothing
-        trainer = Trainer(settings, cluster, folder, model_class, recipe, label_smoothing=smoothing)
-        forward = Forward.of(trainer)
-        if settings.do_train:
-            validation = Validation(lambda: evaluate(forward, dev), "eval_accuracy")
-            trainer.train(trainer.shuffled(pairs), settings.num_train_steps, validation)
 
-        dev_results = evaluate(forward, dev) if settings.do_eval else {}
-        search = settings.beam_size, settings.length_penalty, settings.predict_batch_size
-        engine = {key: getattr(settings, key) for key in ENGINE_KEYS if jobs}
-        translator = Translator(trainer.model, tokenizer, *search, **engine)
-        for suffix, (source, references) in jobs.items() if cluster.is_chief else ():
-            results_name, name = _OUTPUTS.predict if suffix else _OUTPUTS.eval
-            texts, results = translator.translate_encoded(source), {} if suffix else dev_results
-            if references is not None and bleu.is_available():
-                results |= bleu.scores(
-                    texts[: len(references)], references, settings.bleu_tokenizer
+        if settings.do_train:
+            schedule = Schedule(settings.num_train_steps, settings.num_warmup_steps)
+            train_step = run.train_step(
+                lambda: optimization.create_seq2seq_optimizer(
+                    settings.learning_rate or 0.0, schedule.warmup, settings.optimizer
                 )
-            if results:
-                trainer.report(results, suffix, name)
-            else:
-                folder.set_aside(results_name)
-            files.write_text(folder.path(name), "".join(f"{text}\n" for text in texts))
-            console.say(f"Wrote {folder.path(name)}.")
-        return trainer.metrics()
+            )
+            validation = Validation(lambda: evaluate(run.forward, dev), "eval_accuracy")
+            run.train(train_step, run.shuffled(pairs), schedule, validation)
+
+        dev_results = evaluate(run.forward, dev) if settings.do_eval else {}
+        if run.is_chief and (settings.do_eval or settings.do_predict):
+            translator = Translator(
+                model,
+                tokenizer,
+                settings.beam_size,
+                settings.length_penalty,
+                settings.predict_batch_size,
+                **{key: getattr(settings, key) for key in ENGINE_KEYS},
+            )
+            if settings.do_eval:
+                _translate(run, translator, dev_job, dev_results, "")
+            if settings.do_predict:
+                _translate(run, translator, test_job, {}, "_predict")
+        return run.results()
 
 
 def train(
@@ -283,6 +306,7 @@ def train(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default the process's own."""
     command.run(__doc__, Settings, _run, argv)
 
 

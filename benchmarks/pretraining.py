@@ -31,7 +31,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "long": FAST | {"train_minutes": 27},
     "long_electra": FAST | {"train_minutes": 45, "objective": "electra"},
 }
-# The score and the epochs, as for Google's BERT-Tiny in docs/glue.md.
+# The score and the epochs, as for Google's BERT-Tiny in docs/performance.md.
 TASKS = {"SST-2": ("eval_accuracy", 1), "MRPC": ("eval_accuracy", 3), "STS-B": ("eval_pearson", 4)}
 PLOTTED = {"bert": "BERT's recipe", "long": "--recipe=fast"}
 

@@ -1,11 +1,14 @@
 """How every script starts and ends: flags from settings, and errors without a traceback."""
 
+import contextlib
 import difflib
 import errno
 import importlib
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from absl import flags as absl_flags
@@ -68,7 +71,8 @@ def run(
         return
     try:
         _parse(flags, arguments)
-        action(read(settings_class, flags))
+        with _exit_on_sigterm():
+            action(read(settings_class, flags))
     except UserError as error:
         _fail(str(error))
     except OSError as error:
@@ -80,6 +84,19 @@ def run(
         sys.exit(130)
     finally:
         console.write("", sys.stderr, end="")  # a library's message may be stuck in a dead pipe
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """SIGTERM then unwinds the stack, so that unfinished files are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if earlier is None else earlier)
 
 
 def _fail(message: str) -> None:
@@ -150,13 +167,10 @@ def _report_unknown_flag(flags: Flags, name: str) -> None:
     console.warn(f"--{name} is not a flag of this script, and is ignored.")
 
 
-# Writes the flag reference from the scripts' settings. Give it the scripts' files.
-
-
 _TOP = """# Flags
 
 Generated from the settings by `python -m bertlib.command *.py > docs/flags.md`.
-In Python, a flag is a keyword of the same name. [formats.md](formats.md) has the syntax.
+In Python, a flag is a keyword of the same name. [The README](../README.md#manual) has the syntax.
 """
 
 
@@ -184,7 +198,7 @@ def _row(field: Declared) -> str:
     return f"|`--{field.name}`|{'' if default is None else default}|{meaning}|\n"
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # given the scripts' files, it writes docs/flags.md
     print(
         flag_reference([os.path.basename(path).removesuffix(".py") for path in sys.argv[1:]]),
         end="",

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fine-tunes a model on the GLUE tasks, prints their dev scores, and writes the leaderboard's zip.
-# See docs/glue.md, or run this with --help.
+# See docs/tasks.md, or run this with --help.
 set -euo pipefail
 
 if [[ $# -ge 3 && $1 != -* && $2 != -* && $3 != -* ]]; then

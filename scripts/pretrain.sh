@@ -2,7 +2,7 @@
 # From raw text to a model trained from scratch, by BERT's recipe or the fast one.
 # Usage: scripts/pretrain.sh CORPUS OUT_DIR [flags for run_pretraining.py]
 # The variables below can be set in the environment. The same command goes on after a stop.
-# docs/pretraining.md has the running time and the scores to expect.
+# docs/performance.md has the running time and the scores to expect.
 set -euo pipefail
 if [ $# -lt 2 ] || [[ $1 == -* || $2 == -* ]]; then
   echo "Usage: $0 CORPUS OUT_DIR [flags for run_pretraining.py]" >&2

@@ -15,8 +15,6 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 from bertlib.tokenizer import sequences
 
-if TYPE_CHECKING:
-    from bertlib.training.trainer import Trainer
 
 # Attention's memory grows with the square of the length, so a batch is counted in rows of at most
 # the first length, and beyond the second its heads take turns.
@@ -48,12 +46,6 @@ class Forward:
         if shapes.is_static:
             self._outputs = tf.function(self._outputs, autograph=False, jit_compile=True)
         self._traces: dict[tuple, Callable] = {}
-
-    @classmethod
-    def of(cls, trainer: "Trainer") -> Self:
-        """The `row_outputs` of the model in training."""
-        size = trainer.settings.eval_batch_size
-        return cls(trainer.model.row_outputs, trainer.shapes, size, trainer.cluster)
 
     def with_batch_size(self, batch_size: int) -> Self:
         other = copy.copy(self)  # which shares the traces

@@ -1,7 +1,6 @@
 """The settings that the training scripts share."""
 
-import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from bertlib import console
 from bertlib.errors import UserError
@@ -13,6 +12,18 @@ from bertlib.settings import require, setting
 MOST_STEPS = 10**12
 _MOST_ROWS = 10**7
 _OWN_TO_A_MODEL = ("objective", "long_texts", "max_windows", "crf")  # followed by any command
+
+
+_LEAVE_TRAINING_ALONE = {
+    "output_dir", "do_train", "do_eval", "do_predict", "predict_file", "predict_batch_size",
+    "init_checkpoint", "bert_config_file", "vocab_file", "do_lower_case", "calibrate",
+    "keep_columns",
+}  # fmt: skip
+
+
+class Schedule(NamedTuple):
+    steps: int
+    warmup: int  # the first steps, in which the learning rate rises
 
 
 def steps_setting(default: int | None, help_text: str, least: int = 1) -> Any:
@@ -56,26 +67,35 @@ class TrainingSettings(DeviceSettings, LengthSettings):
                 "--precision=int8 and an --engine that has it."
             )
 
-    def following(self, choice: ModelChoice) -> Self:
-        """A model's path alone is enough to use it. The original's commands keep their defaults."""
+    def followed(self, choice: ModelChoice) -> dict[str, Any]:
+        """The settings that were not given, and that the model has other values for.
+
+        So a model's path alone is enough to use it. The original's commands, which name a
+        --bert_config_file, keep their defaults.
+        """
         starts_anew = self.do_train and not choice.is_continued
         changes = {}
-        for name, _, _, rules in self.declared():
-            is_followed = rules.follows_model and (
-                name in _OWN_TO_A_MODEL or not self.bert_config_file
-            )
-            if not is_followed or name in self.given:
+        for field in self.declared():
+            name, own = field.name, getattr(self, field.name)
+            if not field.rules.follows_model:
                 continue
-            own = value = getattr(self, name)
-            if name == "max_seq_length":
-                value = min(own, choice.config.length_limit())
-            value = value if starts_anew else choice.metadata.trained_with(name, value)
+            value = own
+            if name not in self.given and (name in _OWN_TO_A_MODEL or not self.bert_config_file):
+                if name == "max_seq_length":
+                    value = min(own, choice.config.length_limit())
+                if not starts_anew:
+                    value = choice.metadata.trained_with(name, value)
             if value != own:
                 console.say(f"Using --{name}={value}, as the model has it.")
                 changes[name] = value
-        settled = dataclasses.replace(self, **changes)
-        length_limit(choice.config, settled.max_seq_length)
-        return settled
+            if name == "max_seq_length":
+                length_limit(choice.config, value)
+        return changes
+
+    def of_training(self) -> dict[str, Any]:
+        """The settings that bear on training, by name."""
+        values = self.values()
+        return {name: values[name] for name in values.keys() - _LEAVE_TRAINING_ALONE}
 
 
 class PredictionSettings(TrainingSettings, EngineSettings):
@@ -112,10 +132,11 @@ class FineTuningSettings(PredictionSettings):
         1.0, "Each layer learns at this share of the rate of the one above.", least=0.01, most=1
     )
 
-    def steps(self, examples: int) -> tuple[int, int]:
+    def steps(self, examples: int) -> Schedule:
         """The number of training steps, and of warm-up steps among them."""
-        steps = int(examples / self.train_batch_size * self.num_train_epochs)
-        steps = self.num_train_steps or steps
+        steps = self.num_train_steps or int(
+            examples / self.train_batch_size * self.num_train_epochs
+        )
         if self.do_train and steps < 1:
             raise UserError(
                 f"{examples} training examples make no step at --train_batch_size="
@@ -123,7 +144,7 @@ class FineTuningSettings(PredictionSettings):
                 "Lower the batch size, or raise the epochs."
             )
         warmup = self.num_warmup_steps
-        return steps, int(steps * self.warmup_proportion) if warmup is None else warmup
+        return Schedule(steps, int(steps * self.warmup_proportion) if warmup is None else warmup)
 
 
 class LabelSettings(FineTuningSettings):

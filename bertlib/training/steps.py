@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertlib.frameworks import tf
+from bertlib.frameworks import keras, tf
+from bertlib.models.weights import MOMENT_SUFFIXES
 from bertlib.nn.devices import Cluster, Shapes
 from bertlib.nn.heads import TaskModel, Tensors
 from bertlib.nn.layers import checkpoint_name
 from bertlib.nn.mode import Mode, make_key
 from bertlib.tokenizer.sequences import Sequences
+from optimization import AdamWeightDecayOptimizer
 
 _LAYER = re.compile(r"layer_\d+")
 
@@ -38,15 +40,12 @@ def sum_over_replicas(values: Any) -> Any:
 
 
 class TrainStep:
-    """One update of the weights, from this worker's rows of a global batch.
-
-    The optimizer must offer `schedule`, `clip`, `moments` and `update`.
-    """
+    """One update of the weights, from this worker's rows of a global batch."""
 
     def __init__(
         self,
         model: TaskModel,
-        optimizer: Any,
+        optimizer: AdamWeightDecayOptimizer,
         cluster: Cluster,
         shapes: Shapes,
         seed: int,
@@ -54,8 +53,8 @@ class TrainStep:
         recomputes: bool = False,
         layer_decay: float = 1.0,
     ) -> None:
-        self._model, self._optimizer = model, optimizer
-        self._cluster, self._shapes = cluster, shapes
+        self.model, self._optimizer = model, optimizer
+        self.cluster, self._shapes = cluster, shapes
         self._seed, self._micro_batches, self._recomputes = seed, micro_batches, recomputes
         self._variables, self._layer_decay = model.trainable_variables, layer_decay
         self.scales_loss = model.compute_dtype == "float16"
@@ -73,11 +72,21 @@ class TrainStep:
             self._function = tf.function(self._on_all_replicas, [specs, *scalars], autograph=False)
         values = self._function(batch, step, loss_scale, float(must_stop)).numpy().tolist()
         norm, rate, stops, loss, *tallies = values
-        figures = self._model.figures(dict(zip(self._model.TALLIES, tallies, strict=True)))
+        figures = self.model.figures(dict(zip(self.model.TALLIES, tallies, strict=True)))
         return StepResult(loss, norm, rate, bool(stops), figures)
 
+    def moments(self) -> dict[str, keras.Variable]:
+        """The optimizer's variables, by their names in a checkpoint."""
+        return {
+            checkpoint_name(variable) + suffix: moment
+            for variable in self._variables
+            for suffix, moment in zip(
+                MOMENT_SUFFIXES, self._optimizer.moments(variable), strict=True
+            )
+        }
+
     def _on_all_replicas(self, batch: Tensors, *scalars: tf.Tensor) -> tf.Tensor:
-        strategy, parts = self._cluster.strategy, self._cluster.split(self._shapes.trim(batch))
+        strategy, parts = self.cluster.strategy, self.cluster.split(self._shapes.trim(batch))
         results = strategy.run(self._on_replica, (parts, *scalars))
         return strategy.experimental_local_results(results)[0]
 
@@ -85,7 +94,7 @@ class TrainStep:
     def _on_replica(
         self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
     ) -> tf.Tensor:
-        weights = sum_over_replicas(dict(self._model.loss_weights(batch)))
+        weights = sum_over_replicas(dict(self.model.loss_weights(batch)))
         totals, gradients = self._accumulate(batch, weights, step, loss_scale)
         totals, must_stop, *gradients = sum_over_replicas([totals, must_stop, *gradients])
         rate = self._optimizer.schedule(step)
@@ -105,7 +114,7 @@ class TrainStep:
             return index + 1, tf.nest.map_structure(tf.add, sums, parts)
 
         zeros = (
-            tf.zeros(1 + len(self._model.TALLIES)),
+            tf.zeros(1 + len(self.model.TALLIES)),
             [tf.zeros(variable.shape) for variable in self._variables],
         )
         # One at a time, since the point is to hold only one micro-batch's activations.
@@ -132,10 +141,10 @@ class TrainStep:
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """These rows' share of the global batch's loss and tallies, and of its gradients."""
         with tf.GradientTape() as tape:
-            sums = self._model.loss_sums(batch, self._mode(dropout_key))
-            loss = self._model.total_loss(sums, weights)
+            sums = self.model.loss_sums(batch, self._mode(dropout_key))
+            loss = self.model.total_loss(sums, weights)
             scaled_loss = loss * loss_scale if self.scales_loss else loss
-        totals = tf.stack([loss, *(sums[name] for name in self._model.TALLIES)])
+        totals = tf.stack([loss, *(sums[name] for name in self.model.TALLIES)])
         return totals, self._backward(tape, scaled_loss)
 
     def _backward(
@@ -184,7 +193,7 @@ class TrainStep:
         layer = re.match(r"bert/(?:embeddings|encoder/layer_(\d+))", name)
         if self._layer_decay == 1 or not layer:
             return 1.0
-        return self._layer_decay ** (self._model.config.num_hidden_layers - int(layer[1] or -1))
+        return self._layer_decay ** (self.model.config.num_hidden_layers - int(layer[1] or -1))
 
     def _unscaled(self, gradient: tf.Tensor, loss_scale: tf.Tensor) -> tf.Tensor:
         return gradient / loss_scale if self.scales_loss else gradient
@@ -200,7 +209,11 @@ class TrainStep:
             self._optimizer.update(clipped, *state, rate, step)
 
 
-# A training step whose loss compares each row of the global batch with all others.
+class Contrastive(NamedTuple):
+    """A loss that compares each row of the global batch with all others."""
+
+    vectors: Callable[[Tensors, Mode], tf.Tensor]  # a batch's, [B, H]
+    loss: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # of all the vectors, and their targets
 
 
 def own_part(
@@ -218,13 +231,15 @@ def own_part(
 
 
 class GradCacheStep(TrainStep):
-    """For a model with `vectors(batch, mode)` and `batch_loss(vectors, targets)`.
+    """A step on a contrastive loss, which caches the gradients of the vectors.
 
     With micro-batches, a first pass keeps only the vectors. The loss gives their gradients, and a
     second pass, with the same dropout, takes those back to the weights (Gao et al. 2021).
     """
 
-    _model: Any
+    def __init__(self, contrastive: Contrastive, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._contrastive = contrastive
 
     def _accumulate(
         self, batch: Tensors, weights: Tensors, step: tf.Tensor, loss_scale: tf.Tensor
@@ -243,7 +258,7 @@ class GradCacheStep(TrainStep):
         return loss, self._backward(tape, vectors, upstream)
 
     def _vectors(self, batch: Tensors, dropout_key: tf.Tensor) -> tf.Tensor:
-        return tf.cast(self._model.vectors(batch, self._mode(dropout_key)), tf.float32)
+        return tf.cast(self._contrastive.vectors(batch, self._mode(dropout_key)), tf.float32)
 
     def _micro_batch(self, batch: Tensors, index: tf.Tensor) -> Tensors:
         return self._shapes.trim(super()._micro_batch(batch, index))
@@ -259,13 +274,13 @@ class GradCacheStep(TrainStep):
         _, parts = tf.while_loop(
             lambda index, _: index < self._micro_batches, add, start, parallel_iterations=1
         )
-        return tf.reshape(parts.stack(), [-1, self._model.config.hidden_size])
+        return tf.reshape(parts.stack(), [-1, self.model.config.hidden_size])
 
     def _loss(
         self, vectors: tf.Tensor, batch: Tensors, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """This replica's share of the whole batch's loss, and its own vectors' gradients."""
-        replicas, slots = self._cluster.replicas, batch["slots"]
+        replicas, slots = self.cluster.replicas, batch["slots"]
         whole, targets = sum_over_replicas(
             [
                 tf.scatter_nd(slots[:, None], own, [slots.shape[0] * replicas, own.shape[1]])
@@ -274,7 +289,7 @@ class GradCacheStep(TrainStep):
         )
         with tf.GradientTape() as tape:
             tape.watch(whole)
-            loss = self._model.batch_loss(whole, targets)
+            loss = self._contrastive.loss(whole, targets)
         upstream = tf.gather(tf.convert_to_tensor(tape.gradient(loss, whole)), slots)
         return loss[None] / replicas, upstream * loss_scale if self.scales_loss else upstream
 

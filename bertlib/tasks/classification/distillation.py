@@ -1,7 +1,10 @@
-"""A teacher's verdicts on a student's texts, and the two models side by side."""
+"""Distillation: a teacher's logits for a student's texts, and the two models side by side."""
 
+import dataclasses
 import hashlib
 import math
+import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,60 +16,155 @@ from bertlib.data import column_choice, files, text_tables
 from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import Calibration
-from bertlib.hardware import EngineSettings
+from bertlib.hardware import ENGINES, PRECISIONS
 from bertlib.inference.predictor import Predictor
+from bertlib.models import metadata, model_folder
+from bertlib.models.stored_model import find_model
+from bertlib.models.weights import Weights
+from bertlib.settings import setting
 from bertlib.tasks.classification import glue
-from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.examples import Examples, SoftLabels
 from bertlib.tasks.classification.outcome import Outcome
-from bertlib.tasks.classification.sources import Source
-from bertlib.training import kept_files
-from bertlib.training.run import OutputFolder
+from bertlib.tasks.classification.sources import Source, SourceSettings
+from bertlib.training.run import Run, digest
 
 COMPARISON_NAME = "distillation.tsv"
 
-_CHUNK_ROWS, _WARM_UP_ROWS, _ROWS_WITHOUT_DEV = 2048, 32, 512
+_CHUNK_ROWS = 2048
+_WARM_UP_ROWS = 32
+_ROWS_WITHOUT_DEV = 512
 
 
-class _Classifier:
-    """A finished model."""
+class DistillationSettings(SourceSettings):
+    teacher: str | None = setting(None, "A finished classifier, whose soft labels are learned too.")
+    unlabelled_file: str | None = setting(None, "More texts, which the teacher alone labels.")
+    teacher_weight: float = setting(0.8, "Its share of a labelled row's loss.", most=1)
+    teacher_temperature: float = setting(2.0, "Softens both models' outputs.", least=0.1, most=100)
+    teacher_engine: str | None = setting(None, "By default --engine.", choices=tuple(ENGINES))
+    teacher_precision: str | None = setting(None, "By default --precision.", choices=PRECISIONS)
+    keep_layers: int | None = setting(None, "Start from only so many lower layers of the model.")
 
-    def __init__(self, name: str, settings: EngineSettings, model_class: Any):
-        self.name = name
-        self.model = Predictor(name, engine=settings.engine, precision=settings.precision)
-        if self.model.task != "classify":
-            raise UserError(f"{self.name} is no finished classifier. Give one as --teacher.")
-        self._classify = self.model.handler("classify")
+    def check(self) -> None:
+        super().check()
+        for name in sorted(self.given):
+            if name.startswith(("teacher_", "unlabelled_")) and not self.teacher:
+                raise UserError(f"--{name} belongs to distillation. Give --teacher too.")
 
-    def logits(self, rows: Sequence[Row], source: Source) -> np.ndarray:
-        """In the order of the source's labels."""
-        classify = self._classify
-        logits = classify.logits([(row.text_a, row.text_b or "") for row in rows])
-        names = classify.labels or list(map(str, range(logits.shape[1])))
-        if classify.problem_type != source.problem_type:
-            raise UserError(
-                f"{self.name} was trained for {classify.problem_type}, but this task is "
-                f"{source.problem_type}. Choose another --teacher."
-            )
-        return logits[:, _columns(names, source, self.name)] if source.labels else logits
 
-    def trial(self, examples: Examples) -> list[str]:
-        """Its score, its size and its speed."""
+def keep_lower_layers(run: Run[DistillationSettings]) -> None:
+    """For --keep_layers, cuts --init_checkpoint down into the output folder, to start from that."""
+    settings, count = run.settings, run.settings.keep_layers
+    if not count or (not settings.init_checkpoint and metadata.ModelMetadata.read(run.folder)):
+        return
+    if settings.bert_config_file or not settings.init_checkpoint:
+        raise UserError("--keep_layers needs --init_checkpoint, and no --bert_config_file.")
+    found = find_model(settings.init_checkpoint)
+    config = found.config()
+    if count > (depth := config["num_hidden_layers"]):
+        raise UserError(f"--keep_layers is {count}, but {found.name} has only {depth}. Lower it.")
+
+    def lower_part(stored: Weights) -> dict[str, Any]:
+        return {
+            name: stored.read(name)
+            for name in stored.model_names()
+            if all(int(layer) < count for layer in re.findall(r"/layer_(\d+)/", name))
+        }
+
+    def write(path: str) -> None:
+        model_folder.save(
+            os.path.dirname(path),
+            found.read(lower_part),
+            config | {"num_hidden_layers": count},
+            found.stored_tokenizer(),
+            dataclasses.replace(found.metadata.without_calibration(), last_step=None),
+            overwrite=True,
+        )
+
+    name = f"first_layers-{digest([], found.read(Weights.digest), count)}/{metadata.FILE_NAME}"
+    run.settle(init_checkpoint=os.path.dirname(run.kept(name, write)))
+
+
+class Teacher:
+    """The finished classifier that --teacher names."""
+
+    def __init__(self, run: Run[DistillationSettings]) -> None:
+        settings, self._run = run.settings, run
+        self._predictor = Predictor(
+            settings.teacher or "",
+            engine=settings.teacher_engine or settings.engine,
+            precision=settings.teacher_precision or settings.precision,
+        )
+        if self._predictor.task != "classify":
+            raise UserError(f"{settings.teacher} is no finished classifier. Give one as --teacher.")
+
+    def soft_labels(self, examples: Examples) -> SoftLabels:
+        """Its logits for the examples. They are computed once, and kept for a resumed run."""
         rows, source = examples.rows, examples.source
-        self.logits(rows[:_WARM_UP_ROWS], source)
-        start = time.perf_counter()
-        outcome = Outcome.of_logits(examples, self.logits(rows, source))
-        rate = len(rows) / (time.perf_counter() - start)
-        if thresholds := self._classify.thresholds:
-            order = _columns(self._classify.labels, source, self.name)
-            outcome = outcome.calibrated(Calibration(None, [thresholds[at] for at in order]))
-        score = outcome.figures()[source.metrics[0]]
-        return [f"{score:.4f}", f"{self._parameters() / 1e6:.3g}", f"{rate:.1f}"]
+        key = hashlib.sha256(repr([self._predictor.digest(), source.labels]).encode())
+        for row in rows:
+            key.update(repr((row.text_a, row.text_b)).encode())
 
-    def _parameters(self) -> float:
-        found = self.model.stored
-        if not (found and found.weight_paths):  # an ONNX export
-            return math.nan
-        return found.read(lambda own: sum(math.prod(own.shapes[n]) for n in own.model_names()))
+        def write(path: str) -> None:
+            parts = []
+            for start in range(0, len(rows), _CHUNK_ROWS):
+                parts.append(_logits(self._predictor, rows[start : start + _CHUNK_ROWS], source))
+                console.say(f"The teacher has read {sum(map(len, parts)):,} of {len(rows):,} rows.")
+            with files.atomic_write(path) as file:
+                np.save(file, np.concatenate(parts))
+
+        logits = np.load(self._run.kept(f"teacher_logits-{key.hexdigest()[:16]}.npy", write))
+        settings = self._run.settings
+        return SoftLabels(logits, settings.teacher_weight, settings.teacher_temperature)
+
+    def compare(self, dev: Examples | None, train: Examples | None) -> None:
+        """Runs the teacher and the folder's model alike, from raw text, and writes a table."""
+        examples = dev or (train and train.of(train.rows[:_ROWS_WITHOUT_DEV]))
+        if not examples:
+            return
+        used = self._predictor.settings  # which an export may have changed
+        student = Predictor(self._run.folder, engine=used.engine, precision=used.precision)
+        table = [
+            ["model", examples.source.metrics[0], "million_parameters", "texts_per_second"],
+            ["teacher", *_trial(self._predictor, examples)],
+            ["student", *_trial(student, examples)],
+        ]
+        text = "".join("\t".join(row) + "\n" for row in table)
+        files.write_text(self._run.path(COMPARISON_NAME), text)
+        rows = f"{len(examples):,} {'dev' if dev else 'training'} rows"
+        console.say(f"On {rows}, {used.engine} in {used.precision}:\n{console.aligned(table)}")
+
+
+def _logits(predictor: Predictor, rows: Sequence[Row], source: Source) -> np.ndarray:
+    """In the order of the source's labels."""
+    classify = predictor.handler("classify")
+    if classify.problem_type != source.problem_type:
+        raise UserError(
+            f"{predictor.name} was trained for {classify.problem_type}, but this task is "
+            f"{source.problem_type}. Choose another --teacher."
+        )
+    logits = classify.logits([(row.text_a, row.text_b or "") for row in rows])
+    names = classify.labels or list(map(str, range(logits.shape[1])))
+    return logits[:, _columns(names, source, predictor.name)] if source.labels else logits
+
+
+def _trial(predictor: Predictor, examples: Examples) -> list[str]:
+    """A model's score, its size and its speed."""
+    rows, source, classify = examples.rows, examples.source, predictor.handler("classify")
+    _logits(predictor, rows[:_WARM_UP_ROWS], source)
+    start = time.perf_counter()
+    outcome = Outcome.of_logits(examples, _logits(predictor, rows, source))
+    rate = len(rows) / (time.perf_counter() - start)
+    if classify.thresholds:
+        order = _columns(classify.labels, source, predictor.name)
+        outcome = outcome.calibrated(Calibration(None, [classify.thresholds[at] for at in order]))
+    score = outcome.figures()[source.metrics[0]]
+
+    parameters = math.nan  # of an ONNX export
+    if predictor.stored and predictor.stored.weight_paths:
+        parameters = predictor.stored.read(
+            lambda own: sum(math.prod(own.shapes[name]) for name in own.model_names())
+        )
+    return [f"{score:.4f}", f"{parameters / 1e6:.3g}", f"{rate:.1f}"]
 
 
 def _columns(names: Sequence[str], source: Source, teacher: str) -> list[int]:
@@ -87,53 +185,7 @@ def _columns(names: Sequence[str], source: Source, teacher: str) -> list[int]:
     )
 
 
-class Teacher:
-    def __init__(self, settings: Any, folder: OutputFolder, model_class: Any):
-        self._folder = folder
-        engine = EngineSettings(
-            engine=settings.teacher_engine or settings.engine,
-            precision=settings.teacher_precision or settings.precision,
-        )
-        engine.check_engine()
-        self._classes = (model_class,)
-        self._teacher = _Classifier(settings.teacher, engine, *self._classes)
-
-    def logits(self, examples: Examples) -> np.ndarray:
-        rows, source = examples.rows, examples.source
-        digest = hashlib.sha256(repr([self._teacher.model.digest(), source.labels]).encode())
-        for row in rows:
-            digest.update(repr(row[:2]).encode())
-
-        def write(path: str) -> None:
-            parts = []
-            for start in range(0, len(rows), _CHUNK_ROWS):
-                parts.append(self._teacher.logits(rows[start : start + _CHUNK_ROWS], source))
-                console.say(f"The teacher has read {sum(map(len, parts)):,} of {len(rows):,} rows.")
-            with files.atomic_write(path) as file:
-                np.save(file, np.concatenate(parts))
-
-        name = f"teacher_logits-{digest.hexdigest()[:16]}.npy"
-        return np.load(kept_files.kept(self._folder, name, write))
-
-    def compare(self, dev: Examples | None, train: Examples | None) -> None:
-        """Runs the teacher and the folder's model alike, from raw text."""
-        examples = dev or (train and train.of(train.rows[:_ROWS_WITHOUT_DEV]))
-        if not examples:
-            return
-        engine = self._teacher.model.settings  # which an export may have changed
-        student = _Classifier(self._folder.name, engine, *self._classes)
-        table = [
-            ["model", examples.source.metrics[0], "million_parameters", "texts_per_second"],
-            ["teacher", *self._teacher.trial(examples)],
-            ["student", *student.trial(examples)],
-        ]
-        path = self._folder.path(COMPARISON_NAME)
-        files.write_text(path, "".join("\t".join(row) + "\n" for row in table))
-        rows = f"{len(examples):,} {'dev' if dev else 'training'} rows"
-        console.say(f"On {rows}, {engine.engine} in {engine.precision}:\n{console.aligned(table)}")
-
-
-def with_unlabelled(settings: Any, train: Examples) -> Examples:
+def with_unlabelled(settings: DistillationSettings, train: Examples) -> Examples:
     """The training rows, and after them those of --unlabelled_file."""
     if not (path := settings.unlabelled_file):
         return train
@@ -153,7 +205,8 @@ def with_unlabelled(settings: Any, train: Examples) -> Examples:
     rows = []
     for number, cells in table.rows(columns):
         texts = [text_tables.as_text(cell, table.place(number)) for cell in cells]
-        rows += [Row(texts[0], "".join(texts[1:]), None, table.place(number))] * any(texts)
+        if any(texts):
+            rows.append(Row(texts[0], "".join(texts[1:]), None, table.place(number)))
     if not rows:
         raise UserError(f"{path} has no texts. Check that it is the right file.")
     console.say(f"Read {len(rows):,} rows without labels from {path}.")

@@ -1,24 +1,30 @@
-"""A classifier's examples, encoded."""
+"""A classifier's examples, encoded, and the batches that train on them."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bertlib import console
 from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed, quoted
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION, scores_of
 from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks import overview
 from bertlib.tasks.classification.long_texts import EncodedTexts
-from bertlib.tasks.classification.sources import Source, TableSource
+from bertlib.tasks.classification.sources import Source, SourceSettings, TableSource
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import require_segments
+from bertlib.training.run import Run
+
+_WINDOWS_AT_ONCE = 64
 
 
 class Examples:
-    """One split, encoded."""
+    """One split, encoded. It holds the rows' texts too only if it `keeps_rows`."""
 
     def __init__(
         self,
@@ -36,7 +42,8 @@ class Examples:
         def texts() -> Iterator[tuple[str, str | None]]:
             for row in rows:
                 targets.append(self._target(row))
-                self.rows += [row] * keeps_rows
+                if keeps_rows:
+                    self.rows.append(row)
                 for text in row.text_a, row.text_b or "":
                     if len(text) > 2 * self._longest[0]:
                         self._longest = max(self._longest, (len(text.split()), row.place))
@@ -85,7 +92,8 @@ class Examples:
 
     @property
     def room(self) -> str:
-        windows = f"{self.texts.counts.max()} windows of " * self.texts.has_windows
+        """How much of a text is read, in words."""
+        windows = f"{self.texts.counts.max()} windows of " if self.texts.has_windows else ""
         return f"{windows}{self.sequences.max_length} tokens"
 
     def label_counts(self) -> dict[str, int]:
@@ -93,6 +101,23 @@ class Examples:
         if self.source.problem_type == CLASSIFICATION:
             return dict(zip(labels, np.bincount(self.targets, minlength=len(labels)), strict=True))
         return dict(zip(labels, self.targets.sum(0), strict=True)) if labels else {}
+
+    def constant_logits(self) -> np.ndarray:
+        """The best guess that ignores the text. Each count gets one more, to be finite."""
+        if self.source.problem_type == REGRESSION:
+            return np.array([self.targets.mean()])
+        counts = np.array(list(self.label_counts().values()))
+        if self.source.problem_type == MULTI_LABEL:
+            return np.log((counts + 1) / (len(self) - counts + 1))
+        return np.log((counts + 1) / (counts + 1).sum())
+
+    def micro_batches(self, rows: int) -> int:
+        """Into how many parts so many texts must be split, for their windows to fit in memory."""
+        most = self.texts.counts.max()
+        sizes = range(max(_WINDOWS_AT_ONCE // most, 1), 0, -1)
+        size = next(size for size in sizes if rows % size == 0)
+        console.say(f"A text has up to {most} windows, so {size} text(s) are computed at once.")
+        return max(rows // size, 1)
 
     def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
         """Prints what was understood of this training split, and any sign of a misread file."""
@@ -133,10 +158,125 @@ class Examples:
         self.sequences.write(path, features)
 
 
-def check_held_out(source: Source, tokenizer: Tokenizer, trained: ModelMetadata) -> None:
+def _check_held_out(source: Source, tokenizer: Tokenizer, trained: ModelMetadata) -> None:
     if isinstance(source, TableSource) and trained.train_data:
         length = trained.trained_with("max_seq_length")
         encode = functools.partial(EncodedTexts, tokenizer=tokenizer, length=length)
         source.check_older_split(
             lambda rows: Examples(rows, source, encode, False).summary() == trained.train_data
         )
+
+
+class Splits(NamedTuple):
+    """The examples that a command needs. A task may have several of a kind, each with a suffix."""
+
+    train: Examples | None
+    dev: dict[str, Examples]
+    test: dict[str, Examples]
+
+
+def read_splits(run: Run[SourceSettings], source: Source, keeps_texts: bool = False) -> Splits:
+    """Encodes every split now, so that none can fail after training.
+
+    With `keeps_texts`, the training examples hold their rows' texts too.
+    """
+    settings = run.settings
+    encode = functools.partial(
+        EncodedTexts,
+        tokenizer=run.tokenizer,
+        length=settings.max_seq_length,
+        long_texts=settings.long_texts,
+        max_windows=settings.max_windows,
+    )
+
+    def read(kind: str, keeps_rows: bool) -> dict[str, Examples]:
+        splits = {}
+        for suffix, rows in source.splits(kind).items():
+            examples = splits[suffix] = Examples(rows, source, encode, keeps_rows)
+            if not len(examples):
+                raise UserError(f"The {kind} split of {source.name} has no examples. Add some.")
+            require_segments(examples.sequences.has_second_segment, run.config.segment_count())
+            console.say(
+                f"Read {len(examples)} {kind}{suffix} examples; "
+                f"{examples.texts.is_truncated.sum()} truncated to {examples.room}."
+            )
+        return splits
+
+    if settings.needs_dev_data:
+        _check_held_out(source, run.tokenizer, run.choice.metadata)
+    train = read("train", keeps_texts)[""] if settings.do_train else None
+    dev = read("dev", True) if settings.needs_dev_data else {}
+    test = read("test", bool(settings.keep_columns)) if settings.do_predict else {}
+    if train:
+        train.show(dev.get(""), run.tokenizer)
+    return Splits(train, dev, test)
+
+
+class SoftLabels(NamedTuple):
+    """A teacher's logits for each row, and how they are learned."""
+
+    logits: np.ndarray
+    weight: float  # their share of a labelled row's loss
+    temperature: float
+
+
+@dataclasses.dataclass
+class TrainingRows:
+    """The batches that `BertClassifier.loss_sums` reads. B = rows, C = labels.
+
+    The rows after the `labelled` ones have no label, and are taught by the teacher alone.
+    """
+
+    examples: Examples
+    labelled: int
+    is_balanced: bool = False
+    label_smoothing: float = 0.0
+    teacher: SoftLabels | None = None
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        problem_type, texts = self.examples.source.problem_type, self.examples.texts
+        labels = self.examples.targets[rows]
+        extras = {}
+        if self.is_balanced:
+            extras["loss_weights"] = self._class_weights(labels)
+        if self.label_smoothing:
+            extras["smoothed_targets"] = self._smoothed(labels)
+        if self.teacher:
+            temperature = 1 if problem_type == REGRESSION else self.teacher.temperature
+            share = np.where(rows < self.labelled, self.teacher.weight, 1)[:, None]
+            softened = self.teacher.logits[rows] / temperature
+            extras |= {
+                "loss_weights": extras.get("loss_weights", 1) * (1 - share),
+                "teacher_targets": scores_of(problem_type, softened),
+                "teacher_weights": share * temperature**2,  # by which the gradients shrink
+                "temperature": np.full_like(share, temperature, float),
+            }
+        batch = self.examples.batch(rows)
+        batch |= {name: values.astype(np.float32) for name, values in extras.items()}
+        return batch | texts.window_batch(rows) if texts.has_windows else batch
+
+    @functools.cached_property
+    def _counts(self) -> np.ndarray:
+        """[C]: the labelled rows that have each label."""
+        targets, source = self.examples.targets[: self.labelled], self.examples.source
+        if source.problem_type == MULTI_LABEL:
+            return targets.sum(axis=0)
+        return np.bincount(targets, minlength=len(source.labels))
+
+    def _class_weights(self, labels: np.ndarray) -> np.ndarray:
+        """[B, C or 1], with a mean of 1 over the data."""
+        if self.examples.source.problem_type == MULTI_LABEL:  # each label is a choice between two
+            alike = np.where(labels, self._counts, self.labelled - self._counts)
+            return self.labelled / (2 * np.maximum(alike, 1))
+        return self.labelled / (len(self._counts) * np.maximum(self._counts[labels, None], 1))
+
+    def _smoothed(self, labels: np.ndarray) -> np.ndarray:
+        """[B, C]."""
+        targets, choices = labels, 2
+        if self.examples.source.problem_type == CLASSIFICATION:
+            choices = len(self._counts)
+            targets = labels[:, None] == np.arange(choices)
+        return targets * (1 - self.label_smoothing) + self.label_smoothing / choices

@@ -1,4 +1,4 @@
-"""What a classifier makes of a split."""
+"""What a classifier makes of a split, and the calibration of that."""
 
 import dataclasses
 import functools
@@ -6,10 +6,15 @@ from typing import Self
 
 import numpy as np
 
+from bertlib import console
+from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION, Calibration
 from bertlib.inference import batching
+from bertlib.models.checkpoints import step_in
+from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks.classification.examples import Examples
+from bertlib.training.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,3 +95,62 @@ class Outcome:
             results["eval_calibration_error"] = self.reliability().error
             results["temperature"] = temperature
         return results | self.figures()
+
+
+def check_calibrate(run: Run, problem_type: str) -> None:
+    """Refuses a --calibrate that could not be stored, or would not fit the model."""
+    if problem_type == REGRESSION:
+        raise UserError("--calibrate needs classes, but the labels are scores. Leave it out.")
+    if run.settings.do_train:
+        return
+    if not run.choice.is_continued:
+        raise UserError(
+            "--calibrate stores its result with the model, but --output_dir holds none. "
+            "Give the folder that the model was trained in, or add --do_train."
+        )
+    for name in ("max_seq_length", "long_texts", "max_windows"):
+        own = getattr(run.settings, name)
+        if run.earlier.trained_with(name, own) != own:
+            raise UserError(f"--calibrate must read texts as the model does. Leave out --{name}.")
+
+
+def stored_calibration(run: Run) -> Calibration:
+    """That of the weights that the run has ended with."""
+    source, was_trained = run.choice.source, bool(run.metadata.flags)
+    if source is None or (was_trained and not run.choice.is_continued):
+        return Calibration()
+    step = run.step if run.choice.is_continued else source.read(step_in)
+    metadata = source.metadata.at_step(step)
+    calibration = Calibration(metadata.temperature, metadata.thresholds)
+    if was_trained and calibration.temperature:  # an earlier checkpoint is still the best
+        _store(calibration, run)
+    elif was_trained and run.earlier.temperature:
+        console.warn("The earlier calibration does not fit the new weights, and is dropped.")
+    return calibration
+
+
+def calibrate(run: Run, dev: Outcome) -> Calibration:
+    """Fits a calibration to the dev rows, and stores it with the model."""
+    calibration = Calibration.fit(dev.problem_type, dev.examples.targets, dev.logits)
+    before = dev.reliability().error
+    after = dev.calibrated(calibration).reliability().error
+    console.say(
+        f"A temperature of {calibration.temperature:.3g} takes the calibration error from "
+        f"{before:.4f} to {after:.4f}."
+    )
+    if calibration.thresholds:
+        console.say("The thresholds are fitted to the dev rows, which therefore score too well.")
+    if calibration.temperature and not 0.1 < calibration.temperature < 10:
+        console.warn(
+            "So extreme a temperature means a model that has hardly learned. Train longer."
+        )
+    _store(calibration, run)
+    return calibration
+
+
+def _store(calibration: Calibration, run: Run) -> None:
+    if run.is_chief:
+        metadata = ModelMetadata.read(run.folder) or ModelMetadata()
+        metadata.temperature, metadata.thresholds = calibration.temperature, calibration.thresholds
+        metadata.calibrated_step = run.step
+        metadata.write(run.folder)

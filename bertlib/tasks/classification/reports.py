@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bertlib import console
 from bertlib.console import aligned
 from bertlib.data import files
 from bertlib.data.labelled_text import is_number
@@ -15,8 +16,42 @@ from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.tasks.classification.outcome import Outcome
 
+# A split's suffix goes into the braces.
+EVAL_NAMES = (
+    "eval_classes{}.tsv",
+    "eval_confusion{}.tsv",
+    "eval_predictions{}.tsv",
+    "report{}.html",
+)
+PREDICT_NAMES = ("test_results{}.tsv", "test_predictions{}.tsv")
+
 _MOST_CLASSES_ON_CONSOLE = 20
 _MOST_CLASSES_IN_CONSOLE_MATRIX = 8
+
+
+def write_evaluation(output_dir: str, suffix: str, outcome: Outcome) -> None:
+    """Writes and shows the scores by class and the confusions, and writes each row's result."""
+    if outcome.labels:
+        scores = outcome.predicted if outcome.problem_type == MULTI_LABEL else outcome.scores
+        targets = outcome.examples.targets
+        console.say(
+            write_class_report(
+                output_dir, suffix, outcome.problem_type, outcome.labels, targets, scores
+            )
+        )
+    _write_rows(os.path.join(output_dir, f"eval_predictions{suffix}.tsv"), outcome, is_scored=True)
+
+
+def write_test_results(output_dir: str, suffix: str, outcome: Outcome) -> None:
+    """Writes each row's probabilities, bare as in the original, and with names."""
+    thresholds = outcome.calibration.thresholds
+    write_predictions(
+        output_dir, suffix, outcome.problem_type, outcome.labels, outcome.scores, thresholds
+    )
+    results, predictions = (name.format(suffix) for name in PREDICT_NAMES)
+    if outcome.examples.rows:  # which are there for --keep_columns
+        _write_rows(os.path.join(output_dir, predictions), outcome, is_scored=False)
+    console.say(f"Wrote {os.path.join(output_dir, results)} and {predictions}.")
 
 
 def write_class_report(
@@ -105,7 +140,7 @@ def _named_predictions(
             yield [str(number), names[row.argmax()], *map(str, row)]
 
 
-def write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
+def _write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
     """Each row's kept cells and verdict; then its texts if `is_scored`, or else all its scores."""
     examples, separator = outcome.examples, _separator(outcome.labels)
     rows = examples.rows
@@ -118,11 +153,11 @@ def write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
         columns["confidence"] = outcome.confidences
     if is_scored:
         columns["actual"] = in_words(examples.targets)
-        columns |= {"correct": outcome.is_right.astype(int)} if outcome.labels else {}
+        if outcome.labels:
+            columns["correct"] = outcome.is_right.astype(int)
         columns |= {"loss": outcome.losses, "text": (row.text_a for row in rows)}
-        columns |= (
-            {"text_b": (row.text_b or "" for row in rows)} if rows[0].text_b is not None else {}
-        )
+        if rows[0].text_b is not None:
+            columns["text_b"] = (row.text_b or "" for row in rows)
     shown = () if is_scored else outcome.labels
     own = {"row", *columns, *shown}
     kept = [f"input_{name}" if name in own else name for name in rows[0].kept or ()]

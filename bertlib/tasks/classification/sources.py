@@ -11,20 +11,41 @@ from bertlib.data.labelled_text import Row, parse_score
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.models import weights
 from bertlib.models.choice import ModelChoice
+from bertlib.models.families.family import TRANSFORM
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.weights import Weights
 from bertlib.settings import require, setting
-from bertlib.tasks.classification import glue, own_data, stored_head
+from bertlib.tasks.classification import glue, own_data
+from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, WAYS
 from bertlib.training.settings import FineTuningSettings
 
 OWN_TASK = "own data"
+HEAD_WEIGHTS = ("output_weights", "output_bias")
 
 
 class SourceSettings(own_data.TableSettings, FineTuningSettings):
+    """The flags that say where the examples are, and how their texts are cut."""
+
     task_name: str | None = setting(None, f"One of {', '.join(task.name for task in glue.TASKS)}.")
     data_dir: str | None = setting(None, "The folder with the task's files.")
     xnli_language: str = setting("zh", "The language of XNLI to use.")
     processor: str | None = setting(None, "Your own DataProcessor, as module:Class.")
+    long_texts: str = setting(
+        TRUNCATE,
+        "Of a text beyond --max_seq_length, read the start, both ends, or all. Follows the model.",
+        choices=WAYS,
+        follows_model=True,
+    )
+    max_windows: int = setting(
+        MAX_WINDOWS, "The most windows of a text. Follows the model.", most=1024, follows_model=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.keep_columns and (self.task_name or self.processor):
+            raise UserError("--keep_columns is for your own tables. Leave it out.")
 
 
 class Source:
@@ -66,7 +87,11 @@ class _GlueSource(Source):
 
 class TableSource(own_data.OwnData, Source):
     def __init__(self, settings: SourceSettings, trained: ModelMetadata, task: str | None) -> None:
-        head = {k: v for k, v in trained.to_dict().items() if k in ("labels", "problem_type")}
+        head = {
+            key: value
+            for key, value in trained.to_dict().items()
+            if key in ("labels", "problem_type")
+        }
         super().__init__(settings, trained.own_data or head, settings.random_seed)
         self.name = task or OWN_TASK
 
@@ -114,6 +139,7 @@ def _load_processor(name: str) -> Any:
     module_name, _, class_name = name.rpartition(":")
     if not module_name:
         raise UserError(f"--processor is {name!r}. Write it as module:Class.")
+
     folder, module_name = os.path.split(module_name.removesuffix(".py"))
     sys.path.append(os.path.abspath(folder))  # an installed script does not look there by itself
     try:
@@ -129,7 +155,7 @@ def _load_processor(name: str) -> Any:
 
 def _numbered_labels(choice: ModelChoice) -> dict[str, Any]:
     """Metadata for a head that has none, such as one that the original trained."""
-    size = choice.source.read(stored_head.size) if choice.source else None
+    size = choice.source.read(head_size) if choice.source else None
     if size == 1:
         return {"labels": [], "problem_type": REGRESSION}
     return {"labels": list(map(str, range(size)))} if size else {}
@@ -180,3 +206,34 @@ def _in_stored_order(labels: tuple[str, ...], stored: Sequence[str]) -> tuple[st
         return labels
     console.say(f"The outputs follow the model's order of labels: {listed(reordered)}.")
     return reordered
+
+
+def head_size(stored: Weights) -> int | None:
+    """The number of classes in a checkpoint's classifier, if it has one.
+
+    Forks of the original give the name output_weights to any head, also one that reads each token.
+    """
+    pooler, shapes = "bert/pooler/dense/kernel", stored.shapes
+    matrix, bias = (shapes.get(name, ()) for name in HEAD_WEIGHTS)
+    width = shapes.get("bert/encoder/layer_0/output/dense/kernel", matrix)[1:]
+    if len(bias) != 1 or matrix != (*bias, *width):
+        return None
+    if f"{TRANSFORM}/dense/kernel" in shapes:  # a descendant's, which reads no pooler
+        return bias[0]
+    # Only what gets a gradient has moments, and a head on tokens gives the pooler none.
+    trained = {name.rpartition("/")[0] for name in shapes} & shapes.keys()
+    skips_pooler = pooler not in trained and any(map(weights.is_encoder, trained))
+    has_crf = any(name.endswith("transitions") for name in shapes)
+    return None if (skips_pooler and HEAD_WEIGHTS[0] in trained) or has_crf else bias[0]
+
+
+def warn_of_other_layers(stored: Weights) -> None:
+    if others := [
+        name
+        for name in stored.model_names()
+        if name.endswith("/kernel") and not name.startswith(("bert/", "cls/"))
+    ]:
+        console.warn(
+            f"{stored.path} also has {weights.summarize(others)}, which is not run. If that lay "
+            "between the pooler and output_weights, the classes mean nothing."
+        )

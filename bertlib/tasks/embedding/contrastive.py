@@ -10,10 +10,8 @@ import numpy as np
 from bertlib.frameworks import tf
 from bertlib.tokenizer.sequences import Sequences
 from bertlib.training import data_order, steps
-from bertlib.training.trainer import Batches, Trainer
-
-# Losses on the cosines among all of a batch's vectors [N, H].
-
+from bertlib.training.loop import Batches
+from bertlib.training.run import Run
 
 POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
 SCALE = 20.0  # of a cosine, to make it a logit
@@ -135,13 +133,13 @@ class Classes:
         return self._texts[both], targets
 
 
-def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, trainer: Trainer) -> Batches:
-    size, seed = trainer.settings.train_batch_size, trainer.settings.random_seed
+def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> Batches:
+    size, seed = run.settings.train_batch_size, run.settings.random_seed
 
     def batches(first_step: int) -> Generator[dict[str, np.ndarray], None, None]:
         order = data_order.shuffled_rows(len(data), size, seed, first_step)
         for step, examples in zip(itertools.count(first_step), order):
             drawn = data.draw(examples, data_order.generator(seed, step, 0))
-            yield steps.own_part(sequences, *drawn, trainer.cluster)
+            yield steps.own_part(sequences, *drawn, run.cluster)
 
     return batches

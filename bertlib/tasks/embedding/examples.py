@@ -8,10 +8,10 @@ import numpy as np
 
 from bertlib.evaluation import metrics, retrieval
 from bertlib.inference import batching
+from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.tasks import overview
 from bertlib.tasks.embedding import contrastive
 from bertlib.tasks.embedding.reading import CLASSES, PAIRS, SCORES, TEXTS, TextData
-from bertlib.tasks.embedding.sentence_settings import SentenceSettings
 from bertlib.tasks.search import nearest
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences

@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,11 +19,9 @@ from bertlib.frameworks import tf
 from bertlib.inference.batching import Arrays
 from bertlib.settings import EncodingSettings, setting
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.training import data_order, kept_files
-from bertlib.training.run import OutputFolder
+from bertlib.training import data_order
+from bertlib.training.run import Run, digest
 from bertlib.training.settings import TrainingSettings, steps_setting
-
-# Pre-training records as checked batches, for training and for evaluation.
 
 
 def features(max_seq_length: int, max_predictions: int) -> record_features.Features:
@@ -37,10 +34,12 @@ def features(max_seq_length: int, max_predictions: int) -> record_features.Featu
 
 
 class RecordRows:
+    """Pre-training records as checked batches, for training and for evaluation."""
+
     def __init__(
-        self, paths: Sequence[str], folder: OutputFolder, max_seq_length: int, max_predictions: int
+        self, paths: Sequence[str], run: Run, max_seq_length: int, max_predictions: int
     ) -> None:
-        self._paths, self._folder, config = paths, folder, folder.choice.config
+        self._paths, self._run, config = paths, run, run.config
         self._features = features(max_seq_length, max_predictions)
         self._settings = (
             f"{max_seq_length} tokens, {max_predictions} masked, {config.vocab_size} ids"
@@ -59,11 +58,11 @@ class RecordRows:
     def _sources(self) -> list[data_order.RecordFile]:
         """Only training needs the files counted."""
         data_order.warn_of_missing_shards(self._paths)
-        counts = data_order.RecordCounts(self._folder.name, self._settings)
+        counts = data_order.RecordCounts(self._run.folder, self._settings)
         sources = counts.count(self._paths, self._parse)
         if not any(source.records for source in sources):
             raise data_order.no_records(self._paths)
-        if self._folder.is_chief:
+        if self._run.is_chief:
             counts.save()
         return sources
 
@@ -101,18 +100,18 @@ class RecordRows:
         return batch
 
 
-# Full rows of running text, which look like those of fine-tuning.
-#
-# A row is [CLS] A [SEP], and every second one [CLS] A [SEP] B [SEP], where B begins a sentence.
-# If a document ends inside a row, the next follows with a [CLS] of its own, and neither sees the
-# other.
-
-
 _SENTENCE_ENDS = ".!?。！？।؟"
 _SHIFT = 0.382  # of a row, by which each pass moves the cuts. The golden section seldom repeats.
 
 
 class TextRows:
+    """Full rows of running text, which look like those of fine-tuning.
+
+    A row is [CLS] A [SEP], and every second one [CLS] A [SEP] B [SEP], where B begins a sentence.
+    If a document ends inside a row, the next follows with a [CLS] of its own, and neither sees the
+    other.
+    """
+
     def __init__(self, ids: np.ndarray, tokenizer: Tokenizer, length: int, segments: int) -> None:
         """`ids` are a token stream."""
         self._ids, self._room = ids, length - 2
@@ -166,6 +165,12 @@ _MANY_PASSES = 20
 
 
 class DataSettings(TrainingSettings, EncodingSettings):
+    recipe: str = setting(
+        "bert",
+        "fast changes the model and other flags' defaults, to suit a small machine.",
+        choices=("bert", "fast"),
+        follows_model=True,
+    )
     input_file: str | None = setting(None, "TFRecords, plain or gzip: globs with commas between.")
     eval_file: str | None = setting(None, "Held-out TFRecords. By default, --input_file.")
     input_text: str | None = setting(None, "Raw text or JSON Lines, in place of --input_file.")
@@ -224,54 +229,66 @@ class DataSettings(TrainingSettings, EncodingSettings):
 
 
 class PretrainingData:
-    def __init__(self, settings: DataSettings, folder: OutputFolder, widens: bool) -> None:
-        """`widens` lets a record have more masks than it was written with room for."""
-        self._settings, self._folder, choice = settings, folder, folder.choice
-        is_electra, is_causal = (settings.objective == name for name in ("electra", "causal_lm"))
+    """The training and held-out rows that a run's settings name, masked as they ask.
+
+    `widens` lets a record have more masks than it was written with room for.
+    """
+
+    def __init__(self, run: Run[DataSettings], widens: bool) -> None:
+        self._run, self._widens = run, widens
+        self._settings = settings = run.settings
+        is_electra = settings.objective == "electra"
         masks_afresh = bool(settings.dynamic_masking or settings.input_text or is_electra)
         for name in settings.given & {"dynamic_masking", "do_whole_word_mask", "masked_lm_prob"}:
-            if is_causal:
+            if settings.objective == "causal_lm":
                 console.warn(f"--{name} has no effect with causal_lm, which masks nothing.")
             elif not masks_afresh and name != "dynamic_masking":
                 console.warn(f"--{name} has no effect without --dynamic_masking.")
-        tokenizer: Any = folder.tokenizer() if settings.reads_text else None
-
-        def masker(flag: str, share: float, whole_words: bool) -> Masker | None:
-            if is_causal:
-                return None
-            own = tokenization.from_stored(choice.require_tokens("cls", "sep", "mask"), None)
-            is_free = widens or is_electra or flag.endswith("_text")
-            most = max(math.ceil(share * settings.max_seq_length), 1) if is_free else None
-            return Masker(own, choice.config.vocab_size, share, whole_words, most, is_electra)
-
-        def rows(flag: str) -> RecordRows | TextRows:
-            paths, length = settings.paths(flag), settings.max_seq_length
-            if flag.endswith("_file"):
-                return RecordRows(paths, folder, length, settings.max_predictions_per_seq)
-            rules = tokenizer.stored.tokens, tokenizer.stored.pipeline, tokenizer.style
-            digest = kept_files.digest(paths, rules, tokenizer.do_lower_case, settings.encoding)
-
-            def write(to: str) -> None:
-                reading.write_token_stream(to, paths, tokenizer, settings.encoding)
-
-            ids = reading.read_token_stream(
-                kept_files.kept(folder, f"{flag}-{digest}.ids", write), tokenizer
-            )
-            return TextRows(ids, tokenizer, length, choice.config.segment_count())
 
         self._masker = self._eval_masker = None
         if settings.do_train:
-            self._train = rows(flag := settings.train_flag)
-            folder.metadata.train_data = self._train.description
+            flag = settings.train_flag
+            self._train = self._rows(flag)
+            run.metadata.train_data = self._train.description
             if masks_afresh:
-                self._masker = masker(flag, settings.masked_lm_prob, settings.do_whole_word_mask)
+                self._masker = self._new_masker(
+                    flag, settings.masked_lm_prob, settings.do_whole_word_mask
+                )
         if settings.needs_dev_data:
-            self._held_out = rows(flag := settings.eval_flag)
+            flag = settings.eval_flag
+            self._held_out = self._rows(flag)
             if is_electra or flag.endswith("_text"):
-                self._eval_masker = masker(flag, _EVALUATION_SHARE, False)
-            # A fault in the held-out records should not wait until training is over.
-            for _ in self.held_out() if settings.do_train and flag.endswith("_file") else ():
-                pass
+                self._eval_masker = self._new_masker(flag, _EVALUATION_SHARE, whole_words=False)
+            if settings.do_train and flag.endswith("_file"):
+                for _ in self.held_out():  # a faulty record should not wait until training is over
+                    pass
+
+    def _rows(self, flag: str) -> RecordRows | TextRows:
+        run, settings = self._run, self._settings
+        paths, length = settings.paths(flag), settings.max_seq_length
+        if flag.endswith("_file"):
+            return RecordRows(paths, run, length, settings.max_predictions_per_seq)
+        tokenizer = run.tokenizer
+        stored = run.choice.require_tokens()
+        rules = stored.tokens, stored.pipeline, tokenizer.style
+        path = run.kept(
+            f"{flag}-{digest(paths, rules, tokenizer.do_lower_case, settings.encoding)}.ids",
+            lambda to: reading.write_token_stream(to, paths, tokenizer, settings.encoding),
+        )
+        ids = reading.read_token_stream(path, tokenizer)
+        return TextRows(ids, tokenizer, length, run.config.segment_count())
+
+    def _new_masker(self, flag: str, share: float, whole_words: bool) -> Masker | None:
+        settings = self._settings
+        if settings.objective == "causal_lm":
+            return None
+        stored = self._run.choice.require_tokens("cls", "sep", "mask")
+        is_electra = settings.objective == "electra"
+        most = None  # as many as the records have room for
+        if self._widens or is_electra or flag.endswith("_text"):
+            most = max(math.ceil(share * settings.max_seq_length), 1)
+        tokenizer = tokenization.from_stored(stored, None)
+        return Masker(tokenizer, self._run.config.vocab_size, share, whole_words, most, is_electra)
 
     def held_out(self) -> Iterator[Arrays]:
         """The masks follow neither the seed nor the size of a batch, so that all runs compare."""
@@ -285,9 +302,10 @@ class PretrainingData:
                 batch = {k: np.asarray(v) for k, v in self._eval_masker(batch, draws).items()}
             yield batch
 
-    def batches(self, own_rows: slice, first_step: int) -> Generator[dict[str, tf.Tensor]]:
+    def batches(self, first_step: int) -> Generator[dict[str, tf.Tensor]]:
         """This worker's rows of each global batch from `first_step` on."""
         size, seed = self._settings.train_batch_size, self._settings.random_seed
+        own_rows = self._run.cluster.own_rows(size)
         batches = self._train.shuffled(size, own_rows, seed, first_step)
         first, failures = next(batches), []
 
@@ -317,7 +335,7 @@ class PretrainingData:
         rows = min(self._train.count, _COUNTED_ROWS)
         batch = next(self._train.shuffled(rows, slice(None), self._settings.random_seed, 0))
         ids = restored_ids(batch).numpy()[batch["input_mask"] > 0]
-        counts = np.bincount(ids, minlength=self._folder.choice.config.vocab_size) + 1
+        counts = np.bincount(ids, minlength=self._run.config.vocab_size) + 1
         return np.log(counts / counts.sum()).astype(np.float32)
 
     def warn_of_passes(self, steps: int) -> None:

@@ -35,10 +35,7 @@ class ReplacedTokenDetection(TokenModel):
     so that any other model reads the checkpoint as that of the discriminator alone.
     """
 
-    TALLIES = (
-        *("masked", "tokens", "replaced", "flagged", "caught"),
-        *("generator", "discriminator"),
-    )
+    TALLIES = ("masked", "tokens", "replaced", "flagged", "caught", "generator", "discriminator")
 
     def __init__(self, bert: Any, small: Any, stack: Any, word_head: Any, **kwargs: Any) -> None:
         """`stack` and `word_head` are the generator's, and `small` is their config."""
@@ -109,9 +106,9 @@ class ReplacedTokenDetection(TokenModel):
             "caught": is_flagged * is_replaced,
         }
         outputs = {name: ops.sum(values, axis=1) for name, values in by_token.items()}
-        for positions in repeats.questions(batch)[:1]:
-            answers = tf.gather(vectors, positions, batch_dims=1)
-            outputs[f"{repeats.TERM}_loss"] = repeats.row_losses(seen, answers)
+        if asked := repeats.questions(batch):
+            answers = tf.gather(vectors, asked.positions, batch_dims=1)
+            outputs[f"{repeats.TERM}_loss"] = repeats.row_losses(seen, asked, answers)
         return outputs
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:

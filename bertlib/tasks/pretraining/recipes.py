@@ -1,6 +1,5 @@
 """Pre-training's recipes and objectives, and the defaults that follow from them."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ from bertlib import console
 from bertlib.errors import UserError
 from bertlib.models import families
 from bertlib.models.choice import ModelChoice
+from bertlib.nn.heads import TaskModel
 from bertlib.nn.pretrained import NEXT_SENTENCE
-from bertlib.tasks.pretraining.data import OBJECTIVES
+from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings
+from modeling import BertConfig
 
-RECIPES = ("bert", "fast")
 
-
-def fast_defaults(config: Any, is_fresh: bool, objective: str) -> dict[str, Any]:
+def fast_defaults(config: BertConfig, is_fresh: bool, objective: str) -> dict[str, Any]:
     """Wider models need lower rates, and trained ones much lower."""
     width, is_two_way = config.hidden_size, objective != "causal_lm"
     # Without a start at the neighbours, the side task would take all heads for itself.
@@ -56,14 +55,11 @@ def fast_config(bert: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-# Which objective a run has, and which defaults follow from it and from the recipe.
-
-
-def has_next_sentence(config: Any) -> bool:
+def has_next_sentence(config: BertConfig) -> bool:
     return NEXT_SENTENCE.rstrip("/") in config.family.heads["pretraining"].names
 
 
-def check_objective(objective: str, config: Any, known: list = OBJECTIVES) -> None:
+def check_objective(objective: str, config: BertConfig, known: list = OBJECTIVES) -> None:
     if objective not in known:
         raise UserError(f"The objective {objective!r} is not one of {', '.join(known)}.")
     if objective == "causal_lm" and not config.is_decoder:
@@ -73,24 +69,24 @@ def check_objective(objective: str, config: Any, known: list = OBJECTIVES) -> No
         )
 
 
-def settled(settings: Any, choice: ModelChoice, is_fresh: bool) -> Any:
-    """Settles the objective, and the flags that were not given."""
+def defaults(settings: DataSettings, config: BertConfig, is_fresh: bool) -> dict[str, Any]:
+    """The objective, and the recipe's values for the flags that were not given."""
     objective, is_fast = settings.objective, settings.recipe == "fast"
     lack = "raw text has no sentence pairs" if settings.reads_text else ""
-    lack = lack if has_next_sentence(choice.config) else "only BERT has a next sentence head"
+    lack = lack if has_next_sentence(config) else "only BERT has a next sentence head"
     if objective == "mlm_nsp" and "objective" in settings.given:
         if lack:
             raise UserError(f"Give --objective=mlm, as {lack}.")
     elif objective == "mlm_nsp" and (lack or is_fast):
         console.say(f"Using --objective=mlm, as {lack or 'the recipe has it'}.")
         objective = "mlm"
-    check_objective(objective, choice.config)
-    defaults = fast_defaults(choice.config, is_fresh, objective) if is_fast else {}
-    changes = {name: value for name, value in defaults.items() if name not in settings.given}
-    return dataclasses.replace(settings, objective=objective, **changes)
+    check_objective(objective, config)
+    recipe = fast_defaults(config, is_fresh, objective) if is_fast else {}
+    not_given = {name: value for name, value in recipe.items() if name not in settings.given}
+    return not_given | {"objective": objective}
 
 
-def warn_of_mismatch(settings: Any, choice: ModelChoice) -> None:
+def warn_of_mismatch(settings: DataSettings, choice: ModelChoice) -> None:
     objective, trained_for = settings.objective, choice.metadata.trained_with("objective")
     if settings.do_train:
         if choice.config.is_decoder and objective != "causal_lm":
@@ -112,7 +108,7 @@ _OFFSETS = (-1, 1)  # of the tokens that a layer's first heads look at. The othe
 _PEAK = 6.0  # the score there
 
 
-def apply_neighbour_bias(model: Any) -> None:
+def apply_neighbour_bias(model: TaskModel) -> None:
     """To each attention layer that has rotation and biases."""
     for layer in model._flatten_layers():
         if getattr(layer, "rope_theta", None) and layer.query.bias is not None:

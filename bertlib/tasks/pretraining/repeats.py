@@ -9,10 +9,11 @@ The first value of a token's last vector is the logit, so the task needs no weig
 
 import contextlib
 from collections.abc import Generator
+from typing import NamedTuple
 
 from bertlib.frameworks import tf
 from bertlib.nn.heads import Tensors
-from bertlib.training.trainer import Batches
+from bertlib.training.loop import Batches
 
 TERM = "repeats"  # of the loss
 
@@ -21,6 +22,8 @@ _ASKED = slice(1, None, 3)  # the last layer is run for these columns alone
 
 
 def asking(batches_from: Batches, first_asked_step: float) -> Batches:
+    """The same batches, which from that step on ask the questions too."""
+
     def batches(first_step: int) -> Generator[Tensors, None, None]:
         with contextlib.closing(batches_from(first_step)) as plain:
             for step, batch in enumerate(plain, first_step):
@@ -30,20 +33,25 @@ def asking(batches_from: Batches, first_asked_step: float) -> Batches:
     return batches
 
 
-def questions(batch: Tensors) -> tuple[tf.Tensor, ...]:
-    """The positions [B, Q], and whether each is asked about. Nothing, without this task."""
+class Questions(NamedTuple):
+    positions: tf.Tensor  # [B, Q]
+    is_asked: tf.Tensor  # [B, Q]: 0 at padding, and before the task begins
+
+
+def questions(batch: Tensors) -> Questions | None:
+    """None in a run without this task."""
     if _KEY not in batch:
-        return ()
+        return None
     is_asked = tf.cast(batch["input_mask"][:, _ASKED], tf.int32) * batch[_KEY]
-    return is_asked * tf.range(tf.shape(batch["input_mask"])[1])[_ASKED], is_asked
+    return Questions(is_asked * tf.range(tf.shape(batch["input_mask"])[1])[_ASKED], is_asked)
 
 
 def loss_weights(batch: Tensors) -> dict[str, tf.Tensor]:
     asked = questions(batch)
-    return {TERM: tf.cast(tf.reduce_sum(asked[1]), tf.float32) + 1e-6} if asked else {}
+    return {TERM: tf.cast(tf.reduce_sum(asked.is_asked), tf.float32) + 1e-6} if asked else {}
 
 
-def row_losses(batch: Tensors, vectors: tf.Tensor) -> tf.Tensor:
+def row_losses(batch: Tensors, asked: Questions, vectors: tf.Tensor) -> tf.Tensor:
     """Each row's sum. `vectors` [B, Q, H] are those at the questions' positions."""
     ids, is_token = batch["input_ids"], batch["input_mask"] > 0
     starts = batch.get("document_starts", tf.zeros_like(ids))
@@ -52,4 +60,4 @@ def row_losses(batch: Tensors, vectors: tf.Tensor) -> tf.Tensor:
     losses = tf.nn.sigmoid_cross_entropy_with_logits(
         tf.cast(recurs, tf.float32), tf.cast(vectors[:, :, 0], tf.float32)
     )
-    return tf.reduce_sum(tf.where(questions(batch)[1] > 0, losses, 0.0), axis=1)
+    return tf.reduce_sum(tf.where(asked.is_asked > 0, losses, 0.0), axis=1)

@@ -189,7 +189,7 @@ def test_a_student_of_few_layers_resumes_without_running_its_teacher(
 
     for path in out.glob("model.ckpt-40.*"):
         path.rename(tmp_path / path.name)
-    monkeypatch.setattr(distillation._Classifier, "logits", None)
+    monkeypatch.setattr(distillation, "_logits", None)
     monkeypatch.setattr(distillation.Teacher, "compare", lambda *_: None)
     run_classifier.fine_tune(start, out, ROWS, **settings)
     assert_same_tensors(out / "model.ckpt-40", tmp_path / "model.ckpt-40")

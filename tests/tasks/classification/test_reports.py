@@ -2,7 +2,7 @@ import numpy as np
 from helpers import EXPECTED
 
 from bertlib.tasks.classification import reports
-from bertlib.training.run import OutputFolder, Outputs
+from bertlib.training.run import Outputs, Run
 from bertlib.training.settings import TrainingSettings
 
 
@@ -12,7 +12,8 @@ def table(path):
 
 def test_eval_results_are_the_originals(tmp_path):
     results = {"loss": 0.5996893, "eval_accuracy": 15 / 21, "eval_loss": np.float32(0.5992682)}
-    OutputFolder(TrainingSettings(output_dir=tmp_path), True, Outputs()).report(0, results)
+    with Run(TrainingSettings(output_dir=tmp_path, do_eval=True), Outputs()) as run:
+        run.report(results)
     original = (EXPECTED / "classifier_eval_results.txt").read_bytes()
     assert (tmp_path / "eval_results.txt").read_bytes() == original
 

@@ -22,7 +22,7 @@ import run_embedder
 import tokenization
 from bertlib.frameworks import keras
 from bertlib.tasks.embedding import contrastive, reading
-from bertlib.training.trainer import Trainer
+from bertlib.training.loop import Loop
 from run_inference import Predictor
 
 WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "river", "station"]
@@ -191,14 +191,14 @@ def trained(flags, tmp_path_factory):
 
 
 def test_a_stopped_run_keeps_its_negatives_and_first_scores(flags, trained, tmp_path, monkeypatch):
-    save = Trainer._save
+    save = Loop._save
 
     def save_and_die(*arguments):
         save(*arguments)
         raise InterruptedError
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "_save", save_and_die)
+        patch.setattr(Loop, "_save", save_and_die)
         run(run_embedder, output_dir=tmp_path, **flags)
     run(run_embedder, output_dir=tmp_path, **flags)
     assert_same_tensors(tmp_path, trained)

@@ -30,7 +30,7 @@ from bertlib.models import checkpoints
 from bertlib.nn.mode import Mode
 from bertlib.tasks.pretraining import electra, recipes
 from bertlib.tasks.pretraining.data import TextRows
-from bertlib.training.trainer import Trainer
+from bertlib.training import loop
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 CLS, SEP = map(TOKENIZER.special_id, ("cls", "sep"))
@@ -251,13 +251,13 @@ def test_the_generator_draws_by_its_probabilities():
 
 
 def test_minutes_become_steps_once(corpus, tmp_path, monkeypatch, capsys):
-    timed, steps_in = [], Trainer.steps_in
+    timed, steps_in = [], loop.steps_in
 
-    def capped(trainer, seconds, batches):
-        timed.append((seconds, steps_in(trainer, seconds, batches)))
+    def capped(seconds, *others):
+        timed.append((seconds, steps_in(seconds, *others)))
         return 150
 
-    monkeypatch.setattr(Trainer, "steps_in", capped)
+    monkeypatch.setattr(loop, "steps_in", capped)
     flags = text_flags(tmp_path, corpus, num_train_steps=None, num_warmup_steps=None)
     for _ in range(2):
         run(run_pretraining, train_minutes=0.05, **flags)

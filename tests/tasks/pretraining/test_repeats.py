@@ -19,7 +19,9 @@ def test_a_token_recurs_only_within_its_document():
     batch = {name: tf.constant(values) for name, values in batch.items()}
     asked = repeats.asking(lambda _: (batch for _ in range(2)), 1)(0)
     vectors = tf.constant([[[1.0], [2.0], [3.0], [4.0]]])  # of columns 1, 4, 7 and 10
-    losses = [float(repeats.row_losses(each, vectors)[0]) for each in asked]
+    losses = [
+        float(repeats.row_losses(each, repeats.questions(each), vectors)[0]) for each in asked
+    ]
     assert losses == pytest.approx([0, np.logaddexp(0, [-1, 2, 3]).sum()])
 
 

@@ -1,0 +1,174 @@
+"""The one training loop: steps, evaluations and checkpoints, until the end or a signal."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import Stopped, UserError
+from bertlib.frameworks import tf
+from bertlib.models.checkpoints import LoopState
+from bertlib.training.run_log import NoLog, RunLog
+from bertlib.training.steps import StepResult, TrainStep
+
+# Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
+Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
+
+_UNTIMED_STEPS = 3  # which include tracing and compiling
+_TRIAL_SECONDS = 15
+
+
+class Validation(NamedTuple):
+    """Evaluation every --eval_steps. With a `metric`, its best checkpoint is kept."""
+
+    evaluate: Callable[[], Mapping[str, float]] = dict
+    metric: str | None = None
+    prepare: Callable[[], None] = lambda: None  # sets what gradients do not, before any use
+
+
+@dataclasses.dataclass
+class Loop:
+    """Trains from `step` to `last_step`. `save` is given the step, and the tensors to store."""
+
+    train_step: TrainStep
+    validation: Validation
+    state: LoopState
+    save: Callable[[int, dict[str, Any]], None]
+    step: int
+    last_step: int
+    eval_steps: int
+    save_checkpoints_steps: int
+    patience: int
+
+    def is_over(self) -> bool:
+        has_stalled = 0 < self.patience <= self.state.evaluations_since_best
+        return self.step >= self.last_step or has_stalled
+
+    def run(self, batches_from: Batches, log: RunLog | NoLog) -> None:
+        is_alone = self.train_step.cluster.workers == 1
+        saved_step = self.step
+        with (
+            log,
+            _deferred_signals() as signals,
+            contextlib.closing(batches_from(self.step)) as batches,
+        ):
+            while not self.is_over():
+                try:
+                    batch = next(batches)
+                except (UserError, OSError):
+                    if self.step > saved_step and is_alone:
+                        self._save(log)  # the steps so far were sound
+                        console.say(f"Saved step {self.step}, from which the same command goes on.")
+                    raise
+
+                result = self.train_step(batch, self.step, self.state.loss_scale, bool(signals))
+                self.step += 1
+                log.add_step(self.step, self._checked(result))
+
+                if self.eval_steps and (
+                    self._is_due(self.eval_steps) or self.step == self.last_step
+                ):
+                    log.add_evaluation(self.step, self._evaluate())
+
+                # Several workers must stop at one step, so they go by a signal that all saw.
+                must_stop = result.must_stop or (bool(signals) and is_alone)
+                is_best = self.step == self.state.best_step
+                if (
+                    self._is_due(self.save_checkpoints_steps)
+                    or is_best
+                    or must_stop
+                    or self.is_over()
+                ):
+                    self._save(log)
+                    saved_step = self.step
+                    must_stop |= bool(signals) and is_alone  # one may have come since
+                if must_stop:
+                    console.say(f"Stopped and saved at step {self.step}. The same command goes on.")
+                    raise Stopped(signals[0] if signals else signal.SIGTERM)
+
+    def _is_due(self, every: int) -> bool:
+        return bool(every) and self.step % every == 0
+
+    def _checked(self, result: StepResult) -> dict[str, float]:
+        """Gives a step's figures for the log, unless training has diverged."""
+        scales_loss = self.train_step.scales_loss
+        overflowed = not math.isfinite(result.gradient_norm)
+        if not math.isfinite(result.loss):
+            raise self._diverged(f"The loss is {result.loss}")
+        if overflowed and not (scales_loss and self.state.loss_scale > 1):
+            raise self._diverged(f"The gradient norm is {result.gradient_norm}")
+        figures = {"loss": result.loss, "learning_rate": result.learning_rate} | result.figures
+        if scales_loss:
+            figures["loss_scale"] = self.state.loss_scale
+            self.state.adjust_loss_scale(overflowed)
+        return figures
+
+    def _evaluate(self) -> Mapping[str, float]:
+        self.validation.prepare()
+        results = self.validation.evaluate()
+        if metric := self.validation.metric:
+            self.state.note_score(self.step, metric, results[metric])
+        return results
+
+    def _save(self, log: RunLog | NoLog) -> None:
+        """All workers must call this together."""
+        self.validation.prepare()
+        log.flush()  # so that the log never lags behind a checkpoint
+        variables = self.train_step.model.named_weights()
+        for name, variable in variables.items():
+            if not tf.reduce_all(tf.math.is_finite(variable.value)):
+                raise self._diverged(f"{name} is not finite")
+        cluster = self.train_step.cluster
+        if cluster.is_chief:
+            tensors = {name: v.value for name, v in (variables | self.train_step.moments()).items()}
+            self.save(self.step, tensors | {"global_step": np.int64(self.step)})
+        cluster.from_each_worker(0)  # the others wait until the checkpoint is there
+
+    def _diverged(self, finding: str) -> UserError:
+        return UserError(
+            f"{finding} at step {self.step}, so training stopped. Nothing was saved from that "
+            "step, and earlier checkpoints are untouched. Try a lower --learning_rate, or a "
+            "longer warm-up."
+        )
+
+
+def steps_in(seconds: float, train_step: TrainStep, batches_from: Batches) -> int:
+    """How many steps fit in this time, by the chief's clock. This trains the model: discard it."""
+    trial_seconds = min(seconds / 20, _TRIAL_SECONDS)
+    with contextlib.closing(batches_from(0)) as batches:
+        for step in range(_UNTIMED_STEPS):
+            train_step(next(batches), step)
+        start, count, is_over = time.monotonic(), 0, False
+        while not is_over:  # which all workers learn at the same step
+            count += 1
+            is_late = time.monotonic() - start > trial_seconds
+            is_over = train_step(next(batches), count, must_stop=is_late).must_stop
+        steps = round(seconds * count / (time.monotonic() - start))
+    return train_step.cluster.from_each_worker(max(steps, 1))[0]
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Notes SIGTERM and Ctrl-C instead of obeying them. A second Ctrl-C is obeyed."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    earlier = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
