@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-import build_vocab
 import modeling
 import optimization
 from bertlib import command, console
+from bertlib.corpus import vocab_learning
 from bertlib.corpus.masking import restored_ids
 from bertlib.data import files, record_features
 from bertlib.data.python_data import Files, data_settings
@@ -68,7 +68,7 @@ class Settings(DataSettings):
 
     # The port's own. The base class adds those for raw text, objectives and masking.
     model_size: str | None = setting(
-        None, "In place of a config.", choices=list(build_vocab.MODEL_SIZES), ignores_case=True
+        None, "In place of a config.", choices=list(vocab_learning.MODEL_SIZES), ignores_case=True
     )
     vocab_size: int = setting(
         8000, "Tokens to learn from --input_text, if none are given.", least=10
@@ -424,18 +424,20 @@ def _choose_vocabulary(run: Run[Settings]) -> None:
                 "No model is given. Add --recipe=fast, --model_size, --bert_config_file or "
                 "--init_checkpoint."
             )
-        own = {key: getattr(settings, key) for key in ("vocab_size", "do_lower_case", "encoding")}
+        size = settings.vocab_size
         if settings.bert_config_file and "vocab_size" not in settings.given:
-            own["vocab_size"] = modeling.BertConfig.from_json_file(
-                settings.bert_config_file
-            ).vocab_size
+            size = modeling.BertConfig.from_json_file(settings.bert_config_file).vocab_size
+        paths = settings.paths("input_text")
 
         def learn(path: str) -> None:
             console.say("Learning a vocabulary, which can take minutes.")
-            learning = build_vocab.Settings(input_file=settings.input_text, **own)
-            build_vocab.learn_vocabulary(learning, os.path.dirname(path))
+            tokens, do_lower_case = vocab_learning.learn_vocabulary(
+                paths, size, settings.do_lower_case, settings.encoding
+            )
+            ModelMetadata(do_lower_case).write(os.path.dirname(path))
+            tokenizer_files.StoredTokenizer(tokens).write(os.path.dirname(path))
 
-        key = digest(settings.paths("input_text"), own)
+        key = digest(paths, size, settings.do_lower_case, settings.encoding)
         path = run.kept(f"vocabulary-{key}/{tokenizer_files.VOCAB}", learn)
     run.settle(vocab_file=path)
 
@@ -448,7 +450,7 @@ def _named_sizes(settings: Settings) -> dict[str, Any] | None:
         has_model or not is_fast or checkpoints.newest_first(settings.output_dir or "")
     ):
         return None
-    config = build_vocab.named_config(size or "tiny", 0)  # the vocabulary will give its size
+    config = vocab_learning.named_config(size or "tiny", 0)  # the vocabulary will give its size
     return recipes.fast_config(config) if is_fast else config
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from bertlib.nn.devices import Cluster, Shapes
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Tensors
 from bertlib.tokenizer import sequences
-
 
 # Attention's memory grows with the square of the length, so a batch is counted in rows of at most
 # the first length, and beyond the second its heads take turns.

@@ -20,7 +20,7 @@ from bertlib import console
 from bertlib.data import files, output_files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras
-from bertlib.inference import batching, converted
+from bertlib.inference import converted
 from bertlib.inference.forward import Forward
 from bertlib.models import checkpoints, loading, metadata, model_folder, weights
 from bertlib.models.choice import ModelChoice
@@ -206,7 +206,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
     def _start(self, model_class: type[Model], arguments: dict[str, Any]) -> Model:
         do_train = self.settings.do_train
         if self.choice.source is None:
-            model, untrained = model_class(self.config, **arguments), "the whole model"
+            model, untrained = model_class(config=self.config, **arguments), "the whole model"
             console.say("No --init_checkpoint is given, so all weights start at random.")
         else:
             loaded = loading.load_model(
@@ -270,7 +270,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             )
         console.warn(f"{initial.name} has changed since this run started from it.")
 
-    def finished_forward(self) -> batching.Model:
+    def finished_forward(self) -> Forward | converted.ConvertedForward:
         """`forward` on the --engine, for a model that is trained no further."""
         return converted.on_engine(self.forward, self.model, self.settings, self.tokenizer)
 
@@ -479,7 +479,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         if not self.is_chief:
             return
         name = f"eval_results{suffix}.txt"
-        lines = {key: np.float32(value) for key, value in results.items()}
+        lines: dict[str, Any] = {key: np.float32(value) for key, value in results.items()}
         lines["global_step"] = self.step
         text = "".join(f"{key} = {value!s}\n" for key, value in sorted(lines.items()))
         if files.exists(path := self.path(name)) and files.read_bytes(path) != text.encode():

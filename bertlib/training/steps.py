@@ -204,9 +204,9 @@ class TrainStep:
     def _update_layer(
         self, entries: list, norm: tf.Tensor, rate: tf.Tensor, step: tf.Tensor, scale: tf.Tensor
     ) -> None:
-        for gradient, *state in entries:
+        for gradient, variable, mean, square, name in entries:
             (clipped,) = self._optimizer.clip([self._unscaled(gradient, scale)], norm)
-            self._optimizer.update(clipped, *state, rate, step)
+            self._optimizer.update(clipped, variable, mean, square, name, rate, step)
 
 
 class Contrastive(NamedTuple):

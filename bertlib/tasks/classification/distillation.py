@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
-from bertlib.data import column_choice, files, text_tables
+from bertlib.data import files, table_files
 from bertlib.data.labelled_text import Row
+from bertlib.data.table import TEXTS, Role
 from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import Calibration
 from bertlib.hardware import ENGINES, PRECISIONS
@@ -22,7 +23,7 @@ from bertlib.models import metadata, model_folder
 from bertlib.models.stored_model import find_model
 from bertlib.models.weights import Weights
 from bertlib.settings import setting
-from bertlib.tasks.classification import glue
+from bertlib.tasks.classification import glue, own_data
 from bertlib.tasks.classification.examples import Examples, SoftLabels
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.sources import Source, SourceSettings
@@ -191,22 +192,15 @@ def with_unlabelled(settings: DistillationSettings, train: Examples) -> Examples
         return train
     count = 1 if train.rows[0].text_b is None else 2
     trained = (train.source.record() or {}).get("columns", {}).get("text_names", ())
-    usual = [names for names in (trained, *column_choice.USUAL_TEXTS) if len(names) == count]
-    table = text_tables.open_table(path, settings.table_options(settings.header), (), usual)
-    columns = list(range(count))
-    if table.names or table.width != count:
-        names = next((names for names in usual if all(map(table.has, names))), None)
-        if names is None:
-            raise UserError(
-                f"{path}: --unlabelled_file needs the column(s) {listed(usual[0])}, or "
-                f"{count} without a header. {table.describe_columns()}"
-            )
-        columns = [table.find(name, "unlabelled_file") for name in names]
-    rows = []
-    for number, cells in table.rows(columns):
-        texts = [text_tables.as_text(cell, table.place(number)) for cell in cells]
-        if any(texts):
-            rows.append(Row(texts[0], "".join(texts[1:]), None, table.place(number)))
+    usual = [names for names in (trained, *own_data.USUAL_TEXTS) if len(names) == count]
+    role = Role(TEXTS, usual, by_width={count: range(count)})
+    options = settings.table_options(settings.header)
+    table = table_files.read_table(path, options, [role], may_be_lines=True)
+    rows = [
+        Row(texts[0], "".join(texts[1:]), None, place)
+        for place, texts in table.texts(table.columns(role))
+        if any(texts)
+    ]
     if not rows:
         raise UserError(f"{path} has no texts. Check that it is the right file.")
     console.say(f"Read {len(rows):,} rows without labels from {path}.")

@@ -18,13 +18,12 @@ from training_helpers import (
     tensors,
 )
 
-import build_vocab
 import export_model
 import modeling
 import run_classifier
 import run_pretraining
 import tokenization
-from bertlib.corpus import reading
+from bertlib.corpus import reading, vocab_learning
 from bertlib.frameworks import keras, tf
 from bertlib.models import checkpoints
 from bertlib.nn.mode import Mode
@@ -296,7 +295,9 @@ def test_refusals(corpus, tmp_path, capsys, flags, message):
 
 
 def test_a_new_model_begins_by_looking_at_its_neighbours():
-    config = recipes.fast_config(build_vocab.named_config("tiny", 50)) | {"initializer_range": 1e-4}
+    config = recipes.fast_config(vocab_learning.named_config("tiny", 50)) | {
+        "initializer_range": 1e-4
+    }
     bert = modeling.BertModel(config)
     recipes.apply_neighbour_bias(bert)
     for layer in bert.attention_probabilities({"input_ids": np.full((1, 128), 9)}):
