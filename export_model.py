@@ -19,10 +19,9 @@ from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
 from bertlib.inference import converted
 from bertlib.inference.served_model import EXPORT_MANIFEST
-from bertlib.models import loading, stored_model, weights
+from bertlib.models import loading, sentence_settings, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting
-from bertlib.tasks.embedding import sentence_settings
 
 __all__ = ["FORMATS", "Settings", "main"]
 

@@ -16,7 +16,7 @@ from bertlib.hardware import ONNXRUNTIME
 from bertlib.inference import converted
 from bertlib.inference.converted import MODEL_NAME
 from bertlib.inference.served_model import Description
-from bertlib.tasks.embedding import sentence_settings
+from bertlib.models import sentence_settings
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES, Sequences
 

@@ -15,10 +15,9 @@ from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.export import transformers_outputs
 from bertlib.export.source import Arrays, Source, compare, failed_check
-from bertlib.models import config_checks, families, huggingface
+from bertlib.models import config_checks, families, huggingface, sentence_settings
 from bertlib.models.families.family import grouped
 from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
-from bertlib.tasks.embedding import sentence_settings
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -76,8 +75,8 @@ def _require_representable(source: Source) -> None:
         )
     if getattr(model, "problem_type", None) == CLASSIFICATION and model.num_labels == 1:
         raise UserError(
-            f"{source.stored.name} is a classifier with one class, which transformers would take for "
-            "a regression. Choose another --format."
+            f"{source.stored.name} is a classifier with one class, which transformers would take "
+            "for a regression. Choose another --format."
         )
     if not source.head.weights and model.pooler and not source.has(POOLER):
         console.warn(f"{source.stored.name} has no pooler. Load it with add_pooling_layer=False.")

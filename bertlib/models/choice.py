@@ -169,8 +169,6 @@ class ModelChoice:
             raise UserError(f"{self.source.name} has no config by it. Give --bert_config_file.")
         return owner
 
-    config_path = require_config
-
     def _new_config(self, keys: dict[str, Any]) -> "BertConfig":
         import modeling
         import modeling_seq2seq

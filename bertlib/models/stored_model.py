@@ -186,11 +186,17 @@ class StoredModel:
         names = [METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES, *self.sentence_files()]
         paths += self._existing(*names)
         # The folder's name may be all that states the casing.
-        digest = hashlib.sha256(str(self.metadata.do_lower_case).encode())
-        for path in paths:
-            with files.open_to_read(path) as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        facts = f"{_digest_of_files(paths)} {self.metadata.do_lower_case}"
+        return hashlib.sha256(facts.encode()).hexdigest()
+
+    def weights_fingerprint(self) -> str:
+        """The hash of the main weight files, by which the first format of index knows its model."""
+        path = self.weight_paths[0]
+        if files.exists(path + ".index"):
+            return _digest_of_files([path + ".index"])
+        names = files.list_dir(self.folder) if path.endswith(".json") else []
+        shards = [name for name in names if name.endswith((".safetensors", ".h5"))]
+        return _digest_of_files([path, *self._existing(*shards)])
 
     def sentence_files(self) -> list[str]:
         """The names within the folder of the settings that sentence-transformers reads."""
@@ -236,6 +242,14 @@ class StoredModel:
                 f"The training in {self.name} is unfinished: it has reached step {step} of "
                 f"{planned}. Its own command, run again, finishes it."
             )
+
+
+def _digest_of_files(paths: list[str]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with files.open_to_read(path) as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def find_model(name: files.Path, weights: bool = True) -> StoredModel:

@@ -17,8 +17,8 @@ import export_model
 import modeling
 import run_classifier
 from bertlib.errors import UserError
+from bertlib.models import sentence_settings
 from bertlib.models.stored_model import find_model
-from bertlib.tasks.embedding import sentence_settings
 
 
 def sha(data):
