@@ -319,8 +319,12 @@ def _create_data(settings: Settings) -> None:
     _check_flags(settings, outputs)
     inputs = files.expand_globs(input_file, "input_file")
     model = _find_model(settings)
-    model_files = [model.require_vocab(), *model_folder.own_files(model.folder)]
-    output_files.require_apart(outputs, inputs + model_files, "output_file")
+    model_files = [
+        model.require_vocab(),
+        settings.vocab_file,
+        *model_folder.own_files(model.folder),
+    ]
+    output_files.require_apart(outputs, [*inputs, *model_files], "output_file")
     tokenizer = model.tokenizer(settings.do_lower_case)
     _check_tokenizer(tokenizer, settings.max_seq_length)
     compress = output_file.endswith(".gz") if settings.gzip_output is None else settings.gzip_output

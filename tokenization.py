@@ -120,6 +120,8 @@ class FullTokenizer(Tokenizer):
         self.stored = files
         self.style = files.style
         self.wordpiece_tokenizer.unk_token = files.style.special.unk
+        self.wordpiece_tokenizer.max_input_chars_per_word = files.max_word_length
+        self.basic_tokenizer.never_split = files.whole_tokens
 
     @functools.cached_property
     def stored(self) -> StoredTokenizer:  # type: ignore[override]
@@ -190,7 +192,11 @@ class FullTokenizer(Tokenizer):
     def _rules(self) -> fast_wordpiece.Rules:
         pieces = self.wordpiece_tokenizer
         return fast_wordpiece.Rules(
-            self.vocab, self.do_lower_case, pieces.unk_token, pieces.max_input_chars_per_word
+            self.vocab,
+            self.do_lower_case,
+            pieces.unk_token,
+            pieces.max_input_chars_per_word,
+            self.basic_tokenizer.never_split,
         )
 
     def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
@@ -216,12 +222,20 @@ class BasicTokenizer:
     With `do_lower_case`, words also lose their capitals and accents.
     """
 
+    never_split: tuple[str, ...] = ()  # a Hugging Face model's [SEP] and its like, kept as written
+
     def __init__(self, do_lower_case: bool = True) -> None:
         self.do_lower_case = do_lower_case
 
     def tokenize(self, text: str | bytes) -> list[str]:
         """The words of a text."""
-        return characters.normalize(convert_to_unicode(text), self.do_lower_case).split()
+        words = []
+        for part in characters.split_around(convert_to_unicode(text), self.never_split):
+            if part in self.never_split:
+                words.append(part)
+            else:
+                words += characters.normalize(part, self.do_lower_case).split()
+        return words
 
 
 class WordpieceTokenizer:

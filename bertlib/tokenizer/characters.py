@@ -80,6 +80,16 @@ def normalize(text: str, lower_case: bool) -> str:
     return text.translate(_PUNCTUATION_APART)
 
 
+def split_around(text: str, tokens: tuple[str, ...]) -> list[str]:
+    """Each occurrence of these tokens in the text, and the parts before, between and after."""
+    return _any_of(tokens).split(text) if tokens else [text]
+
+
+@functools.cache
+def _any_of(tokens: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, tokens))})")
+
+
 def tokenize_with_offsets(tokenizer: "FullTokenizer", text: str) -> Located:
     """What a FullTokenizer's `tokenize` gives, with each piece's start and end in the text."""
     tokens, starts, ends = [], [], []

@@ -126,6 +126,7 @@ class Rules:
     lower_case: bool
     unk_token: str
     max_word_length: int
+    whole_tokens: tuple[str, ...]  # kept as they are written
 
 
 @functools.cache
@@ -163,6 +164,7 @@ class Kernel:
 
         pieces = list(filter(_can_match, rules.vocab))
         self._ids = np.array([rules.vocab[token] for token in (*pieces, rules.unk_token)], np.int32)
+        self._whole_tokens = rules.whole_tokens
         self._normalizer = FastNormalizer(rules.lower_case, rules.max_word_length)
         with tf.init_scope(), tf.device("CPU"):
             self._wordpiece = tensorflow_text.FastWordpieceTokenizer(
@@ -178,6 +180,10 @@ class Kernel:
         from bertlib.frameworks import tf
 
         prepared = self._normalizer.prepare(texts)
+        if self._whole_tokens:
+            for row, text in enumerate(texts):
+                if "[" in text and any(token in text for token in self._whole_tokens):
+                    prepared[row] = None
         with tf.init_scope(), tf.device("CPU"):
             rows = self._wordpiece.tokenize(tf.constant([text or b"" for text in prepared]))
         ids = self._ids.take(rows.values.numpy())

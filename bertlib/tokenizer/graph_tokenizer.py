@@ -29,6 +29,8 @@ NO_CHARACTER = -1
 _END_OF_IDEOGRAPHS = 0x30000  # their ranges include unassigned code points
 _CODE_POINTS = sys.maxunicode + 1
 _NO_PIECE = -1
+# A token that is kept whole travels as one surrogate, which no decoded text can hold.
+_FIRST_STAND_IN = 0xD800
 
 
 @functools.cache
@@ -113,11 +115,21 @@ def _next(flags: tf.Tensor) -> tf.Tensor:
     return tf.concat([flags, [False]], 0)[1:]
 
 
+def _replaced(codes: tf.Tensor, old: str, new: str) -> tf.Tensor:
+    """Puts `new` wherever `old` is. They are of one length, and no two matches may overlap."""
+    shifted = [tf.roll(codes, -shift, 0) == ord(char) for shift, char in enumerate(old)]
+    starts = tf.where(tf.reduce_all(shifted, axis=0))  # [matches, 1]
+    places = starts + tf.range(len(old), dtype=tf.int64)
+    updates = tf.broadcast_to([ord(char) for char in new], tf.shape(places))
+    return tf.tensor_scatter_nd_update(codes, places[:, :, None], updates)
+
+
 class WordSplitter:
     """Splits texts into BERT's words. A batch travels as one vector of code points."""
 
-    def __init__(self, lower_case: bool) -> None:
+    def __init__(self, lower_case: bool, stand_ins: Mapping[str, str]) -> None:
         self._lower_case = lower_case
+        self._stand_ins = stand_ins
         self._run_starts, self._run_traits = map(tf.constant, trait_runs())
         if lower_case:
             self._foldable, self._folded = map(tf.constant, foldings())
@@ -126,6 +138,8 @@ class WordSplitter:
         # The space keeps the texts apart. Invalid bytes become U+FFFD, which is deleted.
         decoded = tf.strings.unicode_decode(texts + " ", "UTF-8", errors="replace")
         codes, rows = decoded.values, decoded.value_rowids()
+        for token, stand_in in self._stand_ins.items():
+            codes = _replaced(codes, token, stand_in.center(len(token)))
         codes, rows = select(~_has(self._traits(codes), DELETED), codes, rows)
         if self._lower_case:
             codes, rows = self._fold(self._with_final_sigmas(codes), rows)
@@ -259,9 +273,11 @@ class GraphTokenizer(tf.Module):
         self._favours_longer = style.favours_longer
         self._frame_tokens = (style.special.cls, style.special.sep)
         self._frame_ids = {t: rules.vocab[t] for t in self._frame_tokens if t in rules.vocab}
+        stand_ins = {token: chr(_FIRST_STAND_IN + n) for n, token in enumerate(rules.whole_tokens)}
+        vocab = rules.vocab | {char: rules.vocab[token] for token, char in stand_ins.items()}
         with tf.init_scope(), tf.device("CPU"):
-            self._split = WordSplitter(rules.lower_case)
-            self._cut = PieceCutter(rules.vocab, rules.unk_token, rules.max_word_length)
+            self._split = WordSplitter(rules.lower_case, stand_ins)
+            self._cut = PieceCutter(vocab, rules.unk_token, rules.max_word_length)
 
     def __call__(self, texts: tf.Tensor) -> tf.RaggedTensor | tf.Tensor:
         """Strings [...] to ragged int32 ids [..., None]. A scalar gives a plain vector."""

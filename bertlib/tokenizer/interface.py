@@ -42,10 +42,10 @@ class AddedToken(NamedTuple):
     id: int
     content: str
     special: bool
-    normalized: bool
-    single_word: bool
-    lstrip: bool
-    rstrip: bool
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
 
 
 class Style(NamedTuple):

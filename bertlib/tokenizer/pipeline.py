@@ -147,8 +147,8 @@ def as_in_transformers(
         scheme = "never" if adds_space is False else "always"
         marker = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": scheme}
         splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marker]}
-    elif class_name == "RobertaTokenizer" and adds_space is not None:
-        splitter = splitter | {"add_prefix_space": bool(adds_space)}
+    elif class_name == "RobertaTokenizer":
+        splitter = (splitter or _BYTE_LEVEL) | {"add_prefix_space": bool(adds_space)}
     return pipeline | {
         "model": {key: value for key, value in pipeline["model"].items() if key != "dropout"},
         "pre_tokenizer": splitter or None,
@@ -197,10 +197,14 @@ class WithAddedTokens(Tokenizer):
         self.inv_vocab.update((index, token) for token, index in self.vocab.items())
         # First those that are matched as they are written, then those in the normalized text.
         self._searches = []
+        whole = [
+            AddedToken(self.vocab[content], content, special=True)
+            for content in self.stored.whole_tokens
+        ]
         for normalized in (False, True):
             own = {
                 "".join(self._letters(token.content, normalized)): token
-                for token in self.style.added
+                for token in (*self.style.added, *whole)
                 if token.normalized == normalized
             }
             patterns = [

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from typing import Any, Self
 
 from bertlib.data import files, text_files
@@ -17,6 +18,13 @@ _BPE_VOCAB, _MERGES = "vocab.json", "merges.txt"
 _ADDED, _ROLES = "added_tokens.json", "special_tokens_map.json"
 FILE_NAMES = (VOCAB, PIPELINE, SETTINGS, _BPE_VOCAB, _MERGES, _ADDED, _ROLES)
 NEEDED = f"{VOCAB} (nor a {PIPELINE}, nor a {_BPE_VOCAB} with {_MERGES})"
+
+# What we leave beside a tokenizer, in a model's folder and in an export.
+_OUR_FILES = {"bert_record.json", "export.json"}
+_HUB_WEIGHTS = {"model.safetensors", "model.safetensors.index.json", "tf_model.h5"}
+_GOOGLES_ON_THE_HUB = re.compile(r"bert_\w*cased_L-\d+_H-\d+_A-\d+(/snapshots/\w+)?/?$")
+_ORIGINAL_WORD_LENGTH = 200
+_HUB_WORD_LENGTH = 100
 
 _ANGLED = SpecialTokens("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 _MAX_GAPS = 100_000  # ids that no token has
@@ -35,21 +43,26 @@ Json = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class StoredTokenizer:
-    """Two are equal if they give the same ids under the same casing."""
+    """A vocabulary with its rules. Two are equal if one model's weights suit both."""
 
     tokens: list[str]  # by id
     style: Style = PLAIN
     pipeline: Json | None = None  # for the tokenizers library; None for WordPiece
     class_name: str = dataclasses.field(default=_WORDPIECE_CLASSES["bert"], compare=False)
     path: str = dataclasses.field(default="", compare=False)
+    # Where Hugging Face's WordPiece differs from the original's. It keeps a literal [SEP] whole.
+    whole_tokens: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    max_word_length: int = dataclasses.field(default=_ORIGINAL_WORD_LENGTH, compare=False)
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
+        """The files of a tokenizer, which may be a program's own with only a `vocab_file`."""
         return getattr(tokenizer, "stored", None) or cls(
             vocabulary.read_tokens(tokenizer.vocab_file)
         )
 
     def pipeline_casing(self, flag: bool | None) -> bool:
+        """Whether the pipeline lower-cases. A --do_lower_case that says otherwise is refused."""
         own = library.lowers_case(self.pipeline or {})
         if flag not in (None, own):
             raise UserError(
@@ -60,39 +73,52 @@ class StoredTokenizer:
 
     def settings(self) -> Json:
         """The content of a tokenizer_config.json."""
-        style, step = self.style, (self.pipeline or {}).get("pre_tokenizer") or {}
-        settings = {f"{role}_token": token for role, token in style.special._asdict().items()}
-        settings = {key: token for key, token in settings.items() if token in self.tokens}
+        style = self.style
+        roles = style.special._asdict().items()
+        settings: Json = {f"{role}_token": token for role, token in roles if token in self.tokens}
         is_general = self.class_name == _GENERAL
-        stated = {
-            "tokenizer_class": self.class_name + "Fast" * is_general,
-            "truncation_side": style.cuts_left and "left",
-            "add_prefix_space": step.get("add_prefix_space"),
-            "model_input_names": not style.has_segments and ["input_ids", "attention_mask"],
-            "added_tokens_decoder": {
-                str(token.id): {k: v for k, v in token._asdict().items() if k != "id"}
+        settings["tokenizer_class"] = f"{_GENERAL}Fast" if is_general else self.class_name
+        if style.cuts_left:
+            settings["truncation_side"] = "left"
+        if ((self.pipeline or {}).get("pre_tokenizer") or {}).get("add_prefix_space"):
+            settings["add_prefix_space"] = True
+        if not style.has_segments:
+            settings["model_input_names"] = ["input_ids", "attention_mask"]
+        if style.added:
+            settings["added_tokens_decoder"] = {
+                str(token.id): {key: value for key, value in token._asdict().items() if key != "id"}
                 for token in style.added
-            },
-        }
-        return settings | {key: value for key, value in stated.items() if value}
+            }
+        if self._has_hub_rules():
+            kept_whole = self.whole_tokens or any(token.special for token in style.added)
+            settings["split_special_tokens"] = not kept_whole
+            settings["max_input_chars_per_word"] = self.max_word_length
+        return settings
 
-    def write(self, folder: str, lower_case: bool | None = None, **more: Any) -> None:
+    def write(self, folder: str, lower_case: bool | None = None, **more_settings: Any) -> None:
+        """Writes the files that `read` takes. The original's tokenizer needs only vocab.txt."""
         if self.pipeline:
             files.write_text(os.path.join(folder, PIPELINE), json.dumps(self.pipeline))
         else:
             files.write_text(os.path.join(folder, VOCAB), "\n".join([*self.tokens, ""]))
         if lower_case is not None and not self.pipeline:
-            more["do_lower_case"] = lower_case
-        if more or self.style != PLAIN:
-            files.write_json(os.path.join(folder, SETTINGS), self.settings() | more)
+            more_settings["do_lower_case"] = lower_case
+        path = os.path.join(folder, SETTINGS)
+        if more_settings or self.style != PLAIN or self._has_hub_rules() or files.exists(path):
+            files.write_json(path, self.settings() | more_settings)
+
+    def _has_hub_rules(self) -> bool:
+        return bool(self.whole_tokens) or self.max_word_length != _ORIGINAL_WORD_LENGTH
 
 
 def find(folder: str) -> str | None:
     """The file that holds the vocabulary of the folder's tokenizer."""
     names = files.list_dir(folder)
-    order = [VOCAB, PIPELINE, *[_BPE_VOCAB] * (_MERGES in names)]
-    if VOCAB in names and not _is_wordpiece(_read_object(folder, PIPELINE)):
-        order.remove(VOCAB)
+    order = [PIPELINE]
+    if VOCAB in names and _is_wordpiece(_read_object(folder, PIPELINE)):
+        order.insert(0, VOCAB)
+    if _MERGES in names:
+        order.append(_BPE_VOCAB)
     order += ["sentencepiece.bpe.model", "spiece.model", "sentencepiece.model", "tokenizer.model"]
     return next((os.path.join(folder, name) for name in order if name in names), None)
 
@@ -109,7 +135,9 @@ def read(path: str) -> StoredTokenizer:
         return StoredTokenizer(vocabulary.read_tokens(path), path=path)
     try:
         return _interpret(path, _settings(folder))
-    except (AttributeError, LookupError, TypeError) as error:
+    except UserError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise _unknown_form(folder, error) from error
 
 
@@ -122,12 +150,16 @@ def read_casing(folder: str) -> bool | None:
         if settings["tokenizer_class"] in _PIPELINE_CLASSES.values():
             return None
         return _wordpiece_casing(folder, settings, pipeline)
-    except (AttributeError, LookupError, TypeError) as error:
+    except UserError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise _unknown_form(folder, error) from error
 
 
 def read_max_length(folder: str) -> Any:
-    return _read_object(folder, SETTINGS).get("model_max_length")
+    """The length that the folder's tokenizer cuts at, unchecked; None if it states none."""
+    settings = _read_object(folder, SETTINGS)
+    return settings.get("model_max_length", settings.get("max_len"))
 
 
 def _read_object(folder: str, name: str) -> Json:
@@ -141,17 +173,23 @@ def _read_object(folder: str, name: str) -> Json:
 
 
 def _unknown_form(folder: str, error: Exception) -> UserError:
-    return _cannot_follow(folder, f"a file has an unknown form ({error!r:.80})")
+    return _damaged(folder, f"a file has an unknown form ({error!r:.80})")
 
 
-def _cannot_follow(folder: str, reason: str) -> UserError:
+def _damaged(folder: str, fault: str) -> UserError:
+    return UserError(f"In the tokenizer of {folder or '.'}, {fault}. Restore its files.")
+
+
+def _unsupported(folder: str, what: str) -> UserError:
     return UserError(
-        f"The tokenizer of {folder or '.'} cannot be run faithfully: {reason}. "
-        "Restore its files, or choose another model."
+        f"The tokenizer of {folder or '.'} is not supported: {what}. Choose a model with the "
+        "tokenizer of BERT, RoBERTa or XLM-R. For Japanese and 50 other languages there is "
+        f"{vocabulary.MULTILINGUAL_MODEL}."
     )
 
 
 def _settings(folder: str) -> Json:
+    """tokenizer_config.json, with the class that transformers would take, or "" for none."""
     settings = _read_object(folder, SETTINGS)
     if "added_tokens_decoder" not in settings:  # which took the place of the older file
         settings |= _read_object(folder, _ROLES)
@@ -164,7 +202,7 @@ def _settings(folder: str) -> Json:
     name = name.removesuffix("Fast").replace("TokenizersBackend", _GENERAL)
     if name == _WORDPIECE_CLASSES["bert"] and usual in _WORDPIECE_CLASSES.values():
         name = usual  # transformers saves a descendant's tokenizer under BERT's name
-    return settings | {"tokenizer_class": name}
+    return settings | {"tokenizer_class": name, "model_type": config.get("model_type")}
 
 
 def _is_wordpiece(pipeline: Json) -> bool:
@@ -177,24 +215,44 @@ def _is_wordpiece(pipeline: Json) -> bool:
 
 
 def _wordpiece_casing(folder: str, settings: Json, pipeline: Json) -> bool | None:
-    normalizer, name = pipeline.get("normalizer") or {}, settings["tokenizer_class"]
-    lower = settings.get("do_lower_case", normalizer.get("lowercase"))
-    strips_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
-    is_general = name == _GENERAL and normalizer.get("type") == "BertNormalizer"
-    obstacles = {
-        f"it is a {name}": name not in ("", *_WORDPIECE_CLASSES.values()) and not is_general,
-        "it splits words its own way": settings.get("word_tokenizer_type", "basic") != "basic"
-        or not settings.get("do_basic_tokenize", True),
-        "it keeps Chinese characters together": not settings.get(
+    """Whether WordPiece lower-cases, if the files say. Refuses steps other than BERT's."""
+    name = settings["tokenizer_class"]
+    if name not in ("", _GENERAL, *_WORDPIECE_CLASSES.values()):
+        raise _unsupported(folder, f"it is a {name}")
+    normalizer = pipeline.get("normalizer") or {}
+    # A named class makes its normalizer from its own settings. The general one runs the file's.
+    if name == _GENERAL:
+        lowers = normalizer.get("lowercase", True)
+        strips_accents = normalizer.get("strip_accents")
+        splits_chinese = normalizer.get("handle_chinese_chars", True)
+    else:
+        unstated = True if name and normalizer else normalizer.get("lowercase")
+        lowers = settings.get("do_lower_case", unstated)
+        strips_accents = settings.get("strip_accents", normalizer.get("strip_accents"))
+        splits_chinese = settings.get(
             "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
-        ),
-        "it treats accents apart from case": strips_accents not in (None, lower is not False),
-        "it has words to never_split": bool(set(settings.get("never_split") or []) - {*SPECIAL}),
+        )
+
+    def is_other(step: str, berts: str) -> bool:
+        stated = pipeline.get(step)
+        return stated["type"] != berts if stated else name == _GENERAL
+
+    model = pipeline.get("model") or {}
+    differs_from_bert = {
+        "normalizer": is_other("normalizer", "BertNormalizer"),
+        "pre_tokenizer": is_other("pre_tokenizer", "BertPreTokenizer"),
+        "clean_text": name == _GENERAL and not normalizer.get("clean_text", True),
+        "continuing_subword_prefix": model.get("continuing_subword_prefix", "##") != "##",
+        "word_tokenizer_type": settings.get("word_tokenizer_type", "basic") != "basic",
+        "do_basic_tokenize": not settings.get("do_basic_tokenize", True),
+        "tokenize_chinese_chars (or handle_chinese_chars)": not splits_chinese,
+        "strip_accents": strips_accents not in (None, lowers is not False),
+        "never_split": bool(set(settings.get("never_split") or []) - set(SPECIAL)),
     }
-    for obstacle, applies in obstacles.items():
-        if applies:
-            raise _cannot_follow(folder, obstacle)
-    return lower
+    for key, differs in differs_from_bert.items():
+        if differs:
+            raise _unsupported(folder, f"it is WordPiece, but its {key} is not BERT's")
+    return lowers
 
 
 def _interpret(path: str, settings: Json) -> StoredTokenizer:
@@ -202,9 +260,8 @@ def _interpret(path: str, settings: Json) -> StoredTokenizer:
     class_name = settings["tokenizer_class"]
     pipeline = _read_object(folder, PIPELINE if name == VOCAB else name)
     if name == _BPE_VOCAB:
-        lines = text_files.read_lines(
-            os.path.join(folder, _MERGES), limit=text_files.MAX_TOKENIZER_SIZE
-        )
+        merges = os.path.join(folder, _MERGES)
+        lines = text_files.read_lines(merges, limit=text_files.MAX_TOKENIZER_SIZE)
         pipeline = library.roberta_pipeline(pipeline, lines)
         class_name = class_name or _PIPELINE_CLASSES["roberta"]
     is_wordpiece = name == VOCAB or _is_wordpiece(pipeline)
@@ -214,39 +271,101 @@ def _interpret(path: str, settings: Json) -> StoredTokenizer:
     elif class_name in ("", *_WORDPIECE_CLASSES.values()):
         class_name = _GENERAL
     elif class_name not in (_GENERAL, *_PIPELINE_CLASSES.values()):
-        raise _cannot_follow(folder, f"it is a {class_name}")
+        raise _unsupported(folder, f"it is a {class_name}")
 
-    listed = vocabulary.read_tokens(path) if name == VOCAB else pipeline["model"]["vocab"]
-    if isinstance(listed, dict):
-        by_id = {index: token for token, index in listed.items()}
-    else:  # Unigram's come with their scores
-        by_id = dict(enumerate(listed if name == VOCAB else (entry[0] for entry in listed)))
+    by_id = _own_tokens(path, pipeline)
     special = _special_tokens(settings, set(by_id.values()), pipeline, class_name)
     added = _added_tokens(folder, settings, pipeline, special, by_id)
     tokens = _by_id(path, by_id | {token.id: token.content for token in added})
+    others = [token.content for token in added if token.special and token.content not in SPECIAL]
+    if settings.get("split_special_tokens") and (others or not is_wordpiece):
+        raise _unsupported(folder, "it has split_special_tokens, and tokens beyond BERT's five")
 
     side = settings.get("truncation_side") or (pipeline.get("truncation") or {}).get("direction")
-    if (side := (side or "right").lower()) not in ("left", "right"):
-        raise _cannot_follow(folder, f"its truncation_side is {side!r:.40}")
+    side = (side or "right").lower()
+    if side not in ("left", "right"):
+        raise _damaged(folder, f"truncation_side is {side!r:.40}")
     style = Style(special, tuple(added), cuts_left=side == "left", favours_longer=True)
     if not is_wordpiece:
         pipeline = library.as_in_transformers(pipeline, class_name, settings, added)
+    if class_name == _GENERAL or not is_wordpiece:
         style = library.with_template(style, pipeline, tokens, path)
-        return StoredTokenizer(tokens, style, pipeline, class_name, path)
+    if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
+        style = style._replace(has_segments=False)
+    found = StoredTokenizer(tokens, style, pipeline, class_name, path)
+    return _as_wordpiece(found, settings) if is_wordpiece else found
 
+
+def _own_tokens(path: str, pipeline: Json) -> dict[int, str]:
+    """The vocabulary by id, without the added tokens."""
+    listed = (pipeline.get("model") or {}).get("vocab")
+    if os.path.basename(path) != VOCAB:
+        if isinstance(listed, dict):
+            return {index: token for token, index in listed.items()}
+        return {index: token for index, (token, _score) in enumerate(pipeline["model"]["vocab"])}
+    by_id = dict(enumerate(vocabulary.read_tokens(path)))
+    for token, index in (listed or {}).items():
+        if by_id.get(index) != token.strip():
+            raise UserError(
+                f"{path} and the {PIPELINE} beside it give the id {index!r:.20} to different "
+                "tokens, and transformers reads only the second. Delete the one that is outdated."
+            )
+    return by_id
+
+
+def _as_wordpiece(found: StoredTokenizer, settings: Json) -> StoredTokenizer:
+    """Settles the class, the pair template and the rules under which our own WordPiece runs."""
+    folder = os.path.dirname(found.path)
+    style, class_name = found.style, found.class_name
+    model = (found.pipeline or {}).get("model") or {}
+    max_word_length = settings.get("max_input_chars_per_word", _HUB_WORD_LENGTH)
     if class_name == _GENERAL:
-        style = library.with_template(style, pipeline, tokens, path)
+        if model.get("unk_token", style.special.unk) != style.special.unk:
+            raise _unsupported(folder, "its two files name different tokens as unk_token")
+        max_word_length = model.get("max_input_chars_per_word", _HUB_WORD_LENGTH)
         kind = "mpnet" if style.separators == 2 else "bert" if style.has_segments else "distilbert"
         class_name = _WORDPIECE_CLASSES[kind]
-    is_mpnet, is_bert = (class_name == _WORDPIECE_CLASSES[kind] for kind in ("mpnet", "bert"))
+    asks_for_segments = "token_type_ids" in settings.get("model_input_names", [])
+    if class_name == _WORDPIECE_CLASSES["distilbert"]:
+        if asks_for_segments and style.has_segments and settings["model_type"] == "bert":
+            class_name = _WORDPIECE_CLASSES["bert"]
+        else:
+            style = style._replace(has_segments=False)
+    is_mpnet = class_name == _WORDPIECE_CLASSES["mpnet"]
     style = style._replace(
-        # As in the original, BERT's five are ordinary text wherever a text has them.
-        added=tuple(token for token in added if token.content not in SPECIAL),
+        added=tuple(token for token in style.added if token.content not in SPECIAL),
         separators=2 if is_mpnet else 1,
-        has_segments=not is_mpnet and class_name != _WORDPIECE_CLASSES["distilbert"],
-        favours_longer=not is_bert or style.cuts_left,
+        has_segments=style.has_segments and not is_mpnet,
+        favours_longer=class_name != _WORDPIECE_CLASSES["bert"] or style.cuts_left,
     )
-    return StoredTokenizer(tokens, style, None, class_name, path)
+    wordpiece = StoredTokenizer(found.tokens, style, None, class_name, found.path)
+    if not _follows_transformers(folder, settings):
+        return wordpiece
+
+    whole = [token for token in found.style.added if token.content in SPECIAL]
+    if settings.get("split_special_tokens"):
+        whole = []
+    elif any(t.normalized or t.single_word or len(t.content) > max_word_length for t in whole):
+        # These are more than words that BERT's own steps can pass through.
+        wordpiece = dataclasses.replace(wordpiece, style=style._replace(added=found.style.added))
+    whole_tokens = tuple(token.content for token in whole if token not in wordpiece.style.added)
+    return dataclasses.replace(
+        wordpiece, whole_tokens=whole_tokens, max_word_length=int(max_word_length)
+    )
+
+
+def _follows_transformers(folder: str, settings: Json) -> bool:
+    """Whether WordPiece has Hugging Face's rules for odd text, and not the original's.
+
+    A folder of ours has those that it was trained with, and says so if they are Hugging Face's.
+    """
+    names = set(files.list_dir(folder))
+    if names & _OUR_FILES:
+        return "split_special_tokens" in settings
+    if names & {PIPELINE, SETTINGS}:
+        return True
+    is_googles = "bert_config.json" in names or _GOOGLES_ON_THE_HUB.search(os.path.abspath(folder))
+    return not is_googles and bool(settings["model_type"] or names & _HUB_WEIGHTS)
 
 
 def _content(token: str | Json) -> str:
@@ -269,7 +388,12 @@ def _added_tokens(
     folder: str, settings: Json, pipeline: Json, special: SpecialTokens, by_id: dict[int, str]
 ) -> list[AddedToken]:
     """Four files may list them. Where they differ, the more recent kind of file counts."""
-    extra: list[Any] = []
+    known = set(by_id.values())
+    extra = [
+        token  # as bos_token, and any that a model names itself
+        for key, token in settings.items()
+        if key.endswith("_token") and isinstance(token, str | dict) and _content(token) in known
+    ]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or []
         extra += listed.values() if isinstance(listed, dict) else listed
@@ -277,7 +401,7 @@ def _added_tokens(
     entries: dict[str, Json] = {
         content: {"id": index} for content, index in _read_object(folder, _ADDED).items()
     }
-    for token in (*roles, *extra):
+    for token in (*extra, *roles):
         flags = token if isinstance(token, dict) else {"lstrip": token == special.mask}
         entries[_content(token)] = entries.get(_content(token), {}) | flags | {"special": True}
     decoder = settings.get("added_tokens_decoder") or {}
@@ -293,13 +417,10 @@ def _added_tokens(
             ids[content] = max(ids.values()) + 1
         if content and content in ids:
             entry = {"normalized": not entry.get("special")} | entry
-            added.append(
-                AddedToken(
-                    ids[content], content, *(bool(entry.get(f)) for f in AddedToken._fields[2:])
-                )
-            )
+            flags = {name: bool(entry.get(name)) for name in AddedToken._fields[2:]}
+            added.append(AddedToken(ids[content], content, **flags))
             if (owner := by_id.get(ids[content], content)) != content:
-                raise _cannot_follow(folder, f"{content!r} is added with the id of {owner!r}")
+                raise _damaged(folder, f"{content!r} is added with the id of {owner!r}")
     return sorted(added)
 
 

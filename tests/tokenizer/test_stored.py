@@ -91,7 +91,7 @@ def test_settings_beside_a_vocab_txt(tmp_path):
     tokenizer = FullTokenizer.from_pretrained(tmp_path)
     assert tokenizer.encode_batch(["BÄKERY<e>"]) == [[198, 199]]
     assert tokenizer.word_spans("a<e> b") == [(0, 1), (1, 4), (5, 6)]
-    assert "[SEP]" not in tokenizer.tokenize("[SEP]")
+    assert tokenizer.tokenize("[SEP]") == ["[SEP]"]
 
 
 def test_distilbert_has_no_segments_and_cuts_pairs_as_transformers_does(tmp_path):
