@@ -10,18 +10,22 @@ from typing import Any, Self
 import numpy as np
 
 import modeling
-from bertlib.errors import UserError
+import modeling_descendants
+from bertlib.configs import model_config
+from bertlib.errors import ModelFailure, UserError
 from bertlib.frameworks import keras, ops, tf
-from bertlib.models import config_checks
-from bertlib.nn import beam_search, decoder_steps
+from bertlib.nn import beam_search
 from bertlib.nn.heads import TaskModel, Tensors, cross_entropy
 from bertlib.nn.layers import ScopedLayer
 from bertlib.nn.layout import Layout, read_inputs
 from bertlib.nn.mode import Mode, fresh_key, seed_generator
-from bertlib.nn.positions import RelativeBias
 from bertlib.nn.pretrained import Head
 
-__all__ = ["DecoderLayer", "Generator", "Seq2SeqConfig", "Seq2SeqModel", "SharedEmbedding"]
+__all__ = [
+    "DecoderLayer", "DecoderSteps", "Generator", "Seq2SeqConfig", "Seq2SeqModel", "SharedEmbedding",
+]  # fmt: skip
+
+Cache = dict[str, tuple[tf.Tensor, tf.Tensor]]  # for each attention layer, its keys and values
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,15 +52,16 @@ class Seq2SeqConfig(modeling.BertConfig):
         return super().from_dict({"num_decoder_layers": layers, **json_object})
 
     def check(self, place: str) -> None:
-        config_checks.check(vars(self), place, is_encoder_decoder=True)
+        model_config.check(vars(self), place, is_encoder_decoder=True)
 
 
 class DecoderLayer(modeling.TransformerLayer):
     """An encoder's layer, with one more block in the middle, which looks at the source."""
 
     def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
-        super().__init__(config, scope)
-        self.cross_attention = modeling.AttentionLayer(config, f"{scope}/cross_attention/source")
+        attention_class = modeling_descendants.AttentionLayer
+        super().__init__(config, scope, attention_class)
+        self.cross_attention = attention_class(config, f"{scope}/cross_attention/source")
         self.cross_attention.rope_theta = None  # two texts have no distances between them
         self.cross_output = modeling.ResidualOutput(
             config, f"{scope}/cross_attention/output", config.hidden_size
@@ -91,18 +96,16 @@ class SharedEmbedding(ScopedLayer):
 
     def __init__(self, config: Seq2SeqConfig, scope: str) -> None:
         super().__init__(scope)
-        self.lookup = modeling.EmbeddingLookup(config, scope)  # scales by the root of the width
+        self.lookup = modeling_descendants.EmbeddingLookup(config, scope)  # scales by √H
         self.is_sinusoidal = config.position_embedding_type == "sinusoidal"
         self.dropout_rate = config.hidden_dropout_prob
 
-    def call(
-        self, ids: tf.Tensor, *, layout: Layout, side: str, mode: Mode, first: tf.Tensor | int = 0
-    ) -> tf.Tensor:
-        """`ids` [B, L], to [T, H]. `first` is added to the layout's positions."""
+    def call(self, ids: tf.Tensor, *, layout: Layout, side: str, mode: Mode) -> tf.Tensor:
+        """`ids` [B, L] of the "source" or the "target" side, to [T, H]."""
         words = self.lookup(layout.from_rows(ids))
         if self.is_sinusoidal:
-            table = modeling.sinusoidal_position_encoding(first + layout.end, words.shape[-1])
-            words += self.cast(tf.gather(table, first + layout.positions()))
+            table = modeling_descendants.sinusoidal_position_encoding(layout.end, words.shape[-1])
+            words += self.cast(tf.gather(table, layout.positions()))
         return mode.dropout(words, self.dropout_rate, f"{self.scope}/{side}")
 
     def logits(self, tokens: tf.Tensor) -> tf.Tensor:
@@ -135,16 +138,17 @@ class Seq2SeqModel(TaskModel):
     ) -> None:
         super().__init__(**kwargs)
         keys = config.to_dict() if isinstance(config, modeling.BertConfig) else config
-        self.config = config = Seq2SeqConfig.from_dict(keys)
+        config = Seq2SeqConfig.from_dict(keys)
         config.check("The config")
+        self.config = config
         self.label_smoothing = label_smoothing
         self.embedding = SharedEmbedding(config, "transformer/embeddings")
-        self.encoder = modeling.TransformerModel(config, "transformer/encoder")
+        self.encoder = modeling_descendants.TransformerModel(config, "transformer/encoder")
         self.decoder = [
             DecoderLayer(config, f"transformer/decoder/layer_{index}")
             for index in range(config.num_decoder_layers)
         ]
-        self.relative_bias = RelativeBias.of(config, "transformer/decoder")
+        self.relative_bias = modeling_descendants.RelativeBias.of(config, "transformer/decoder")
         self.dropout_seeds = seed_generator()
         self.finish_building()
 
@@ -233,7 +237,7 @@ class Generator:
     def __init__(
         self, model: Seq2SeqModel, start_id: int, end_id: int, banned_ids: Collection[int] = ()
     ) -> None:
-        self.steps = decoder_steps.DecoderSteps(model, start_id, banned_ids)
+        self.steps = DecoderSteps(model, start_id, banned_ids)
         self._end_id = end_id
 
     def __call__(
@@ -253,8 +257,108 @@ class Generator:
             raise UserError(f"beam_size is {beam_size}, but must be at least 1.")
         if not len(sources):
             return []
-        step = (self.steps.cached if use_cache else self.steps.uncached)(sources)
+        step = self.steps.cached(sources) if use_cache else self.steps.uncached(sources)
         limits = np.array([len(source) + extra_length for source in sources])
         if beam_size == 1:
-            return beam_search.one_by_one(step, limits, self._end_id)
-        return beam_search.beam(step, limits, self._end_id, beam_size, length_penalty)
+            return beam_search.greedy_decode(step, limits, self._end_id)
+        return beam_search.beam_decode(step, limits, self._end_id, beam_size, length_penalty)
+
+
+class DecoderSteps:
+    """A model as the step of a search, traced once for all lengths and batch sizes."""
+
+    def __init__(self, model: Seq2SeqModel, start_id: int, banned_ids: Collection[int]) -> None:
+        self._model = model
+        self._start_id = start_id
+        self._banned = np.array(list(banned_ids), np.int64)
+        heads = model.config.num_attention_heads
+        depth = model.config.hidden_size // heads
+        by_head = tf.TensorSpec((None, heads, None, depth), model.compute_dtype)
+        ids = tf.TensorSpec((None, None), tf.int32)
+        parents = tf.TensorSpec((None,), tf.int32)
+        self.cache_specs = {
+            attention.scope: (by_head, by_head)
+            for layer in model.decoder
+            for attention in (layer.attention, layer.cross_attention)
+        }
+        self.from_start = tf.function(self.whole_pass, [ids, ids, ids], autograph=False)
+        self.from_cache = tf.function(
+            self.last_token, [ids, ids, self.cache_specs, parents], autograph=False
+        )
+
+    def uncached(self, sources: Sequence[Sequence[int]]) -> beam_search.Step:
+        """A step that runs the whole model again each time."""
+        ids, mask = self._as_batch(sources)
+
+        def step(parents: np.ndarray, written: np.ndarray) -> np.ndarray:
+            nonlocal ids, mask
+            ids, mask = ids[parents], mask[parents]
+            return self._allowed(self.from_start(ids, mask, self._with_start(written))[0])
+
+        return step
+
+    def cached(self, sources: Sequence[Sequence[int]]) -> beam_search.Step:
+        """A step that runs the encoder once, and then only the newest token."""
+        ids, mask = self._as_batch(sources)
+        cache: Cache = {}
+
+        def step(parents: np.ndarray, written: np.ndarray) -> np.ndarray:
+            nonlocal mask, cache
+            mask = mask[parents]
+            targets = self._with_start(written)
+            if cache:
+                scores, cache = self.from_cache(mask, targets, cache, parents.astype(np.int32))
+            else:
+                scores, cache = self.from_start(ids[parents], mask, targets)
+            return self._allowed(scores)
+
+        return step
+
+    def whole_pass(
+        self, ids: tf.Tensor, mask: tf.Tensor, targets: tf.Tensor
+    ) -> tuple[tf.Tensor, Cache]:
+        """The next token's log probabilities [B, words], and a cache to go on from."""
+        source, source_layout = self._model.encode({"input_ids": ids, "input_mask": mask}, Mode())
+        cache: Cache = {}
+        tokens, layout = self._model.decode(
+            targets, tf.ones_like(targets), source, source_layout, Mode(cache=cache)
+        )
+        return self._log_probabilities(layout.to_rows(tokens)[:, -1]), cache
+
+    def last_token(
+        self, mask: tf.Tensor, targets: tf.Tensor, cache: Cache, parents: tf.Tensor
+    ) -> tuple[tf.Tensor, Cache]:
+        """The same from a cache, of which row `parents[i]` belongs to target i."""
+        cache = tf.nest.map_structure(lambda by_row: tf.gather(by_row, parents), cache)
+        tokens, _ = self._model.decode(
+            targets[:, -1:], tf.ones_like(targets), None, Layout(mask), Mode(cache=cache)
+        )
+        return self._log_probabilities(tokens), cache
+
+    def _log_probabilities(self, tokens: tf.Tensor) -> tf.Tensor:
+        return tf.nn.log_softmax(self._model.embedding.logits(tokens))
+
+    def _allowed(self, log_probabilities: tf.Tensor) -> np.ndarray:
+        values = np.array(log_probabilities)
+        if not np.isfinite(values).all():
+            raise ModelFailure(
+                "The model's outputs are not finite. Its weights may come from a run that "
+                "diverged, or overflow 16 bits. Use another checkpoint, or float32."
+            )
+        values[:, self._banned] = -np.inf
+        return values
+
+    def _with_start(self, written: np.ndarray) -> np.ndarray:
+        return np.pad(written, [(0, 0), (1, 0)], constant_values=self._start_id)
+
+    def _as_batch(self, sources: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        lengths = np.array([len(source) for source in sources])
+        words = self._model.config.vocab_size
+        if not lengths.all():
+            raise UserError("A source is empty. Give each at least one id, such as the end's.")
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(mask.shape, np.int32)
+        ids[mask] = np.concatenate(sources)
+        if ids.min() < 0 or ids.max() >= words:
+            raise UserError(f"A source has an id outside the vocabulary, from 0 to {words - 1}.")
+        return ids, mask.astype(np.int32)

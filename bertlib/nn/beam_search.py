@@ -13,7 +13,7 @@ def likeliest(log_probabilities: np.ndarray, _inputs: np.ndarray) -> np.ndarray:
     return log_probabilities.argmax(axis=1)
 
 
-def one_by_one(
+def greedy_decode(
     step: Step,
     limits: np.ndarray,
     end_id: int,
@@ -29,14 +29,18 @@ def one_by_one(
     while len(inputs):
         tokens = choose(step(parents, written), inputs)
         for number, token in zip(inputs, tokens.tolist(), strict=True):
-            results[number] += [token] * (token != end_id)
+            if token != end_id:
+                results[number].append(token)
         written = np.column_stack([written, tokens]).astype(np.int32)
         parents = np.flatnonzero((tokens != end_id) & (written.shape[1] < limits[inputs]))
         inputs, written = inputs[parents], written[parents]
     return results
 
 
-def beam(
+one_by_one = greedy_decode
+
+
+def beam_decode(
     step: Step, limits: np.ndarray, end_id: int, size: int, length_penalty: float
 ) -> list[list[int]]:
     """For each input, follows the `size` likeliest sequences until each has ended.
@@ -46,9 +50,11 @@ def beam(
     """
     ended: list[list[tuple[float, list[int]]]] = [[] for _ in limits]
     parents = inputs = np.flatnonzero(limits > 0)
-    written, scores = np.zeros((len(inputs), 0), np.int32), np.zeros(len(inputs))
+    written = np.zeros((len(inputs), 0), np.int32)
+    scores = np.zeros(len(inputs))
     while len(inputs):
-        log_probabilities, length = step(parents, written), written.shape[1] + 1
+        log_probabilities = step(parents, written)
+        length = written.shape[1] + 1
         going_on = []
         for number in np.unique(inputs):
             rows = np.flatnonzero(inputs == number)
@@ -58,7 +64,9 @@ def beam(
                     going_on.append((rows[row], token, totals[row, token]))
                     continue
                 score = totals[row, token] / ((5 + length) / 6) ** length_penalty
-                tokens = written[rows[row]].tolist() + [token] * (token != end_id)
+                tokens = written[rows[row]].tolist()
+                if token != end_id:
+                    tokens.append(token)
                 ended[number].append((score, tokens))
         if not going_on:
             break

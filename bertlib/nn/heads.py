@@ -13,9 +13,7 @@ from bertlib.nn.pretrained import PretrainedModel, Tensors
 if TYPE_CHECKING:
     from bertlib.models.metadata import ModelMetadata
     from bertlib.models.weights import Weights
-
-
-# The contract of an encoder with a head, and what several heads share.
+    from modeling import BertConfig, BertModel
 
 
 class TaskModel(PretrainedModel):
@@ -56,9 +54,10 @@ class TaskModel(PretrainedModel):
 class TokenModel(TaskModel):
     """Its head reads every token, and not the pooled output."""
 
-    def __init__(self, encoder: Any, **kwargs: Any) -> None:
+    def __init__(self, encoder: "BertModel", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.bert, self.config = encoder, encoder.config
+        self.bert = encoder
+        self.config = encoder.config
         self.bert.freeze_pooler()
 
     def token_vectors(
@@ -79,6 +78,7 @@ class LabelledModel(TaskModel):
     problem_type: str
 
     def set_labels(self, num_labels: int | None, labels: Sequence[str] | None) -> None:
+        """Keeps the outputs' number and their names, of which one may be left out."""
         self.labels = tuple(map(str, labels or ()))
         self.num_labels = num_labels or len(self.labels)
         if not self.num_labels or len(self.labels) not in (0, self.num_labels):
@@ -88,7 +88,9 @@ class LabelledModel(TaskModel):
 
     @classmethod
     def stored_size(cls, stored: "Weights") -> int | None:
-        return stored.shapes.get(cls.HEAD.weights[1], [None])[0] if cls.is_in(stored) else None
+        """The number of outputs of a checkpoint's head, or None if it has none of this kind."""
+        bias = cls.HEAD.weights[1]
+        return stored.shapes[bias][0] if cls.is_in(stored) and bias in stored.shapes else None
 
     @classmethod
     def stored_arguments(
@@ -110,7 +112,8 @@ class LabelledModel(TaskModel):
 
     def unfit_names(self, metadata: "ModelMetadata", stored: "Weights") -> frozenset[str]:
         trained = metadata.of_head(self.HEAD.name)
-        own, theirs = (list(map(self.label_key, x or ())) for x in (self.labels, trained.labels))
+        own = [self.label_key(label) for label in self.labels]
+        theirs = [self.label_key(label) for label in trained.labels or ()]
         fits = (
             self.stored_size(stored) == self.num_labels
             and trained.problem_type in (None, self.problem_type)
@@ -122,14 +125,14 @@ class LabelledModel(TaskModel):
         return super().get_config() | {"num_labels": self.num_labels}
 
 
-# What lies between the encoder and a head's last layer, which differs from family to family.
-
-
 class HeadTransform(ScopedLayer):
-    """Dropout alone in BERT. Its descendants put a dense layer before it, and some a norm."""
+    """What lies between the encoder and a head's last layer.
 
-    def __init__(self, config: Any, head: str, site: str, rate: float = 0.0) -> None:
-        """`rate` holds where the family's config has no key for it."""
+    That is dropout alone in BERT. Its descendants put a dense layer before it, and some a norm.
+    """
+
+    def __init__(self, config: "BertConfig", head: str, site: str, rate: float = 0.0) -> None:
+        """`site` names the dropout, and `rate` holds where the config has no key for it."""
         form = config.family.heads[head]
         super().__init__(form.scope)
         self.dense = self.norm = None
@@ -137,19 +140,23 @@ class HeadTransform(ScopedLayer):
             self.dense = transform_dense(config, form.scope, config.hidden_size, form.activation)
         if form.has_norm:
             self.norm = LayerNorm.of(config, form.scope)
-        self.site, self.drops_input = site, form.drops_input
+        self.site = site
+        self.drops_input = form.drops_input
         rates = (getattr(config, key, None) for key in form.dropout)
         self.dropout_rate = next((own for own in rates if own is not None), rate)
 
     def call(self, vectors: tf.Tensor, *, mode: Mode) -> tf.Tensor:
         if self.drops_input:
             vectors = mode.dropout(vectors, self.dropout_rate, self.scope)
-        for layer in filter(None, (self.dense, self.norm)):
-            vectors = layer(vectors)
+        if self.dense is not None:
+            vectors = self.dense(vectors)
+        if self.norm is not None:
+            vectors = self.norm(vectors)
         return mode.dropout(vectors, self.dropout_rate, self.site)
 
 
-def transform_dense(config: Any, scope: str, width: int, activation: str | None) -> Dense:
+def transform_dense(config: "BertConfig", scope: str, width: int, activation: str | None) -> Dense:
+    """A head's first dense layer. Without an `activation` it has the encoder's."""
     return Dense(
         f"{scope}/dense",
         (config.hidden_size, width),
@@ -159,14 +166,14 @@ def transform_dense(config: Any, scope: str, width: int, activation: str | None)
     )
 
 
-def text_vector(bert: Any, inputs: Mapping[str, tf.Tensor], mode: Mode) -> tf.Tensor:
+def text_vector(bert: "BertModel", inputs: Tensors, mode: Mode) -> tf.Tensor:
     """[B, H]: what a classifier reads. Only BERT's has the pooler under it."""
     if not bert.config.family.heads["classifier"].activation:
         return bert.pool(inputs, mode)
     return summary_vector(bert, inputs, mode)
 
 
-def summary_vector(bert: Any, inputs: Mapping[str, tf.Tensor], mode: Mode) -> tf.Tensor:
+def summary_vector(bert: "BertModel", inputs: Tensors, mode: Mode) -> tf.Tensor:
     """[B, H]: the same, but before any pooler."""
     if bert.config.option("classifier_pooling") == "cls":
         return bert.encode(inputs, mode, bert.summary_position(inputs))[:, 0]
@@ -177,14 +184,11 @@ def summary_vector(bert: Any, inputs: Mapping[str, tf.Tensor], mode: Mode) -> tf
     return ops.sum(ops.cast(tokens, "float32") * shares, axis=1)
 
 
-# Cross-entropy over a whole vocabulary, where each pass over the logits counts.
-
-
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor, smoothing: float = 0.0) -> tf.Tensor:
     """The loss [T] of `labels` [T] under float32 `logits` [T, words].
 
     `smoothing` is the share of the target that is spread evenly over all words.
-    On a CPU this takes a third of the time of TensorFlow's own op.
+    Over a whole vocabulary on a CPU, this takes a third of the time of TensorFlow's own op.
     """
     labels = tf.cast(labels, tf.int32)
     places = tf.stack([tf.range(tf.shape(labels)[0]), labels], axis=1)

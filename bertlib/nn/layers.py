@@ -1,12 +1,15 @@
 """The smallest layers, whose weights carry the names that they have in a checkpoint."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from bertlib.frameworks import keras, ops, tf
 from bertlib.nn import mode
 from bertlib.nn.mode import PLAIN, Mode
 from bertlib.tf1 import scopes
+
+if TYPE_CHECKING:
+    from modeling import BertConfig
 
 
 class ScopedLayer(keras.layers.Layer):
@@ -18,7 +21,10 @@ class ScopedLayer(keras.layers.Layer):
         self.scope = scope
         self.built = True
 
-    def new_weight(self, name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
+    def new_weight(
+        self, name: str, shape: tuple[int, ...], initializer: keras.Initializer | str
+    ) -> keras.Variable:
+        """A float32 weight, which a checkpoint knows as "scope/name"."""
         path = f"{self.scope}/{name}".lstrip("/")
         if scopes.is_active():
             weight = scopes.get_weight(path, shape, initializer)  # tracked once it is an attribute
@@ -63,6 +69,8 @@ def add_bias(product: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
 
 
 class Dense(ScopedLayer):
+    """activation(inputs @ kernel + bias), with a kernel of the shape [inputs, outputs]."""
+
     def __init__(
         self,
         scope: str,
@@ -97,6 +105,8 @@ class OutputLayer(ScopedLayer):
 
 
 class LayerNorm(ScopedLayer):
+    """Brings each vector to mean 0 and variance 1, then applies a learned scale and shift."""
+
     def __init__(self, scope: str, width: int, epsilon: float, has_bias: bool = True) -> None:
         super().__init__(f"{scope}/LayerNorm")
         self.gamma = self.new_weight("gamma", (width,), "ones")
@@ -105,7 +115,8 @@ class LayerNorm(ScopedLayer):
         self.autocast = False  # an input in float32 stays so
 
     @classmethod
-    def of(cls, config: Any, scope: str, width: int | None = None) -> Self:
+    def of(cls, config: "BertConfig", scope: str, width: int | None = None) -> Self:
+        """A norm as the config's family has it, by default as wide as its layers."""
         width = width or config.hidden_size
         return cls(scope, width, config.layer_norm_eps, config.option("norm_bias"))
 

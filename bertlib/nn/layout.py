@@ -11,6 +11,11 @@ from collections.abc import Callable, Mapping
 from bertlib.errors import UserError
 from bertlib.frameworks import ops, tf
 
+# The later names are those of the original's constructor and of other libraries' tokenizers.
+# Ignoring one would silently mean "no mask" or "one segment".
+_MASK_NAMES = ("input_mask", "attention_mask", "padding_mask")
+_SEGMENT_NAMES = ("segment_ids", "token_type_ids", "input_type_ids")
+
 
 class Layout:
     """Every slot of the [B, L] grid counts as a token, so all shapes are known in advance.
@@ -93,7 +98,8 @@ class Layout:
             return grid.to_rows(tf.gather(self.from_rows(rows), token_numbers))
 
         selection = copy.copy(grid)
-        selection.end, selection._row_positions = self.end, chosen(self.row_positions())
+        selection.end = self.end
+        selection._row_positions = chosen(self.row_positions())
         return selection.packed(None if self._starts is None else chosen(self._starts))
 
     def token_at(self, positions: tf.Tensor) -> tf.Tensor:
@@ -169,11 +175,14 @@ class Blocks(Layout):
     """
 
     def __init__(self, whole: Layout, size: tf.Tensor, margin: tf.Tensor | int) -> None:
-        self._whole, count = whole, (whole.length + size - 1) // size
+        self._whole = whole
+        count = (whole.length + size - 1) // size
         columns = tf.range(count)[:, None] * size + tf.range(-margin, size + margin)
         inside = tf.maximum(tf.minimum(columns, whole.length - 1), 0)  # [blocks in a row, slots]
-        self.batch_size, self.length = whole.batch_size * count, size + 2 * margin
-        self.end, shape = whole.end, (self.batch_size, self.length)
+        self.batch_size = whole.batch_size * count
+        self.length = size + 2 * margin
+        self.end = whole.end
+        shape = (self.batch_size, self.length)
 
         def cut(rows: tf.Tensor) -> tf.Tensor:
             return tf.gather(rows, inside, axis=1)
@@ -199,21 +208,10 @@ class Blocks(Layout):
         return super().to_heads(tf.gather(tokens, self._tokens), heads)
 
     def from_heads(self, by_head: tf.Tensor) -> tf.Tensor:
-        slots, whole = super().from_heads(by_head), self._whole
+        whole = self._whole
+        slots = super().from_heads(by_head)
         rows = tf.reshape(slots, [whole.batch_size, -1, slots.shape[-1]])
         return whole.from_rows(rows[:, : whole.length])
-
-
-PaddedLayout = Layout
-
-
-# What a model or a layer is called on, checked.
-
-
-# The second names are those of the original's constructor and of Hugging Face's tokenizers.
-# Ignoring one would silently mean "no mask" or "one segment".
-_MASK_NAMES = ("input_mask", "attention_mask", "padding_mask")
-_SEGMENT_NAMES = ("segment_ids", "token_type_ids", "input_type_ids")
 
 
 def read_inputs(
@@ -243,26 +241,10 @@ def read_inputs(
 
 
 def check_length(rows: tf.Tensor, max_length: float, name: str) -> None:
+    """Refuses `rows` [B, L] if L is known, and beyond the table of positions."""
     length = rows.shape.as_list()[1]
     if (length or 0) > max_length:
         raise UserError(
             f"{name} has the length {length}, beyond the model's "
             f"max_position_embeddings of {max_length}. Cut the sequences."
         )
-
-
-def as_tokens(
-    vectors: tf.Tensor, name: str, batch_size: int | None = None, length: int | None = None
-) -> tuple[tf.Tensor, Layout, int]:
-    """[B, L, width], or a matrix with B and L given, as [T, width], its layout and its width."""
-    vectors = tf.convert_to_tensor(vectors)
-    *grid, width = ops.shape(vectors)
-    if len(grid) == 1 and batch_size is not None and length is not None:
-        grid = [batch_size, length]
-    if len(grid) != 2:
-        raise UserError(
-            f"{name} has the shape {vectors.shape}, but must be [batch, length, width]. "
-            "attention_layer also takes a matrix, with batch_size, from_seq_length and "
-            "to_seq_length."
-        )
-    return tf.reshape(vectors, [-1, width]), Layout(tf.ones(grid, tf.bool)), width

@@ -12,10 +12,81 @@ from bertlib.frameworks import keras, tf
 from bertlib.nn.layout import Layout, UnpaddedLayout
 from bertlib.tf1 import scopes
 
-# Stateless dropout: a mask follows from a key and a site, so a resumed run repeats it.
+_LEVELS = 1 << 16  # of the random number that decides whether a value is dropped
+_BLOCK_VALUES = 1 << 18  # in a block of `compiled_by_rows`
+
+# True while a model is traced for ONNX. ONNX Runtime and OpenVINO turn certain forms of layer norm
+# and GELU into one kernel each, but TensorFlow is faster on other forms.
+is_converting = contextvars.ContextVar("is_converting", default=False)
 
 
-_LEVELS = 1 << 16
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """The choices for one forward pass. The default has no dropout, and keeps the padding."""
+
+    unpadded: bool = False  # faster on a CPU, but XLA needs the padded form's fixed shapes
+    dropout_key: tf.Tensor | None = None  # None switches dropout off
+    # Given one of these, each attention layer fills in its own entry.
+    cache: dict[str, tuple[tf.Tensor, tf.Tensor]] | None = None  # keys and values, [B, N, L, D]
+    attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
+    attention_bias: tf.Tensor | None = None  # added to the scores, [B, N, from L, to L]
+    head_by_head: bool = False  # for long rows, where all heads' scores would fill the memory
+    recomputes: bool = False  # a layer's activations are not kept for the backward pass
+
+    def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
+        """Where the tokens of a batch with this mask [B, L] lie."""
+        return UnpaddedLayout(mask, first) if self.unpadded else Layout(mask, first)
+
+    def run(self, layer: Callable, *inputs: tf.Tensor | None, **layouts: Layout) -> tf.Tensor:
+        """Calls a layer of a stack in this mode."""
+        if not self.recomputes:
+            return layer(*inputs, mode=self, **layouts)
+
+        def call(key: tf.Tensor | None, bias: tf.Tensor | None, *inputs: tf.Tensor) -> tf.Tensor:
+            mode = dataclasses.replace(self, dropout_key=key, attention_bias=bias)
+            return layer(*inputs, mode=mode, **layouts)
+
+        return recomputed(call, self.dropout_key, self.attention_bias, *inputs)
+
+    def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
+        return dropout(values, rate or 0.0, self.dropout_key, site)
+
+    def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
+        """Applies an activation to `tokens` [T, width], in the fastest way for the layout."""
+        apply = compiled_by_rows if self.unpadded else in_float32
+        return apply(fusable_activation(activation), tokens)
+
+    def with_cached(
+        self, site: str, keys: tf.Tensor | None, values: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The keys and values of earlier passes, followed by these, which are kept in turn."""
+        if self.cache is None:
+            return keys, values
+        if site not in self.cache:
+            self.cache[site] = keys, values
+        elif keys is not None:
+            old_keys, old_values = self.cache[site]
+            self.cache[site] = tf.concat([old_keys, keys], 2), tf.concat([old_values, values], 2)
+        return self.cache[site]
+
+    def over_heads(self, attend: Callable, *by_head: tf.Tensor) -> tf.Tensor:
+        """`attend` of tensors [B, N or 1, ...], for all heads at once or for each in turn."""
+        if not self.head_by_head:
+            return attend(*by_head, mode=self)
+        results: list[tf.Tensor] = []
+        for head in range(by_head[0].shape[1]):
+            with tf.control_dependencies(results[-1:]):  # or all would be started at once
+                parts = (x if x.shape[1] == 1 else x[:, head : head + 1] for x in by_head)
+                results.append(attend(*parts, mode=self))
+        return tf.concat(results, 1)
+
+    def note_attention(self, site: str, probabilities: tf.Tensor) -> None:
+        """Keeps a layer's attention probabilities, if they are asked for."""
+        if self.attention is not None:
+            self.attention[site] = probabilities
+
+
+PLAIN = Mode()
 
 
 def make_key(seed: tf.Tensor, *numbers: tf.Tensor | int) -> tf.Tensor:
@@ -40,7 +111,10 @@ def fresh_key(seeds: keras.random.SeedGenerator | None = None) -> tf.Tensor:
 
 
 def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) -> tf.Tensor:
-    """Zeroes a share `rate` of the values and scales up the rest. No key means no dropout."""
+    """Zeroes a share `rate` of the values and scales up the rest. No key means no dropout.
+
+    The mask follows from the key and the name of the site alone, so a resumed run repeats it.
+    """
     if key is None or rate == 0:
         return values
     site_key = tf.bitwise.bitwise_xor(key, [zlib.crc32(site.encode()) >> 1, 0])
@@ -54,23 +128,18 @@ def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) ->
     return values * tf.ensure_shape(tf.reshape(factors, tf.shape(values)), values.shape)
 
 
-# An XLA-compiled activation for a matrix whose number of rows changes with every batch.
-#
-# TensorFlow runs GELU and its gradient as over a dozen passes through memory, and keeps several of
-# the results for the backward pass. XLA makes one pass each way, but compiles anew for each shape.
-# So it is given the matrix in blocks of one fixed shape.
-
-
-_BLOCK_VALUES = 1 << 18
-
-
 def in_float32(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
     """In 16 bits, each of an activation's steps and constants would add a rounding error."""
     return tf.cast(function(tf.cast(matrix, tf.float32)), matrix.dtype)
 
 
 def compiled_by_rows(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
-    """`in_float32(function, matrix)`, for a function that treats each row on its own."""
+    """`in_float32(function, matrix)`, for a function that treats each row on its own.
+
+    TensorFlow runs GELU and its gradient as over a dozen passes through memory, and keeps several
+    of the results. XLA makes one pass each way, but compiles anew for each shape, and the number
+    of rows changes with every batch. So it is given the matrix in blocks of one fixed shape.
+    """
     forward, backward = _compile(function, matrix.shape[1], matrix.dtype)
 
     @tf.custom_gradient
@@ -114,23 +183,15 @@ def _in_blocks(function: Callable, width: int, dtype: tf.DType, arguments: int) 
     return tf.function(on_matrices, signature, autograph=False)
 
 
-# Layer norm and GELU in the forms that ONNX Runtime and OpenVINO turn into one kernel each.
-#
-# TensorFlow is faster on other forms, so these are used only while a model is being converted.
-
-
-is_converting = contextvars.ContextVar("is_converting", default=False)
-
-_ACTIVATIONS = {
-    "gelu": lambda x: x * 0.5 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "exact_gelu": lambda x: x * 0.5 * (1 + tf.math.erf(onnx_op("Div", x, math.sqrt(2)))),
-}
-
-
 def fusable_activation(function: Callable) -> Callable:
-    if is_converting.get() and getattr(function, "__module__", None) == "modeling":
-        return _ACTIVATIONS.get(function.__name__, function)
-    return function
+    """While converting, either GELU of modeling.py in the form that the engines recognize."""
+    if not is_converting.get() or getattr(function, "__module__", None) != "modeling":
+        return function
+    forms = {
+        "gelu": lambda x: x * 0.5 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+        "exact_gelu": lambda x: x * 0.5 * (1 + tf.math.erf(onnx_op("Div", x, math.sqrt(2)))),
+    }
+    return forms.get(function.__name__, function)
 
 
 def onnx_op(name: str, *inputs: tf.Tensor, **attributes: float) -> tf.Tensor:
@@ -140,13 +201,12 @@ def onnx_op(name: str, *inputs: tf.Tensor, **attributes: float) -> tf.Tensor:
     return tf.ensure_shape(result, inputs[0].shape)
 
 
-# Runs a layer again in the backward pass, so that only its inputs are kept until then.
-#
-# `tf.recompute_grad` takes only floats, so dropout's masks would be drawn once, and kept.
-
-
 def recomputed(function: Callable, *inputs: tf.Tensor | None) -> tf.Tensor:
-    """`function(*inputs)`. Only these inputs and the variables that it reads get gradients."""
+    """`function(*inputs)`, which is run again in the backward pass, so that only they are kept.
+
+    Only these inputs and the variables that it reads get gradients. `tf.recompute_grad` takes only
+    floats, and so no dropout key: the masks would be drawn once, and kept.
+    """
     numbers = {i: x for i, x in enumerate(inputs) if x is not None and not x.dtype.is_bool}
 
     def call_with(values: dict[int, tf.Tensor]) -> tf.Tensor:
@@ -163,66 +223,3 @@ def recomputed(function: Callable, *inputs: tf.Tensor | None) -> tf.Tensor:
         return tape.gradient(result, (late, variables) if variables else late, gradient)
 
     return tf.custom_gradient(lambda values: (call_with(values), backward))(numbers)
-
-
-@dataclasses.dataclass(frozen=True)
-class Mode:
-    unpadded: bool = False  # faster on a CPU, but XLA needs the padded form's fixed shapes
-    dropout_key: tf.Tensor | None = None  # None switches dropout off
-    # Given one of these, each attention layer fills in its own entry.
-    cache: dict[str, tuple[tf.Tensor, tf.Tensor]] | None = None  # keys and values, [B, N, L, D]
-    attention: dict[str, tf.Tensor] | None = None  # probabilities, [B, N, from L, to L]
-    attention_bias: tf.Tensor | None = None  # added to the scores, [B, N, from L, to L]
-    head_by_head: bool = False  # for long rows, where all heads' scores would fill the memory
-    recomputes: bool = False  # a layer's activations are not kept for the backward pass
-
-    def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
-        return (UnpaddedLayout if self.unpadded else Layout)(mask, first)
-
-    def run(self, layer: Callable, *inputs: tf.Tensor | None, **layouts: Layout) -> tf.Tensor:
-        """Calls a layer of a stack in this mode."""
-
-        def call(key: tf.Tensor | None, bias: tf.Tensor | None, *inputs: tf.Tensor) -> tf.Tensor:
-            mode = dataclasses.replace(self, dropout_key=key, attention_bias=bias)
-            return layer(*inputs, mode=mode, **layouts)
-
-        arguments = self.dropout_key, self.attention_bias, *inputs
-        return recomputed(call, *arguments) if self.recomputes else call(*arguments)
-
-    def dropout(self, values: tf.Tensor, rate: float | None, site: str) -> tf.Tensor:
-        return dropout(values, rate or 0.0, self.dropout_key, site)
-
-    def activate(self, activation: Callable, tokens: tf.Tensor) -> tf.Tensor:
-        apply = compiled_by_rows if self.unpadded else in_float32
-        return apply(fusable_activation(activation), tokens)
-
-    def with_cached(
-        self, site: str, keys: tf.Tensor | None, values: tf.Tensor | None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The keys and values of earlier passes, followed by these, which are kept in turn."""
-        if self.cache is None:
-            return keys, values
-        if site not in self.cache:
-            self.cache[site] = keys, values
-        elif keys is not None:
-            old_keys, old_values = self.cache[site]
-            self.cache[site] = tf.concat([old_keys, keys], 2), tf.concat([old_values, values], 2)
-        return self.cache[site]
-
-    def over_heads(self, attend: Callable, *by_head: tf.Tensor) -> tf.Tensor:
-        """`attend` of tensors [B, N or 1, ...], for all heads at once or for each in turn."""
-        if not self.head_by_head:
-            return attend(*by_head)
-        results: list[tf.Tensor] = []
-        for head in range(by_head[0].shape[1]):
-            with tf.control_dependencies(results[-1:]):  # or all would be started at once
-                parts = (x if x.shape[1] == 1 else x[:, head : head + 1] for x in by_head)
-                results.append(attend(*parts))
-        return tf.concat(results, 1)
-
-    def note_attention(self, site: str, probabilities: tf.Tensor) -> None:
-        if self.attention is not None:
-            self.attention[site] = probabilities
-
-
-PLAIN = Mode()

@@ -14,20 +14,24 @@ from bertlib.nn.layers import by_checkpoint_name, checkpoint_name
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
-# What a model declares of itself, once, for training, inference and export to read.
-
-
 if TYPE_CHECKING:
     from bertlib.models.metadata import ModelMetadata
     from bertlib.models.stored_model import StoredModel
     from bertlib.models.weights import Weights
+    from modeling import BertConfig
 
-POOLER, NEXT_SENTENCE = "bert/pooler/", "cls/seq_relationship/"
+Tensors = Mapping[str, tf.Tensor]
+
+POOLER = "bert/pooler/"
+NEXT_SENTENCE = "cls/seq_relationship/"
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """Shapes are written as axes: "BLC" is rows, their length, and then classes or the like."""
+    """What a model declares of itself, once, for training, inference and export to read.
+
+    Shapes are written as axes: "BLC" is rows, their length, and then classes or the like.
+    """
 
     name: str
     # How the names of its variables begin. A checkpoint with the first one has this head.
@@ -50,14 +54,11 @@ class Head:
         return (*TOKEN_FEATURES, *(name for name, axes in self.inputs.items() if "L" in axes))
 
 
-Tensors = Mapping[str, tf.Tensor]
-
-
 class PretrainedModel(keras.Model):
     """A subclass takes a config first, keeps it as `config`, and ends with `finish_building`."""
 
     HEAD: Head = Head("unnamed")
-    config: Any
+    config: "BertConfig"
 
     def __init__(self, **kwargs: Any) -> None:
         hardware.require_unforked()
@@ -65,6 +66,7 @@ class PretrainedModel(keras.Model):
         self.origin: StoredModel | None = None
 
     def finish_building(self) -> None:
+        """Hands the model's precision, and `trainable=False`, down to all of its layers."""
         self.built = True
         for layer in self._flatten_layers(include_self=False):
             layer.dtype_policy = self.dtype_policy
@@ -93,7 +95,6 @@ class PretrainedModel(keras.Model):
     @classmethod
     def from_pretrained(cls, name: files.Path, **kwargs: Any) -> Self:
         """Loads a checkpoint, an output folder, a Hugging Face folder or a hub model."""
-
         from bertlib.models import loading
 
         return loading.from_pretrained(cls, name, **kwargs)
@@ -110,7 +111,6 @@ class PretrainedModel(keras.Model):
 
         The tokenizer is the one given, or else the one that the model came with.
         """
-
         from bertlib.models import loading
 
         loading.save_pretrained(self, folder, tokenizer, overwrite)

@@ -24,6 +24,7 @@ def in_graph() -> bool:
 
 
 def is_active() -> bool:
+    """Whether new weights come from the variable scope: in a graph, or under `naming`."""
     return in_graph() or _RENAMED.get() is not None
 
 
@@ -41,9 +42,9 @@ def naming(renamed: Mapping[str, str] | None = None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def model_scope(scope: Any, default_name: str) -> Iterator[str]:
+def model_scope(scope: str | tf.compat.v1.VariableScope | None, default_name: str) -> Iterator[str]:
     """Gives the start of a model's checkpoint names. In a graph, it opens that variable scope."""
-    name = getattr(scope, "name", scope) or default_name
+    name: str = getattr(scope, "name", scope) or default_name
     with contextlib.ExitStack() as stack:
         if in_graph():
             stack.enter_context(tf.compat.v1.variable_scope(scope, default_name))
@@ -57,7 +58,10 @@ def unused_scope(name: str) -> str:
         return scope.name.rpartition("/")[2]
 
 
-def get_weight(name: str, shape: tuple[int, ...], initializer: Any) -> keras.Variable:
+def get_weight(
+    name: str, shape: tuple[int, ...], initializer: keras.Initializer | str
+) -> keras.Variable:
+    """Makes or reuses a variable under the current scope, as a weight for a Keras layer."""
     leaf = name.rpartition("/")[2]
     for old, new in (_RENAMED.get() or {}).items():
         if f"{name}/".startswith(f"{old}/"):
@@ -66,7 +70,8 @@ def get_weight(name: str, shape: tuple[int, ...], initializer: Any) -> keras.Var
     variable = tf.compat.v1.get_variable(
         name, shape, tf.float32, keras.initializers.get(initializer), use_resource=True
     )
-    return (_GraphWeight if in_graph() else keras.Variable)(variable, autocast=False, name=leaf)
+    weight_class = _GraphWeight if in_graph() else keras.Variable
+    return weight_class(variable, autocast=False, name=leaf)
 
 
 def get_slot(variable: tf.Variable, name: str) -> tf.Variable:
@@ -91,10 +96,15 @@ class _GraphWeight(keras.Variable):
             self.value._initializer_op = self.value.assign(value, read_value=False)
 
 
-def token_inputs(*rows: Any) -> dict[str, tf.Tensor]:
-    """A model's inputs, from the ids, the mask and the segments. The last two may be None."""
-    given = zip(TOKEN_FEATURES, rows, strict=True)
-    return {name: tf.convert_to_tensor(ids) for name, ids in given if ids is not None}
+def token_inputs(
+    input_ids: tf.Tensor | None, input_mask: tf.Tensor | None, segment_ids: tf.Tensor | None
+) -> dict[str, tf.Tensor]:
+    """The dict that a model is called on, of those arguments that are given."""
+    inputs = {}
+    for name, ids in zip(TOKEN_FEATURES, (input_ids, input_mask, segment_ids), strict=True):
+        if ids is not None:
+            inputs[name] = ids if keras.backend.is_keras_tensor(ids) else tf.convert_to_tensor(ids)
+    return inputs
 
 
 def input_fn(

@@ -11,7 +11,7 @@ from bertlib.inference.forward import Forward
 from bertlib.nn.devices import Shapes
 from bertlib.nn.layout import Layout
 from bertlib.nn.mode import Mode
-from bertlib.nn.positions import RelativeBias
+from modeling_descendants import RelativeBias
 from modeling_seq2seq import Seq2SeqConfig, Seq2SeqModel
 
 SIZES = {"vocab_size": 23, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

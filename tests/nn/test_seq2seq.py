@@ -161,9 +161,9 @@ def made_up_step(seeds):
 
 def test_a_beam_of_one_is_greedy_search_and_a_wider_one_is_not():
     seeds, limits = range(40), np.arange(40) % 9
-    greedy = beam_search.one_by_one(made_up_step(seeds), limits, END)
-    assert beam_search.beam(made_up_step(seeds), limits, END, 1, 0.6) == greedy
-    assert beam_search.beam(made_up_step(seeds), limits, END, 4, 0.6) != greedy
+    greedy = beam_search.greedy_decode(made_up_step(seeds), limits, END)
+    assert beam_search.beam_decode(made_up_step(seeds), limits, END, 1, 0.6) == greedy
+    assert beam_search.beam_decode(made_up_step(seeds), limits, END, 4, 0.6) != greedy
 
 
 @pytest.mark.parametrize("length_penalty", [0, 0.6, 4])
@@ -174,5 +174,7 @@ def test_a_beam_wide_enough_for_everything_finds_the_best_sequence(length_penalt
         return total / ((5 + len(tokens)) / 6) ** length_penalty
 
     everything = [list(t) for size in range(4) for t in itertools.product([0, 1, 3], repeat=size)]
-    found = beam_search.beam(made_up_step(range(20)), np.full(20, 3), END, 64, length_penalty)
+    found = beam_search.beam_decode(
+        made_up_step(range(20)), np.full(20, 3), END, 64, length_penalty
+    )
     assert found == [max(everything, key=lambda tokens: score(seed, tokens)) for seed in range(20)]

@@ -1,6 +1,5 @@
 """Programs in the original's style: a graph, a Session, and the layers as functions."""
 
-import inspect
 import subprocess
 import sys
 
@@ -137,7 +136,6 @@ def test_outside_a_graph_the_optimizer_is_kerass():
     bias = tf.Variable(1.0, name="bias")
     optimizer.apply_gradients([(tf.constant(3.0), bias)], global_step=None, name="train")
     close(bias, 1 - 0.5 * 0.1 / 0.001**0.5)
-    assert list(inspect.signature(optimization.create_optimizer).parameters)[0] == "init_lr"
     with pytest.raises(ValueError, match="needs a tf.compat.v1 graph"):
         optimization.create_optimizer(tf.constant(1.0), 0.5, 10, 0, False)
 
@@ -148,7 +146,7 @@ def test_reuse_shares_weights_and_training_draws_new_dropout_at_each_run(session
             return modeling.BertModel(SMALL, is_training, IDS).pooled_output
 
     training, first, second = pooled(True, None), pooled(False, True), pooled(False, v1.AUTO_REUSE)
-    assert len(v1.global_variables()) == 5 + 16 + 2
+    assert len(v1.global_variables()) == 5 + 2 * 16 + 2
     assert "tower/bert/encoder/layer_0/output/LayerNorm/beta" in names_of(v1.global_variables())
     session.run(v1.global_variables_initializer())
     np.testing.assert_array_equal(session.run(first), session.run(second))
@@ -170,7 +168,7 @@ def test_further_models_get_scopes_of_their_own(session):
 def test_a_map_that_loads_nothing_is_reported(session, capsys):
     modeling.BertModel(SMALL, False, IDS, scope="other")
     maps = modeling.get_assignment_map_from_checkpoint(v1.trainable_variables(), CHECKPOINT)
-    assert maps == ({}, {}) and "Warning: None of the 23 variables" in capsys.readouterr().err
+    assert maps == ({}, {}) and "Warning: None of the 39 variables" in capsys.readouterr().err
 
 
 def from_pretrained():

@@ -19,9 +19,10 @@ import run_classifier
 import run_inference
 import run_pretraining
 import visualize_model
+from bertlib.configs import families
 from bertlib.frameworks import keras, tf
 from bertlib.inference import converted
-from bertlib.models import families, huggingface, loading, weights
+from bertlib.models import huggingface, loading, weights
 from bertlib.nn.mode import Mode
 
 FILES = pathlib.Path(__file__).parent / "files"
