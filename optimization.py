@@ -12,7 +12,7 @@ from bertlib.tf1 import scopes
 
 __all__ = [
     "AdamWeightDecayOptimizer", "Muon", "WarmupInverseSqrtDecay", "WarmupLinearDecay",
-    "create_named_optimizer", "create_optimizer", "create_seq2seq_optimizer", "recipe",
+    "create_named_optimizer", "create_optimizer", "create_seq2seq_optimizer",
 ]  # fmt: skip
 
 LearningRate = float | keras.optimizers.schedules.LearningRateSchedule
@@ -91,15 +91,6 @@ def create_named_optimizer(
         exclude_from_weight_decay=["LayerNorm", "layer_norm", "bias"],
         max_gradient_norm=1.0,
         bias_correction=name != "bert_adam",
-    )
-
-
-def recipe(
-    name: str, peak: float, steps: int, warmup: int, decay: float = 1, weight_decay: float = 0.01
-) -> Callable[[], "AdamWeightDecayOptimizer"]:
-    """What a script makes its optimizer with, once it is inside its devices' scope."""
-    return lambda: create_named_optimizer(
-        name, WarmupLinearDecay(peak, steps, warmup, decay), weight_decay
     )
 
 
