@@ -15,7 +15,7 @@ from bertlib import command, console
 from bertlib.corpus import vocab_learning
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models import huggingface, model_folder, stored_model
+from bertlib.models import huggingface, stored_model
 from bertlib.models.choice import ModelSettings
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
@@ -61,7 +61,7 @@ def _learn(settings: Settings, folder: str) -> None:
     (input_file,) = require(settings, "input_file")
     inputs = files.expand_globs(input_file, "input_file")
     vocab_path = os.path.join(folder, stored.VOCAB)
-    config_path = os.path.join(folder, model_folder.CONFIG_NAME)
+    config_path = os.path.join(folder, stored_model.CONFIG_NAME)
     if not files.exists(vocab_path):
         _require_no_weights(folder)
 
@@ -123,7 +123,7 @@ def _extend(settings: Settings, name: str, folder: str) -> None:
     pieces = [tokenizer.wordpiece_tokenizer.tokenize(word) for word in words]
     spellings = [tokenizer.convert_tokens_to_ids(own) for own in pieces]
     tensors = model.read(lambda weights: _extended_tensors(weights, len(old.tokens), spellings))
-    model_folder.save(
+    stored_model.save(
         folder,
         tensors,
         config | {"vocab_size": len(tensors[_EMBEDDINGS])},
@@ -219,11 +219,6 @@ def _run(settings: Settings) -> None:
         _extend(settings, settings.init_checkpoint, folder)
     else:
         _learn(settings, folder)
-
-
-# run_pretraining.py still uses these three.
-MODEL_SIZES, named_config = vocab_learning.MODEL_SIZES, vocab_learning.named_config
-learn_vocabulary = _learn
 
 
 def main(argv: Sequence[str] | None = None) -> None:

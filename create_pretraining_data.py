@@ -19,7 +19,7 @@ from bertlib.corpus.reading import Document, Sentences
 from bertlib.corpus.records import Summary
 from bertlib.data import files, output_files
 from bertlib.errors import UserError
-from bertlib.models import model_folder, stored_model
+from bertlib.models import stored_model
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer, adapt
@@ -322,7 +322,7 @@ def _create_data(settings: Settings) -> None:
     model_files = [
         model.require_vocab(),
         settings.vocab_file,
-        *model_folder.own_files(model.folder),
+        *stored_model.own_files(model.folder),
     ]
     output_files.require_apart(outputs, [*inputs, *model_files], "output_file")
     tokenizer = model.tokenizer(settings.do_lower_case)
