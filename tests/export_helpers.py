@@ -26,7 +26,7 @@ KINDS = {
 
 
 def saved(folder, kind, **changes):
-    """A one-layer model with seeded weights, which is also written to `folder`."""
+    """A two-layer model with seeded weights, which is also written to `folder`."""
     head, arguments, own_changes = KINDS[kind]
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
     config |= {"num_hidden_layers": 2} | own_changes | changes

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.configs import families, model_config
+from bertlib.configs.family import grouped
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.export import transformers_outputs
 from bertlib.export.source import Arrays, Source, compare, failed_check
-from bertlib.models import config_checks, families, huggingface, sentence_settings
-from bertlib.models.families.family import grouped
+from bertlib.models import huggingface, sentence_settings
 from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
@@ -27,7 +28,6 @@ _PROBLEM_TYPES = {
     REGRESSION: "regression",
 }
 _WITH_POOLER = ("BertForSequenceClassification", "BertForPreTraining")  # and bare encoders
-_HEAD_DROPOUT = 0.1
 
 
 def write(source: Source, folder: str) -> str:
@@ -66,7 +66,7 @@ def _require_representable(source: Source) -> None:
         raise UserError("transformers has no tagger with a CRF. Choose another --format.")
     if source.head.hugging_face_class is None:
         raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
-    if difference := config_checks.differences(
+    if difference := model_config.differences(
         vars(model.config), model.config.family.constants, ("position_embedding_type", "is_decoder")
     ):
         raise UserError(
@@ -91,10 +91,10 @@ def _architecture(source: Source) -> str:
 def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     family = source.model.config.family
     special_id = tokenizer.special_id
-    own = config_checks.EXTRA_DEFAULTS | vars(source.model.config)
-    own |= {key: float(own[key] or 0) for key in config_checks.DROPOUT_RATES}
+    own = model_config.EXTRA_DEFAULTS | vars(source.model.config)
+    own |= {key: float(own[key] or 0) for key in model_config.DROPOUT_RATES}
     config = {"architectures": [_architecture(source)], "pad_token_id": special_id("pad")}
-    if family is not families.bert.BERT:  # where the defaults are ids of another vocabulary
+    if family is not families.BERT:  # where the defaults are ids of another vocabulary
         config |= dict.fromkeys(("bos_token_id", "cls_token_id"), special_id("cls"))
         config |= dict.fromkeys(("eos_token_id", "sep_token_id"), special_id("sep"))
     config |= family.their_config(own)
@@ -102,8 +102,8 @@ def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
         labels = source.model.labels or [f"LABEL_{n}" for n in range(source.model.num_labels)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
-        if family is families.bert.BERT:
-            config["classifier_dropout"] = _HEAD_DROPOUT
+        if family is families.BERT:
+            config["classifier_dropout"] = source.model.transform.dropout_rate
     if "problem_type" in source.head.arguments:
         config["problem_type"] = _PROBLEM_TYPES[source.model.problem_type]
         if options := source.model.options():

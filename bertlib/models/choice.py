@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import tokenization
 from bertlib import console
+from bertlib.configs import model_config
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, config_checks, huggingface, stored_model
+from bertlib.models import checkpoints, huggingface, stored_model
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
 from bertlib.settings import BaseSettings, setting
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from modeling import BertConfig
 
 _ARCHITECTURE = (
-    *config_checks.SIZES,
+    *model_config.SIZES,
     "num_decoder_layers",
     "hidden_act",
     "position_embedding_type",
@@ -30,7 +31,7 @@ _ARCHITECTURE = (
 _SHAPES = ("vocab_size", "hidden_size", "num_hidden_layers", "intermediate_size")
 _BERT_SHAPES = (*_SHAPES, "max_position_embeddings", "type_vocab_size")
 _LONGEST = 1 << 20
-_ARITHMETIC = (*config_checks.EXTRA_DEFAULTS, *config_checks.OPTIONS)
+_ARITHMETIC = (*model_config.EXTRA_DEFAULTS, *model_config.OPTIONS)
 
 
 class ModelSettings(BaseSettings):
@@ -211,7 +212,7 @@ class ModelChoice:
             if not model.has_config or (model is owner and not self._config_flags):
                 return ""
             own = self._config_of(model).to_dict()
-            return config_checks.differences(own, config.to_dict(), keys)
+            return model_config.differences(own, config.to_dict(), keys)
 
         if self.is_continued or self._do_train:
             difference = compare(self.output, _ARCHITECTURE + _ARITHMETIC)
@@ -275,7 +276,7 @@ class ModelChoice:
         if not (self.is_continued and self.output.has_config):
             return ""
         own = self._config_of(self.output).to_dict()
-        return config_checks.differences(self.config.to_dict(), own, config_checks.DROPOUT_RATES)
+        return model_config.differences(self.config.to_dict(), own, model_config.DROPOUT_RATES)
 
     def require_tokens(self, *roles: str) -> stored.StoredTokenizer:
         """The tokenizer, once it is known to hold these special tokens: "cls", "mask" and so on."""

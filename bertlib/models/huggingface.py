@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bertlib.configs import families
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models import families
 from bertlib.models.formats import tensors
 from bertlib.models.formats.tensors import Tensor, Tensors
 from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata

@@ -15,10 +15,10 @@ from typing import Any, Self, TypeVar
 
 import tokenization
 from bertlib import console
+from bertlib.configs import families, model_config
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, config_checks, hub, huggingface
-from bertlib.models.families import electra
+from bertlib.models import checkpoints, hub, huggingface
 from bertlib.models.formats import keras_preset, model_garden, tensors
 from bertlib.models.metadata import FILE_NAME as METADATA_NAME
 from bertlib.models.metadata import ModelMetadata
@@ -84,7 +84,7 @@ class StoredModel:
         """Takes the keys that a format's own files show. A config file may add to them."""
         stated = self.config() if self.config_file else {}
         shared = tuple(key for key in shown if key in stated)
-        if difference := config_checks.differences(stated, shown, shared):
+        if difference := model_config.differences(stated, shown, shared):
             raise UserError(
                 f"{self.config_file} does not describe {self.name}: its {difference}. "
                 "Mend it, or move it away."
@@ -126,7 +126,7 @@ class StoredModel:
         own = None
         with contextlib.suppress(UserError):  # for which the flag may be the remedy
             own = self.stored_tokenizer()
-        if own and own.style != PLAIN and given.style == PLAIN and own.tokens == given.tokens:
+        if own and own.tokens == given.tokens and (given.style == PLAIN or given == own):
             return self
         if own and own.pipeline and not given.pipeline:
             raise UserError(
@@ -399,9 +399,9 @@ def _describe_google_electra(model: StoredModel) -> None:
     stated = model.config() if model.config_file else {}
     with reading(prefix):
         shapes = {name: tensor.shape for name, tensor in tensors.in_checkpoint(prefix).items()}
-        if not electra.is_from_google(shapes) or stated.get("model_type") == "electra":
+        if not families.is_google_electra(shapes) or stated.get("model_type") == "electra":
             return
-        config = electra.google_config(shapes) | stated | {"model_type": "electra"}
+        config = families.google_electra_config(shapes) | stated | {"model_type": "electra"}
     model.shown_config = huggingface.translate_config(config, model.name)
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bertlib.configs import families
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models import huggingface
-from bertlib.models.families import electra
 from bertlib.models.formats import keras_preset, model_garden, tensors
 from bertlib.models.formats.tensors import WORDS, Tensors
 
@@ -131,8 +131,8 @@ def open_weights(path: str) -> Weights:
 
 def _without_prefix(path: str, stored: Tensors) -> Weights:
     """TF-Hub modules and forks keep BERT under a scope of their own, as in module/bert/."""
-    if electra.is_from_google(stored):
-        names = electra.google_names(stored)
+    if families.is_google_electra(stored):
+        names = families.google_electra_names(stored)
         return Weights(path, {ours: stored[theirs] for ours, theirs in names.items()}, "electra/")
     prefixes = [name.removesuffix(WORDS) for name in stored if name.endswith(WORDS)]
     if len(prefixes) != 1 or not prefixes[0].endswith("/"):

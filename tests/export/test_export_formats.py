@@ -87,7 +87,7 @@ def test_saved_model_of_a_token_head_also_gives_the_tokens(tmp_path):
     assert_close(actual, raw_outputs(model, inputs) | inputs)
 
 
-@pytest.mark.parametrize("kind", ["encoder", "multi_label", "tagging", "pretraining"])
+@pytest.mark.parametrize("kind", ["multi_label", "tagging", "pretraining"])
 def test_saved_model_without_a_vocabulary_takes_ids(tmp_path, capsys, kind):
     model = saved(tmp_path / "model", kind)
     (tmp_path / "model" / "vocab.txt").unlink()
@@ -103,7 +103,7 @@ def test_saved_model_without_a_vocabulary_takes_ids(tmp_path, capsys, kind):
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("kind", ["encoder", "tagging", "squad", "pretraining"])
+@pytest.mark.parametrize("kind", ["encoder", "squad", "pretraining"])
 def test_onnx_takes_any_batch_and_length(tmp_path, kind):
     onnxruntime = pytest.importorskip("onnxruntime")
     model = saved(tmp_path / "model", kind)

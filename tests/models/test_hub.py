@@ -121,7 +121,7 @@ def test_a_run_and_an_export_remember_the_revision(revisions, tmp_path, capsys):
     run(run_classifier, init_checkpoint=name, **flags)
     message = refusal(capsys, run_classifier, init_checkpoint="us/bert", **flags)
     assert "did not start from us/bert." in message
-    run(run_classifier, **flags | {"num_train_epochs": 2})
+    run(run_classifier, **flags)
     assert find_model(output).metadata.base_model == name
     for index, source in enumerate((name, output)):
         exported = tmp_path / f"export{index}"
