@@ -15,16 +15,26 @@ import numpy as np
 from tqdm import tqdm
 
 from bertlib import console
-from bertlib.data import files, text_files
+from bertlib.data import files, table_files, text_files
+from bertlib.data.table import TEXTS, Role
 from bertlib.errors import UserError
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.vocabulary import require_known_text
 
 # Sizes count characters, plus this for each line, so that they also bound the memory of short ones.
 LINE_OVERHEAD = 16
 PASSAGE_SIZE = 1 << 16
 _BATCH_SIZE = 1 << 20
+
+_TEXT_NAMES = ("text", "content", "body", "article", "document", "passage", "paragraph", "sentence")
+_BINARY_TABLES = (".parquet", ".pq", ".xlsx", ".xlsm")
+_JSON_FILES = (".json", ".jsonl", ".ndjson", ".ndjsonl")
+_JSON_ARRAY = re.compile(r"\s*\[\s*\{")
+_COLUMN_NAME = re.compile(r"[\w:#.-]*")
+_QUOTED = re.compile(r'(?<![^\n\t,;|])"((?:[^"]++|"")*+)(?:"|$)')  # the sample may end inside
+_SAMPLE_LINES = 100
+
 _ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
-_JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.gz)?$", re.IGNORECASE)
 _ARTICLE_END = "</doc>"
 _TITLE = re.compile(r"""\btitle=(["'])(.*)\1\s*>""")
 
@@ -95,22 +105,65 @@ def read_passages(paths: Sequence[files.Path], encoding: str | None = None) -> I
 
 def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
     """A file's stripped lines, whatever its form, with blank ones around each document."""
+    extension = table_files.extension(path)
+    if extension in _BINARY_TABLES:
+        return _table_lines(path, encoding)
     raw_lines = text_files.read_lines(path, encoding=encoding, skip_bad_bytes=True)
+    start = list(itertools.islice(raw_lines, _SAMPLE_LINES))
+    raw_lines = itertools.chain(start, raw_lines)
     # The original's reader drops every CR.
-    lines: Iterator[str] = (line.replace("\r", "").strip() for line in raw_lines)
-    blank_lines = 0
-    while (first := next(lines, None)) == "":
-        blank_lines += 1
-    if first is None:
-        return itertools.repeat("", blank_lines)
-    lines = itertools.chain(itertools.repeat("", blank_lines), [first], lines)
+    lines = (line.replace("\r", "").strip() for line in raw_lines)
+    sample = [line for line in start if line.strip()]
+    if not sample:
+        return _without_tags(lines)
 
-    keys = _json_object(first)
-    if "text" in keys or _JSON_NAME.search(path):
+    is_array = extension in _JSON_FILES and _JSON_ARRAY.match("".join(sample[:2]))
+    if is_array or _is_table(path, sample):
+        if not (os.path.isfile(path) or files.is_remote(path)):  # a pipe is read only once
+            path = files.MemoryFile.holding("\n".join(raw_lines).encode(), path)
+        return _table_lines(path, encoding)
+    is_json = "text" in _json_object(sample[0]) or all(map(_json_object, sample))
+    if is_json or extension in _JSON_FILES:
         return _json_lines(path, lines)
-    if keys:
-        console.warn(f'{path} is read as plain text, since its JSON has no key "text".')
     return _without_tags(lines)
+
+
+def _is_table(path: str, sample: list[str]) -> bool:
+    """Whether these first lines show a table. Commas alone do not, as prose may have any.
+
+    It takes a header with a column of texts, or even rows in a file that is named as a table.
+    """
+    is_named_table = table_files.extension(path) in (".csv", ".tsv")
+    # Quotes hide the delimiters and line ends inside a cell.
+    text = _QUOTED.sub(lambda cell: cell[1] if cell[1].isidentifier() else "_", "\n".join(sample))
+    for delimiter in "\t,;|":
+        rows = [line.lower().split(delimiter) for line in text.split("\n")]
+        first = rows[0]
+        even_rows = sum(len(row) == len(first) > 1 for row in rows[1:])
+        is_even = even_rows > 0.8 * (len(rows) - 1)
+        if is_named_table:
+            names = {cell.strip() for row in rows[:10] if len(row) > 1 for cell in row}
+            if is_even or first == ["text"] or not names.isdisjoint(_TEXT_NAMES):
+                return True
+        is_header = all(map(_COLUMN_NAME.fullmatch, first)) and set(first) & set(_TEXT_NAMES)
+        if is_header and is_even:
+            return True
+    return False
+
+
+def _table_lines(path: str, encoding: str | None) -> Iterator[str]:
+    """Each row's text is a document."""
+    role = Role(TEXTS, _TEXT_NAMES)
+    table = table_files.read_table(path, table_files.Options(encoding), [role])
+    if not table.names_for(role):
+        raise UserError(
+            f"{path} is a table without a column of texts. {table.describe_columns()} Name that "
+            "column 'text' in a header. If each line is plain text, name the file .txt."
+        )
+    columns = table.columns(role)
+    console.say(f"{path} is a table: each cell of {table.headings(columns)[0]!r} is a document.")
+    for _, (text,) in table.texts(columns):
+        yield from _document_lines(text)
 
 
 def _without_tags(lines: Iterable[str]) -> Iterator[str]:
@@ -138,11 +191,19 @@ def _without_tags(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _json_lines(path: str, lines: Iterable[str]) -> Iterator[str]:
+    """Each object's text is a document. A text of null is an empty one."""
     for number, line in enumerate(lines, 1):
-        yield from _document_lines(_json_text(line, f"{path}, line {number}") if line else "")
+        text = _json_object(line).get("text", 0) if line else None
+        if not isinstance(text, str | None):
+            raise UserError(
+                f"{path}, line {number}: no text is found in {line:.60}. "
+                'Give each line as {"text": "..."}.'
+            )
+        yield from _document_lines(text or "")
 
 
 def _document_lines(text: str) -> list[str]:
+    text = text.encode(errors="ignore").decode()  # less halves of surrogate pairs
     lines = (line.strip() for line in text.split("\n"))
     return ["", *(line for line in lines if line), ""]
 
@@ -152,15 +213,6 @@ def _json_object(line: str) -> dict[str, Any]:
         if isinstance(row := json.loads(line), dict):
             return row
     return {}
-
-
-def _json_text(line: str, place: str) -> str:
-    """A text of null is an empty document."""
-    if not isinstance(text := _json_object(line).get("text", 0), str | None):
-        raise UserError(
-            f'{place}: no text is found in {line:.60}. Give each line as {{"text": "..."}}.'
-        )
-    return (text or "").encode(errors="ignore").decode()  # less halves of surrogate pairs
 
 
 def in_batches(
@@ -291,7 +343,11 @@ def read_token_stream(path: str, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def write_token_stream(
-    path: str, corpus: Sequence[str], tokenizer: Tokenizer, encoding: str | None
+    path: str,
+    corpus: Sequence[str],
+    tokenizer: Tokenizer,
+    encoding: str | None,
+    allow_unknown_text: bool = True,
 ) -> None:
     """Writes a corpus as one file of token ids, in which [SEP] [CLS] follows each document.
 
@@ -310,6 +366,8 @@ def write_token_stream(
         waiting: collections.deque = collections.deque()
         with concurrent.futures.ThreadPoolExecutor(threads) as pool:
             for batch in in_batches(_texts(corpus, encoding), _BATCH_SIZE, _size):
+                if not waiting and not allow_unknown_text:  # the first batch stands for all
+                    require_known_text([text for text, _ in batch], tokenizer, corpus[0])
                 waiting.append(pool.submit(encode, batch))
                 if len(waiting) > threads:
                     yield waiting.popleft().result()
