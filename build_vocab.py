@@ -39,7 +39,7 @@ class Settings(ModelSettings, EncodingSettings):
 
     init_checkpoint: str | None = setting(None, "A model to extend, in place of learning anew.")
     do_lower_case: bool | None = setting(
-        None, "Drop capitals and accents. By default true, or as the model to extend does."
+        None, "Drop capitals and accents. By default where the script allows, or as the model does."
     )
     input_file: str | None = setting(None, "The corpus, plain or gzip: globs with commas between.")
     output_dir: str | None = setting(None, "The folder for vocab.txt and what belongs with it.")

@@ -33,6 +33,7 @@ _HARMFUL_LATIN_SHARE = 0.08
 _MAX_WORDS = 500_000  # the learner's time grows with the number of distinct words
 _MAX_WORD_LENGTH = 50
 _COVERAGE = 0.999  # of the text's characters
+_LEAST_COVERAGE = 0.9
 _CLOSE_ENOUGH = 0.95  # of the wanted size; the next lower threshold fills the rest
 
 
@@ -70,14 +71,19 @@ def learn_vocabulary(
 ) -> Vocabulary:
     """Special tokens, characters and longer pieces: `vocab_size` in all, if the corpus has enough.
 
-    A longer piece must occur `min_count` times. By default the text is lower-cased.
+    A longer piece must occur `min_count` times. By default the text is lower-cased, unless that
+    would damage its script.
     """
     _load_learner()  # if it is missing, that shows before the corpus is read
     words = count_words(paths, encoding)
-    do_lower_case = do_lower_case is not False
+    damage = _lower_casing_damage(words)
+    if damage and do_lower_case is None:
+        console.say(f"The vocabulary is cased, as lower-casing would damage this corpus: {damage}.")
+    elif damage and do_lower_case:
+        console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
+    if do_lower_case is None:
+        do_lower_case = not damage
     if do_lower_case:
-        if damage := _lower_casing_damage(words):
-            console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
         words = lower_cased(words)
 
     alphabet = _alphabet(words, vocab_size - len(SPECIAL))
@@ -193,10 +199,13 @@ def _alphabet(words: Counter[str], room: int) -> list[str]:
         tokens += forms
         covered += counts[char]
     if covered < _COVERAGE * total:
-        console.warn(
+        message = (
             f"The vocabulary is too small even for the corpus's {len(counts):,} characters: "
             f"{1 - covered / total:.1%} of the text cannot be spelled. Raise --vocab_size."
         )
+        if covered < _LEAST_COVERAGE * total:
+            raise UserError(message)
+        console.warn(message)
     return sorted(tokens, key=lambda token: (len(token), token))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from bertlib.data import text_files
 from bertlib.data.files import Path
 from bertlib.errors import UserError, quoted
+from bertlib.tokenizer import characters
 
 if TYPE_CHECKING:
     from bertlib.tokenizer.interface import Tokenizer
@@ -69,8 +70,13 @@ def is_unused(token: str) -> bool:
     return bool(re.fullmatch(r"\[unused\d+\]", token))
 
 
-def looks_lower_cased(tokens: Iterable[str]) -> bool:
-    """Whether next to none of the ordinary tokens that could have a capital has one."""
+def looks_lower_cased(tokens: Sequence[str]) -> bool:
+    """Whether next to none of the ordinary tokens has what lower-casing would have removed."""
+    # In a script without capitals, that is its marks: the voicing of が, or a vowel of Hindi.
+    caseless = (token for token in tokens if not token.isascii() and token.lower() == token.upper())
+    with_marks = sum(token != characters.strip_accents(token) for token in caseless)
+    if with_marks > _STRAY_CAPITALS_SHARE * len(tokens):
+        return False
     with_case = [
         token
         for token in tokens

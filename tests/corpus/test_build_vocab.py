@@ -67,28 +67,31 @@ def test_a_large_alphabet_is_kept_or_its_loss_is_reported(flags, tmp_path, capsy
     flags["input_file"] = written(tmp_path, "".join(random.Random(0).sample(ideographs, 1500)))
     run(script, **flags, vocab_size=2000)
     assert tokens_in(flags["output_dir"])[5:] == ideographs
-    run(script, **flags | {"output_dir": tmp_path / "small"}, vocab_size=755)
-    assert "50.0% of the text cannot be spelled" in capsys.readouterr().err
+    run(script, **flags | {"output_dir": tmp_path / "small"}, vocab_size=1430)
+    assert "5.0% of the text cannot be spelled" in capsys.readouterr().err
+    message = refusal(capsys, script, **flags | {"output_dir": tmp_path / "less"}, vocab_size=755)
+    assert "50.0% of the text cannot be spelled. Raise --vocab_size" in message
 
 
 @pytest.mark.parametrize(
-    ("text", "do_lower_case", "warning"),
+    ("text", "flag", "is_lower_cased", "message"),
     [
-        ("ねこがねる。とりがとぶ。", None, "turns が into か"),
-        ("बिल्ली सोती है", None, "drops DEVANAGARI"),
-        ("Con mèo đang ngủ ở nhà", None, "Lower-casing damages"),
-        ("ねこがねる。とりがとぶ。", False, None),
-        ("고양이가 잔다", None, None),
-        (CORPUS, None, None),
+        ("ねこがねる。とりがとぶ。", None, False, "turns が into か"),
+        ("बिल्ली सोती है", None, False, "drops DEVANAGARI"),
+        ("Con mèo đang ngủ ở nhà", None, False, "The vocabulary is cased"),
+        ("ねこがねる。とりがとぶ。", True, True, "Warning: Lower-casing damages"),
+        ("고양이가 잔다", None, True, "lower-cased tokens"),
+        (CORPUS, None, True, "lower-cased tokens"),
     ],
-    ids=["japanese", "hindi", "vietnamese", "cased", "korean", "english"],
+    ids=["japanese", "hindi", "vietnamese", "on demand", "korean", "english"],
 )
-def test_lower_casing_that_damages_the_script_is_warned_of(
-    flags, tmp_path, capsys, text, do_lower_case, warning
+def test_by_default_a_script_that_lower_casing_damages_stays_cased(
+    flags, tmp_path, capsys, text, flag, is_lower_cased, message
 ):
-    run(script, **flags | {"input_file": written(tmp_path, text)}, do_lower_case=do_lower_case)
-    messages = capsys.readouterr().err
-    assert warning in messages if warning else "Warning" not in messages
+    run(script, **flags | {"input_file": written(tmp_path, text)}, do_lower_case=flag)
+    assert message in capsys.readouterr().err
+    tokenizer = tokenization.FullTokenizer.from_pretrained(flags["output_dir"])
+    assert tokenizer.do_lower_case is is_lower_cased and "[UNK]" not in tokenizer.tokenize(text)
 
 
 def test_later_commands_keep_a_casing_that_the_tokens_do_not_show(flags, tmp_path, capsys):

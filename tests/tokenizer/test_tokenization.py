@@ -130,6 +130,14 @@ def test_casing_ignores_special_tokens_and_scripts_without_case():
     assert not vocabulary.looks_lower_cased(["a", "A", *map(chr, range(0x4E00, 0x6000))])
 
 
+@pytest.mark.parametrize("word", ["ねこが", "बिल्ली", "고양이"])
+def test_in_a_script_without_capitals_its_marks_show_the_casing(word):
+    assert not vocabulary.looks_lower_cased(["[UNK]", "a", word])
+    assert vocabulary.looks_lower_cased(
+        ["[UNK]", "a", *tokenization.BasicTokenizer().tokenize(word)]
+    )
+
+
 @pytest.mark.parametrize(
     ("family", "lower_cased"),
     {
