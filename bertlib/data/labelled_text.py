@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from bertlib import console
@@ -21,7 +21,8 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)[.,]0{1,2}|(-?[0-9]+)\.0+|(0),0+")
 _LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = " \u200b\u200e\u200f\u2060\ufeff"  # left by pasting, and by joining files
 _SEPARATORS = ",;|"
-_LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null"}
+NO_LABEL_MARKS = frozenset(["na", "n/a", "#n/a", "<na>", "nan", "null", "-1", "-100"])
+_MOST_FRACTIONS_AS_CLASSES = 21  # half points from 0 to 10
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
 _BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
@@ -41,6 +42,7 @@ _BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*|)\)", re.DOTALL)  # "(1)" is
 _CALL = re.compile(
     r"(?:array|tensor|list|set|frozenset)\((|.*?[\]}])(?:,\s*+(?:dtype|shape)=.*)?\)", re.DOTALL
 )
+_CHOICES = re.compile(r"""\{\s*["']choices["']\s*:\s*(\[.*\])\s*\}""", re.DOTALL)  # Label Studio's
 _PANDAS = re.compile(r"<\w+Array>\s*+(\[.*\])\s*+Length: \d+, dtype: \S+", re.DOTALL)
 
 
@@ -78,6 +80,13 @@ def parse_score(cell: str, place: str) -> float:
     )
 
 
+def readings(cell: str) -> list[float]:
+    """What a cell may mean as a number: 1,234 is under two, or over a thousand."""
+    spellings = [cell] if is_number(cell) else []
+    spellings += [cell.replace(mark, "") for mark in _GROUPED if _GROUPED[mark].fullmatch(cell)]
+    return [float(text.replace(",", ".").replace("\u2212", "-")) for text in spellings]
+
+
 def may_be_list(cell: str) -> bool:
     """A quick test, before `parse_list` is tried on a whole column."""
     return cell.endswith(("]", ")")) or bool(_PANDAS.fullmatch(cell))
@@ -85,7 +94,7 @@ def may_be_list(cell: str) -> bool:
 
 def parse_list(cell: str, place: str) -> list[str] | None:
     """The items of a list, tuple, set or array. None if the cell holds something else."""
-    if array := _PANDAS.fullmatch(cell):
+    if array := _PANDAS.fullmatch(cell) or _CHOICES.fullmatch(cell):
         cell = array[1]
     if not cell.endswith(("]", ")", "}")):
         return None
@@ -126,6 +135,9 @@ def _value(item: str) -> str:
 
 def single(cell: Cell, place: str) -> str:
     """The text of a cell that must hold one label."""
+    if isinstance(cell, str) and _CHOICES.fullmatch(cell):
+        choices = parse_list(cell, place) or []
+        cell = choices if len(choices) > 1 else "".join(choices)
     if isinstance(cell, list):
         raise UserError(
             f"{place}: the label is a list. For several labels a row, give "
@@ -195,6 +207,9 @@ def find_list_form(cells: Iterable[tuple[Cell, str]], separator: str | None) -> 
     found = separator
     are_enclosed = True
     is_used = False
+    cells = list(cells)
+    if not separator and any(_CHOICES.fullmatch(str(cell)) for cell, _ in cells):
+        return ListForm("\n")  # beside such cells, any other is one choice
     for cell, place in cells:
         if cell and isinstance(cell, str) and parse_list(cell, place) is None:
             # An opening quote means a dict, or a list that is cut short.
@@ -251,10 +266,59 @@ def score(cell: str, decimal_mark: str, place: str) -> float:
     return parse_score(cell, place)
 
 
+def marks_of_no_label(cells: Collection[str]) -> set[str]:
+    """Those of a file's different labels that programs write where a row has none.
+
+    -1 may be a class beside 0 and 1 or other negative numbers, and NA one beside other words.
+    """
+    marks = {cell.casefold() for cell in cells} & NO_LABEL_MARKS
+    others = [cell for cell in cells if cell.casefold() not in marks]
+    if not all(map(is_number, others)):
+        return marks - {"na", "n/a"}
+    if not all(map(str.isdigit, others)):
+        return marks - {"-1", "-100"}
+    if not {"0", "1", "2"} <= set(others):
+        marks.discard("-1")
+    if "100" in others:
+        marks.discard("-100")
+    return marks
+
+
+def are_scores(counts: Mapping[str, int], column: str, path: str) -> bool:
+    """Whether labels are too many numbers to be classes. `counts` has each one's rows."""
+    cells = [cell for cell in counts if is_number(cell) or cell.casefold() not in NO_LABEL_MARKS]
+    if not all(map(readings, cells)):
+        return False
+    fractions = [cell for cell in cells if re.search("[.,]|[eE]-", cell)]
+    are_many = len(cells) > _MOST_FRACTIONS_AS_CLASSES
+    if not fractions:
+        return are_many and column.casefold() in ("score", "rating", "similarity")
+    if not are_many and len(cells) <= max(2, sum(counts.values()) * 2 / 3):
+        return False
+    # Codes such as 008.45, or sections 1.1 and 1.10; or lists such as 2,7 beside 2 and 7.
+    are_codes = any(re.match(r"0\d", cell) or f"{cell}0" in counts for cell in fractions)
+    if are_codes or all(
+        set(cell.split(",")) <= counts.keys() and "," in cell for cell in fractions
+    ):
+        raise UserError(
+            f"{path} has {len(cells):,} different labels such as {listed(fractions[:3])}, which "
+            "may be scores or classes. Give --problem_type=regression, or classification, or "
+            "multi_label."
+        )
+    return True
+
+
 def collect(
-    rows: Iterable[tuple[Sequence[str], str]], label_case: str | None, path: str, is_multi: bool
+    rows: Iterable[tuple[Sequence[str], str]],
+    label_case: str | None,
+    path: str,
+    is_multi: bool = False,
+    refuses_lists: bool = False,
 ) -> tuple[str, ...]:
-    """The labels of a training file, sorted, from each row's labels and place."""
+    """The labels of a training file, sorted, from each row's labels and place.
+
+    With `refuses_lists`, a class that is plainly a list of classes is an error.
+    """
     counts: Counter[str] = Counter()
     spellings: dict[str, list[str]] = {}
     first_places: dict[str, str] = {}
@@ -268,9 +332,9 @@ def collect(
                     raise _case_conflict(name, same[0], place)
                 same.append(name)
                 first_places[name] = place
-                if name.casefold() in _LOOKS_MISSING:
+                if name.casefold() in NO_LABEL_MARKS and not is_number(name):
                     console.warn(f"{place}: {name!r} is taken as a class, not as a missing label.")
-                elif name in ("-1", "-100"):
+                elif name in NO_LABEL_MARKS:
                     console.warn(
                         f"{place}: {name} is taken as a class, but may mean no label. "
                         "If so, take out those rows."
@@ -281,6 +345,8 @@ def collect(
         longest = max(combinations, key=len)
         raise _multi_hot(longest, combinations[longest])
     _warn_of_near_twins(labels, first_places)
+    if refuses_lists:
+        _refuse_lists(labels, first_places)
     if compound := _find_compound(labels, first_places, is_multi):
         remedy = "name what separates them with --label_separator"
         console.warn(
@@ -302,6 +368,18 @@ def collect(
     if all(map(is_number, labels)):
         return tuple(sorted(labels, key=lambda name: (parse_score(name, path), name)))
     return tuple(sorted(labels, key=lambda name: (name.casefold(), name)))
+
+
+def _refuse_lists(labels: list[str], places: dict[str, str]) -> None:
+    names = set(labels)
+    for label in labels:
+        parts = {part.strip() for part in re.split(f"[{_SEPARATORS}]", label)}
+        is_joined = len(parts) > 1 and parts <= names and not is_number(label)
+        if is_joined or len(parse_list(label, places[label]) or ()) > 1:
+            raise UserError(
+                f"{places[label]}: {quoted(label)} looks like several labels. Give "
+                "--problem_type=multi_label, or --problem_type=classification if it is one class."
+            )
 
 
 def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) -> str | None:

@@ -252,9 +252,13 @@ class Delimited(Table):
         self._delimiter, self._first_line, self.names, self.width = start
         self._sample = delimited.split_leniently(sample, self._delimiter)
         if self._first_line > 1 and any(line.strip() for line in sample[: self._first_line - 1]):
+            if self.width == 1 and not options.header and sample[self._first_line - 2].strip():
+                raise UserError(
+                    f"{self.place(self._first_line)}: {self.names[0]!r} could be a header below a "
+                    "title, or a row. Give --header or --noheader."
+                )
             console.say(f"{path}: skipped the title above {self.unit} {self._first_line}.")
-            if self.width == 1:
-                console.warn("In a single column a title looks like rows. If so, give --noheader.")
+        self._is_quoting_given = options.quoting is not None
         quoting = options.quoting
         if quoting is None and self._delimiter == "\t":
             quoting = delimited.tabs_use_quotes(self._records, self.width, path, is_csv)
@@ -318,7 +322,7 @@ class Delimited(Table):
                 if number in self.left_out:
                     continue
                 chosen: list[Any] = [cells[column] for column in columns]
-                if self._quote and "\n" in "".join(chosen):
+                if self._quote and not self._is_quoting_given and "\n" in "".join(chosen):
                     self._check_joined_lines(number, cells)
                 yield number, chosen
         except delimited.QuoteError as error:
@@ -354,11 +358,13 @@ class Delimited(Table):
             known = {_label_kind(row[column]) for _, row in self._sample if column < len(row)}
             if any(_label_kind(row[column]) not in known for row in rows):
                 return
-        self.warn_once(
-            "joined",
-            f"{self.place(number)}: quotes join {len(rows)} lines into one row, though "
-            "each looks like a row itself. If they are rows, give --quoting=none.",
+        finding = (
+            f"{self.place(number)}: quotes join {len(rows)} lines into one row, though each looks "
+            "like a row itself. If they are rows, give --quoting=none"
         )
+        if self.label_columns:  # each line has a label, so these hardly are the lines of one text
+            raise UserError(f"{finding}, and otherwise --quoting=csv.")
+        self.warn_once("joined", f"{finding}.")
 
     def _uneven(self, number: int, cells: list[str]) -> UserError:
         name = next(

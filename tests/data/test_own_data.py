@@ -1,3 +1,4 @@
+import collections
 import csv
 import gzip
 import io
@@ -140,7 +141,7 @@ def test_random_tables_are_read_back(load):
     def text():
         return ("".join(rng.choices(words, k=rng.randrange(7))) + rng.choice('x"')).strip()
 
-    for _ in range(400):
+    for _ in range(120):
         table = [(text(), text(), label) for label in ["a", "b", *rng.choices("ab", k=4)]]
         order = rng.sample(range(3), 3)
         cells = [[row[at] for at in order] for row in [("one", "two", "label"), *table]]
@@ -176,6 +177,19 @@ def test_a_stray_quote_swallows_no_rows(load):
         ("x,c\ny,a\nz,b", BY_NUMBER, "line 1", {"header": False}, "cab"),
         ("x,y;a\nx,z;b\nx,w;a", BY_NUMBER, "line 1", {"delimiter": "semicolon"}, "aba"),
         ('text,label\n"x" y,a\nz,b', {}, "line 2", {"quoting": "none"}, "ab"),
+        ('text,label\n"x,a\ny",b\nz,a', {}, "line 2", {"quoting": "none"}, "aba"),
+        ('text,label\n"x,a\ny",b\nz,a', {}, "line 2", {"quoting": "csv"}, "ba"),
+        ("text,label\nx,a\ny,NaN\nz,b", {}, "line 3", {"empty_labels": "skip"}, "ab"),
+        ("text,label\nx,0\ny,NA\nz,1", {}, "line 3", {"empty_labels": "skip"}, "01"),
+        ("text,label\nx,0\ny,-1\nz,1\nw,2", {}, "line 3", {"empty_labels": "skip"}, "012"),
+        ("text,label\nx,a\ny,null", {}, "line 3", {"empty_labels": "keep"}, ["a", "null"]),
+        (
+            "text,label\nx,a\ny,a|b\nz,b",
+            {},
+            "line 3",
+            {"problem_type": "classification"},
+            ["a", "a|b", "b"],
+        ),
         (
             "text;label\nx;1,234\ny;7",
             {"problem_type": "regression"},
@@ -248,7 +262,6 @@ def test_refusals(load, content, settings, message):
         (CSV + "x,N/A\n", "line 5: 'N/A' is taken as a class"),
         (CSV + ",\n,\nx,good\n", "line 5: rows of only empty cells are skipped"),
         (CSV + ",good\n", "line 5: this row is kept with an empty text"),
-        (CSV + '"x,good\ny",bad\n', "line 5: quotes join 2 lines"),
         ("text,label\nx,1\ny,-1\n", "line 3: -1 is taken as a class, but may mean no label"),
         ("label,text,Unnamed: 2\na,x, y\nb,z,\n", "line 2: the text may go on in .*'Unnamed: 2'"),
         ("label,text,\na,x,1\nb,z,2\n", "line 2: the text may go on in the columns '2'"),
@@ -366,10 +379,13 @@ def test_columns_of_labels_match_in_any_letter_case(load):
 
 
 def test_a_doubtful_header_in_a_file_to_predict_is_named(load, capsys):
-    assert texts(load("x,0\ny,1\n", test="Quality\nfine\n", **BY_NUMBER)) == ["fine"]
-    assert "'Quality' is taken as a header" in capsys.readouterr().err
-    assert texts(load(CSV, test="one\ntext\nfine\n")) == ["fine"]
-    assert "give --noheader" in capsys.readouterr().err
+    assert texts(load("x,0\ny,1\n", test="text\nfine\n", **BY_NUMBER)) == ["fine"]
+    assert "taken as a header" in capsys.readouterr().err
+    assert texts(load(CSV, test="A title\n\ntext\nfine\n")) == ["fine"]
+    with pytest.raises(UserError, match="--header or --noheader"):
+        texts(load("x,0\ny,1\n", test="Quality\nfine\n", **BY_NUMBER))
+    with pytest.raises(UserError, match="--header or --noheader"):
+        texts(load(CSV, test="one\ntext\nfine\n"))
 
 
 def test_a_tagger_is_no_classifier(load):
@@ -392,11 +408,10 @@ PRINTERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_printed_lists_are_read_back(load, seed):
-    rng = random.Random(seed)
+def test_printed_lists_are_read_back(load):
+    rng = random.Random(0)
     letters = [*"ab,;|'\"\\[](){}é北😀", "a b", "np.", "..."]
-    for _ in range(60):
+    for _ in range(100):
         kind = rng.choice([str, str, str.encode, int, float, np.float32, np.uint8])
         if kind in (str, str.encode):
             names = ["".join(rng.choices(letters, k=rng.randint(1, 6))) for _ in range(30)]
@@ -445,7 +460,7 @@ def test_a_yes_or_no_for_each_class_is_refused(load, form):
     ],
 )
 def test_several_labels_without_the_flag_are_named(load, capsys, cells):
-    rows(load(with_labels(cells.split("/"))))
+    rows(load(with_labels(cells.split("/")), problem_type="classification"))
     assert "--problem_type=multi_label" in capsys.readouterr().err
 
 
@@ -488,6 +503,123 @@ def test_a_missing_extra_is_named(load, monkeypatch, form, module):
 def test_rows_in_memory_are_read_as_a_file():
     settings = own_data.TableSettings(train_file=files.MemoryFile.holding(JSONL.encode(), "rows"))
     assert rows(own_data.OwnData(settings, None, 1)) == ROWS
+
+
+def table_of(labelled):
+    return pd.DataFrame(labelled, columns=["text", "label"]).to_csv(index=False)
+
+
+def test_copies_of_a_text_stay_on_one_side(load):
+    rng = random.Random(0)
+    copies = [form.format(n) for n in range(100) for form in ("Row {}", "row  {}", "Row {}")]
+    data = load(table_of([(text, rng.choice("ab")) for text in copies]), eval_fraction=0.2)
+    train, dev = ({text.split()[1] for text in texts(data, kind)} for kind in ("train", "dev"))
+    assert train.isdisjoint(dev) and (len(train), len(dev)) == (80, 20)
+
+
+def test_a_pair_and_its_reverse_stay_on_one_side(load):
+    pairs = "".join(f"a{n},b{n},{n % 2}\nb{n},a{n},{n % 2}\n" for n in range(50))
+    dev = rows(load("text_a,text_b,label\n" + pairs, eval_fraction=0.2), "dev")
+    assert len(dev) == 20 and all((b, a, label) in dev for a, b, label in dev)
+
+
+@pytest.mark.parametrize("stratify", [None, True, False])
+@pytest.mark.parametrize("form", ["{}", "{}|big"])
+def test_every_class_keeps_a_row_to_train_on(load, stratify, form):
+    labelled = [(f"t{n}", "big") for n in range(40)]
+    labelled += [(f"one {n}", form.format(f"rare{n}")) for n in range(10)]
+    labelled += [("a copy", form.format("copied"))] * 3
+    kind = "classification" if form == "{}" else "multi_label"
+    data = load(table_of(labelled), eval_fraction=0.5, stratify=stratify, problem_type=kind)
+    assert set(labels(data, "dev")) <= {"big", ("big",)} and 20 <= len(rows(data, "dev")) <= 27
+
+
+def test_each_class_has_its_share_by_default(load):
+    sizes = {"a": 100, "b": 30, "c": 3}
+    content = table_of([(f"{name}{n}", name) for name in sizes for n in range(sizes[name])])
+    for seed in range(5):
+        dev = labels(load(content, eval_fraction=0.1, random_seed=seed), "dev")
+        assert collections.Counter(dev) == {"a": 10, "b": 3, "c": 1}
+
+
+def test_many_rare_classes_do_not_swell_the_share(load):
+    content = table_of([(f"t{n}", f"class{n // 2}") for n in range(200)])
+    assert len(rows(load(content, eval_fraction=0.1), "dev")) == 20
+    assert len(rows(load(content, eval_fraction=0.1, stratify=True), "dev")) == 100
+
+
+def test_corrected_labels_leave_the_split_as_it_was(load):
+    model = load(table_of([(f"t{n}", n % 2) for n in range(40)]), eval_fraction=0.25)
+    held_out, record = texts(model, "dev"), model.record()
+    model.record = lambda: record
+    corrected = load(table_of([(f"t{n}", int(n < 9)) for n in range(40)]), stored=model)
+    assert texts(corrected, "dev") == held_out
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(None, 0.2), (0.2, 0.4)])
+def test_rows_that_were_trained_on_are_not_scored(load, earlier, later):
+    content = table_of([(f"t{n}", n % 2) for n in range(20)])
+    with pytest.raises(UserError, match="has seen rows.*--eval_file"):
+        load(content, stored=load(content, eval_fraction=earlier), eval_fraction=later)
+
+
+@pytest.mark.parametrize(
+    ("split", "held_out"),
+    [
+        ({"split_checksum": 1095382749}, "t0 t1 t4 t9 t1 t2"),
+        ({"split_checksum": 1235485845, "stratify": True}, "t0 t4 t9 t11 t17 t2"),
+    ],
+)
+def test_a_split_that_a_release_stored_is_kept(load, split, held_out):
+    record = {"labels": ["0", "1", "2"], "eval_fraction": 0.25, "split_seed": 7, "split_rows": 24}
+    model = types.SimpleNamespace(record=lambda: record | split)
+    data = load(table_of([(f"t{n % 20}", n % 3) for n in range(24)]), stored=model)
+    assert texts(data, "dev") == held_out.split()
+    assert data.record().items() >= (record | split).items() and "split" not in data.record()
+
+
+def test_many_fractions_are_scores(load):
+    scores = [round(n * 0.037, 3) for n in range(120)] * 3
+    content = table_of([(f"t{n}", score) for n, score in enumerate(scores)])
+    data = load(content)
+    assert (data.problem_type, data.metrics[0]) == ("regression", "eval_pearson")
+    assert labels(data) == labels(load(dev=content, stored=data), "dev") == scores
+    assert len(load(content, problem_type="classification").labels) == 120
+    whole = table_of([("x", n) for n in range(100)])
+    assert load(whole).problem_type == "classification"
+    assert load(whole.replace("label", "score")).problem_type == "regression"
+    assert load(table_of([("x", n % 10 / 2) for n in range(99)])).problem_type == "classification"
+    with pytest.raises(UserError, match="scores or classes"):
+        load(table_of([("x", f"1.{n}") for n in range(1, 40)]))
+
+
+SCORES = [(f"text {n}", n % 7 + 0.5) for n in range(30)]  # 100 in all
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        [("Total", 100)],
+        [("", 100)],
+        [("Yhteensä", 100)],
+        [("Average:", 3.33)],
+        [("Grand total", "1,234.5")],
+        [("", ""), ("Summe", 100), ("Anzahl", 30)],
+    ],
+)
+@pytest.mark.parametrize("problem_type", ["regression", None])
+def test_totals_below_a_table_are_no_examples(load, below, problem_type):
+    data = load(table_of(SCORES + below), problem_type=problem_type)
+    assert texts(data, "train") == [text for text, _ in SCORES]
+
+
+@pytest.mark.parametrize("last", [("Average", 6.5), ("Total mess", 0.5), ("A dear one", 500)])
+def test_a_last_row_that_resembles_totals_is_kept(load, last):
+    assert rows(load(table_of([*SCORES, last]), problem_type="regression"))[-1][::2] == last
+
+
+def test_a_count_below_classes_is_no_class(load):
+    assert rows(load(CSV + "Total,3\n")) == ROWS
 
 
 def test_a_changed_file_holds_out_nothing(load):

@@ -74,12 +74,78 @@ def test_multi_hot_cells(name):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        "multi-label-without-flag/names.csv",
+        "multi-label-without-flag/numbers.csv",
+        "labels-numpy-list/names.csv",
+        "labels-tuple-or-set/sets.csv",
+        "labels-choices-object/export.csv",
+    ],
+)
+def test_several_labels_need_their_flag(name):
+    with pytest.raises(UserError, match="--problem_type=multi_label"):
+        classified(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "labels-choices-object/export.csv",
+        '{"text": "a", "label": "joy"}\n{"text": "b", "label": {"choices": ["joy", "anger"]}}\n',
+        "text\tlabel\na\tjoy\nb\t{'choices': ['joy', 'anger']}\n",
+    ],
+)
+def test_label_studios_choices(name):
+    labels, rows, _ = classified(name, **MULTI)
+    assert (labels, rows[0][2], rows[1][2]) == (("anger", "joy"), ("joy",), ("anger", "joy"))
+
+
+@pytest.mark.parametrize("name", ["answers.jsonl", "tasks.json"])
+def test_rejected_sentences_are_left_out(name, capsys):
+    labels, sentences = tagged(f"annotations-rejected/{name}")
+    second = "Tomas stayed at home" if name == "answers.jsonl" else "It rained all day"
+    assert [" ".join(words) for words, _ in sentences] == ["Mara flew to Lisbon", second]
+    assert labels == ("O", "B-LOC", "B-PER") and "left out 2 rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "annotations-rejected/classes.jsonl",
+        "text;label;answer\nA fine meal.;good;accept\nRude.;good;reject\nCold soup.;bad;accept\n",
+    ],
+)
+def test_rejected_labels_are_left_out(name):
+    assert classified(name)[1] == [("A fine meal.", None, "good"), ("Cold soup.", None, "bad")]
+    assert classified(name, label_column="answer")[0] == ("accept", "reject")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("spans-utf16/inside.json", ["Mara", "Graz"]),
+        ("spans-utf16/at-end.json", ["Graz"]),
+        (
+            '{"text": "😀😀 Mara left Graz", "label": [[5, 9, "PER"], [15, 19, "X"]]}\n',
+            ["Mara", "Graz"],
+        ),
+        ('{"text": "Zoë Müller left Graz", "label": [[18, 22, "LOC"]]}\n', ["Graz"]),
+        ('{"text": "😀😀 Mara left", "label": [[3, 7, "PER"]]}\n', ["Mara"]),
+        (
+            '{"text": "To Graz", "ents": [{"start": 1, "end": 5, "text": "Graz", "label": "X"}]}\n',
+            ["Graz"],
+        ),
+    ],
+)
+def test_spans_in_other_units(name, expected):
+    words, tags = tagged(name)[1][0]
+    assert [word for word, tag in zip(words, tags, strict=True) if tag != "O"] == expected
+
+
+@pytest.mark.parametrize(
     ("name", "warning"),
     [
-        ("multi-label-without-flag/names.csv", "--problem_type=multi_label"),
-        ("multi-label-without-flag/numbers.csv", "--problem_type=multi_label"),
-        ("labels-numpy-list/names.csv", "--problem_type=multi_label"),
-        ("labels-tuple-or-set/sets.csv", "--problem_type=multi_label"),
         ("label-minus-one/train.csv", "-1 is taken as a class, but may mean no label"),
         ("csv-quoted-line-break/train.csv", None),
     ],
@@ -151,11 +217,11 @@ def test_what_was_understood_is_shown(capsys):
 
 def test_the_three_signs_are_warned_of(capsys):
     rows = "".join(f"{'the ' * (2500 if at == 3 else 1)},id{at}\n" for at in range(30))
-    classified("text,label\n" + rows, eval_fraction=0.1)
+    classified("text,label\n" + rows, eval_file=path_of("text,label\na,id1\n"))
     messages = capsys.readouterr().err
-    assert "30 different labels among 27 rows" in messages
+    assert "30 different labels among 30 rows" in messages
     assert "line 5: this text has 2,500 words" in messages
-    assert "27 of the 30 classes have no row to evaluate on" in messages
+    assert "29 of the 30 classes have no row to evaluate on" in messages
 
     tagged("".join(f"a B-k{at}\n" for at in range(2500)), dev="a B-k1\n")
     messages = capsys.readouterr().err

@@ -6,17 +6,17 @@ import itertools
 import json
 import math
 import re
-import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertlib import console
-from bertlib.data import held_out, labelled_text, table_files
-from bertlib.data.delimited import is_column_number
+from bertlib.data import labelled_text, row_choice, table_files
+from bertlib.data.delimited import is_column_number, name_key
 from bertlib.data.labelled_text import Cell, Label, Row, tidy_label
-from bertlib.data.table import LABEL, TEXTS, Role, Table
+from bertlib.data.table import LABEL, TEXTS, Role, Table, counted
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
@@ -38,6 +38,9 @@ _USUAL_LABELS = ("label", "labels", "score")
 _MADE_UP_NAME = re.compile(
     r"|Unnamed.*|X|__EMPTY.*|(\.\.\.|X\.?|V|F|Var|_c?|_duplicated_|(?i:column|field)[ _]?)\d+"
 )
+_SPLIT_KEYS = (
+    "eval_fraction", "split", "held_out", "split_rows", "split_checksum", "split_seed", "stratify",
+)  # fmt: skip
 _FILE_FLAGS = {"train": "train_file", "dev": "eval_file", "test": "predict_file"}
 _DECIMAL_MARKS = {"point": ".", "comma": ","}
 
@@ -47,6 +50,8 @@ def _choice(help_text: str, *choices: str) -> Any:
 
 
 class TableSettings(table_files.FormSettings):
+    """The flags that name a classifier's own tables, and say how to read them."""
+
     train_file: str | None = setting(
         None, "Your own table to train on: TSV, CSV, JSON, Parquet or Excel."
     )
@@ -63,20 +68,32 @@ class TableSettings(table_files.FormSettings):
         "columns of 0 and 1, with commas between them.",
     )
     problem_type: str | None = setting(
-        None, "By default the model's, or classification.", choices=PROBLEM_TYPES, ignores_case=True
+        None,
+        "By default the model's, or classification, or for a column of scores regression.",
+        choices=PROBLEM_TYPES,
+        ignores_case=True,
     )
     eval_fraction: float | None = setting(
         None,
         "Without --eval_file, the share of --train_file to hold out, drawn with --random_seed.",
         least=-math.inf,
     )
-    stratify: bool = setting(False, "With --eval_fraction, hold out that share of each class.")
+    stratify: bool | None = setting(
+        None,
+        "Whether --eval_fraction holds out its share of each class, as it does by default. If "
+        "given, even a class of two rows is on both sides.",
+    )
     keep_columns: list[str] | None = setting(
         None, "Columns to copy into the tables of predictions, or * for all."
     )
     header: bool | None = setting(None, "Whether tables have a header, where they do not show it.")
     label_case: str | None = _choice("Whether 'Yes' and 'yes' are one label.", "ignore", "keep")
-    empty_labels: str | None = _choice("What to do with a row without a label.", "refuse", "skip")
+    empty_labels: str | None = _choice(
+        "What to do with a row without a label. With keep, marks such as NaN and -1 are classes.",
+        "refuse",
+        "skip",
+        "keep",
+    )
     label_separator: str | None = setting(
         None, "What stands between a row's labels. By default ',', ';' or '|'."
     )
@@ -98,7 +115,8 @@ class OwnData:
     """The tables that the settings name. `stored` is the `record()` of an earlier training."""
 
     def __init__(self, settings: TableSettings, stored: dict[str, Any] | None, seed: int) -> None:
-        self._settings, self._stored = settings, stored or {}
+        self._settings = settings
+        self._stored = stored or {}
         self.problem_type: str = self._setting("problem_type") or CLASSIFICATION
         if self._stored.get("problem_type", CLASSIFICATION) not in PROBLEM_TYPES:
             raise UserError(
@@ -111,7 +129,6 @@ class OwnData:
                 f"--problem_type is {self.problem_type}, but the model was trained for "
                 f"{self._stored['problem_type']}. Leave out the flag, or use a new --output_dir."
             )
-        self.metrics: tuple[str, ...] = metrics.KEYS[self.problem_type]
         if settings.text_columns and len(settings.text_columns) > 2:
             raise UserError(
                 f"--text_columns names {listed(settings.text_columns)}. Give one column or two."
@@ -119,17 +136,47 @@ class OwnData:
         self._options = settings.table_options(settings.header)
         self._label_case = self._setting("label_case")
         self._eval_fraction = self._choose_eval_fraction()
-        # A later command must hold out the same rows, whatever its own seed.
-        self._split_seed = self._stored.get("split_seed", seed)
-        self._is_stratified = self._choose_stratified()
+        if settings.stratify and not self._eval_fraction:
+            raise UserError(
+                "--stratify shapes a held-out part. Give --eval_fraction too, and no --eval_file."
+            )
+        self._seed = seed or 0
+        self._is_split_by_position = "split_seed" in self._stored  # as earlier releases did
         self._open = functools.cache(self._open_table)
         self._form = functools.cache(self._find_form)
+        self._no_label_marks: set[str] = set()
+        if self.problem_type == CLASSIFICATION:
+            self._survey_labels()
+        self.metrics: tuple[str, ...] = metrics.KEYS[self.problem_type]
         self.labels: tuple[str, ...] = self._find_labels()
 
     def has(self, kind: str) -> bool:
+        """Whether there are rows for "train", "dev" or "test"."""
         if kind == "dev" and self._eval_fraction and self.has("train"):
             return True
         return bool(getattr(self._settings, _FILE_FLAGS[kind]))
+
+    def _survey_labels(self) -> None:
+        """Tells whether the training file's labels are scores, and which of them mean no label."""
+        classes = {label.casefold() for label in self._stored.get("labels") or ()}
+        if not classes and self.has("train"):
+            table, columns = self._open("train")
+            cells = Counter(cell for _, (cell,) in table.rows(columns.labels) if type(cell) is str)
+            counts: Counter[str] = Counter()
+            for cell in filter(None, cells):
+                counts[tidy_label(cell)] += cells[cell]
+            (heading,) = table.headings(columns.labels)
+            is_open = not self._setting("problem_type")
+            if is_open and labelled_text.are_scores(counts, heading, table.path):
+                console.say(
+                    f"{table.path}: the labels are read as scores. If they are classes, give "
+                    "--problem_type=classification."
+                )
+                self.problem_type = REGRESSION
+            classes = {label.casefold() for label in counts}
+            classes -= labelled_text.marks_of_no_label(counts)
+        if self._setting("empty_labels") != "keep":
+            self._no_label_marks = set(labelled_text.NO_LABEL_MARKS - classes)
 
     def _find_labels(self) -> tuple[str, ...]:
         if self.problem_type == REGRESSION:
@@ -145,7 +192,13 @@ class OwnData:
             return tuple(self._tick_names(columns))
         rows = ((_names(row.label), row.place) for row in self._read("train"))
         is_multi = self.problem_type == MULTI_LABEL
-        labels = labelled_text.collect(rows, self._label_case, table.path, is_multi)
+        labels = labelled_text.collect(
+            rows,
+            self._label_case,
+            table.path,
+            is_multi,
+            refuses_lists=not self._setting("problem_type"),
+        )
         if len(labels) < (2 if self.problem_type == CLASSIFICATION else 1):
             found = f"only the label {listed(labels)}" if labels else "no labels"
             raise UserError(
@@ -155,24 +208,25 @@ class OwnData:
         return labels
 
     def record(self) -> dict[str, Any]:
+        """What a later command needs, to read the tables and hold out their rows alike."""
         record = {**self._stored, "problem_type": self.problem_type, "labels": list(self.labels)}
         if self.has("train"):
             record["columns"] = self._open("train")[1]._asdict()
             for name in ("label_case", "empty_labels", "label_separator"):
                 if self._setting(name):
                     record[name] = self._setting(name)
-            if self._eval_fraction:
+            if not self._eval_fraction:  # so every row is trained on
+                record = {name: value for name, value in record.items() if name not in _SPLIT_KEYS}
+            elif self._is_split_by_position:
                 record["eval_fraction"] = self._eval_fraction
-                record["split_seed"] = self._split_seed
-                record |= {"stratify": True} if self._is_stratified else {}
-                if "split_rows" not in record:
-                    record["split_rows"], record["split_checksum"] = self._fingerprint
+            elif "split" not in record:
+                record |= self._split.record
         return record
 
     def describe_columns(self) -> str:
-        columns = self._open("train")[1]
-        texts = overview.columns(columns.text_names or [""] * len(columns.texts), columns.texts)
-        labels = overview.columns(columns.label_names or [""] * len(columns.labels), columns.labels)
+        table, columns = self._open("train")
+        texts = overview.columns(table.headings(columns.texts), columns.texts)
+        labels = overview.columns(table.headings(columns.labels), columns.labels)
         return f"texts from {texts}, labels from {labels}"
 
     def rows(self, kind: str) -> Iterator[Row]:
@@ -184,26 +238,51 @@ class OwnData:
             return self._read(kind)
         if not self._eval_fraction or (kind == "dev" and self._settings.eval_file):
             return self._matched(kind)
-        if kind == "dev":
-            count, checksum = self._fingerprint
-            earlier = self._stored.get("split_rows", count)
-            if (earlier, self._stored.get("split_checksum", checksum)) != self._fingerprint:
-                raise self._changed_split()
-        return self._part(self._eval_fraction, is_held_out=kind == "dev")
+        if not self._is_split_by_position:
+            is_held_out = self._split.is_held_out
+        else:
+            if kind == "dev":
+                self._require_same_rows()
+            is_held_out = self._split_by_position(self._eval_fraction)
+        return itertools.compress(self._matched("train"), is_held_out == (kind == "dev"))
+
+    @functools.cached_property
+    def _split(self) -> row_choice.Split:
+        return row_choice.split(
+            (((row.text_a, row.text_b or ""), row.label) for row in self._matched("train")),
+            self._eval_fraction or 0,
+            self._stored,
+            self._open("train")[0].path,
+            seed=self._seed,
+            stratify=self._settings.stratify,
+        )
+
+    def _split_by_position(self, fraction: float) -> np.ndarray:
+        labels = [row.label for row in self._matched("train")]
+        seed, stratify = self._stored["split_seed"] or 0, self._stored.get("stratify", False)
+        is_held_out = row_choice.split_by_position(labels, fraction, seed, stratify)
+        row_choice.require_both_sides(is_held_out, fraction, self._open("train")[0].path)
+        return is_held_out
+
+    def _require_same_rows(self) -> None:
+        """A split by position holds only for the file that it was drawn from."""
+        count = checksum = 0
+        for row in self._read("train"):
+            label = f" {row.label}" if self._stored.get("stratify") else ""
+            text = f"{row.text_a} {row.text_b or ''}"
+            checksum = row_choice.add_to_checksum(checksum, text, label)
+            count += 1
+        found = {"split_rows": count, "split_checksum": checksum}
+        if any(self._stored.get(name, value) != value for name, value in found.items()):
+            raise row_choice.changed_file(self._open("train")[0].path)
 
     def check_older_split(self, were_trained_on: Callable[[Iterator[Row]], bool]) -> None:
         """The first release kept no checksum of the file, but one of the encoded training rows."""
         is_older = "split_rows" in self._stored and "split_checksum" not in self._stored
-        is_used = is_older and self.has("dev") and not self._settings.eval_file
-        if is_used and not were_trained_on(self._part(self._stored["eval_fraction"], False)):
-            raise self._changed_split()
-
-    def _changed_split(self) -> UserError:
-        return UserError(
-            f"{self._settings.train_file} has other rows, or another order, than in training, so "
-            "the rows that are held out now would include some that the model was trained on. "
-            "Give the file as it was, or an --eval_file, or train in a new --output_dir."
-        )
+        if is_older and self.has("dev") and not self._settings.eval_file:
+            is_held_out = self._split_by_position(self._stored["eval_fraction"])
+            if not were_trained_on(itertools.compress(self._matched("train"), ~is_held_out)):
+                raise row_choice.changed_file(self._open("train")[0].path)
 
     def _setting(self, name: str) -> Any:
         return getattr(self._settings, name) or self._stored.get(name)
@@ -215,49 +294,9 @@ class OwnData:
         if fraction and self._settings.eval_file:
             console.warn("--eval_fraction is ignored, since there is an --eval_file.")
             return earlier
-        if fraction and "columns" in self._stored and fraction > (earlier or 0):
-            console.warn(
-                f"The model was trained with --eval_fraction={earlier or 0}, so it has seen some "
-                "of the rows that are held out now, and will score too well on them."
-            )
+        if fraction and "columns" in self._stored:
+            row_choice.require_unseen(fraction, earlier or 0)
         return earlier if fraction is None else fraction
-
-    def _choose_stratified(self) -> bool:
-        asked, earlier = self._settings.stratify, self._stored.get("stratify", False)
-        if asked and not self._eval_fraction:
-            raise UserError(
-                "--stratify shapes a held-out part. Give --eval_fraction too, and no --eval_file."
-            )
-        if asked and not earlier and "split_seed" in self._stored:
-            console.warn("--stratify is ignored, since the model keeps the split of its training.")
-        return earlier if "split_seed" in self._stored else asked
-
-    @functools.cached_property
-    def _fingerprint(self) -> tuple[int, int]:
-        """The number of rows in the training file, and a checksum of their texts in order."""
-        count = checksum = 0
-        for row in self._read("train"):
-            text = " ".join(f"{row.text_a} {row.text_b or ''}".split())
-            text += f" {row.label}" * self._is_stratified  # whose split depends on the labels too
-            count, checksum = count + 1, zlib.crc32(f"{text}\n".encode(), checksum)
-        return count, checksum
-
-    def _part(self, fraction: float, is_held_out: bool) -> Iterator[Row]:
-        total = self._fingerprint[0]
-        # RandomState, unlike numpy's newer generators, draws the same in every release.
-        ranks = np.random.RandomState((self._split_seed or 0) % 2**32).permutation(total)
-        chosen = ranks < round(total * fraction)
-        if self._is_stratified:
-            chosen = held_out.stratified(
-                [row.label for row in self._matched("train")], ranks, fraction
-            )
-        if not 0 < (count := chosen.sum()) < total:
-            raise UserError(
-                f"--eval_fraction={fraction} holds out {count} of the {total} rows of "
-                f"{self._settings.train_file}. Choose a share that leaves rows on both sides, or "
-                "give --eval_file."
-            )
-        return itertools.compress(self._matched("train"), chosen == is_held_out)
 
     def _open_table(self, kind: str) -> tuple[Table, Columns]:
         """Finds the columns that the flags name, or those of the training file, or usual ones."""
@@ -286,7 +325,8 @@ class OwnData:
         names = table.names_for(texts)
         by_number = all(map(is_column_number, names))
         if trained and kind == "test" and names == list(map(str, trained.texts)):
-            names = _allow_for_missing_label(table, trained, is_given=bool(given_texts))
+            is_given = bool(given_texts) and not self.has("train")  # and so meant for this file
+            names = _allow_for_missing_label(table, trained, is_given)
             texts = dataclasses.replace(texts, given=names)
         if trained and table.width == 1 and not by_number and not table.has(names[0]):
             raise UserError(
@@ -298,7 +338,11 @@ class OwnData:
         if len(set(text_at + label_at)) < len(text_at + label_at):
             raise UserError(f"{path}: --text_columns and --label_column name one column twice.")
         if trained:
-            _compare_with_training(table, trained)
+            _compare_with_training(table, trained, self._options.header)
+        # A split by position counts every row that was read when it was drawn.
+        if kind == "dev" or (kind == "train" and not self._is_split_by_position):
+            row_choice.leave_out_rejected(table)
+            row_choice.leave_out_totals(table)
 
         def names_at(positions: list[int]) -> list[str]:
             return [table.names[at] or str(at) for at in positions] if table.names else []
@@ -323,13 +367,16 @@ class OwnData:
     def _read(self, kind: str) -> Iterator[Row]:
         """A file's rows, with labels as the file spells them."""
         table, columns = self._open(kind)
-        text_count, may_skip = len(columns.texts), self._setting("empty_labels") == "skip"
-        count, skipped, empty = 0, [], []
+        text_count = len(columns.texts)
+        may_skip = self._setting("empty_labels") == "skip"
+        count = 0
+        skipped, empty = [], []
         used = columns.texts + columns.labels
         nameless = _nameless_after_texts(table, columns)
         kept = self._kept_cells(kind)
         for number, cells in table.rows(used + nameless):
-            place, own = table.place(number), next(kept, None)
+            place = table.place(number)
+            own = next(kept, None)
             if any(cells[len(used) :]):
                 table.warn_once(
                     "nameless",
@@ -364,21 +411,24 @@ class OwnData:
 
     def _kept_cells(self, kind: str) -> Iterator[dict[str, str]]:
         """Each row's. Beside a file to predict, the other files need not have these columns."""
-        table, settings = self._open(kind)[0], self._settings
+        table = self._open(kind)[0]
+        settings = self._settings
         names = [name.strip() for name in settings.keep_columns or ()]
         if names == ["*"]:
             columns = list(range(table.width))
         else:
-            if kind == "train" and settings.eval_file or kind != "test" and settings.predict_file:
+            is_for_dev = kind == "train" and settings.eval_file
+            if is_for_dev or (kind != "test" and settings.predict_file):
                 names = list(filter(table.has, names))
             columns = [table.find(name, "keep_columns") for name in names]
-        headings = [table.names[at] if table.names else "" for at in columns]
+        headings = table.headings(columns)
         headings = [
             name if name and headings.count(name) == 1 else f"{name} {at}".strip()
             for name, at in zip(headings, columns, strict=True)
         ]
-        for _, cells in table.nested_rows(columns) if columns else ():
-            yield dict(zip(headings, map(_as_string, cells), strict=True))
+        if columns:
+            for _, cells in table.nested_rows(columns):
+                yield dict(zip(headings, map(_as_string, cells), strict=True))
 
     def _label(self, kind: str, cells: list[Cell], columns: Columns, place: str) -> Label:
         if len(cells) > 1:
@@ -393,7 +443,15 @@ class OwnData:
             return None
         if self.problem_type == REGRESSION:
             return labelled_text.score(cell, self._form(kind), place)
-        return tidy_label(cell) or None
+        label = tidy_label(cell)
+        if label.casefold() not in self._no_label_marks:
+            return label or None
+        if self._setting("empty_labels") != "skip":
+            raise UserError(
+                f"{place}: {label!r} seems to mean no label. Give --empty_labels=skip to leave out "
+                "such rows, or --empty_labels=keep to train on it as a class."
+            )
+        return None
 
     def _matched(self, kind: str) -> Iterator[Row]:
         # Labels that are columns' names match in any letter case, as headers do.
@@ -436,21 +494,23 @@ def _allow_for_missing_label(table: Table, trained: Columns, is_given: bool) -> 
         f"so the text may no longer be in column {', '.join(texts)}."
     )
     if not is_given:
-        raise UserError(f"{message} Give --text_columns.")
-    console.warn(f"{message} If it is not, predict in a command of its own, with --text_columns.")
+        raise UserError(f"{message} Predict in a command of its own, with --text_columns.")
+    console.warn(f"{message} If it is not, change --text_columns.")
     return texts
 
 
-def _compare_with_training(table: Table, trained: Columns) -> None:
+def _compare_with_training(table: Table, trained: Columns, header: bool | None) -> None:
     if len(table.text_columns) != len(trained.texts):
-        console.warn(
-            f"--text_columns gives {len(table.text_columns)} texts a row, but the model was "
-            f"trained on {len(trained.texts)}."
+        raise UserError(
+            f"--text_columns gives {counted(len(table.text_columns), 'text')} a row, but the model "
+            f"was trained on {len(trained.texts)}. Name as many columns."
         )
-    if table.names and not trained.text_names:
+    if table.names and not trained.text_names and not header:
+        finding = f"{table.path}: the training file had no header, so {listed(table.names)}"
+        if table.width == 1 and [name_key(table.names[0])] not in USUAL_TEXTS:
+            raise UserError(f"{finding} could be one or a text. Give --header or --noheader.")
         console.warn(
-            f"{table.path}: {listed(table.names)} is taken as a header, though the training file "
-            "had none. If it is a row, give --noheader."
+            f"{finding} may be a row. It is taken as a header, unless you give --noheader."
         )
 
 

@@ -1,18 +1,24 @@
 """What a sentence encoder learns from: a table, whose columns decide the loss, or BEIR's files."""
 
 import dataclasses
+import itertools
 import os
 import re
 import zlib
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from bertlib import console
-from bertlib.data import files, labelled_text, table_files
+from bertlib.data import files, labelled_text, row_choice, table_files
 from bertlib.data.delimited import is_id_name, name_key
 from bertlib.data.labelled_text import Cell, is_number, tidy_label
 from bertlib.data.table import LABEL, Role, Table, as_text
 from bertlib.data.table import TEXTS as TEXT_CONTENT
 from bertlib.errors import UserError, listed, quoted
+from bertlib.evaluation import retrieval
 from bertlib.settings import setting
 from bertlib.tasks import overview
 from bertlib.tasks.search import documents
@@ -29,15 +35,34 @@ _USUAL_TEXTS = (
     *(["text_a", "text_b"], ["premise", "hypothesis"], ["text"], ["sentence"]),
 )
 _USUAL_LABELS = {  # by the number of texts
-    1: ("label", "category", "class", "intent"),
-    2: ("label", "score", "is_duplicate", "similarity"),
+    1: ("label", "category", "class", "intent", "labels"),
+    2: (
+        "label",
+        "score",
+        "is_duplicate",
+        "similarity",
+        "labels",
+        "gold_label",
+        "similarity_score",
+        "relatedness_score",
+        "relevance",
+        "is_similar",
+        "is_paraphrase",
+    ),
 }
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?[ _]?\d*")
 _ROW_NUMBER = re.compile(r"|idx|index|unnamed.*")
 _ANSWERS = dict.fromkeys(("yes", "true", "y"), "1") | dict.fromkeys(("no", "false", "n"), "0")
+_ID = re.compile(r"[\w.:/#@-]*\d[\w.:/#@-]*", re.ASCII)
+_LIST_OF_TEXTS = re.compile(r"""\[\s*\{?['"].*['"}]\s*\]""", re.DOTALL)
+_ENTAILS = {"entailment", "entails", "entailed"}
+_DOES_NOT_ENTAIL = re.compile(r"neutral|contradict\w*|no[nt]?[ _-]?entail\w*")
+_NO_VERDICT = ("", "-", "-1")  # where NLI's annotators disagreed
 
 
 class DataSettings(table_files.FormSettings):
+    """The flags that name a sentence encoder's data, and say how to read it."""
+
     train_file: str | None = setting(None, "A table, JSON Lines or a text a line, to train on.")
     eval_file: str | None = setting(None, "The same to evaluate on. It may be of another kind.")
     data_dir: str | None = setting(None, "In place of --train_file, a folder in BEIR's layout.")
@@ -58,35 +83,50 @@ class DataSettings(table_files.FormSettings):
 
 @dataclasses.dataclass
 class TextData:
+    """The examples of one file or split. `kind` is PAIRS, SCORES, CLASSES or TEXTS."""
+
     kind: str
     origin: str  # in words
     rows: list[tuple[str, ...]]  # for pairs: a query, its positive, and any hard negatives
     labels: list[Any]  # for each row: a score, a class, or a judgement's grade
     names: list[str] = dataclasses.field(default_factory=list)  # of the columns that were read
     corpus: dict[str, str] | None = None  # BEIR's, by id
-    judgements: dict[str, dict[str, int]] | None = (
-        None  # by the query's text, and the document's id
-    )
+    judgements: dict[str, dict[str, int]] | None = None  # by query's text, then by document's id
+    # By a query's text, the id of the document that is that query itself.
+    own_documents: dict[str, str] = dataclasses.field(default_factory=dict)
+    # What a run stores, so that later commands hold out the same rows of its training data.
+    split_record: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def part(self, fraction: float, is_held_out: bool) -> Self:
-        """The first text alone decides, so its rows stay together, whatever else the file holds."""
-        kept = [
-            at
-            for at, row in enumerate(self.rows)
-            if (zlib.crc32(row[0].encode()) < fraction * 2**32) == is_held_out
-        ]
-        if not kept:
-            raise UserError(
-                f"--eval_fraction={fraction} leaves none of the {len(self.rows):,} rows to "
-                f"{'evaluate' if is_held_out else 'train'} on. Change it, or give --eval_file."
+    def split(self, fraction: float, stored: dict[str, Any] | None = None) -> tuple[Self, Self]:
+        """The parts to train and to evaluate on. A query's rows stay together."""
+        if stored is not None and "split" not in stored:  # earlier releases drew by this checksum
+            checksums = np.array([zlib.crc32(row[0].encode()) for row in self.rows])
+            is_held_out, record = checksums < fraction * 2**32, stored
+            row_choice.require_both_sides(is_held_out, fraction, self.origin)
+        else:
+            if stored:
+                row_choice.require_unseen(fraction, stored["eval_fraction"])
+            labels = self.labels if self.kind in (SCORES, CLASSES) else [None] * len(self.rows)
+            examples = zip(self.rows, labels, strict=True)
+            is_held_out, record = row_choice.split(
+                examples, fraction, stored or {}, self.origin, by_first_text=True
             )
-        rows, labels = [self.rows[at] for at in kept], [self.labels[at] for at in kept]
+        return self._part(~is_held_out, record), self._part(is_held_out, record)
+
+    def _part(self, is_kept: np.ndarray, record: dict[str, Any]) -> Self:
+        rows = list(itertools.compress(self.rows, is_kept))
+        labels = list(itertools.compress(self.labels, is_kept))
         judged = self.judgements and {row[0]: self.judgements[row[0]] for row in rows}
-        return dataclasses.replace(self, rows=rows, labels=labels, judgements=judged)
+        return dataclasses.replace(
+            self, rows=rows, labels=labels, judgements=judged, split_record=record
+        )
 
 
 def read_table(path: str, settings: DataSettings, first: TextData | None = None) -> TextData:
-    """A second file has the `first` one's columns, wherever they stand, or else usual names."""
+    """A table's examples, whose kind follows from its columns.
+
+    A second file has the `first` one's columns, wherever they stand, or else usual names.
+    """
     texts = Role(
         TEXT_CONTENT, _USUAL_TEXTS, "text_columns", settings.text_columns or (), by_width={1: [0]}
     )
@@ -116,8 +156,17 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
         raise UserError(
             f"{path}: give each column once, and a --label_column only with one or two texts."
         )
+    row_choice.leave_out_rejected(table)
+    row_choice.leave_out_totals(table)
+    is_label_ignored = settings.label_column == "none"
+    verdicts = None if is_label_ignored or len(columns) != 2 else _find_verdicts(table, columns)
+    if verdicts is not None:
+        labels = table.label_columns = [verdicts]
+        used = columns + labels
     if not (texts.given and (given_label or labels)):
-        _warn_of_unread_columns(table, used)
+        _check_unread_columns(
+            table, used, lacks_scores=len(used) == len(columns) == 2 and not is_label_ignored
+        )
 
     kind = SCORES if labels else PAIRS
     if len(columns) == 1:
@@ -125,21 +174,61 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
     headings = table.headings(used)
     data = TextData(kind, f"{path}, {overview.columns(headings, used)}", [], [])
     data.names = headings if all(headings) else []
-    _read_rows(data, table, used, settings)
-    if data.kind == SCORES and table.has("premise") and set(data.labels) - {-1} == {0, 1, 2}:
+    _read_rows(data, table, used, settings, is_nli=verdicts is not None)
+    is_nli = table.has("premise") or table.has("hypothesis")
+    if data.kind == SCORES and is_nli and 2 in data.labels and set(data.labels) <= {-1, 0, 1, 2}:
         raise UserError(
-            f"{path}: NLI's labels 0, 1 and 2 do not rise with likeness. Give the entailments as "
-            "pairs, with the contradictions as negatives; or write 1 for entailment and else 0."
+            f"{path}: NLI's labels 0, 1 and 2 do not rise with likeness. Write their names, such "
+            "as entailment, or 1 for entailment and else 0."
         )
     return data
 
 
-def _warn_of_unread_columns(table: Table, used: list[int]) -> None:
+def _values(table: Table, column: int) -> Iterator[str]:
+    return (tidy_label(str(cell or "")).casefold() for _, (cell,) in table.nested_rows([column]))
+
+
+def _find_verdicts(table: Table, texts: list[int]) -> int | None:
+    """The column that names NLI's classes, unless the pairs' own scores agree with it."""
+
+    def is_verdict(value: str) -> bool:
+        return value in _ENTAILS or value in _NO_VERDICT or bool(_DOES_NOT_ENTAIL.fullmatch(value))
+
+    for column in [*table.label_columns, *range(table.width)]:
+        if column in texts or not all(map(is_verdict, _values(table, column))):
+            continue
+        verdicts = list(_values(table, column))
+        is_label = column in table.label_columns
+        if _ENTAILS.isdisjoint(verdicts) or (set(verdicts) <= _ENTAILS and not is_label):
+            continue
+        if is_label or not table.label_columns:
+            return column
+        cells = list(_values(table, table.label_columns[0]))
+        if len(set(cells)) > 4:  # scores of their own, as SICK has
+            return None
+        scores = zip(verdicts, cells, strict=True)
+        best = max(cells, key=lambda cell: labelled_text.readings(_ANSWERS.get(cell, cell)))
+        agrees = all((verdict in _ENTAILS) == (cell == best) for verdict, cell in scores)
+        return None if agrees and is_number(best) and "-1" not in cells else column
+    return None
+
+
+def _check_unread_columns(table: Table, used: list[int], lacks_scores: bool) -> None:
+    """Without their scores, pairs that are marked as unlike would be learned as matches."""
     unread = []
     for at in range(table.width):
         name = table.names[at] if table.names else str(at)
-        if at not in used and not is_id_name(name) and not _ROW_NUMBER.fullmatch(name_key(name)):
-            unread.append(name)
+        is_id = (
+            is_id_name(name) or _ROW_NUMBER.fullmatch(name_key(name)) or at == table.index_column
+        )
+        if at in used or is_id:
+            continue
+        unread.append(name)
+        if lacks_scores and _may_be_scores(_values(table, at)):
+            raise UserError(
+                f"{table.path}: the column {quoted(name)} may say how alike each pair is. Give it "
+                "as --label_column, or if all pairs belong together, give --label_column=none."
+            )
     if unread:
         console.warn(
             f"{table.path}: not read: {listed(unread)}. If one holds texts, scores or classes, "
@@ -147,10 +236,35 @@ def _warn_of_unread_columns(table: Table, used: list[int]) -> None:
         )
 
 
-def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSettings) -> None:
-    for number, cells in table.rows(used):
-        place, label = table.place(number), ""
-        if table.label_columns and not (label := as_text(cells.pop(), place)):
+def _may_be_scores(cells: Iterator[str]) -> bool:
+    """Whether cells are yes and no, or numbers that are not merely counts."""
+    values = {_ANSWERS.get(cell, cell) for cell in cells if cell}
+    are_fractions = all(map(is_number, values)) and not all(map(str.isdigit, values))
+    return len(values) > 1 and (are_fractions or values == {"0", "1"})
+
+
+def _read_rows(
+    data: TextData, table: Table, used: list[int], settings: DataSettings, is_nli: bool
+) -> None:
+    table_rows = [(table.place(number), cells) for number, cells in table.rows(used)]
+    if data.kind == PAIRS:
+        for at in range(1, len(used)):
+            _parse_printed_lists(table_rows, at)
+    if data.kind != TEXTS:
+        for at in range(len(used) - len(table.label_columns)):
+            column = overview.columns(table.headings([used[at]]), [used[at]])
+            _check_for_ids(
+                [cells[at] for _, cells in table_rows], f"{table.path}, {column}", settings
+            )
+
+    for place, cells in table_rows:
+        label = as_text(cells.pop(), place) if table.label_columns else ""
+        if is_nli:
+            if label in _NO_VERDICT:
+                table.warn_once("verdict", f"{place}: pairs without a verdict are left out.")
+                continue
+            label = "1" if label.casefold() in _ENTAILS else "0"
+        if table.label_columns and not label:
             raise UserError(f"{place}: the label is empty. Fill it in, or take out the row.")
         rows = _rows_of(cells, data.kind, place)
         if data.kind != TEXTS and not (rows and all(map(all, rows))):
@@ -160,6 +274,8 @@ def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSett
             data.labels.append((label, place) if label else 1)
     if not data.rows:
         raise UserError(f"{table.path} has no examples. Check that it is the right file.")
+    if is_nli:
+        console.say(f"{table.path}: NLI's entailments are the alike pairs, and the others unlike.")
     if table.label_columns:
         is_scored = data.kind == SCORES
         data.labels = _scores(data.labels) if is_scored else _classes(data, table.path, settings)
@@ -170,13 +286,51 @@ def _read_rows(data: TextData, table: Table, used: list[int], settings: DataSett
             )
 
 
+def _parse_printed_lists(rows: list[tuple[str, list[Cell]]], column: int) -> None:
+    """In place, if most of the column is lists. One text alone may look like a list."""
+    lists: dict[int, list[str] | None] = {}
+    filled = 0
+    for at, (place, cells) in enumerate(rows):
+        if isinstance(cell := cells[column], str) and cell:
+            filled += 1
+            items = labelled_text.parse_list(cell, place)
+            if items is not None or _LIST_OF_TEXTS.fullmatch(cell):
+                lists[at] = items
+    if 2 * len(lists) <= filled:
+        return
+    for at, items in lists.items():
+        place, cells = rows[at]
+        if items is None:
+            raise UserError(
+                f"{place}: {quoted(str(cells[column]))} begins like a list of texts, but is none. "
+                'Write it like ["a", "b"].'
+            )
+        cells[column] = [item.strip() for item in items]
+
+
+def _check_for_ids(cells: list[Cell], column: str, settings: DataSettings) -> None:
+    """Files of mined negatives name their documents by ids, which a model would learn as words."""
+    texts = [
+        text for cell in cells for text in (cell if isinstance(cell, list) else [cell]) if text
+    ]
+    if texts and all(map(_ID.fullmatch, texts)):
+        finding = f"{column} holds numbers or ids, such as {quoted(texts[0])}, and no texts."
+        if not settings.text_columns:
+            raise UserError(
+                f"{finding} Put the texts in their place, or give BEIR's files as --data_dir. To "
+                "train on these as they are, name the columns in --text_columns."
+            )
+        console.warn(finding)
+
+
 def _rows_of(cells: list[Cell], kind: str, place: str) -> list[tuple[str, ...]]:
     """In JSON, a query may have lists of positives and of negatives."""
     if kind != PAIRS:
         return [tuple(as_text(cell, place) for cell in cells)]
     positives, *others = (cell if isinstance(cell, list) else [cell or ""] for cell in cells[1:])
-    query, negatives = as_text(cells[0], place), sum(others, [])
-    return [(query, positive, *filter(None, negatives)) for positive in positives]
+    query = as_text(cells[0], place)
+    negatives = [text for texts in others for text in texts if text]
+    return [(query, positive, *negatives) for positive in positives]
 
 
 def _scores(cells: list[tuple[str, str]]) -> list[float]:
@@ -193,14 +347,19 @@ def _scores(cells: list[tuple[str, str]]) -> list[float]:
 
 def _classes(data: TextData, path: str, settings: DataSettings) -> list[str]:
     cells = [(tidy_label(cell), place) for cell, place in data.labels]
+    if labelled_text.are_scores(Counter(cell for cell, _ in cells), "", path):
+        raise UserError(
+            f"{path}: the labels are scores, which only pairs of texts can have. Give both texts "
+            "as --text_columns, or give --label_column=none."
+        )
     rows = (([cell], place) for cell, place in cells)
-    names = labelled_text.collect(rows, settings.label_case, path, is_multi=False)
+    names = labelled_text.collect(rows, settings.label_case, path)
     match = labelled_text.Matcher(names, settings.label_case)
-    return [match(*cell) for cell in cells]
+    return [match(cell, place) for cell, place in cells]
 
 
 def read_beir(folder: str, splits: list[str], encoding: str | None) -> TextData:
-    """Of the first of these splits that the folder has."""
+    """The judged pairs of a folder in BEIR's layout, from the first of `splits` that it has."""
     paths = [os.path.join(folder, "qrels", f"{split}.tsv") for split in splits]
     if (path := next(filter(files.exists, paths), None)) is None:
         raise UserError(
@@ -213,10 +372,14 @@ def read_beir(folder: str, splits: list[str], encoding: str | None) -> TextData:
     data.judgements = {}
     for query, judged in documents.read_judgements(path, encoding, queries, corpus).items():
         data.judgements.setdefault(queries[query], {}).update(judged)
+        text = queries[query]
+        if query in corpus and retrieval.is_own_document(query, text, corpus[query], judged):
+            data.own_documents[text] = query
+        judged = {name: grade for name, grade in judged.items() if name in corpus}
         negatives = [corpus[name] for name, grade in judged.items() if grade <= 0]
         for name, grade in judged.items():
             if grade > 0:
-                data.rows.append((queries[query], corpus[name], *negatives))
+                data.rows.append((text, corpus[name], *negatives))
                 data.labels.append(grade)
     if not data.rows:
         raise UserError(f"{path} has no grade above 0. Check that it is the right file.")
@@ -224,8 +387,13 @@ def read_beir(folder: str, splits: list[str], encoding: str | None) -> TextData:
 
 
 def read_splits(
-    settings: DataSettings, needs_train: bool, needs_dev: bool
+    settings: DataSettings, needs_train: bool, needs_dev: bool, stored: dict[str, Any] | None = None
 ) -> tuple[TextData | None, TextData | None]:
+    """The data to train and to evaluate on, as far as each is needed.
+
+    `stored` is the `split_record` of the run that is continued or scored, if there is one. It is
+    empty for a run that recorded none.
+    """
     folder, path, fraction = settings.data_dir, settings.train_file, settings.eval_fraction
     if folder and path:
         raise UserError("Give --train_file or --data_dir, but not both.")
@@ -235,10 +403,14 @@ def read_splits(
     if needs_train or fraction:
         if not (folder or path):
             raise UserError("No training data is given. Give --train_file or --data_dir.")
-        train = read_table(path, settings) if path else None
-        train = train or read_beir(folder or "", ["train"], settings.encoding)
+        if path:
+            train = read_table(path, settings)
+        else:
+            train = read_beir(folder or "", ["train"], settings.encoding)
         if fraction:
-            train, dev = train.part(fraction, False), train.part(fraction, True)
+            train, dev = train.split(fraction, stored)
+        else:
+            train.split_record = {"split": row_choice.GROUPED, "eval_fraction": 0.0}
     if needs_dev and settings.eval_file:
         dev = read_table(settings.eval_file, settings, train if path else None)
     elif needs_dev and folder and not dev:

@@ -4,6 +4,7 @@ import ast
 import bisect
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
@@ -11,20 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bertlib import console
-from bertlib.data import files, labelled_text, table_files
+from bertlib.data import files, labelled_text, row_choice, table_files
 from bertlib.data.table import Table
 from bertlib.errors import UserError, quoted
 from bertlib.evaluation.entities import OUTSIDE, Entity, Scheme
 from bertlib.tasks.tagging import columns, conll
 from bertlib.tasks.tagging.columns import Columns, Row
 
-# Entities that are given by their places in a text, as annotation tools save them.
-
-
 WordFinder = Callable[[str], list[tuple[int, int]]]  # the start and end of each word in a text
 
 _WRITTEN = re.compile(r"""\[\s*[\[(]\s*\d|\[?\s*\{\s*["']""")  # into one cell of a CSV file
 _WRAPPERS = ("result", "value", "entities")
+_CHARACTERS = "characters"
+_UNITS = {  # that spans may count, each with its encoding and its size there
+    _CHARACTERS: ("utf-32-le", 4),
+    "UTF-16 units": ("utf-16-le", 2),
+    "UTF-8 bytes": ("utf-8", 1),
+}
 
 
 class _Span(NamedTuple):
@@ -53,6 +57,8 @@ def _spans(value: Any) -> Iterator[_Span]:
     match value:
         case None | "":
             return
+        case dict() if row_choice.is_cancelled(value):
+            return
         case str() if value[0] in "[{":
             try:
                 yield from _spans(json.loads(value))
@@ -75,46 +81,122 @@ def _spans(value: Any) -> Iterator[_Span]:
             raise ValueError(value)
 
 
-class Tagger:
+def _read_spans(cell: Any, place: str) -> list[_Span]:
+    try:
+        return list(_spans(cell))
+    except (ValueError, TypeError, SyntaxError, RuntimeError) as error:
+        raise UserError(
+            f"{place}: {quoted(str(cell))} holds no spans that can be read. Write them like "
+            '[[0, 3, "PER"]], or as objects with start, end and label.'
+        ) from error
+
+
+class _Annotated(NamedTuple):
+    text: str
+    words: list[tuple[int, int]]  # the start and end of each
+    spans: list[_Span]
+    place: str
+
+    def spans_in(self, unit: str) -> list[_Span]:
+        """The spans in characters, if they were counted in `unit`. An impossible end is -1."""
+        if unit == _CHARACTERS or self.text.isascii():
+            return self.spans
+        encoding, size = _UNITS[unit]
+        lengths = (len(character.encode(encoding)) // size for character in self.text)
+        at = {offset: at for at, offset in enumerate(itertools.accumulate(lengths, initial=0))}
+        return [
+            span._replace(start=at.get(span.start, -1), end=at.get(span.end, -1))
+            for span in self.spans
+        ]
+
+    def fits(self, span: _Span) -> bool:
+        """Whether a span covers its own text or, if it repeats none, whole words."""
+        if not 0 <= span.start < span.end <= len(self.text):
+            return False
+        if isinstance(span.text, str):
+            return _squeezed(span.text) == _squeezed(self.text[span.start : span.end])
+        return self.is_on_edges(span)
+
+    def is_on_edges(self, span: _Span) -> bool:
+        covered = self.text[span.start : span.end]
+        first = span.end - len(covered.lstrip())
+        last = span.start + len(covered.rstrip())
+        return any(start == first for start, _ in self.words) and any(
+            end == last for _, end in self.words
+        )
+
+    def misfits(self, unit: str) -> int:
+        return sum(not self.fits(span) for span in self.spans_in(unit))
+
+
+def _squeezed(text: str) -> str:
+    """Label Studio writes a line break in a span's own text as a backslash and an n."""
+    return "".join(text.replace("\\n", "").split()).casefold()
+
+
+def _unit_of(rows: Sequence[_Annotated]) -> str:
+    """What the spans count. Tools that run in a browser count an emoji as two."""
+    rows = [row for row in rows if not row.text.isascii()]
+    if not any(row.misfits(_CHARACTERS) for row in rows):
+        return _CHARACTERS
+    misfits = {unit: sum(row.misfits(unit) for row in rows) for unit in _UNITS}
+    best = min(misfits, key=misfits.__getitem__)
+    return best if 2 * misfits[best] < misfits[_CHARACTERS] else _CHARACTERS
+
+
+class _SpanTagger:
     """Turns spans into a tag for each word, and keeps count of those that do not fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
         self._faults: dict[str, list[str]] = {}
 
-    def tags(self, text: str, words: list[tuple[int, int]], cell: Any, place: str) -> list[str]:
-        try:
-            spans = sorted(set(_spans(cell)), key=lambda span: (span.start - span.end, span[:3]))
-        except (ValueError, TypeError, SyntaxError, RuntimeError) as error:
-            raise UserError(
-                f"{place}: {quoted(str(cell))} holds no spans that can be read. Write them like "
-                '[[0, 3, "PER"]], or as objects with start, end and label.'
-            ) from error
-        if cell is None:
-            self._note("row(s) have no annotation, and are read as having no entities", place)
-        starts, ends = [start for start, _ in words], [end for _, end in words]
-        tags = [OUTSIDE] * len(words)
-        for start, end, kind, repeated in spans:
-            if not 0 <= start < end <= len(text):
-                raise UserError(
-                    f"{place}: the span from {start} to {end} is not within the text's "
-                    f"{len(text)} characters. Count characters from 0, and leave out the end."
-                )
-            covered = text[start:end]
-            example = f"{place}, {quoted(covered)}"
-            first, after = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
-            if isinstance(repeated, str) and repeated.split() != covered.split():
-                self._note("span(s) cover other characters than their own text", example)
+    def tags(self, row: _Annotated) -> list[str]:
+        unit = self._unit
+        if any(span.text for span in row.spans) and row.misfits(unit):  # files may be joined
+            unit = min(_UNITS, key=row.misfits)
+        spans = {self._placed(span, row) for span in row.spans_in(unit)}
+        starts = [start for start, _ in row.words]
+        ends = [end for _, end in row.words]
+        tags = [OUTSIDE] * len(row.words)
+        for start, end, kind, _ in sorted(
+            spans, key=lambda span: (span.start - span.end, span[:3])
+        ):
+            example = f"{row.place}, {quoted(row.text[start:end])}"
+            first = bisect.bisect_right(ends, start)
+            after = bisect.bisect_left(starts, end)
             if first >= after or set(tags[first:after]) != {OUTSIDE}:
-                self._note(
-                    "span(s) overlap a longer one or hold no word, and are left out", example
-                )
+                self.note("span(s) overlap a longer one or hold no word, and are left out", example)
                 continue
             if starts[first] < start or ends[after - 1] > end:
-                self._note("span(s) do not fall on token edges, and are widened to them", example)
-            tags[first:after] = [f"B-{kind}", *[f"I-{kind}"] * (after - first - 1)]
+                self.note("span(s) do not fall on token edges, and are widened to them", example)
+            tags[first:after] = [f"B-{kind}"] + [f"I-{kind}"] * (after - first - 1)
         return tags
 
-    def _note(self, fault: str, example: str) -> None:
+    def _placed(self, span: _Span, row: _Annotated) -> _Span:
+        """A span that repeats its text belongs where that text stands."""
+        if isinstance(span.text, str) and (own := span.text.strip()) and not row.fits(span):
+            places = [match.span() for match in re.finditer(re.escape(own), row.text)]
+            if places:
+                start, end = min(places, key=lambda place: abs(place[0] - span.start))
+                self.note("span(s) are moved to their own text", f"{row.place}, {quoted(own)}")
+                return span._replace(start=start, end=end)
+            if not row.is_on_edges(span):
+                raise UserError(
+                    f"{row.place}: the span from {span.start} to {span.end} is given as "
+                    f"{quoted(own)}, which the text does not hold. Mend the span or the text."
+                )
+            self.note(
+                "span(s) cover other words than their own text", f"{row.place}, {quoted(own)}"
+            )
+        if not 0 <= span.start < span.end <= len(row.text):
+            raise UserError(
+                f"{row.place}: the span from {span.start} to {span.end} is not within the text's "
+                f"{len(row.text)} characters. Count characters from 0, and leave out the end."
+            )
+        return span
+
+    def note(self, fault: str, example: str) -> None:
         self._faults.setdefault(fault, []).append(example)
 
     def report(self) -> None:
@@ -203,6 +285,9 @@ def read(
     options = dataclasses.replace(options, header=False)
     table = table_files.read_table(os.fspath(path), options, columns.ROLES, open_text=open_text)
     rows = _all_rows(table)
+    if needs_tags:
+        row_choice.leave_out_rejected(table)
+        rows = [row for row in rows if row[0] not in table.left_out]
     if not rows:
         raise UserError(f"{path} holds no words. Give a file with a word on each line.")
     chosen = columns.choose(table, rows, word_column, tag_column, trained, needs_tags)
@@ -315,17 +400,27 @@ def _from_texts(
 ) -> Iterator[Sentence]:
     if table.has("text") and not isinstance(rows[0][1][column], str):
         column = table.find("text", "word_column")  # spans count its characters, not tokens
-    tagger, unstripped = Tagger(), table.unstripped(column)
+    unstripped = table.unstripped(column)
+    texts = []
     for at, (number, cells) in enumerate(rows):
-        text, place = cells[column], table.place(number)
+        text = cells[column]
+        place = table.place(number)
         if isinstance(text, dict):  # Label Studio's "data"
             text = text.get("text", next(iter(text.values())) if len(text) == 1 else None)
         if not isinstance(text, str):
             raise UserError(f"{place}: the row has no text. Add it, or check --word_column.")
         if annotations and unstripped.get(number, text).strip() == text:
             text = unstripped.get(number, text)
-        offsets = find_words(text)
-        tags = tagger.tags(text, offsets, annotations[at], place) if annotations else []
-        words = [text[start:end] for start, end in offsets]
-        yield Sentence(words, tags, [number] * len(words), text, offsets)
+        spans = _read_spans(annotations[at], place) if annotations else []
+        texts.append(_Annotated(text, find_words(text), spans, place))
+
+    if (unit := _unit_of(texts)) != _CHARACTERS:
+        console.say(f"{table.path}: the spans count {unit}, and are read so.")
+    tagger = _SpanTagger(unit)
+    for at, ((number, _), row) in enumerate(zip(rows, texts, strict=True)):
+        if annotations and annotations[at] is None:
+            tagger.note("row(s) have no annotation, and are read as having no entities", row.place)
+        tags = tagger.tags(row) if annotations else []
+        words = [row.text[start:end] for start, end in row.words]
+        yield Sentence(words, tags, [number] * len(words), row.text, row.words)
     tagger.report()
