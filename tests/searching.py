@@ -1,0 +1,34 @@
+"""What the tests of search and of the server share."""
+
+import functools
+import json
+import shutil
+
+import numpy as np
+from helpers import MICRO, ROOT
+from released_runs import V1
+
+from run_inference import Predictor
+
+CASES = ROOT / "tests" / "tasks" / "search" / "cases"
+WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "river", "station"]
+WORDS += ["storm", "harbour"]
+TEXTS = [f"the {word} near {WORDS[n // 2]}" for n, word in enumerate(WORDS)]
+CORPUS = [{"_id": f"d{n}", "title": "Old", "text": text} for n, text in enumerate(TEXTS)]
+
+
+@functools.cache
+def micro():
+    return Predictor(MICRO)
+
+
+def cosines(model, query, texts):
+    vectors = np.array([row["embedding"] for row in model.embed([query, *texts], normalize=True)])
+    return vectors[1:] @ vectors[0]
+
+
+def relabelled(folder, labels):
+    """A copy of a classifier of pairs, with other names for its two classes."""
+    path = shutil.copytree(V1 / "mrpc", folder) / "bert_record.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"labels": labels}))
+    return folder
