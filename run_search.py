@@ -42,7 +42,11 @@ class Settings(IndexSettings):
     duplicate_threshold: float = setting(0.9, "The least cosine of a near copy.", most=1)
 
 
-_NEEDS = RANKING_NEEDS | {"duplicate_threshold": "duplicates", "output_dir": "qrels_file"}
+_NEEDS = RANKING_NEEDS | {
+    "relevant_label": "reranker",
+    "duplicate_threshold": "duplicates",
+    "output_dir": "qrels_file",
+}
 
 
 def _check(settings: Settings) -> None:
@@ -72,6 +76,8 @@ def _run(settings: Settings) -> None:
     queries = {str(number): text for number, text in enumerate(settings.query or (), 1)}
     if settings.queries_file:
         queries = documents.read_queries(settings.queries_file, settings.encoding)
+    if settings.qrels_file:  # a fault in it should show before the long work
+        documents.read_judgements(settings.qrels_file, settings.encoding, queries)
     names = {field.name for field in IndexSettings.declared()} & settings.given
     options = {name: getattr(settings, name) for name in names}
     (folder,) = require(settings, "index_dir")

@@ -1,5 +1,8 @@
 """SearchIndex: builds an index with a sentence encoder, searches it, and scores the search."""
 
+import dataclasses
+import hashlib
+import json
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +23,7 @@ from bertlib.models import metadata
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import setting
 from bertlib.tasks.search import documents, nearest, ranking, store
+from bertlib.tokenizer.vocabulary import require_known_text
 
 RUN_NAME = "run.trec"
 RESULTS_NAME = "eval_results.txt"
@@ -27,6 +31,9 @@ RESULTS_NAME = "eval_results.txt"
 # These decide the vectors, and so are kept with the index.
 _STORED = ("max_seq_length", "pooling", "dimensions", "query_prompt", "document_prompt")
 _QUERIES_AT_ONCE = 512
+_SAMPLED_DOCUMENTS = 300
+_COSINE = "cosine"
+_DOT = "dot"
 
 
 class IndexSettings(EngineSettings, FormSettings, ranking.RankingSettings):
@@ -74,36 +81,40 @@ class SearchIndex:
             settings.setdefault("max_seq_length", model.given_length)
         self._settings = own = _with_stored(IndexSettings.of(settings), manifest, folder)
         if own.hybrid:
-            require_extra("--hybrid", "search", "bm25s", "Stemmer")
+            require_extra("--hybrid", "search", "bm25s", "Stemmer", "regex")
+            ranking.require_language(own.language)
         if own.approximate:
             require_extra("--approximate", "search", "faiss")
         rows = None
         if corpus is not None:
             options = own.table_options(own.header)
-            path = as_file(corpus, "corpus")
-            rows = documents.read_corpus(path, options, own.text_columns, own.id_column)
+            corpus_name = as_file(corpus, "corpus")
+            rows = documents.read_corpus(corpus_name, options, own.text_columns, own.id_column)
 
-        self.predictor = self._load(model or manifest.model, own.max_seq_length)  # type: ignore
-        if manifest and manifest.fingerprint != self.predictor.fingerprint():
-            raise UserError(
-                f"{folder} was built with other weights or settings than those of "
-                f"{self.predictor.name}. Give {manifest.model} as it was, or a new --index_dir."
-            )
-        self.reranker = ranking.Reranker(self._load(own.reranker)) if own.reranker else None
-        manifest = manifest or self._new_manifest()
+        self._folder = folder
+        self.predictor = self._load_encoder(model, manifest)
+        self._manifest = self._manifest_for(manifest)
+        self.reranker = None
+        if own.reranker:
+            cross_encoder = Predictor(own.reranker, **self._predictor_options())
+            cross_encoder.warns_of_truncation = False
+            self.reranker = ranking.Reranker(cross_encoder, own.relevant_label)
         if rows is not None:
-            self._build(folder, manifest, rows)
-        self._store = store.Store(folder, manifest.width)
-        # What follows from the documents is named by their number, since a corpus may grow.
+            self._build(rows, corpus_name)
+        self._store = stored = store.Store(folder)
+        self._require_known_text(stored.documents, folder)
         if own.hybrid:
-            path = os.path.join(folder, f"keywords-{own.language}-{len(self)}")
-            self._bm25 = ranking.Bm25(self._store.texts(), path, own.language)
+            self._bm25 = ranking.Bm25(stored, own.language)
         if own.approximate:
-            path = os.path.join(folder, f"clusters-{len(self)}.faiss")
-            self._clusters = nearest.Clusters(self._store.vectors, path)
+            self._clusters = stored.derived(
+                store.CLUSTERS_NAME.format(count=len(self)),
+                lambda: nearest.cluster(stored.vectors),
+                nearest.write_clusters,
+                nearest.read_clusters,
+            )
 
     def __len__(self) -> int:
-        return len(self._store.vectors)
+        return len(self._store.documents)
 
     def search(self, queries: text_input.Texts, top_k: int = 10) -> list[list[Result]]:
         """For each query, the `id`, `score` and `text` of its best documents, best first."""
@@ -119,7 +130,7 @@ class SearchIndex:
             texts = queries[start : start + _QUERIES_AT_ONCE]
             vectors, is_truncated = self._embed(texts, "query")
             if settings.approximate:
-                candidates = self._clusters.search(vectors, depth, settings.probes)
+                candidates = nearest.approximate(self._clusters, vectors, depth, settings.probes)
             else:
                 candidates = nearest.exact(self._store.vectors, vectors, depth)
             for at, rows in enumerate(candidates):
@@ -136,12 +147,23 @@ class SearchIndex:
         """
         encoding = self._settings.encoding
         texts = documents.read_queries(as_file(queries, "queries"), encoding)
-        judged = documents.read_judgements(as_file(qrels, "qrels"), encoding, texts, self._store)
-        answers = self.answers([texts[name] for name in judged], retrieval.DEPTH)
-        run = {
-            name: {hit["id"]: hit["score"] for hit in answer["results"]}
-            for name, answer in zip(judged, answers, strict=True)
+        stored = self._store.documents
+        judged = documents.read_judgements(as_file(qrels, "qrels"), encoding, texts, stored)
+        own_documents = {
+            name
+            for name, grades in judged.items()
+            if retrieval.is_own_document(name, texts[name], stored.text_of(name) or "", grades)
         }
+        depth = retrieval.DEPTH
+        if own_documents:
+            console.say(f"{len(own_documents):,} queries are documents too, and skip themselves.")
+            depth += 1
+        run = {}
+        answers = self.answers([texts[name] for name in judged], depth)
+        for name, answer in zip(judged, answers, strict=True):
+            skipped = name if name in own_documents else None
+            hits = [hit for hit in answer["results"] if hit["id"] != skipped]
+            run[name] = {hit["id"]: hit["score"] for hit in hits[: retrieval.DEPTH]}
         figures = retrieval.evaluate(run, judged)
         if output_dir is not None:
             run_path, results_path = result_paths(output_dir)
@@ -152,34 +174,98 @@ class SearchIndex:
 
     def duplicates(self, threshold: float = 0.9) -> list[list[Result]]:
         """Groups of near copies. A `score` is the cosine with the first of its group."""
+        self._require_known_text(self._store.documents, self._folder, needs_vectors=True)
         matrix = self._store.vectors
+        if self._manifest.similarity == _DOT:
+            matrix = nearest.normalized(matrix)
         groups = nearest.near_copies(matrix, threshold)
         return [self._hits(rows, matrix[rows] @ matrix[rows[0]]) for rows in groups]
 
-    def _load(self, model: files.Path | Predictor, length: int | None = None) -> Predictor:
+    def _predictor_options(self) -> dict[str, Any]:
+        return {key: getattr(self._settings, key) for key in (*ENGINE_KEYS, "batch_size")}
+
+    def _load_encoder(
+        self, model: files.Path | Predictor | None, manifest: store.Manifest | None
+    ) -> Predictor:
+        length = self._settings.max_seq_length
         if isinstance(model, Predictor):
             if length != model.given_length:
                 raise UserError(f"The index needs a Predictor with max_seq_length={length}.")
             return model
-        options = {key: getattr(self._settings, key) for key in (*ENGINE_KEYS, "batch_size")}
-        predictor = Predictor(model, max_seq_length=length, **options)
+        options = self._predictor_options() | {"max_seq_length": length}
+        predictor = load_encoder(model, self._folder, manifest, **options)
         predictor.warns_of_truncation = False
         return predictor
 
-    def _new_manifest(self) -> store.Manifest:
-        name = self.predictor.name
-        is_local = os.path.exists(name) or os.path.exists(f"{name}.index")
-        vectors, _ = self._embed([""], "document")
-        return store.Manifest(
-            model=os.path.abspath(name) if is_local else name,
-            fingerprint=self.predictor.fingerprint(),
-            width=vectors.shape[1],
-            settings={key: getattr(self._settings, key) for key in _STORED},
-        )
+    def _manifest_for(self, earlier: store.Manifest | None) -> store.Manifest:
+        """The manifest in the newest format. A model that did not make the `earlier` is refused."""
+        predictor, settings = self.predictor, self._settings
+        digest = predictor.digest()
+        tokenizer = _tokenizer_digest(predictor)
+        hub_name = predictor.stored.hub_name if predictor.stored else None
+        if earlier is None:
+            name = predictor.name
+            is_local = os.path.exists(name) or os.path.exists(f"{name}.index")
+            (sample,) = self._embeddings([""], "document", normalize=False)
+            return store.Manifest(
+                model=os.path.abspath(name) if is_local else name,
+                width=len(sample["embedding"]),
+                settings={key: getattr(settings, key) for key in _STORED},
+                hub_name=hub_name,
+                digest=digest,
+                tokenizer=tokenizer,
+                similarity=self._similarity(),
+                allows_unknown_text=settings.allow_unknown_text,
+            )
+        if earlier.fingerprint and self._made_first_format(earlier):
+            earlier = dataclasses.replace(
+                earlier, hub_name=hub_name, digest=digest, tokenizer=tokenizer, fingerprint=None
+            )
+        if earlier.tokenizer != tokenizer or earlier.digest != digest:
+            is_tokenizer = earlier.tokenizer not in (None, tokenizer)
+            other = (
+                "another tokenizer than that"
+                if is_tokenizer
+                else "other weights or settings than those"
+            )
+            raise UserError(
+                f"{self._folder} was built with {other} of {predictor.name}. "
+                f"Give {earlier.hub_name or earlier.model} as it was, or a new --index_dir."
+            )
+        allows = earlier.allows_unknown_text or settings.allow_unknown_text
+        return dataclasses.replace(earlier, allows_unknown_text=allows)
 
-    def _build(
-        self, folder: str, manifest: store.Manifest, corpus: Iterator[documents.Document]
+    def _made_first_format(self, manifest: store.Manifest) -> bool:
+        """Whether the model made this index of format 1.
+
+        Its fingerprint missed the weights of a SavedModel and of a keras-hub task, so for those
+        some stored vectors are compared too, with room for another precision.
+        """
+        if manifest.fingerprint != self.predictor.fingerprint():
+            return False
+        paths = self.predictor.stored.weight_paths if self.predictor.stored else []
+        is_finished = store.finished_count(self._folder, manifest)
+        if not (is_finished and paths and paths[0].endswith((".pb", ".weights.h5"))):
+            return True
+        stored = store.Store(self._folder)
+        rows, texts = stored.documents.sample(8)
+        vectors = [result["embedding"] for result in self._embeddings(texts, "document", True)]
+        return bool(np.median(np.sum(stored.vectors[rows] * vectors, axis=1)) > 0.95)
+
+    def _similarity(self) -> str:
+        return _COSINE
+
+    def _require_known_text(
+        self, stored: store.Documents, source: str, needs_vectors: bool = False
     ) -> None:
+        """A search by keywords alone does not depend on what the model can read."""
+        settings = self._settings
+        needs_vectors |= not (settings.hybrid and settings.keyword_weight == 1)
+        if needs_vectors and not self._manifest.allows_unknown_text:
+            _, texts = stored.sample(_SAMPLED_DOCUMENTS)
+            require_known_text(texts, self.predictor.tokenizer, source)
+
+    def _build(self, corpus: Iterator[documents.Document], corpus_name: str) -> None:
         cut_count = 0
 
         def embed(texts: list[str]) -> np.ndarray:
@@ -188,7 +274,10 @@ class SearchIndex:
             cut_count += sum(is_truncated)
             return vectors
 
-        store.build(folder, manifest, corpus, embed)
+        def check(stored: store.Documents) -> None:
+            self._require_known_text(stored, corpus_name)
+
+        store.build(self._folder, self._manifest, corpus, embed, check)
         if cut_count:
             console.warn(
                 f"{cut_count:,} documents are longer than the model reads, and only "
@@ -196,19 +285,25 @@ class SearchIndex:
             )
 
     def _embed(self, texts: Sequence[str], role: str) -> tuple[np.ndarray, list[bool]]:
-        """Vectors of length 1 for a "query" or a "document", and which texts were truncated."""
+        """The vectors of a "query" or a "document", and which texts were truncated."""
+        is_cosine = self._manifest.similarity == _COSINE
+        results = self._embeddings(texts, role, normalize=is_cosine)
+        vectors = np.array([result["embedding"] for result in results], np.float32)
+        if is_cosine:
+            vectors = nearest.normalized(vectors)  # a model may cut its vectors afterwards
+        return vectors, [result["truncated"] for result in results]
+
+    def _embeddings(self, texts: Sequence[str], role: str, normalize: bool) -> list[Result]:
         settings = self._settings
         prompt = settings.query_prompt if role == "query" else settings.document_prompt
-        results = self.predictor.embed(
+        return self.predictor.embed(
             texts,
             pooling=settings.pooling,
-            normalize=True,
+            normalize=normalize,
             prompt_name=role if prompt is None else None,
             prompt=prompt,
             dimensions=settings.dimensions,
         )
-        vectors = np.array([result["embedding"] for result in results], np.float32)
-        return nearest.normalized(vectors), [result["truncated"] for result in results]
 
     def _ranked(
         self, query: str, vector: np.ndarray, rows: np.ndarray, depth: int
@@ -226,7 +321,7 @@ class SearchIndex:
         return nearest.best_first(rows, scores)
 
     def _hits(self, rows: np.ndarray, scores: np.ndarray) -> list[Result]:
-        both = zip(self._store.documents(rows), scores.tolist(), strict=True)
+        both = zip(self._store.documents.at(rows), scores.tolist(), strict=True)
         return [{"id": name, "score": score, "text": text} for (name, text), score in both]
 
     def _reranked(self, query: str, hits: list[Result]) -> list[Result]:
@@ -239,6 +334,28 @@ class SearchIndex:
         scores += [lowest - step for step in range(1, len(hits) - len(texts) + 1)]
         hits = [hit | {"score": score} for hit, score in zip(hits, scores, strict=True)]
         return sorted(hits, key=lambda hit: -hit["score"])
+
+
+def load_encoder(
+    name: files.Path | None, folder: str, manifest: store.Manifest | None, **options: Any
+) -> Predictor:
+    """Loads the model that is named, or else the index's. One from the hub keeps its commit."""
+    if manifest is None or name not in (None, "", manifest.model):
+        return Predictor(name or "", **options)
+    own = manifest.hub_name or manifest.model
+    try:
+        return Predictor(own, **options)
+    except UserError as error:
+        raise UserError(
+            f"{error} The index {folder} names {own} as its model. If that has moved, give its "
+            "new place as --init_checkpoint."
+        ) from error
+
+
+def _tokenizer_digest(predictor: Predictor) -> str:
+    tokenizer = predictor.tokenizer
+    facts = [sorted(tokenizer.vocab.items()), bool(tokenizer.do_lower_case)]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def _with_stored(

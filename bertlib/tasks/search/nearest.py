@@ -1,15 +1,16 @@
-"""The nearest rows of a matrix, which may be larger than memory. All vectors have length 1."""
+"""The rows with the highest inner product, in a matrix that may be larger than memory."""
 
 import math
-import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
+
+if TYPE_CHECKING:
+    import faiss
 
 MOST_ROWS_TO_GROUP = 500_000  # each is compared with each
 
@@ -52,38 +53,43 @@ def best_first(rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.nda
     return rows[order], scores[order]
 
 
-class Clusters:
-    """FAISS's inverted file over 8-bit copies. A query looks only into the clusters near it."""
+def cluster(matrix: np.ndarray) -> "faiss.Index":
+    """FAISS's inverted file over 8-bit copies of the rows, in about √N clusters."""
+    import faiss
 
-    def __init__(self, matrix: np.ndarray, path: str) -> None:
-        import faiss
+    count = max(min(math.isqrt(len(matrix)), len(matrix) // _ROWS_PER_CLUSTER), 1)
+    index: Any = faiss.index_factory(matrix.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.cp.min_points_per_centroid = 1  # or it warns of a small corpus
+    sample = np.random.RandomState(0).permutation(len(matrix))[: _ROWS_PER_CLUSTER * count]
+    index.train(matrix[np.sort(sample)])
+    for start in range(0, len(matrix), _BLOCK_ROWS):
+        index.add(matrix[start : start + _BLOCK_ROWS])
+    return index
 
-        if not os.path.exists(path):
-            console.say(f"Clustering {len(matrix):,} vectors once, into {path}.")
-            count = max(min(math.isqrt(len(matrix)), len(matrix) // _ROWS_PER_CLUSTER), 1)
-            index: Any = faiss.index_factory(
-                matrix.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT
-            )
-            index.cp.min_points_per_centroid = 1  # or it warns of a small corpus
-            sample = np.random.RandomState(0).permutation(len(matrix))[: _ROWS_PER_CLUSTER * count]
-            index.train(matrix[np.sort(sample)])
-            for start in range(0, len(matrix), _BLOCK_ROWS):
-                index.add(matrix[start : start + _BLOCK_ROWS])
-            with files.atomic_write(path) as file:
-                faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore
-            del index
-        try:
-            self._index = faiss.read_index(path)
-        except RuntimeError as error:
-            raise UserError(f"{path} is damaged. Delete it, and it is made anew.") from error
 
-    def search(self, queries: np.ndarray, count: int, probes: int) -> Iterator[np.ndarray]:
-        import faiss
+def write_clusters(clusters: "faiss.Index", path: str) -> None:
+    import faiss
 
-        parameters = faiss.SearchParametersIVF()
-        parameters.nprobe = probes
-        _, found = self._index.search(queries, min(count, self._index.ntotal), params=parameters)
-        return (rows[rows >= 0] for rows in found)
+    with files.atomic_write(path) as file:
+        file.write(faiss.serialize_index(clusters).data)  # its own writers hide an error's cause
+
+
+def read_clusters(path: str) -> "faiss.Index":
+    import faiss
+
+    return faiss.read_index(path)
+
+
+def approximate(
+    clusters: "faiss.Index", queries: np.ndarray, count: int, probes: int
+) -> Iterator[np.ndarray]:
+    """As `exact`, but each query looks only into the `probes` clusters that are nearest to it."""
+    import faiss
+
+    parameters = faiss.SearchParametersIVF()
+    parameters.nprobe = probes
+    _, found = clusters.search(queries, min(count, clusters.ntotal), params=parameters)
+    return (rows[rows >= 0] for rows in found)
 
 
 def near_copies(matrix: np.ndarray, threshold: float) -> Iterator[np.ndarray]:

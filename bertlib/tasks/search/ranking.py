@@ -1,16 +1,21 @@
 """The ways to rank beyond the cosine: BM25, its blend with the cosine, and a cross-encoder."""
 
-import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bertlib import console
 from bertlib.data import files
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed, quoted
 from bertlib.inference.predictor import Predictor
 from bertlib.settings import BaseSettings, setting
+from bertlib.tasks.search import store
+
+if TYPE_CHECKING:
+    import bm25s
 
 NO_LANGUAGE = "none"
 RANKING_NEEDS = {
@@ -21,57 +26,133 @@ RANKING_NEEDS = {
 }
 
 
+# A single digit or letter is a word too, since it may be all that tells two texts apart.
+_ASCII_WORD = re.compile(r"\w+")
+# Korean has spaces, but its particles cling to the word. Line_Break=SA is Thai and its like.
+_UNSPACED = (
+    r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Hangul}\p{Bopomofo}\p{Yi}"
+    r"\p{Javanese}\p{Balinese}\p{Line_Break=SA}"
+)
+_LETTER = r"[\p{L}\p{N}_]"
+_RUN_OR_WORD = (
+    rf"(?V1)((?:[{_LETTER}&&[{_UNSPACED}]]\p{{M}}*)+)|((?:[{_LETTER}--[{_UNSPACED}]]\p{{M}}*)+)"
+)
+# A space of no width, signs that would become letters, and the gap before a Persian ending.
+_SEPARATING = r"[\u200b™℠№]|(?<=\p{Arabic})\u200c"
+_IGNORED = r"[\p{Default_Ignorable_Code_Point}\u0640]"  # soft hyphens, joiners, Arabic's tatweel
+# Hebrew and Arabic may write their vowels or leave them out, so a word counts in both forms.
+_OPTIONAL_MARKS = dict.fromkeys([*range(0x591, 0x5C8), *range(0x64B, 0x653), 0x670])
+
+# What a pair classifier's classes are usually called, in lower case and without punctuation.
+_ALIKE = (
+    "(?:is)?(?:match(?:es|ed|ing)?|relevant|related|similar|same|duplicates?|paraphrases?"
+    "|equivalent|entail(?:s|ed|ment)|correct)"
+)
+_RELEVANT = re.compile(rf"(?:label)?1|true|yes|y|{_ALIKE}|(?P<mood>pos|positive)")
+_IRRELEVANT = re.compile(
+    rf"(?:label)?0|-1|false|no|n|different|contradiction|neg|negative"
+    rf"|(?:no|not|non|un|ir|in|dis|mis){_ALIKE}"
+)
+_SINGLE_TEXT_TASKS = ("cola", "sst-2", "sst2")
+_SCORE = "score"  # what a model's one number is called
+
+
 class RankingSettings(BaseSettings):
     hybrid: bool = setting(False, "Blend the cosine with BM25's score.")
     keyword_weight: float = setting(0.5, "With --hybrid, BM25's share of the score.", most=1)
     language: str = setting("english", "With --hybrid, whose word endings to drop; or none.")
     reranker: str | None = setting(None, "A cross-encoder, to order the best documents anew.")
+    relevant_label: str | None = setting(
+        None, "The class of a reranking classifier that means relevant, unless its name tells."
+    )
     rerank_depth: int = setting(20, "How many documents --reranker reads for each query.")
     approximate: bool = setting(False, "Search only the clusters near the query, with FAISS.")
     probes: int = setting(32, "With --approximate, how many clusters to search.", most=10**6)
+    allow_unknown_text: bool = setting(
+        False, "Go on though the model's vocabulary lacks most of the corpus."
+    )
 
 
 class Bm25:
-    """Scores documents by their words. The counts of `texts` are made once, into `folder`."""
+    """Scores an index's documents by their words. They are counted once, and the counts kept."""
 
-    def __init__(self, texts: Iterable[str], folder: str, language: str) -> None:
-        import bm25s
+    def __init__(self, stored: store.Store, language: str) -> None:
         import Stemmer
+        from bm25s.stopwords import STOPWORDS_EN
 
-        if language not in (known := [*Stemmer.algorithms(), NO_LANGUAGE]):
-            raise UserError(f"--language is {language!r}. Choose one of {', '.join(known)}.")
-        self._language = language
-        if not os.path.exists(folder):
-            console.say(f"Counting the words once, into {folder}.")
-            counts = bm25s.BM25()
-            words = self._words(texts, return_ids=True)
-            words.vocab.setdefault("", len(words.vocab))  # a corpus may have no word at all
-            counts.index(words, show_progress=False)
-            with files.atomic_folder(folder) as draft:
-                counts.save(draft, show_progress=False)
-        try:
-            self._counts = bm25s.BM25.load(folder, mmap=True, show_progress=False)
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(f"{folder} is damaged. Delete it, and it is made anew.") from error
-
-    def _words(self, texts: Iterable[str], return_ids: bool) -> Any:
-        import bm25s
-        import Stemmer
-
-        stemmer = None if self._language == NO_LANGUAGE else Stemmer.Stemmer(self._language)
-        return bm25s.tokenize(
-            texts,
-            token_pattern=r"\w+",  # a single digit or letter may be all that tells two texts apart
-            stopwords="english" if self._language == "english" else [],
-            stemmer=stemmer,
-            return_ids=return_ids,
-            show_progress=False,
-        )
+        require_language(language)
+        self._stemmer = None if language == NO_LANGUAGE else Stemmer.Stemmer(language)
+        self._stopwords = frozenset(STOPWORDS_EN if language == "english" else ())
+        self._documents = stored.documents
+        name = store.BM25_NAME.format(language=language, count=len(stored.documents))
+        self._counts = stored.derived(name, self._count, _write_counts, _read_counts)
 
     def scores(self, query: str) -> np.ndarray:
-        """One for each document."""
-        words = filter(None, self._words([query], return_ids=False)[0])
-        return self._counts.get_scores_from_ids(self._counts.get_tokens_ids(list(words)))
+        """Gives a score for each document."""
+        ids = self._counts.get_tokens_ids(self._terms(query, is_query=True))
+        return self._counts.get_scores_from_ids(ids)
+
+    def _count(self) -> "bm25s.BM25":
+        import bm25s
+
+        vocab = {"": 0}  # a corpus may have no word at all
+        ids = [
+            [vocab.setdefault(term, len(vocab)) for term in self._terms(text, is_query=False)]
+            for texts in self._documents.texts()
+            for text in texts
+        ]
+        counts = bm25s.BM25()
+        counts.index(bm25s.tokenization.Tokenized(ids, vocab), show_progress=False)
+        return counts
+
+    def _terms(self, text: str, is_query: bool) -> list[str]:
+        terms = [word for word in words(text, is_query) if word not in self._stopwords]
+        return list(filter(None, self._stemmer.stemWords(terms))) if self._stemmer else terms
+
+
+def require_language(language: str) -> None:
+    import Stemmer
+
+    if language not in (known := [*Stemmer.algorithms(), NO_LANGUAGE]):
+        raise UserError(f"--language is {language!r}. Choose one of {', '.join(known)}.")
+
+
+def _write_counts(counts: "bm25s.BM25", folder: str) -> None:
+    with files.atomic_folder(folder) as draft:
+        counts.save(draft, show_progress=False)
+
+
+def _read_counts(folder: str) -> "bm25s.BM25":
+    import bm25s
+
+    return bm25s.BM25.load(folder, mmap=True, show_progress=False)
+
+
+def words(text: str, is_query: bool) -> list[str]:
+    """Cuts a text of any script into BM25's words, whichever Unicode form and case it has.
+
+    A word keeps its combining marks. A script without spaces gives overlapping pairs of
+    characters. A document also gives those one by one, for a query of a single character.
+    """
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
+    import regex
+
+    text = regex.sub(_SEPARATING, " ", text)
+    text = unicodedata.normalize("NFKC", regex.sub(_IGNORED, "", text))
+    text = unicodedata.normalize("NFKC", text.casefold()).replace("i\u0307", "i")  # Turkish İ
+    found: list[str] = []
+    for run, word in regex.findall(_RUN_OR_WORD, text):
+        if word:
+            found.append(word)
+            if (bare := word.translate(_OPTIONAL_MARKS)) != word:
+                found.append(bare)
+            continue
+        characters = regex.findall(r"\P{M}\p{M}*", run)
+        found += [first + second for first, second in itertools.pairwise(characters)]
+        if len(characters) == 1 or not is_query:
+            found += characters
+    return found
 
 
 def blend(cosines: np.ndarray, bm25_scores: np.ndarray, weight: float) -> np.ndarray:
@@ -81,19 +162,67 @@ def blend(cosines: np.ndarray, bm25_scores: np.ndarray, weight: float) -> np.nda
 
 
 class Reranker:
-    """A cross-encoder with one score, or with two classes of which the second means relevant."""
+    """A cross-encoder, with the knowledge of which of its outputs means relevant.
 
-    def __init__(self, predictor: Predictor) -> None:
+    That is its one score, or the class with a usual name such as `match` or `1`, or else the
+    `relevant_label`. Where the model does not tell and none is given, it raises a UserError.
+    """
+
+    def __init__(self, predictor: Predictor, relevant_label: str | None = None) -> None:
         self._predictor = predictor
-        predictor.require("classify")
-        (sample,) = predictor.classify([("", "")])
-        if len(sample.get("probabilities", ())) > 2:
+        (sample,) = predictor.classify([("a", "b")])
+        labels = list(sample.get("probabilities", [_SCORE]))
+        self._is_softmax = "label" in sample
+        self._label = relevant_label or _relevant_label(predictor, labels)
+        if self._label not in labels:
             raise UserError(
-                f"{predictor.name} has more than two classes. Give a --reranker with one "
-                "score, or with two classes of which the second means relevant."
+                f"--relevant_label is {quoted(self._label)}, but {predictor.name} has no such "
+                f"class. Choose from {listed(labels)}."
             )
+        self._position = labels.index(self._label)
 
     def scores(self, query: str, texts: Sequence[str]) -> list[float]:
-        """How well each text suits the query."""
+        """For each text, the model's score or the probability of the relevant class."""
         results = self._predictor.classify([(query, text) for text in texts])
-        return [r["score"] if "score" in r else [*r["probabilities"].values()][-1] for r in results]
+        return [result.get("probabilities", result)[self._label] for result in results]
+
+    def log_odds(self, logits: np.ndarray) -> np.ndarray:
+        """From `logits` [pairs, outputs], the values whose sigmoid says how relevant a pair is."""
+        own = logits[:, self._position]
+        if not self._is_softmax:
+            return own
+        return own - np.logaddexp.reduce(np.delete(logits, self._position, axis=1), axis=1)
+
+
+def _relevant_label(predictor: Predictor, labels: list[str]) -> str:
+    reads_pairs = _reads_pairs(predictor)
+    remedy = f"Give --relevant_label the one of {listed(labels)} that means relevant."
+    if reads_pairs is False:
+        raise UserError(
+            f"{predictor.name} was trained on single texts, and reranking gives it pairs. Choose "
+            f"a cross-encoder. Or, to use it all the same: {remedy}"
+        )
+    keys = {label: _label_key(label) for label in labels}
+    others = [label for label in labels if not _IRRELEVANT.fullmatch(keys[label])]
+    if len(labels) == 1 and others:
+        return labels[0]
+    match = _RELEVANT.fullmatch(keys[others[0]]) if len(others) == 1 else None
+    # A model of unknown training that says "positive" may well judge moods.
+    if not match or (match["mood"] and not reads_pairs):
+        raise UserError(f"The classes of {predictor.name} do not tell how to rerank. {remedy}")
+    return others[0]
+
+
+def _label_key(label: str) -> str:
+    label = label.casefold().removesuffix(".0")
+    return label if label == "-1" else re.sub(r"[\W_]", "", label)
+
+
+def _reads_pairs(predictor: Predictor) -> bool | None:
+    """Whether a classifier was trained on pairs of texts. None if its folder does not tell."""
+    if predictor.stored is None:
+        return None
+    metadata = predictor.stored.metadata
+    if texts := (metadata.own_data or {}).get("columns", {}).get("texts"):
+        return len(texts) > 1
+    return False if metadata.task in _SINGLE_TEXT_TASKS else None

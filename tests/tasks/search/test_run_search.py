@@ -2,44 +2,33 @@
 
 import json
 import math
-import shutil
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import pytrec_eval
 from helpers import MICRO, refusal, run
 from released_runs import V1
+from searching import CASES, CORPUS, TEXTS, WORDS, cosines, micro, relabelled
 from training_helpers import results_of
 
 import run_search
-from bertlib.data.table_files import Options
 from bertlib.evaluation import retrieval
-from bertlib.models import sentence_settings
-from bertlib.tasks.search import documents, nearest, store
+from bertlib.models.metadata import ModelMetadata
+from bertlib.tasks.search import nearest, ranking
 from run_inference import Predictor
 from run_search import SearchIndex
-
-WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "river", "station"]
-WORDS += ["storm", "harbour"]
-TEXTS = [f"the {word} near {WORDS[n // 2]}" for n, word in enumerate(WORDS)]
-CORPUS = [{"_id": f"d{n}", "title": "Old", "text": text} for n, text in enumerate(TEXTS)]
 
 
 @pytest.fixture(scope="module")
 def model():
-    return Predictor(MICRO)
+    return micro()
 
 
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     SearchIndex(folder := tmp_path_factory.mktemp("index"), model, CORPUS)
     return folder
-
-
-def cosines(model, query, texts):
-    vectors = np.array([row["embedding"] for row in model.embed([query, *texts], normalize=True)])
-    return vectors[1:] @ vectors[0]
 
 
 def test_two_commands_search_a_file_of_lines(model, tmp_path, capsys):
@@ -59,13 +48,13 @@ def test_two_commands_search_a_file_of_lines(model, tmp_path, capsys):
 def test_scores_equal_trec_evals_with_ties_and_grades():
     random = np.random.RandomState(0)
     names = [f"d{n}" for n in range(100)]
-    ranking = {f"q{n}": {d: float(random.randint(30)) for d in names} for n in range(40)}
-    judged = {q: {f"d{random.randint(130)}": random.randint(3) for _ in range(9)} for q in ranking}
+    found = {f"q{n}": {d: float(random.randint(30)) for d in names} for n in range(40)}
+    judged = {q: {f"d{random.randint(130)}": random.randint(3) for _ in range(9)} for q in found}
     judged["q0"] = {"d1": 0}
     measures = {"ndcg_cut.10", "recall.100", "recip_rank"}
-    written = pytrec_eval.parse_run(retrieval.trec_lines(ranking))
+    written = pytrec_eval.parse_run(retrieval.trec_lines(found))
     theirs = list(pytrec_eval.RelevanceEvaluator(judged, measures).evaluate(written).values())
-    assert retrieval.evaluate(ranking, judged) == pytest.approx(
+    assert retrieval.evaluate(found, judged) == pytest.approx(
         {
             "ndcg_at_10": np.mean([row["ndcg_cut_10"] for row in theirs]),
             "recall_at_100": np.mean([row["recall_100"] for row in theirs]),
@@ -87,88 +76,6 @@ def test_one_command_indexes_and_scores_the_judged_queries(tmp_path):
     theirs = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10"}).evaluate(written).values()
     expected = np.mean([row["ndcg_cut_10"] for row in theirs])
     assert results_of(tmp_path / "out")["ndcg_at_10"] == pytest.approx(expected)
-
-
-def test_building_goes_on_after_a_stop_and_a_corpus_may_grow(model, folder, tmp_path):
-    SearchIndex(tmp_path, model, CORPUS[:9])
-    vectors = tmp_path / store.VECTORS_NAME
-    vectors.write_bytes(b"\0" * 96 + vectors.read_bytes()[96:333])  # the first is not made again
-    with pytest.raises(ValueError, match="not finished"):
-        SearchIndex(tmp_path, model)
-    assert len(SearchIndex(tmp_path, model, CORPUS)) == 12
-    found, whole = (np.fromfile(path / store.VECTORS_NAME, "<f4") for path in (tmp_path, folder))
-    np.testing.assert_allclose(found, np.r_[np.zeros(24), whole[24:]], atol=1e-6)
-
-
-def test_it_knows_its_model_wherever_that_lies_and_refuses_all_else(model, folder, tmp_path):
-    shutil.copytree(MICRO, tmp_path / "moved")
-    assert len(SearchIndex(folder, tmp_path / "moved")) == 12
-    for arguments, message in [
-        ({"model": V1 / "classifier"}, "was built with other weights"),
-        ({"model": model, "pooling": "cls"}, "was built without --pooling"),
-        ({"model": model, "corpus": CORPUS[::-1]}, "line 1: .* has another document here"),
-        ({"model": model, "corpus": CORPUS[:3]}, "has 12 documents, but the corpus 3"),
-        ({"model": model, "corpus": [*CORPUS, CORPUS[0]]}, "line 13: the id 'd0' is there twice"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            SearchIndex(folder, **arguments)
-    assert len(SearchIndex(folder, model)) == 12
-
-
-def test_changed_sentence_settings_are_another_model(folder, tmp_path):
-    shutil.copytree(MICRO, tmp_path / "model")
-    sentence_settings.write(sentence_settings.SentenceSettings("cls"), 24, tmp_path / "model")
-    with pytest.raises(ValueError, match="other weights or settings"):
-        SearchIndex(folder, tmp_path / "model")
-
-
-def test_vectors_do_not_outlive_their_documents(model, tmp_path):
-    SearchIndex(tmp_path, model, TEXTS, hybrid=True)
-    (tmp_path / store.DOCUMENTS_NAME).unlink()
-    ((hit,),) = SearchIndex(tmp_path, model, TEXTS[::-1], hybrid=True).search(TEXTS[-1], 1)
-    assert hit == {"id": "1", "score": pytest.approx(1), "text": TEXTS[-1]}
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.txt", "2\tone, two\n1\tthree\n", {"2": "one, two", "1": "three"}),
-        ("a.txt", "Hi, you\nSo, question\n", {"1": "Hi, you", "2": "So, question"}),
-        ("a.csv", "query;topic_id\na;7\n", {"7": "a"}),
-    ],
-)
-def test_forms_of_queries(tmp_path, name, content, expected):
-    (tmp_path / name).write_text(content)
-    assert documents.read_queries(str(tmp_path / name), None) == expected
-
-
-@pytest.mark.parametrize(
-    ("content", "id_column", "expected"),
-    [
-        ("Contents\nb\n", None, {"1": "Contents", "2": "b"}),
-        ("It needs a title, text, and more\n", None, {"1": "It needs a title, text, and more"}),
-        ("docno,text\n7,a\n", None, {"7": "a"}),
-        ("doc_id,text\n7,a\n7,b\n", "none", {"1": "a", "2": "b"}),
-    ],
-)
-def test_forms_of_a_corpus(tmp_path, content, id_column, expected):
-    (tmp_path / "a.txt").write_text(content)
-    rows = documents.read_corpus(str(tmp_path / "a.txt"), Options(), None, id_column)
-    assert documents.by_id(rows) == expected
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "query_id,doc_id,relevance,iteration\n1,2,3,0\n",
-        ",docno,qid,label\n0,2,1,3\n",
-        "1 4.5 2 3\n",
-        "1\t2\t3.0\n",
-    ],
-)
-def test_forms_of_judgements(tmp_path, content):
-    (tmp_path / "a").write_text(content)
-    assert documents.read_judgements(str(tmp_path / "a"), None, "012", "023") == {"1": {"2": 3}}
 
 
 def test_prompts_and_dimensions_are_kept(model, tmp_path):
@@ -199,15 +106,168 @@ def test_a_reranker_orders_the_best_anew(model, folder):
     assert [hit["id"] for hit in hits[4:]] == [hit["id"] for hit in plain[4:]]
 
 
-def test_exact_search_over_blocks_and_faiss_agree_with_sorting(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "name", "query", "language"),
+    [
+        ("keywords-unspaced", "chinese", "图书馆", "none"),
+        ("keywords-unspaced", "japanese", "図書館", "english"),
+        ("keywords-unspaced", "korean", "도서관", "english"),
+        ("keywords-vowel-signs", "hindi", "दिल", "hindi"),
+        ("keywords-unicode-forms", "decomposed", "Brückner", "english"),
+        ("keywords-unicode-forms", "ligature", "certificate", "english"),
+        ("keywords-unicode-forms", "full-width", "XK200", "english"),
+    ],
+)
+def test_keywords_in_every_script(model, tmp_path, case, name, query, language):
+    path = CASES / case / f"{name}.txt"
+    index = SearchIndex(tmp_path, model, path, hybrid=True, keyword_weight=1, language=language)
+    (hits,) = index.search(query)
+    assert hits[0] == {"id": "3", "score": 1, "text": path.read_text("utf-8").splitlines()[2]}
+    assert [hit["score"] for hit in hits[1:]] == [0, 0]
+
+
+def test_a_query_finds_its_own_document_alone_in_any_form(model, tmp_path):
+    pairs = {
+        "ฝน": "พรุ่งนี้ฝนจะตกหนัก",
+        "ភ្លៀង": "ថ្ងៃនេះមានភ្លៀងធ្លាក់",
+        "猫": "我的猫在睡觉",
+        "빵": "빵을 샀습니다",
+        "iphone": "新しいiPhoneを15台",
+        "ｺｰﾋｰ": "朝のコーヒーです",
+        "கால்": "அவன் கால் வலி",
+        "கல்": "ஒரு கல்",
+        "ＳＴＲＡＳＳＥ": "die Straße",
+        "cafe\u0301": "ein Café",
+        "istanbul": "İSTANBUL",
+        "boiler": "the boi\u00adler",
+        "acme": "Acme™ tools",
+        "كتاب": "هذا كِتَابٌ",
+        "שלום": "שָׁלוֹם",
+        "خانه": "خانه\u200cها",
+    }
+    index = SearchIndex(tmp_path, model, list(pairs.values()), hybrid=True, keyword_weight=1)
+    found = [[hit["text"] for hit in hits if hit["score"]] for hits in index.search(list(pairs))]
+    assert found == [[text] for text in pairs.values()]
+
+
+def test_a_corpus_that_the_model_cannot_read_is_refused(model, tmp_path):
+    thai = CASES / "corpus-unknown-script" / "thai.txt"
+    with pytest.raises(ValueError, match=r"thai.txt: the model cannot read.*--allow_unknown_text"):
+        SearchIndex(tmp_path / "a", model, thai)
+    assert len(SearchIndex(tmp_path / "a", model, TEXTS, pooling="cls")) == 12  # nothing is left
+    SearchIndex(tmp_path / "b", model, thai, allow_unknown_text=True)
+    assert len(SearchIndex(tmp_path / "b", model)) == 3
+
+    by_keywords = SearchIndex(tmp_path / "c", model, thai, hybrid=True, keyword_weight=1)
+    for use_of_vectors in by_keywords.duplicates, lambda: SearchIndex(tmp_path / "c", model):
+        with pytest.raises(ValueError, match="the model cannot read"):
+            use_of_vectors()
+
+
+def test_a_query_does_not_find_itself_when_it_is_scored(model, tmp_path):
+    case = CASES / "qrels-own-id"
+    index = SearchIndex(tmp_path, model, case / "corpus.jsonl", hybrid=True, keyword_weight=1)
+    figures = index.evaluate(case / "queries.jsonl", case / "qrels.tsv", tmp_path)
+    assert figures == {"ndcg_at_10": 1, "recall_at_100": 1, "mrr_at_10": 1}
+    assert "zoo-pro Q0 zoo-pro" not in (tmp_path / "run.trec").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "query", "document", "grade", "is_own"),
+    [
+        ("7", "Zoos  help.", "Zoos help.", 0, True),
+        ("zoo-1", "Zoos help.", "A long title above it. Zoos help.", 0, True),
+        ("7", "rent", "The rent is due today.", 0, False),
+        ("zoo-1", "Zoos help.", "Another text.", 0, False),
+        ("7", "Zoos help.", "Zoos help.", 1, False),
+    ],
+)
+def test_which_document_is_the_query_itself(name, query, document, grade, is_own):
+    assert retrieval.is_own_document(name, query, document, {name: grade}) == is_own
+
+
+def test_a_judged_document_that_is_missing_is_never_found(model, tmp_path, capsys):
+    case = CASES / "qrels-missing-document"
+    index = SearchIndex(tmp_path, model, case / "corpus.jsonl")
+    figures = index.evaluate(case / "queries.tsv", case / "qrels.tsv")
+    assert figures == {"ndcg_at_10": 0.5, "recall_at_100": 0.5, "mrr_at_10": 0.5}
+    assert "lacks the document of 1 of the relevant judgements" in capsys.readouterr().err
+    qrels = [{"qid": 1, "docid": 101, "score": 1}, {"qid": 1, "docid": 999, "score": 0}]
+    assert index.evaluate(case / "queries.tsv", qrels)["ndcg_at_10"] == 1
+    assert "lacks" not in capsys.readouterr().err
+
+
+def test_a_reranker_that_names_its_relevant_class_first(model, folder, tmp_path):
+    cross_encoder = relabelled(tmp_path / "model", ["match", "no_match"])
+    (hits,) = SearchIndex(folder, model, reranker=cross_encoder).search("a pear", 12)
+    verdicts = Predictor(cross_encoder).classify([("a pear", hit["text"]) for hit in hits])
+    expected = [verdict["probabilities"]["match"] for verdict in verdicts]
+    assert [hit["score"] for hit in hits] == pytest.approx(expected)
+    assert np.all(np.diff(expected) < 1e-6) and expected[0] > expected[-1]
+
+
+def classifier(labels, **metadata):
+    """As much of a Predictor as tells its classes. It gives each class its position."""
+    verdict = {"label": labels[0], "probabilities": {name: at for at, name in enumerate(labels)}}
+    stored = SimpleNamespace(metadata=ModelMetadata(**metadata))
+    return SimpleNamespace(name="model", stored=stored, classify=lambda texts: [verdict])
+
+
+PAIRS = {"own_data": {"columns": {"texts": [0, 1]}}}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "1 0", "1 -1", "1.0 0.0", "LABEL_1 LABEL_0", "True False", "yes no", "Match No-Match",
+        "match mismatch", "relevant irrelevant", "duplicate not_duplicate", "similar dissimilar",
+        "entailment not_entailment", "same different", "related unrelated", "positive negative",
+    ],
+)  # fmt: skip
+def test_the_relevant_class_is_known_by_its_name(labels):
+    for position, names in enumerate([labels.split(), labels.split()[::-1]]):
+        assert ranking.Reranker(classifier(names, **PAIRS)).scores("a", ["b"]) == [position]
+
+
+@pytest.mark.parametrize(
+    ("labels", "metadata"),
+    [
+        (["keep", "drop"], PAIRS),
+        (["1", "2"], PAIRS),
+        (["0", "1", "2"], PAIRS),
+        (["contradiction", "entailment", "neutral"], PAIRS),
+        (["NEGATIVE", "POSITIVE"], {}),
+        (["0", "1"], {"task": "cola"}),
+        (["0", "1"], {"own_data": {"columns": {"texts": [0]}}}),
+    ],
+)
+def test_other_classifiers_are_asked_for_their_relevant_class(labels, metadata):
+    predictor = classifier(labels, **metadata)
+    with pytest.raises(ValueError, match="Give --relevant_label"):
+        ranking.Reranker(predictor)
+    with pytest.raises(ValueError, match="has no such class"):
+        ranking.Reranker(predictor, "other")
+    assert ranking.Reranker(predictor, labels[1]).scores("a", ["b"]) == [1]
+
+
+def test_the_command_takes_the_relevant_label(folder, capsys):
+    flags = {"index_dir": folder, "query": "a pear", "reranker": V1 / "classifier"}
+    assert "trained on single texts" in refusal(capsys, run_search, **flags)
+    run(run_search, relevant_label="glad", top_k=1, **flags)
+    (hit,) = json.loads(capsys.readouterr().out)["results"]
+    (verdict,) = Predictor(V1 / "classifier").classify([("a pear", hit["text"])])
+    assert hit["score"] == pytest.approx(verdict["probabilities"]["glad"])
+
+
+def test_exact_search_over_blocks_and_faiss_agree_with_sorting(monkeypatch):
     monkeypatch.setattr(nearest, "_BLOCK_ROWS", 64)
     monkeypatch.setattr(nearest, "_BLOCK_QUERIES", 3)
     vectors = nearest.normalized(np.random.RandomState(0).randn(500, 16).astype(np.float32))
     expected = list(map(set, np.argsort(-vectors[:7] @ vectors.T)[:, :5]))
     assert list(map(set, nearest.exact(vectors, vectors[:7], 5))) == expected
-    clusters = nearest.Clusters(vectors, str(tmp_path / "clusters"))
+    clusters = nearest.cluster(vectors)
     for probes, finds_all in (99, True), (1, False):
-        found = map(set, clusters.search(vectors[:7], 20, probes))
+        found = map(set, nearest.approximate(clusters, vectors[:7], 20, probes))
         assert all(map(set.issubset, expected, found)) == finds_all
 
 
@@ -227,28 +287,13 @@ def test_near_copies_are_grouped_without_chains(model, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("query-id\tcorpus-id\tscore\nq\td\t1\nq\tx\t1\n", "line 3: the id 'x' is not in the corp"),
-        ("x\td\t1\n", "line 1: the id 'x' is not in the queries"),
-        ("q 0 d 1\nq 0 d high\n", "line 2: the grade is 'high'"),
-        ("q 0 d 1\nq 0 d 2\n", "line 2: an earlier row gives this pair another grade"),
-        ("query-id\tcorpus-id\tscore\n", "has no judgements"),
-    ],
-)
-def test_bad_judgements_are_refused_with_their_place(tmp_path, content, message):
-    (tmp_path / "qrels.tsv").write_text(content)
-    with pytest.raises(ValueError, match=message):
-        documents.read_judgements(str(tmp_path / "qrels.tsv"), None, {"q"}, {"d"})
-
-
-@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({}, "Give --corpus_file, --query"),
         ({"query": "a"}, "holds no index"),
         ({"query": "a", "duplicates": True}, "but not both"),
         ({"query": "a", "probes": 3}, "no effect without --approximate"),
+        ({"query": "a", "relevant_label": "1"}, "no effect without --reranker"),
         ({"query": "a", "qrels_file": __file__}, "Give --queries_file and --output_dir"),
         ({"queries_file": __file__, "output_file": __file__}, "would be overwritten"),
         ({"queries_file": __file__, "qrels_file": __file__, "output_dir": V1 / "mrpc"}, "a model"),
@@ -256,11 +301,3 @@ def test_bad_judgements_are_refused_with_their_place(tmp_path, content, message)
 )
 def test_flags_that_do_not_go_together(tmp_path, capsys, flags, message):
     assert message in refusal(capsys, run_search, index_dir=tmp_path, **flags)
-
-
-def test_an_index_of_format_version_1_opens(model):
-    """Never build it again with later code."""
-    (hits,) = SearchIndex(Path(__file__).with_name("index_v1"), model).search("a pear", 12)
-    expected = cosines(model, "a pear", [f"Old {text}" for text in TEXTS])
-    scores = {hit["id"]: hit["score"] for hit in hits}
-    assert scores == pytest.approx({f"d{n}": own for n, own in enumerate(expected)}, abs=1e-5)

@@ -1,0 +1,309 @@
+"""An index's folder: its model, its growth, its formats, and what a kill or a full disk leaves."""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from helpers import MICRO, ROOT, refusal
+from released_runs import V1
+from searching import CORPUS, TEXTS, cosines, micro
+
+import run_search
+from bertlib.models import hub, sentence_settings
+from bertlib.tasks.search import store
+from run_inference import Predictor
+from run_search import SearchIndex
+
+HERE = Path(__file__).parent
+MORE = [
+    {"_id": f"e{n}", "title": "New", "text": f"a lantern {word}"} for n, word in enumerate("abc")
+]
+OWN_FILES = ["documents.sqlite", "search_index.json", "vectors.f32"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return micro()
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    SearchIndex(folder := tmp_path_factory.mktemp("index"), model, CORPUS)
+    return folder
+
+
+def stored_index(version, path):
+    """A copy of what a release built from CORPUS. Never build those again with later code."""
+    return shutil.copytree(HERE / f"index_v{version}", path)
+
+
+def names(folder):
+    return sorted(set(os.listdir(folder)) - {".index.lock"})
+
+
+def manifest(folder):
+    return json.loads((folder / store.MANIFEST_NAME).read_text())
+
+
+def found(folder, model, corpus=None, **settings):
+    (hits,) = SearchIndex(folder, model, corpus, **settings).search("a pear", 99)
+    return {hit["id"]: hit["score"] for hit in hits}
+
+
+def expected(model, corpus):
+    scores = cosines(model, "a pear", [f"{row['title']} {row['text']}" for row in corpus])
+    return pytest.approx(dict(zip([row["_id"] for row in corpus], scores, strict=True)), abs=1e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_index_opens_and_keeps_its_vectors_as_it_grows(model, tmp_path, version):
+    folder = stored_index(version, tmp_path / "index")
+    vectors = (folder / store.VECTORS_NAME).read_bytes()
+    assert found(folder, model) == expected(model, CORPUS)
+    assert manifest(folder)["format_version"] == version
+    with pytest.raises(ValueError, match="was built with other weights"):
+        SearchIndex(folder, V1 / "mrpc")
+    assert found(folder, model, CORPUS + MORE) == expected(model, CORPUS + MORE)
+    assert (folder / store.VECTORS_NAME).read_bytes().startswith(vectors)
+    assert manifest(folder)["format_version"] == 2 and "fingerprint" not in manifest(folder)
+
+
+def test_format_1_knows_a_saved_model_by_its_vectors(model, tmp_path, monkeypatch):
+    """Two SavedModels of one shape had the same fingerprint."""
+    folder = stored_index(1, tmp_path / "index")
+    for name in "digest", "fingerprint":
+        monkeypatch.setattr(model, name, Mock(return_value=getattr(model, name)()))
+    monkeypatch.setattr(model.stored, "weight_paths", ["saved_model.pb"])
+    assert len(SearchIndex(folder, model)) == 12
+    path = folder / store.VECTORS_NAME
+    np.fromfile(path, "<f4")[::-1].tofile(path)  # as other weights would have made them
+    with pytest.raises(ValueError, match="was built with other weights"):
+        SearchIndex(folder, model)
+
+
+def test_the_keywords_of_format_1_are_replaced(model, tmp_path):
+    folder = stored_index(1, tmp_path / "index")
+    (folder / "keywords-english-12").mkdir()
+    (folder / "keywords-english-12" / "params.index.json").write_text("{}")
+    scores = found(folder, model, hybrid=True, keyword_weight=1)
+    assert [name for name, score in scores.items() if score] == ["d7"]
+    assert set(names(folder)) == {*OWN_FILES, "keywords-v2-english-12"}
+
+
+@contextlib.contextmanager
+def as_a_reader(folder):
+    """Permissions do not bind root, which therefore becomes nobody for a while."""
+    user = os.getuid()
+    for path in [folder, *folder.iterdir()]:
+        path.chmod(0o555)
+    try:
+        if user == 0:
+            os.setresuid(65534, 65534, 0)
+        yield
+    finally:
+        if user == 0:
+            os.setresuid(0, 0, 0)
+        folder.chmod(0o755)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it changes the user")
+def test_a_read_only_index_of_format_1_serves_every_way(model, tmp_path, monkeypatch):
+    ways = {"hybrid": True, "approximate": True}
+    scores = found(stored_index(1, tmp_path / "writable"), model, **ways)
+    for name in "digest", "fingerprint":  # nobody may be unable to read the checkout
+        monkeypatch.setattr(model, name, Mock(return_value=getattr(model, name)()))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chmod(scratch, 0o755)
+        folder = stored_index(1, Path(scratch) / "index")
+        with as_a_reader(folder):
+            assert found(folder, model, CORPUS, **ways) == scores
+            with pytest.raises(ValueError, match="is read-only"):
+                SearchIndex(folder, model, CORPUS + MORE)
+        assert sorted(os.listdir(folder)) == OWN_FILES
+
+
+def test_a_change_that_format_1_was_killed_in_is_rolled_back(model, tmp_path):
+    folder = stored_index(1, tmp_path / "index")
+    with contextlib.closing(sqlite3.connect(folder / store.DOCUMENTS_NAME)) as database:
+        database.execute("PRAGMA cache_size = 1")  # so that the change reaches the file
+        rows = [(row, str(row), "x" * 4000) for row in range(12, 99)]
+        database.executemany("INSERT INTO documents VALUES (?, ?, ?)", rows)
+        killed = shutil.copytree(folder, tmp_path / "killed")
+    assert (killed / "documents.sqlite-journal").exists()
+    assert found(killed, model) == expected(model, CORPUS)
+
+
+# Grows copies of an index, and kills the n-th at its n-th step on the disk, until one survives.
+KILLER = """
+import itertools, json, os, shutil, signal, sys
+import numpy as np
+from bertlib.tasks.search import store
+from bertlib.tasks.search.documents import Document
+
+source, target, job = sys.argv[1], sys.argv[2], json.load(sys.stdin)
+store._CHUNK_ROWS = 2
+for fatal in itertools.count():
+    folder = shutil.copytree(source, f"{target}/{fatal}")
+    if os.fork():
+        if os.wait()[1] == 0:
+            break
+        continue
+    steps = itertools.count()
+
+    def step(result=None):
+        if next(steps) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    for name in "fsync", "replace", "remove":
+        setattr(os, name, lambda *arguments, call=getattr(os, name): step(call(*arguments)))
+    corpus = (Document(name, text, "") for name, text in job["corpus"])
+    corpus = (step(row) if row.id.startswith("e") else row for row in corpus)
+    embed = lambda texts: step(np.array([job["vectors"][text] for text in texts]))
+    store.build(folder, store.Manifest(**job["manifest"]), corpus, embed)
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.parametrize("version", [1, 2])
+def test_after_a_kill_an_index_answers_as_before_or_as_after(model, tmp_path, version):
+    corpus = [(row["_id"], f"{row['title']} {row['text']}") for row in CORPUS + MORE]
+    vectors = {text: model.embed(text, normalize=True)[0]["embedding"] for _, text in corpus}
+    own = vars(store.read_manifest(HERE / "index_v2"))
+    job = json.dumps({"corpus": corpus, "vectors": vectors, "manifest": own})
+    program = [sys.executable, "-c", KILLER, HERE / f"index_v{version}", tmp_path]
+    subprocess.run(program, input=job, text=True, cwd=ROOT, check=True, timeout=300)
+
+    other = CORPUS + MORE[:1] + MORE[:0:-1]
+    before, after, otherwise = (expected(model, rows) for rows in (CORPUS, CORPUS + MORE, other))
+    sizes = []
+    for killed in sorted(tmp_path.iterdir(), key=lambda path: int(path.name)):
+        scores = found(killed, model)
+        assert scores in (before, after)
+        sizes.append(len(scores))
+        if scores == before:  # so it may also stay as it is, or grow in another way
+            copy = shutil.copytree(killed, tmp_path / f"copy of {killed.name}")
+            assert found(copy, model, CORPUS) == before
+            assert found(copy, model, other) == otherwise
+        assert found(killed, model, CORPUS + MORE) == after
+        assert names(killed) == OWN_FILES
+    assert sizes == sorted(sizes) and sizes.count(12) >= 12 and sizes.count(15) >= 2
+
+
+def test_sigterm_leaves_no_unfinished_file(model, tmp_path, monkeypatch):
+    folder = stored_index(2, tmp_path / "index")
+    (tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, CORPUS + MORE)))
+    earlier = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("The command has no handler."))
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    flags = [f"--index_dir={folder}", f"--init_checkpoint={MICRO}"]
+    try:
+        for flag in f"--corpus_file={tmp_path / 'corpus.jsonl'}", "--hybrid", "--approximate":
+            with pytest.raises(SystemExit) as stop:
+                run_search.main([*flags, flag, "--query=a"])
+            assert (stop.value.code, names(folder)) == (143, OWN_FILES)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def test_building_goes_on_after_a_stop(model, folder, tmp_path):
+    SearchIndex(tmp_path, model, CORPUS[:9])
+    vectors = tmp_path / store.VECTORS_NAME
+    vectors.write_bytes(b"\0" * 96 + vectors.read_bytes()[96:333])  # the first is not made again
+    with pytest.raises(ValueError, match="not finished"):
+        SearchIndex(tmp_path, model)
+    assert len(SearchIndex(tmp_path, model, CORPUS)) == 12
+    actual, whole = (np.fromfile(path / store.VECTORS_NAME, "<f4") for path in (tmp_path, folder))
+    np.testing.assert_allclose(actual, np.r_[np.zeros(24), whole[24:]], atol=1e-6)
+
+
+def test_vectors_do_not_outlive_their_documents(model, tmp_path):
+    SearchIndex(tmp_path, model, TEXTS, hybrid=True)
+    (tmp_path / store.DOCUMENTS_NAME).unlink()
+    ((hit,),) = SearchIndex(tmp_path, model, TEXTS[::-1], hybrid=True).search(TEXTS[-1], 1)
+    assert hit == {"id": "1", "score": pytest.approx(1), "text": TEXTS[-1]}
+
+
+def test_what_was_derived_from_fewer_documents_is_deleted(model, tmp_path):
+    SearchIndex(tmp_path, model, CORPUS[:9], hybrid=True, approximate=True)
+    (tmp_path / "keywords-notes-2").write_text("the user's own")
+    SearchIndex(tmp_path, model, CORPUS)
+    assert set(names(tmp_path)) == {*OWN_FILES, "keywords-notes-2"}
+
+
+def test_damaged_keywords_and_clusters_are_made_again(model, tmp_path):
+    scores = found(tmp_path, model, CORPUS, hybrid=True, approximate=True)
+    for path in [*tmp_path.glob("keywords-*/data*"), *tmp_path.glob("clusters-*")]:
+        path.write_bytes(path.read_bytes()[:140])
+    assert found(tmp_path, model, hybrid=True, approximate=True) == scores
+
+
+@pytest.mark.parametrize("way", ["hybrid", "approximate"])
+def test_a_full_disk_is_named(model, tmp_path, capsys, monkeypatch, way):
+    SearchIndex(tmp_path, model, [f"the door {n} near gate {n + 1}" for n in range(400)])
+    monkeypatch.setattr("bertlib.tasks.search.index.Predictor", type("P", (), {}))
+    monkeypatch.setattr("bertlib.tasks.search.index.load_encoder", lambda *_, **__: model)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        message = refusal(capsys, run_search, index_dir=tmp_path, query="a", **{way: True})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some space" in message and str(tmp_path) in message
+    assert names(tmp_path) == OWN_FILES
+
+
+def test_a_corpus_may_change_only_by_growing(model, folder):
+    for arguments, message in [
+        ({"pooling": "cls"}, "was built without --pooling"),
+        ({"corpus": CORPUS[::-1]}, "line 1: .* has another document here"),
+        ({"corpus": CORPUS[:3]}, "has 12 documents, but the corpus 3"),
+        ({"corpus": [*CORPUS, CORPUS[0]]}, "line 13: the id 'd0' is there twice"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            SearchIndex(folder, model, **arguments)
+    assert len(SearchIndex(folder, model)) == 12
+
+
+def test_a_model_that_has_moved_is_asked_for_and_known(tmp_path):
+    SearchIndex(tmp_path / "index", shutil.copytree(MICRO, tmp_path / "first"), CORPUS)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    with pytest.raises(ValueError, match=r"The index .* names .*first as its .* --init_checkpoint"):
+        SearchIndex(tmp_path / "index")
+    assert len(SearchIndex(tmp_path / "index", moved)) == 12
+
+
+def test_another_tokenizer_or_other_sentence_settings_are_refused(folder, tmp_path):
+    copy = shutil.copytree(MICRO, tmp_path / "model")
+    sentence_settings.write(sentence_settings.SentenceSettings("cls"), 24, copy)
+    with pytest.raises(ValueError, match="other weights or settings"):
+        SearchIndex(folder, copy)
+
+    vocab = shutil.copytree(MICRO, tmp_path / "swapped") / "vocab.txt"
+    *first, a, b = vocab.read_text("utf-8").splitlines()
+    vocab.write_text("\n".join([*first, b, a, ""]), "utf-8")
+    for swapped in vocab.parent, Predictor(MICRO, vocab_file=vocab):
+        with pytest.raises(ValueError, match="another tokenizer"):
+            SearchIndex(folder, swapped)
+
+
+def test_an_index_of_a_hub_model_keeps_to_its_commit(model, tmp_path, monkeypatch):
+    first = shutil.copytree(MICRO, tmp_path / ("a" * 40))
+    second = shutil.copytree(V1 / "mrpc", tmp_path / ("b" * 40))
+    commits = {"maker/model": first, f"maker/model@{first.name}": first}
+    monkeypatch.setattr(hub, "download", lambda name, *_, **__: str(commits[name]))
+    SearchIndex(tmp_path / "index", "maker/model", CORPUS)
+    commits["maker/model"] = second
+    for name in None, "maker/model":
+        assert found(tmp_path / "index", name) == expected(model, CORPUS)
