@@ -4,13 +4,15 @@ python run_server.py --init_checkpoint=sentence-transformers/all-MiniLM-L6-v2 --
 curl localhost:8080/embed -H 'Content-Type: application/json' -d '{"inputs": "A text."}'
 
 With a key in BERT_API_KEY, requests need the header "Authorization: Bearer KEY".
+To listen beyond loopback, the server needs a key or --allow_anonymous.
 """
 
+import contextlib
 import ipaddress
 import os
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bertlib import command, console
@@ -21,11 +23,13 @@ from bertlib.models.choice import FinishedModelSettings
 from bertlib.server.service import Limits
 from bertlib.settings import require, require_effect, setting
 from bertlib.tasks.search import store
-from bertlib.tasks.search.index import SearchIndex
+from bertlib.tasks.search.index import SearchIndex, load_encoder
 from bertlib.tasks.search.ranking import RANKING_NEEDS, RankingSettings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
+
+    from bertlib.server.app import Access
 
 __all__ = ["Settings", "create_app", "main"]
 
@@ -40,11 +44,19 @@ class Settings(FinishedModelSettings, EngineSettings, RankingSettings, Limits):
 
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = setting(8080, "The port to listen on; 0 for any free one.", least=0, most=65535)
+    allow_anonymous: bool = setting(
+        False, f"Serve without a key also beyond loopback, or though {KEY_VARIABLE} is empty."
+    )
+    allowed_hosts: list[str] | None = setting(
+        None, "The names that a request's Host header may have, besides loopback's; * for any."
+    )
     index_dir: str | None = setting(None, "An index for /search. Its model is the default.")
 
 
 def _load(settings: Settings) -> tuple[Predictor, SearchIndex | None]:
     ranking = {field.name for field in RankingSettings.declared()} & settings.given
+    if not settings.reranker:
+        ranking -= {"relevant_label"}  # which is then the served model's
     options = {key: getattr(settings, key) for key in (*_MODEL_KEYS, *ENGINE_KEYS)}
     if not settings.index_dir:
         if ranking:
@@ -54,7 +66,7 @@ def _load(settings: Settings) -> tuple[Predictor, SearchIndex | None]:
     if (manifest := store.read_manifest(os.path.expanduser(settings.index_dir))) is None:
         raise UserError(f"{settings.index_dir} holds no index. Build one with run_search.py.")
     options["max_seq_length"] = settings.max_seq_length or manifest.settings["max_seq_length"]
-    predictor = Predictor(settings.init_checkpoint or manifest.model, **options)
+    predictor = load_encoder(settings.init_checkpoint, settings.index_dir, manifest, **options)
     own = {key: getattr(settings, key) for key in (*ranking, *ENGINE_KEYS)}
     return predictor, SearchIndex(settings.index_dir, predictor, **own)
 
@@ -63,53 +75,78 @@ def _require_extra() -> None:
     require_extra("run_server.py", "server", "fastapi", "uvicorn", "prometheus_client")
 
 
-def _key() -> str:
-    return os.environ.get(KEY_VARIABLE, "").strip()
+def _access(settings: Settings) -> "Access":
+    """Refuses to leave the server open, unless that is said to be meant."""
+    from bertlib.server.app import Access
+
+    host, port = require(settings, "host", "port")
+    *_, address = _resolve(host, port)
+    is_public = not ipaddress.ip_address(address[0]).is_loopback
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key or settings.allow_anonymous):
+        remedy = "or give --allow_anonymous to serve without one"
+        if KEY_VARIABLE in os.environ:
+            raise UserError(f"{KEY_VARIABLE} is set, but empty. Put a key in it, {remedy}.")
+        if is_public:
+            raise UserError(
+                f"With --host={host}, anyone who reaches this machine could use the server. "
+                f"Put a key in {KEY_VARIABLE}, {remedy}."
+            )
+    return Access(key, settings.allow_anonymous, settings.allowed_hosts or (), is_public)
 
 
-def _app(settings: Settings) -> "ASGIApp":
+def _app(settings: Settings, access: "Access") -> "ASGIApp":
     from bertlib.server import app
 
-    facts = {"engine": settings.engine, "precision": settings.precision}
     predictor, index = _load(settings)
-    return app.create(predictor, index, settings, _key(), facts)
+    relevant_label = None if settings.reranker else settings.relevant_label
+    facts = {"engine": settings.engine, "precision": settings.precision}
+    return app.create(predictor, index, settings, access, relevant_label, facts)
 
 
 def create_app(**settings: Any) -> "ASGIApp":
     """The warmed-up ASGI application, for a server of your own. The settings are the flags."""
     _require_extra()
-    return _app(Settings.of(settings))
+    own = Settings.of(settings)
+    return _app(own, _access(own))
 
 
-def _reserve(host: str, port: int) -> socket.socket:
-    """Binds before the model loads, to fail early. Until it listens, clients are refused."""
+@contextlib.contextmanager
+def _address_errors(host: str, port: int) -> Iterator[None]:
     try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = addresses[0]
-        own = socket.socket(family, kind, protocol)
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
-        own.bind(address)
+        yield
     except (OSError, UnicodeError) as error:
         raise UserError(
             f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
         ) from error
-    return own
 
 
-def _warn_if_open(address: str) -> None:
-    if not (ipaddress.ip_address(address).is_loopback or _key()):
-        console.warn(f"Anyone who reaches {address} can use the model. Set {KEY_VARIABLE}.")
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, int, tuple]:
+    """The family, the protocol and the address to listen on."""
+    with _address_errors(host, port):
+        family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return family, protocol, address
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Binds before the model loads, to fail early. Until it listens, clients are refused."""
+    family, protocol, address = _resolve(host, port)
+    with _address_errors(host, port):
+        listener = socket.socket(family, socket.SOCK_STREAM, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    return listener
 
 
 def _run(settings: Settings) -> None:
     _require_extra()
     import uvicorn
 
-    with _reserve(*require(settings, "host", "port")) as listener:
+    access = _access(settings)
+    with _reserve(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
-        _warn_if_open(host)
         config = uvicorn.Config(
-            _app(settings),
+            _app(settings, access),
             http="h11",  # which, unlike httptools, limits the size of headers
             lifespan="off",
             ws="none",

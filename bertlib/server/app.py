@@ -1,10 +1,13 @@
 """The ASGI application: its guard, the routes that tell of the server, and the form of errors."""
 
 import asyncio
+import dataclasses
 import hmac
+import ipaddress
 import pathlib
+import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import prometheus_client
@@ -17,6 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bertlib.errors import quoted
 from bertlib.inference.predictor import Predictor
 from bertlib.report import pages
 from bertlib.server import routes
@@ -32,17 +36,81 @@ from bertlib.server.service import (
 from bertlib.tasks.search.index import SearchIndex
 
 _GONE = 499  # as nginx counts a client that has left
-_OPEN_PATHS = ("/", "/health")
 _BODY_SECONDS = 30
 
 _ERROR_TYPES = {
     401: "Unauthorized",
+    403: "Forbidden",
     LACKS_TASK: "Backend",
     OVERLOADED: "Overloaded",
     500: "Backend",
 }
-_OPENAI_TYPES = {401: "authentication_error", OVERLOADED: "rate_limit_error", 500: "server_error"}
+_OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    OVERLOADED: "rate_limit_error",
+    500: "server_error",
+}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, OVERLOADED: {"Retry-After": "1"}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """Who is answered. /health answers everyone, and the page needs no key."""
+
+    key: str
+    allows_anonymous: bool
+    allowed_hosts: Sequence[str]  # names for the Host header besides loopback's, or "*"
+    is_public: bool  # whether the server is told to listen beyond loopback
+
+    def check(self, scope: Scope) -> None:
+        """Raises a Refusal unless the request may go on."""
+        is_reading = scope["method"] in ("GET", "HEAD")
+        if is_reading and scope["path"] == "/health":
+            return
+        headers = Headers(scope=scope)
+        # A server of the user's own may listen anywhere, so the request's address counts too.
+        address, _ = scope.get("server") or ("", None)
+        is_public = self.is_public or _is_loopback(address) is False
+        if is_public and not (self.key or self.allows_anonymous):
+            raise Refusal(403, "This address needs BERT_API_KEY, or else allow_anonymous=True.")
+        host = headers.get("host", "")
+        is_in_process = host == address == "testserver"  # Starlette's TestClient has no socket
+        if self.allowed_hosts or not (self.key or is_public or is_in_process):
+            self._check_host(host)
+        if self.key and not (is_reading and scope["path"] == "/"):
+            self._check_key(headers.get("authorization", ""))
+
+    def _check_host(self, host: str) -> None:
+        """A web page can point a name of its own at loopback, and then read what is served."""
+        name = _host_name(host)
+        is_own = name == "localhost" or name.endswith(".localhost") or _is_loopback(name)
+        if not is_own and {name, "*"}.isdisjoint(map(_host_name, self.allowed_hosts)):
+            raise Refusal(
+                403,
+                f"The Host {quoted(host)} is not this server's. Use localhost, or start the "
+                "server with that name in --allowed_hosts.",
+            )
+
+    def _check_key(self, authorization: str) -> None:
+        scheme, _, given = authorization.partition(" ")
+        key = self.key.encode(errors="surrogateescape")
+        is_right = hmac.compare_digest(given.strip().encode("latin-1"), key)
+        if scheme.lower() != "bearer" or not is_right:
+            raise Refusal(401, "The key is missing or wrong. Send 'Authorization: Bearer KEY'.")
+
+
+def _host_name(host: str) -> str:
+    """Without the port, the brackets of an IPv6 address, and a final dot."""
+    return re.sub(r":\d+$", "", host.strip().lower()).strip("[]").removesuffix(".")
+
+
+def _is_loopback(address: str) -> bool | None:
+    """None for what is no IP address, such as a name or the path of a Unix socket."""
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return None
 
 
 class Metrics:
@@ -60,11 +128,16 @@ class Metrics:
 
 
 def create(
-    predictor: Predictor, index: SearchIndex | None, limits: Limits, key: str, facts: dict[str, Any]
+    predictor: Predictor,
+    index: SearchIndex | None,
+    limits: Limits,
+    access: Access,
+    relevant_label: str | None,
+    facts: dict[str, Any],
 ) -> ASGIApp:
-    """The warmed-up application. With a `key`, requests need it. `facts` join those of /info."""
+    """Gives the warmed-up application. `facts` join those of /info."""
     metrics = Metrics()
-    service = Service(predictor, index, limits, metrics.batch_texts.observe)
+    service = Service(predictor, index, limits, metrics.batch_texts.observe, relevant_label)
     # The pages of documentation would load scripts from elsewhere.
     app = FastAPI(title="BERT", docs_url=None, redoc_url=None)
     app.state.service = service
@@ -109,12 +182,12 @@ def create(
 
     for kind in (Refusal, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    return Guard(app, limits, key, metrics, set(app.openapi()["paths"]))
+    return Guard(app, limits, access, metrics, set(app.openapi()["paths"]))
 
 
 def _served_routes(service: Service) -> list[str]:
     served = ["/predict" if task == "classify" else f"/{task}" for task in service.max_tokens]
-    if routes.can_rerank(service):
+    if service.reranker:
         served.append("/rerank")
     if "/embed" in served:
         served.append("/v1/embeddings")
@@ -166,20 +239,22 @@ def _fault(error: RequestValidationError) -> str:
 
 
 class Guard:
-    """What a request passes before its route: the key, a place in the queue, and its size."""
+    """What a request passes before its route: access, a place in the queue, and its size."""
 
     def __init__(
-        self, app: ASGIApp, limits: Limits, key: str, metrics: Metrics, paths: Collection[str]
+        self, app: ASGIApp, limits: Limits, access: Access, metrics: Metrics, paths: Collection[str]
     ) -> None:
         self._app = app
         self._limits = limits
-        self._key = key.encode(errors="surrogateescape")
+        self._access = access
         self._metrics = metrics
         self._paths = paths
         self._accepted = 0
         metrics.accepted.set_function(lambda: self._accepted)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # the server's startup and shutdown
+            return await self._app(scope, receive, send)
         status = _GONE
         start = time.perf_counter()
 
@@ -189,7 +264,7 @@ class Guard:
             await send(message)
 
         try:
-            self._check_key(scope)
+            self._access.check(scope)
             if scope["method"] == "POST":
                 await self._admit(scope, receive, noting_send)
             else:
@@ -202,14 +277,6 @@ class Guard:
             route = scope["path"] if scope["path"] in self._paths else "other"
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.perf_counter() - start)
-
-    def _check_key(self, scope: Scope) -> None:
-        if not self._key or (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_PATHS):
-            return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode("latin-1"), self._key)
-        if scheme.lower() != "bearer" or not is_right:
-            raise Refusal(401, "The key is missing or wrong. Send 'Authorization: Bearer KEY'.")
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

@@ -3,15 +3,17 @@
 import asyncio
 import base64
 import contextlib
+import difflib
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic_core
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import ClientDisconnect
 
+from bertlib.errors import quoted
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
 from bertlib.inference.text_input import Result
@@ -27,6 +29,7 @@ from bertlib.server.service import (
 )
 
 _FUNCTIONS = {"softmax": CLASSIFICATION, "sigmoid": MULTI_LABEL}
+_MOST_UNKNOWN_KEYS = 20  # that are compared with the known ones
 
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
@@ -41,6 +44,17 @@ class Body(BaseModel):
 
     truncate: bool | None = None
     truncation_direction: Literal["right", "Right"] = "right"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misspelt_keys(cls, body: object) -> object:
+        if isinstance(body, dict):
+            absent = [name for name in cls.model_fields if name not in body]
+            unknown = [key for key in body if key not in cls.model_fields]
+            for key in unknown[:_MOST_UNKNOWN_KEYS]:
+                if close := difflib.get_close_matches(key.lower(), absent, n=1, cutoff=0.85):
+                    raise Refusal(BAD_INPUT, f"Unknown key {quoted(key)}. Did you mean {close[0]}?")
+        return body
 
 
 class Embeddings(Body):
@@ -194,12 +208,12 @@ def _ranking(result: Result, function: str | None) -> list[Result]:
 @router.post("/rerank")
 async def rerank(body: Rerank, request: Request) -> Response:
     """How well each text suits the query, best first."""
-    if not can_rerank(_service(request)):
-        raise Refusal(LACKS_TASK, "Reranking needs a classifier with one score, or two classes.")
+    service = _service(request)
+    if service.reranker is None:
+        raise Refusal(LACKS_TASK, service.why_no_reranker)
     pairs = [(body.query, text) for text in body.texts]
     results, _ = await _ask(request, "classify", pairs, body, logits=True)
-    logits = np.array([result["logits"] for result in results])
-    odds = logits[:, -1] - logits[:, :-1].sum(axis=1)  # the second class means relevant
+    odds = service.reranker.log_odds(np.array([result["logits"] for result in results]))
     scores = (odds if body.raw_scores else metrics.scores_of(MULTI_LABEL, odds)).tolist()
     entries = []
     for at in np.argsort(-odds, kind="stable").tolist():
@@ -207,11 +221,6 @@ async def rerank(body: Rerank, request: Request) -> Response:
         if body.return_text:
             entries[-1]["text"] = body.texts[at]
     return _json(entries)
-
-
-def can_rerank(service: Service) -> bool:
-    sample = service.samples.get("classify", {})
-    return "score" in sample or ("label" in sample and len(sample["probabilities"]) == 2)
 
 
 @router.post("/tag")

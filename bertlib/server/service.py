@@ -17,6 +17,7 @@ from bertlib.inference.predictor import Predictor
 from bertlib.inference.text_input import Result
 from bertlib.settings import BaseSettings, setting
 from bertlib.tasks.search.index import SearchIndex
+from bertlib.tasks.search.ranking import Reranker
 
 SEARCH = "search"
 
@@ -72,7 +73,7 @@ class Work(NamedTuple):
 class Service:
     """Serves a model's tasks, and search in an `index` of that model. Both are warmed up here.
 
-    `observe` is told the number of texts in each batch.
+    `observe` is told the number of texts in each batch. `relevant_label` is for reranking.
     """
 
     def __init__(
@@ -81,11 +82,13 @@ class Service:
         index: SearchIndex | None,
         limits: Limits,
         observe: Callable[[int], None],
+        relevant_label: str | None = None,
     ) -> None:
         self.predictor = predictor
         self.limits = limits
         self.max_tokens: dict[str, int | None] = {}  # by task; None where any length is read
-        self.samples: dict[str, Result] = {}
+        self.reranker: Reranker | None = None
+        self.why_no_reranker = "Reranking needs a classifier of pairs."
         self._index = index
         self._lacks = {SEARCH: "Start the server with --index_dir."}  # why a task is not served
         self._queue = RequestQueue(self._compute, limits.max_batch_tokens, observe)
@@ -95,12 +98,19 @@ class Service:
                 self._warm_up(task)
         if index is not None:
             self._warm_up(SEARCH)
+        if relevant_label or "classify" in self.max_tokens:
+            try:
+                self.reranker = Reranker(predictor, relevant_label)
+            except UserError as error:
+                if relevant_label:
+                    raise
+                self.why_no_reranker = str(error)
 
     def _warm_up(self, task: str) -> None:
         text = f"a {self.predictor.tokenizer.special.mask}"
         item = (text, text) if task == "answer" else (text,)
         try:
-            self.samples[task] = self._compute(Work(task), [item])[0]
+            self._compute(Work(task), [item])
         except UserError as error:
             if task in (self.predictor.task, SEARCH):
                 raise
@@ -152,9 +162,9 @@ class Service:
         counts = []
         for number, item in enumerate(items):
             if is_small:
-                count = self._length(item)
+                count = self._length(task, item)
             else:
-                count = await asyncio.to_thread(self._length, item)
+                count = await asyncio.to_thread(self._length, task, item)
             if not most and count > limits.max_text_tokens:
                 raise _too_much(number, f"{limits.max_text_tokens:,} tokens")
             if most and count > most and not may_cut:
@@ -162,9 +172,14 @@ class Service:
             counts.append(min(count, most or count))
         return counts
 
-    def _length(self, item: Item) -> int:
+    def _length(self, task: str, item: Item) -> int:
         tokenizer = self.predictor.tokenizer
-        return sum(map(len, tokenizer.encode_batch(item))) + tokenizer.special_count(len(item) > 1)
+        special_count = tokenizer.special_count(len(item) > 1)
+        if task != "fill_mask":
+            return sum(map(len, tokenizer.encode_batch(item))) + special_count
+        parts = tokenizer.encode_around_masks(item[0])
+        mask_count = len(parts) - 1
+        return sum(map(len, parts)) + mask_count + special_count
 
     def _costs(self, task: str, items: Sequence[Item], tokens: list[int]) -> list[int]:
         """Each item's work, counted in tokens."""

@@ -1,5 +1,6 @@
 """The server on loopback, with the clients that people use."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import http.client
@@ -20,6 +21,8 @@ import uvicorn
 from helpers import MICRO, command, refusal
 from released_runs import V1
 from scipy import special
+from searching import micro, relabelled
+from starlette.testclient import TestClient
 
 import run_server
 from run_inference import Predictor
@@ -31,9 +34,7 @@ LONG = "door " * 100
 
 @contextlib.contextmanager
 def serving(**settings):
-    config = uvicorn.Config(
-        run_server.create_app(**settings), lifespan="off", log_level="error", loop="asyncio"
-    )
+    config = uvicorn.Config(run_server.create_app(**settings), log_level="error", loop="asyncio")
     server = uvicorn.Server(config)
     with run_server._reserve("127.0.0.1", 0) as listener:
         listener.listen()
@@ -45,9 +46,16 @@ def serving(**settings):
             thread.join()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_key():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("BERT_API_KEY", raising=False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def model():
-    return Predictor(MICRO)
+    return micro()
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +169,7 @@ def test_concurrent_answers_are_each_ones_own(url, model):
         ("embed", {"inputs": ["a", 1]}, 422, "inputs[1]: Input should be a valid string"),
         ("fill_mask", {"inputs": "[MASK]" * 33, "truncate": True}, 413, "more than 32 masks"),
         ("predict", {"inputs": [["a", "b"], "c"]}, 422, "inputs[1]: Input should be a valid list"),
+        ("embed", {"inputs": "a", "normalise": False}, 422, "Did you mean normalize?"),
         ("embed", {"inputs": []}, 422, "at least 1 item"),
         ("embed", {"inputs": "\ud800"}, 422, "inputs"),
         ("embed", {"inputs": "a", "prompt_name": "x"}, 422, "'x'"),
@@ -251,12 +260,107 @@ def test_the_command_with_a_key_finishes_its_work_on_sigterm():
             process.kill()
 
 
-def test_an_address_that_is_taken_or_open(url, capsys):
+def test_an_address_that_is_taken(url, capsys):
     flags = {"init_checkpoint": MICRO, "port": url.rpartition(":")[2]}
     assert "Choose another --host or --port" in refusal(capsys, run_server, **flags)
-    for address in "127.0.0.1", "::1", "0.0.0.0":
-        run_server._warn_if_open(address)
-    assert capsys.readouterr().err.count("BERT_API_KEY") == 1
+
+
+@pytest.fixture
+def application(model, monkeypatch):
+    """Makes an application around the shared model. It listens nowhere."""
+    monkeypatch.setattr(run_server, "_load", lambda _: (model, None))
+    monkeypatch.setattr(run_server, "_reserve", lambda *_: pytest.fail("It would listen."))
+    return run_server.create_app
+
+
+@pytest.mark.parametrize(
+    ("host", "key"), [("0.0.0.0", None), ("::", None), ("127.0.0.1", ""), ("0.0.0.0", " ")]
+)
+def test_an_open_server_is_refused_unless_it_is_meant(application, monkeypatch, capsys, host, key):
+    if key is not None:
+        monkeypatch.setenv("BERT_API_KEY", key)
+    message = refusal(capsys, run_server, host=host)
+    assert "BERT_API_KEY" in message and "--allow_anonymous" in message
+    with pytest.raises(ValueError, match="--allow_anonymous"):
+        application(host=host)
+    assert TestClient(application(host=host, allow_anonymous=True)).get("/info").status_code == 200
+
+
+def test_a_server_of_ones_own_is_not_open_beyond_loopback(application):
+    for settings, status in ({}, 403), ({"allow_anonymous": True}, 200):
+        client = TestClient(application(**settings), "http://192.0.2.1")  # which has no socket
+        assert client.get("/info", headers={"Host": "localhost"}).status_code == status
+
+
+def test_a_foreign_host_is_refused_on_loopback(url):
+    def status(host, path="info"):
+        return requests.get(f"{url}/{path}", headers={"Host": host}).status_code
+
+    for host in "localhost", "LOCALHOST.:80", "127.0.0.1:8080", "[::1]", "[::1]:1", "a.localhost":
+        assert status(host) == 200
+    for host in "bert", "testserver", "localhost.example", "127.0.0.1.example:80", "notlocalhost":
+        assert (status(host), status(host, ""), status(host, "health")) == (403, 403, 200)
+    response = requests.post(f"{url}/search", json={"queries": "a"}, headers={"Host": "a.example"})
+    assert response.status_code == 403 and "--allowed_hosts" in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "statuses"),
+    [
+        ({"allowed_hosts": "Bert,other"}, None, [200, 200, 403]),
+        ({"allowed_hosts": "*"}, None, [200, 200, 200]),
+        ({"allow_anonymous": True}, None, [200, 403, 403]),
+        ({"allow_anonymous": True, "host": "0.0.0.0"}, None, [200, 200, 200]),
+        ({"host": "0.0.0.0"}, "secret", [200, 200, 200]),
+        ({"allowed_hosts": "bert"}, "secret", [200, 200, 403]),
+    ],
+)
+def test_which_hosts_are_answered(application, monkeypatch, settings, key, statuses):
+    if key:
+        monkeypatch.setenv("BERT_API_KEY", key)
+    client = TestClient(application(**settings), headers={"Authorization": "Bearer secret"})
+    hosts = "localhost", "bert:8080", "a.example"
+    assert [client.get("/info", headers={"Host": own}).status_code for own in hosts] == statuses
+
+
+def test_startup_and_shutdown_are_answered(application):
+    events = [{"type": "lifespan.startup"}, {"type": "lifespan.shutdown"}]
+    answers = []
+
+    async def receive():
+        return events.pop(0)
+
+    async def send(message):
+        answers.append(message["type"])
+
+    asyncio.run(application()({"type": "lifespan"}, receive, send))
+    assert answers == ["lifespan.startup.complete", "lifespan.shutdown.complete"]
+
+
+def test_a_mask_counts_as_one_token(url):
+    text = "[MASK] door " * 31
+    assert len(post(f"{url}/fill_mask", inputs=text, top_k=1)[0]["masks"]) == 31
+    response = requests.post(f"{url}/fill_mask", json={"inputs": text + "[MASK]"})
+    assert response.status_code == 413 and "has 65 tokens" in response.text
+
+
+def test_reranking_follows_the_relevant_class(classifier, tmp_path):
+    def scores(client):
+        ranking = client.post("/rerank", json={"query": "door", "texts": TEXTS}).json()
+        return [(entry["index"], entry["score"]) for entry in ranking]
+
+    of_second = post(f"{classifier}/rerank", query="door", texts=TEXTS)
+    of_first = [(entry["index"], pytest.approx(1 - entry["score"])) for entry in of_second[::-1]]
+    named = relabelled(tmp_path / "named", ["match", "no_match"])
+    assert scores(TestClient(run_server.create_app(init_checkpoint=named))) == of_first
+
+    unusual = relabelled(tmp_path / "unusual", ["keep", "drop"])
+    client = TestClient(run_server.create_app(init_checkpoint=unusual))
+    response = client.post("/rerank", json={"query": "door", "texts": TEXTS})
+    assert response.status_code == 424 and "--relevant_label" in response.text
+    assert "/rerank" not in client.get("/info").json()["routes"]
+    told = run_server.create_app(init_checkpoint=unusual, relevant_label="keep")
+    assert scores(TestClient(told)) == of_first
 
 
 def test_a_ranking_flag_without_effect_is_refused(tmp_path, capsys):
