@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bertlib import console
 from bertlib.data import files, table_files
-from bertlib.data.labelled_text import Cell, is_number, tidy_label
+from bertlib.data.labelled_text import Cell, is_number, parse_score
 from bertlib.data.table import ID, LABEL, TEXTS, Role, Table
 from bertlib.data.table_files import LineReader, Options
 from bertlib.errors import UserError, quoted
@@ -222,9 +222,9 @@ def read_judgements(
 
 
 def _grade(cell: str, place: str) -> int:
-    if not (is_number(cell) and tidy_label(cell).removeprefix("-").isdigit()):
+    if not (is_number(cell) and (grade := parse_score(cell, place)).is_integer()):
         raise UserError(f"{place}: the grade is {quoted(cell)}. Write a whole number.")
-    return int(tidy_label(cell))
+    return int(grade)
 
 
 def _check_documents(

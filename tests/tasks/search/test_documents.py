@@ -102,6 +102,7 @@ def test_queries_without_a_usual_header(name, ids, texts):
         ("1 4.5 2 3\n", 3),
         ("1\t2\t3.0\n", 3),
         ("1  2 3 \n", 3),
+        ("1\t2\t3.0e+00\n", 3),
         ("Query Id,Corpus Id,Score\n1,2,3\n", 3),
         ("QueryID;DocID;Relevance\n1;2;3\n", 3),
         ("query-id corpus-id score\n1 2 3\n", 3),
