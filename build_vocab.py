@@ -22,8 +22,6 @@ from bertlib.models.weights import Weights
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import stored, vocabulary
 
-__all__ = ["Settings", "main"]
-
 _LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
 _EXTENDING_FLAGS = ("num_new_words", "new_words_file", "vocab_file", "bert_config_file")
 

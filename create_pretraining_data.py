@@ -27,13 +27,6 @@ from bertlib.tokenizer.interface import Tokenizer, adapt
 if TYPE_CHECKING:
     from bertlib.frameworks import tf
 
-__all__ = [
-    "MaskedLmInstance", "Settings", "TrainingInstance", "create_float_feature",
-    "create_instances_from_document", "create_int_feature", "create_masked_lm_predictions",
-    "create_training_instances", "main", "truncate_seq_pair",
-    "write_instance_to_example_files",
-]  # fmt: skip
-
 _BERT = adapt(None)  # BERT's special tokens and pair template, where no tokenizer is given
 
 

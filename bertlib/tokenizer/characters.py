@@ -116,7 +116,7 @@ def _located_words(
     words: list[str], text: str, lower_case: bool
 ) -> Iterator[tuple[str, list[int], list[int]]]:
     """Each normalized word, with the start and end in the text of each of its letters."""
-    starts, ends = _letter_origins(text, lower_case)
+    starts, ends = letter_origins(text, lower_case)
     if sum(map(len, words)) != len(starts):
         raise UserError(
             "This tokenizer's basic_tokenizer changes the text in a way of its own, so offsets "
@@ -129,7 +129,7 @@ def _located_words(
         first = after
 
 
-def _letter_origins(text: str, lower_case: bool) -> tuple[list[int], list[int]]:
+def letter_origins(text: str, lower_case: bool) -> tuple[list[int], list[int]]:
     """For each letter that normalizing leaves, the part of the text that it stands for.
 
     A character's neighbours can change which letters it becomes, as with a final sigma, but

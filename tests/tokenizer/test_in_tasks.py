@@ -17,8 +17,8 @@ import run_squad
 from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.frameworks import tf
 from bertlib.tasks.squad.question_windows import QuestionWindows
-from bertlib.tasks.squad.reading import SquadExample
 from run_inference import Predictor
+from run_squad import SquadExample
 from tokenization import FullTokenizer
 
 TOKENIZERS = REFERENCE / "tokenizers"

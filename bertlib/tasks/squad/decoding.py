@@ -6,18 +6,26 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from bertlib.data import files
 from bertlib.inference import batching
-from bertlib.tasks.squad.question_windows import QuestionWindows, Row
-from bertlib.tasks.squad.reading import SquadExample
+from bertlib.tasks.squad.question_windows import QuestionWindows
+from bertlib.tasks.squad.reading import Question
 from bertlib.tokenizer import sequences
 
-FILE_NAMES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
 NO_SPAN_ODDS = 1e6  # stands for infinity, which JSON lacks
+
+_MEASURES = ("exact_match", "f1")
+_NO_PUNCTUATION = dict.fromkeys(map(ord, string.punctuation))
+_ARTICLE = re.compile(r"\b(?:the|an?)\b")
+# Chinese characters and Japanese kana, which are written without spaces.
+_WORD_OF_ITS_OWN = re.compile(
+    r"[\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
+    r"\U00020000-\U0003ffff]"
+)
 
 
 class Span(NamedTuple):
@@ -39,11 +47,28 @@ NO_ANSWER = Span("", 0, 0, 0.0, 0.0)
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
+    """What the model says to one question."""
+
     chosen: Span  # its text is empty for "no answer"
     best_span: Span  # the best one with text, chosen or not; NO_ANSWER if there is none
     n_best: list[Span]
     probabilities: list[float]  # of n_best
     null_odds: float  # the score of no answer, less that of best_span
+
+
+class Row(Protocol):
+    """What decoding needs of a model's input, as question_windows.Row has it."""
+
+    @property
+    def example_index(self) -> int: ...
+
+    @property
+    def window(self) -> sequences.Window: ...
+
+    @property
+    def first_position(self) -> int: ...
+
+    def cut(self, context: str, first: int, last: int) -> tuple[str, int, int]: ...
 
 
 def find_answers(
@@ -58,22 +83,25 @@ def find_answers(
     `forward` gives start_logits and end_logits.
     """
     logits = batching.token_outputs(forward, questions.sequences)
-    limits = n_best_size, max_answer_length, null_threshold
-    return decode(questions.examples, questions.rows, logits, *limits)
+    return decode(
+        questions.examples, questions.rows, logits, n_best_size, max_answer_length, null_threshold
+    )
 
 
 def decode(
-    examples: Sequence[SquadExample],
+    examples: Sequence[Question],
     rows: Sequence[Row],
     logits: Iterable[tuple[int, batching.Arrays]],  # with the number of their row
     n_best_size: int,
     max_answer_length: int,
     null_threshold: float | None,
 ) -> list[Answer]:
+    """As `find_answers`, from the rows' logits, which may come in any order."""
     best_of_row: list[list[Span]] = [[] for _ in rows]
     null_of_row = [NO_ANSWER] * len(rows)
     for number, outputs in logits:
-        row, starts, ends = rows[number], outputs["start_logits"], outputs["end_logits"]
+        row = rows[number]
+        starts, ends = outputs["start_logits"], outputs["end_logits"]
         context = examples[row.example_index].context
         spans = _ranked_spans(row, context, starts, ends, n_best_size, max_answer_length)
         best_of_row[number] = _first_distinct(spans, n_best_size)
@@ -120,12 +148,12 @@ def _ranked_spans(
     first_logits = start_logits[row.first_position + firsts].astype(float)
     last_logits = end_logits[row.first_position + lasts].astype(float)
     for pair in np.argsort(-(first_logits + last_logits), kind="stable"):
-        place = row.cut(context, firsts[pair], lasts[pair])
-        if place[0]:  # BPE has tokens of white space alone
-            yield Span(*place, float(first_logits[pair]), float(last_logits[pair]))
+        text, start, end = row.cut(context, firsts[pair], lasts[pair])
+        if text:  # BPE has tokens of white space alone
+            yield Span(text, start, end, float(first_logits[pair]), float(last_logits[pair]))
 
 
-def _first_distinct(ranked: Iterator[Span], count: int) -> list[Span]:
+def _first_distinct(ranked: Iterable[Span], count: int) -> list[Span]:
     by_text: dict[str, Span] = {}
     for span in ranked:
         by_text.setdefault(span.text, span)
@@ -139,7 +167,7 @@ def _choose(spans: list[Span], null: Span, n_best_size: int, threshold: float | 
     null_odds = null.score - best_span.score if spans else NO_SPAN_ODDS
     lists_null = threshold is not None or not spans
     candidates = [*spans, null] if lists_null else spans
-    n_best = _first_distinct(iter(sorted(candidates, key=_score, reverse=True)), n_best_size)
+    n_best = _first_distinct(sorted(candidates, key=_score, reverse=True), n_best_size)
     if lists_null and null not in n_best:
         n_best.append(null)
     probabilities = np.exp(sequences.log_softmax(np.array([span.score for span in n_best])))
@@ -149,16 +177,22 @@ def _choose(spans: list[Span], null: Span, n_best_size: int, threshold: float | 
 
 
 def write_answers(
-    paths: Sequence[files.Path | None], examples: Sequence[SquadExample], answers: Sequence[Answer]
+    examples: Sequence[Question],
+    answers: Sequence[Answer],
+    prediction_file: files.Path,
+    nbest_file: files.Path | None,
+    null_odds_file: files.Path | None,
 ) -> None:
-    """Writes the original's files, or those of FILE_NAMES that have a path."""
-    ids = [example.qas_id for example in examples]
-    texts, odds = [a.chosen.text for a in answers], [a.null_odds for a in answers]
-    columns: list[Iterable[Any]] = [texts, map(_listed, answers), odds]
-    for path, values in zip(paths, columns, strict=False):
+    """Writes the original's three files, or those that have a path. Each is keyed by id."""
+
+    def write(path: files.Path | None, values: list[Any]) -> None:
         if path:
-            text = json.dumps(dict(zip(ids, values, strict=True)), indent=4)
-            files.write_text(path, text + "\n")
+            by_id = {own.qas_id: value for own, value in zip(examples, values, strict=True)}
+            files.write_text(path, json.dumps(by_id, indent=4) + "\n")
+
+    write(prediction_file, [answer.chosen.text for answer in answers])
+    write(nbest_file, [_listed(answer) for answer in answers])
+    write(null_odds_file, [answer.null_odds for answer in answers])
 
 
 def _listed(answer: Answer) -> list[dict[str, Any]]:
@@ -173,20 +207,8 @@ def _listed(answer: Answer) -> list[dict[str, Any]]:
     ]
 
 
-# Exact match and F1 as SQuAD defines them, in percent.
-
-
-_MEASURES = ("exact_match", "f1")
-_NO_PUNCTUATION = dict.fromkeys(map(ord, string.punctuation))
-_ARTICLE = re.compile(r"\b(?:the|an?)\b")
-# Chinese characters and Japanese kana, which are written without spaces.
-_WORD_OF_ITS_OWN = re.compile(
-    r"[\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
-    r"\U00020000-\U0003ffff]"
-)
-
-
-def is_scorable(example: SquadExample) -> bool:
+def is_scorable(example: Question) -> bool:
+    """Whether the file gives the question's answers, or says that it has none."""
     return bool(example.answers) or example.is_impossible
 
 
@@ -198,7 +220,8 @@ def scored_words(text: str) -> list[str]:
 
 def score(prediction: str, references: Sequence[str], is_version_2: bool) -> tuple[float, float]:
     """Exact match and F1, from 0 to 1, each against the reference that suits it best."""
-    given, wanted = scored_words(prediction), [scored_words(text) for text in references]
+    given = scored_words(prediction)
+    wanted = [scored_words(text) for text in references]
     if is_version_2:  # here a reference without words is no reference, and none means "abstain"
         wanted = [words for words in wanted if words]
         if not wanted:
@@ -211,9 +234,9 @@ def score(prediction: str, references: Sequence[str], is_version_2: bool) -> tup
 
 
 def evaluate(
-    examples: Sequence[SquadExample], answers: Sequence[Answer], may_abstain: bool
+    examples: Sequence[Question], answers: Sequence[Answer], may_abstain: bool
 ) -> dict[str, float]:
-    """The figures for eval_results.txt, over the questions that can be scored."""
+    """Exact match and F1 in percent, as SQuAD defines them, over the scorable questions."""
     pairs = [pair for pair in zip(examples, answers, strict=True) if is_scorable(pair[0])]
     references = [[given.text for given in example.answers] for example, _ in pairs]
     is_answerable = np.array([bool(texts) for texts in references])

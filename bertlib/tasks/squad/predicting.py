@@ -9,7 +9,7 @@ from bertlib.inference.served_model import ServedModel, row_outputs
 from bertlib.inference.text_input import Result, require_positive
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
-from bertlib.tasks.squad.reading import SquadExample
+from bertlib.tasks.squad.reading import Question
 from bertlib.tokenizer.sequences import Pair
 
 USUAL_LENGTH = 384
@@ -59,7 +59,7 @@ class TextAnswerer:
             results += map(self._result, examples, answers)
         return results
 
-    def _result(self, example: SquadExample, answer: decoding.Answer) -> Result:
+    def _result(self, example: Question, answer: decoding.Answer) -> Result:
         span = answer.chosen
         probabilities = dict(zip(answer.n_best, answer.probabilities, strict=True))
         return {
@@ -71,11 +71,11 @@ class TextAnswerer:
         }
 
 
-def _chunks(pairs: Sequence[Pair]) -> Iterator[list[SquadExample]]:
+def _chunks(pairs: Sequence[Pair]) -> Iterator[list[Question]]:
     chunk, size = [], 0
     for question, context in pairs:
         # A blank question asks nothing, so nothing is searched.
-        chunk.append(SquadExample("", question, context if question.strip() else ""))
+        chunk.append(Question("", question, context if question.strip() else ""))
         size += len(context)
         if size >= _MOST_CHARACTERS:
             yield chunk

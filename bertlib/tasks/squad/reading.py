@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bertlib import console, signatures
-from bertlib.data import files, object_tables, text_files
+from bertlib import console
+from bertlib.data import files, table_files, text_files
 from bertlib.errors import UserError, listed, quoted
 
-_JSON_SPACE = re.compile(r"\s*")
-_KINDS = {list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
+_NOT_SPACE = re.compile(r"\S")
+_KINDS = {list: "a list", str: "a string", int: "a whole number"}
 
 
 class GivenAnswer(NamedTuple):
@@ -22,11 +22,8 @@ class GivenAnswer(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class SquadExample:
-    """A question on a passage. Training uses the first of its answers, and scoring all.
-
-    It may also be given the original's arguments, with a list of words in the place of `context`.
-    """
+class Question:
+    """A question on a passage. Training uses the first of its answers, and scoring all."""
 
     qas_id: str
     question_text: str
@@ -34,77 +31,36 @@ class SquadExample:
     answers: tuple[GivenAnswer, ...] = ()
     is_impossible: bool = False
 
-    def _from_words(
-        self,
-        qas_id: str,
-        question_text: str,
-        doc_tokens: Sequence[str],
-        orig_answer_text: str | None = None,
-        start_position: int | None = None,
-        end_position: int | None = None,
-        is_impossible: bool = False,
-    ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
-        self.context = " ".join(doc_tokens)
-        self.answers = (GivenAnswer(orig_answer_text, None),) if orig_answer_text else ()
+    def word_bounds(self) -> tuple[list[int], list[int]]:
+        """Where each of the context's words starts and ends. White space separates them."""
+        return word_bounds(self.context)
 
-    @functools.cached_property
-    def doc_tokens(self) -> list[str]:
-        return self.context.split()
-
-    @functools.cached_property
-    def orig_answer_text(self) -> str:
+    def answer_text(self) -> str:
+        """The answer to train on; empty if there is none."""
         return self.answers[0].text if self.answers and not self.is_impossible else ""
 
-    @functools.cached_property
-    def start_position(self) -> int:
-        """The number of the answer's first word among `doc_tokens`, or -1."""
-        return (self._answer_words() or (-1, -1))[0]
-
-    @functools.cached_property
-    def end_position(self) -> int:
-        """The number of the answer's last word among `doc_tokens`, or -1."""
-        return (self._answer_words() or (-1, -1))[1]
-
-    def word_bounds(self) -> tuple[list[int], list[int]]:
-        """Where each of `doc_tokens` starts and ends. The scripts never keep those in memory."""
-        return _word_bounds(self.context, tuple(vars(self).get("doc_tokens", ())))
-
-    def answer_region(self) -> tuple[int, int] | None:
-        """The characters of the whole words at the answer's offset, if they hold the answer."""
-        if self.is_impossible or self.start_position in (None, -1):
-            return None
-        starts, ends = self.word_bounds()
-        return starts[self.start_position], ends[self.end_position]
-
-    def _answer_words(self) -> tuple[int, int] | None:
-        text = self.orig_answer_text
+    def answer_words(self) -> tuple[int, int] | None:
+        """The numbers of the first and last word at the answer's offset, if they hold it."""
+        text = self.answer_text()
         offset = self.answers[0].start if text.strip() else None
         starts, ends = self.word_bounds()
         if offset is None or not starts or not 0 <= offset < len(self.context):
             return None
         # White space counts as part of the word before it.
-        first, last = (
-            max(bisect.bisect_right(starts, index) - 1, 0)
-            for index in (offset, offset + len(text) - 1)
-        )
+        first = max(bisect.bisect_right(starts, offset) - 1, 0)
+        last = max(bisect.bisect_right(starts, offset + len(text) - 1) - 1, 0)
         holds_it = single_spaced(text) in single_spaced(self.context[starts[first] : ends[last]])
         return (first, last) if holds_it else None
 
 
-signatures.also_construct(
-    SquadExample,
-    SquadExample._from_words,
-    lambda *args, **kwargs: "doc_tokens" in kwargs or args[3:] and not isinstance(args[3], str),
-)
-
-
 def single_spaced(text: str) -> str:
+    """The text with one space for each run of white space, and none at its ends."""
     return " ".join(text.split())
 
 
 @functools.lru_cache(maxsize=8)  # the questions on one passage come in a row
-def _word_bounds(context: str, words: tuple[str, ...]) -> tuple[list[int], list[int]]:
+def word_bounds(context: str, words: tuple[str, ...] = ()) -> tuple[list[int], list[int]]:
+    """Where these words, or by default all, start and end in the context."""
     starts, ends = [], [0]
     for word in words or context.split():
         starts.append(context.index(word, ends[-1]))
@@ -112,55 +68,55 @@ def _word_bounds(context: str, words: tuple[str, ...]) -> tuple[list[int], list[
     return starts, ends[1:]
 
 
-def read_squad_examples(
+def read_questions(
     input_file: files.Path,
     is_training: bool,
     version_2_with_negative: bool = False,
     encoding: str | None = None,
-) -> list[SquadExample]:
+) -> list[Question]:
     """A file's questions, in order. For training, less those whose answer is not at its offset."""
-    examples = []
+    questions = []
     places: dict[str, str] = {}
-    for place, example in _questions(input_file, encoding, version_2_with_negative):
+    for place, question in _questions(input_file, encoding, version_2_with_negative):
         if is_training:
-            _check_trainable(example, place, version_2_with_negative)
-        elif example.qas_id in places:
+            _check_trainable(question, place, version_2_with_negative)
+        elif question.qas_id in places:
             raise UserError(
-                f"{place}: the id {quoted(example.qas_id)} is also that of "
-                f"{places[example.qas_id]}. Answers are listed by id, so give each its own."
+                f"{place}: the id {quoted(question.qas_id)} is also that of "
+                f"{places[question.qas_id]}. Answers are listed by id, so give each its own."
             )
-        places[example.qas_id] = place.removeprefix(f"{input_file}, ")
-        examples.append(example)
-    if not examples:
+        places[question.qas_id] = place.removeprefix(f"{input_file}, ")
+        questions.append(question)
+    if not questions:
         raise UserError(f"{input_file} holds no questions. Check that it is the right file.")
-    return _with_usable_answers(examples, input_file) if is_training else examples
+    return _with_usable_answers(questions, input_file) if is_training else questions
 
 
-def _check_trainable(example: SquadExample, place: str, allows_negative: bool) -> None:
-    if example.is_impossible and not allows_negative:
+def _check_trainable(question: Question, place: str, allows_negative: bool) -> None:
+    if question.is_impossible and not allows_negative:
         raise UserError(
             f"{place}: this question has no answer, as in SQuAD 2.0. "
             "Give --version_2_with_negative."
         )
-    if not example.is_impossible and not example.answers:
+    if not question.is_impossible and not question.answers:
         raise UserError(
             f"{place}: this question has no answers to train on. Add one, or give "
             '--version_2_with_negative and mark it with "is_impossible": true or empty lists.'
         )
-    if not example.is_impossible and example.answers[0].start is None:
+    if not question.is_impossible and question.answers[0].start is None:
         raise UserError(f'{place}, answers[0]: "answer_start" is missing. Training needs it.')
 
 
-def _with_usable_answers(examples: list[SquadExample], path: files.Path) -> list[SquadExample]:
+def _with_usable_answers(questions: list[Question], path: files.Path) -> list[Question]:
     kept, skipped, inexact = [], [], []
-    for example in examples:
-        if not example.is_impossible and not example.answer_region():
-            skipped.append(example.qas_id)
+    for question in questions:
+        if not question.is_impossible and not question.answer_words():
+            skipped.append(question.qas_id)
             continue
-        kept.append(example)
-        text = example.orig_answer_text
-        if text and not example.context.startswith(text, example.answers[0].start):
-            inexact.append(example.qas_id)
+        kept.append(question)
+        text = question.answer_text()
+        if text and not question.context.startswith(text, question.answers[0].start):
+            inexact.append(question.qas_id)
     remedy = "answer_start must count the characters of the context, from 0."
     if not kept:
         raise UserError(f"{path}: no answer is at its answer_start. {remedy}")
@@ -169,51 +125,58 @@ def _with_usable_answers(examples: list[SquadExample], path: files.Path) -> list
         (inexact, "have an answer_start that is slightly off, and train on the words there"),
     ):
         if ids:
-            share = f"{len(ids)} of {len(examples)} questions"
+            share = f"{len(ids)} of {len(questions)} questions"
             console.warn(f"{path}: {share} {finding}: {listed(ids)}. {remedy}")
     return kept
 
 
 def _questions(
     path: files.Path, encoding: str | None, allows_negative: bool
-) -> Iterator[tuple[str, SquadExample]]:
-    entries = (entry for value in _json_values(path, encoding) for entry in _entries(*value))
-    for number, (place, entry, context) in enumerate(entries):
-        is_row = context is None
-        question = _field(entry, "question", str, place)
-        context = _field(entry, "context", str, place) if context is None else context
+) -> Iterator[tuple[str, Question]]:
+    """Each question of a file, with its place."""
+    values = _json_values(path, encoding)
+    entries = (entry for place, value in values for entry in _entries(place, value))
+    for number, (place, entry, shared_context) in enumerate(entries):
+        is_row = shared_context is None
+        text = _field(entry, "question", str, place)
+        context = _field(entry, "context", str, place) if is_row else shared_context
         qas_id = number if is_row and entry.get("id") is None else entry.get("id")
         qas_id = str(qas_id) if type(qas_id) is int else _field(entry, "id", str, place)
         answers = tuple(_answers(entry, place))
         is_impossible = entry.get("is_impossible")
         if is_impossible not in (True, "true", False, "false", None):
-            _field(entry, "is_impossible", bool, place)
+            raise _misshapen(
+                place, f'"is_impossible" must be true or false, not {is_impossible!r:.40}'
+            )
         if is_row or isinstance(entry.get("answers"), dict):  # layouts without is_impossible
             answers = tuple(answer for answer in answers if answer.text)
             if is_impossible is None and entry.get("answers") is not None:
                 is_impossible = allows_negative and not answers
-        is_impossible = is_impossible in (True, "true")
-        yield place, SquadExample(qas_id, question, context, answers, is_impossible)
+        yield place, Question(qas_id, text, context, answers, is_impossible in (True, "true"))
 
 
 def _json_values(path: files.Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     """The one value of a JSON file, or the rows of JSON Lines or Parquet, with their places."""
     if str(path).lower().endswith(".parquet"):
-        table = object_tables.Parquet(str(path))
+        table = table_files.read_table(str(path), table_files.Options(encoding), [])
         for number, cells in table.nested_rows(range(table.width)):
             yield table.place(number), dict(zip(table.names, cells, strict=True))
         return
-    text, decoder = text_files.read_text(path, encoding=encoding), json.JSONDecoder()
-    start, end, line = 0, 0, 1
-    while (following := _JSON_SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        is_first, start, line = not end, following, line + text.count("\n", start, following)
+    text = text_files.read_text(path, encoding=encoding)
+    decoder = json.JSONDecoder()
+    line = 1
+    start = end = 0  # of the last value
+    while following := _NOT_SPACE.search(text, end):
+        is_first = end == 0
+        line += text.count("\n", start, following.start())
+        start = following.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise UserError(
                 f"{path} is not valid JSON ({error}). Mend or copy it again."
             ) from error
-        is_only = is_first and not text[end:].strip()
+        is_only = is_first and not _NOT_SPACE.search(text, end)
         yield f"{path}" if is_only else f"{path}, line {line}", value
 
 
@@ -251,7 +214,9 @@ def _answers(entry: dict[str, Any], place: str) -> Iterator[GivenAnswer]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _offset(answer: dict[str, Any], place: str) -> int | None:

@@ -15,7 +15,7 @@ from bertlib.data.files import MemoryFile
 from bertlib.errors import UserError
 from bertlib.tasks.squad import decoding
 from bertlib.tasks.squad.question_windows import QuestionWindows
-from bertlib.tasks.squad.reading import GivenAnswer, SquadExample, read_squad_examples
+from bertlib.tasks.squad.reading import GivenAnswer, Question, read_questions
 from bertlib.tokenizer import sequences
 
 TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
@@ -38,11 +38,11 @@ def write(tmp_path, *questions, encoding="utf-8"):
 def test_wrong_offsets_are_counted(tmp_path, capsys):
     starts = {"right": 4, "typed": "4", 7: 4.0, "near": 5, "far": 20, "beyond": 999, "minus": -1}
     path = write(tmp_path, *(question(i, start=s) for i, s in starts.items()), encoding="utf-16")
-    assert [e.qas_id for e in read_squad_examples(path, True)] == ["right", "typed", "7", "near"]
+    assert [e.qas_id for e in read_questions(path, True)] == ["right", "typed", "7", "near"]
     skipped, inexact = capsys.readouterr().err.splitlines()
     assert "3 of 7 questions are skipped" in skipped and "'far', 'beyond', 'minus'" in skipped
     assert "1 of 7" in inexact and "'near'" in inexact
-    assert len(read_squad_examples(path, False)) == 7
+    assert len(read_questions(path, False)) == 7
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_wrong_offsets_are_counted(tmp_path, capsys):
 )
 def test_a_malformed_file_gets_its_place_named(tmp_path, questions, is_training, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        read_squad_examples(write(tmp_path, *questions), is_training)
+        read_questions(write(tmp_path, *questions), is_training)
 
 
 def row(qas_id, *answers):
@@ -76,7 +76,7 @@ def lines(rows, end="\n", **options):
 
 
 def read(text, *arguments):
-    examples = read_squad_examples(MemoryFile.holding(text.encode(), "rows"), *arguments)
+    examples = read_questions(MemoryFile.holding(text.encode(), "rows"), *arguments)
     return [(e.qas_id, e.context, e.answers, e.is_impossible) for e in examples]
 
 
@@ -110,7 +110,7 @@ def test_questions_may_be_rows(text, is_training):
 
 def test_rows_may_be_in_parquet(tmp_path):
     pandas.DataFrame(ROWS).to_parquet(tmp_path / "train.parquet")
-    found = read_squad_examples(tmp_path / "train.parquet", True, True)
+    found = read_questions(tmp_path / "train.parquet", True, True)
     assert [(e.qas_id, e.context, e.answers, e.is_impossible) for e in found] == read(
         lines(ROWS), True, True
     )
@@ -141,7 +141,7 @@ def test_a_malformed_row_gets_its_place_named(text, message):
 @pytest.mark.parametrize(("text", "source"), [("CAFE\u0301 door", "café door"), ("ake", "baker")])
 def test_targets_are_the_first_answers_pieces_or_else_its_words(text, source):
     answers = GivenAnswer(text, CONTEXT.index(text[:3])), GivenAnswer("sunrise", 41)
-    example = SquadExample("q", "who?", CONTEXT, answers)
+    example = Question("q", "who?", CONTEXT, answers)
     batch = QuestionWindows([example], TOKENIZER, 64, 24, 16, True).batch(np.arange(1))
     ids = batch["input_ids"][0, batch["start_positions"][0] : batch["end_positions"][0] + 1]
     assert TOKENIZER.convert_ids_to_tokens(ids) == TOKENIZER.tokenize(source)
@@ -161,7 +161,7 @@ def targets(examples):
     ],
 )
 def test_files_that_were_misread(files, expected):
-    found = [sorted(targets(read_squad_examples(path, True))) for path in CASES.glob(files)]
+    found = [sorted(targets(read_questions(path, True))) for path in CASES.glob(files)]
     assert found == [expected] * 2
 
 
@@ -177,15 +177,15 @@ def test_files_that_were_misread(files, expected):
 def test_of_an_answer_that_a_word_repeats_the_one_at_the_offset_counts(
     context, text, start, before
 ):
-    ((first, _),) = targets([SquadExample("q", "", context, (GivenAnswer(text, start),))])
+    ((first, _),) = targets([Question("q", "", context, (GivenAnswer(text, start),))])
     assert first == 2 + len(TOKENIZER.tokenize(before))
 
 
 def test_the_overview_shows_targets_and_warns_of_lost_answers(capsys):
     examples = [
-        SquadExample("a", "the", "the baker", (GivenAnswer("baker", 4),)),
-        SquadExample("b", "the", "the baker", is_impossible=True),
-        SquadExample("c", "the " * 2000, "the " * 9, (GivenAnswer("the " * 8, 0),)),
+        Question("a", "the", "the baker", (GivenAnswer("baker", 4),)),
+        Question("b", "the", "the baker", is_impossible=True),
+        Question("c", "the " * 2000, "the " * 9, (GivenAnswer("the " * 8, 0),)),
     ]
     QuestionWindows(examples, TOKENIZER, 12, 5, 4, True).show(TOKENIZER)
     shown, baker = capsys.readouterr().err, " ".join(TOKENIZER.tokenize("baker"))
@@ -218,7 +218,7 @@ def answer(context, first, last, null_logit=0.0, **settings):
             "end_logits": 4.0 * (batch["input_ids"] == ids[1][-1]) + null,
         }
 
-    questions = QuestionWindows([SquadExample("q", "?", context)], TOKENIZER, 20, 3, 2)
+    questions = QuestionWindows([Question("q", "?", context)], TOKENIZER, 20, 3, 2)
     return decoding.find_answers(as_forward(call), questions, **settings)[0]
 
 
@@ -274,10 +274,10 @@ def test_scores_follow_the_definition(prediction, references, is_version_2, expe
 def test_scores_are_split_by_answerability_and_leave_out_questions_without_answers():
     given = (GivenAnswer("baker", None), GivenAnswer("wooden boat", None))
     examples = [
-        SquadExample("a", "?", "", given[:1]),
-        SquadExample("b", "?", "", given[1:]),
-        SquadExample("c", "?", "", is_impossible=True),
-        SquadExample("unscored", "?", ""),
+        Question("a", "?", "", given[:1]),
+        Question("b", "?", "", given[1:]),
+        Question("c", "?", "", is_impossible=True),
+        Question("unscored", "?", ""),
     ]
     answers = [
         answer("the baker", "baker", "baker", 5, null_threshold=0),
