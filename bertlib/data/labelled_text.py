@@ -26,6 +26,8 @@ _MOST_FRACTIONS_AS_CLASSES = 21  # half points from 0 to 10
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
 _BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－＋", "0123456789.,-+")
+_SPACED = re.compile(r"[-+]?[1-9][0-9]{0,2}(\s[0-9]{3})+([.,][0-9]*)?")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]*)?")
     for mark, other in (",.", ".,")
@@ -80,8 +82,17 @@ def parse_score(cell: str, place: str) -> float:
     )
 
 
+def _plain_digits(cell: str) -> str:
+    """A number without full-width digits, or spaces between its thousands."""
+    if cell.isascii() and " " not in cell:
+        return cell
+    cell = cell.translate(_FULL_WIDTH)
+    return "".join(cell.split()) if _SPACED.fullmatch(cell) else cell
+
+
 def readings(cell: str) -> list[float]:
     """What a cell may mean as a number: 1,234 is under two, or over a thousand."""
+    cell = _plain_digits(cell)
     spellings = [cell] if is_number(cell) else []
     spellings += [cell.replace(mark, "") for mark in _GROUPED if _GROUPED[mark].fullmatch(cell)]
     return [float(text.replace(",", ".").replace("\u2212", "-")) for text in spellings]
@@ -229,7 +240,7 @@ def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
     certain: set[str] = set()
     doubtful: dict[str, tuple[str, str]] = {}
     for cell, place in cells:
-        score = single(cell, place)
+        score = _plain_digits(single(cell, place))
         for mark, other in (",.", ".,"):
             if mark not in score:
                 continue
@@ -254,6 +265,7 @@ def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
 
 def score(cell: str, decimal_mark: str, place: str) -> float:
     """A cell's number, which may have its thousands marked. An empty mark allows either one."""
+    cell = _plain_digits(cell)
     thousands = {".": ",", ",": "."}.get(decimal_mark)
     if thousands and thousands in cell:
         if _GROUPED[thousands].fullmatch(cell):
@@ -327,7 +339,7 @@ def collect(
         combinations.setdefault(tuple(names), place)
         for name in names:
             if name not in counts:
-                same = spellings.setdefault(name if label_case == "keep" else name.casefold(), [])
+                same = spellings.setdefault(name if label_case == "keep" else _folded(name), [])
                 if same and label_case is None:
                     raise _case_conflict(name, same[0], place)
                 same.append(name)
@@ -344,7 +356,6 @@ def collect(
     if is_multi and _is_multi_hot(combinations):
         longest = max(combinations, key=len)
         raise _multi_hot(longest, combinations[longest])
-    _warn_of_near_twins(labels, first_places)
     if refuses_lists:
         _refuse_lists(labels, first_places)
     if compound := _find_compound(labels, first_places, is_multi):
@@ -403,21 +414,15 @@ def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) ->
     return None
 
 
-def _warn_of_near_twins(labels: list[str], places: dict[str, str]) -> None:
-    seen: dict[str, str] = {}
-    for label in labels:
-        twin = seen.setdefault(unicodedata.normalize("NFKC", label).strip(".,;:'\" "), label)
-        if twin != label:
-            console.warn(
-                f"{places[label]}: {quoted(label)} and {quoted(twin)} are taken as two labels. "
-                "If they are one, spell them alike."
-            )
-            return
+def _folded(label: str) -> str:
+    """What labels share that were probably meant to be one: Good, good. and ｇｏｏｄ."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;:").strip("'\" ") or label
 
 
 def _case_conflict(name: str, other: str, place: str) -> UserError:
+    difference = "letter case" if name.casefold() == other.casefold() else "punctuation or form"
     return UserError(
-        f"{place}: the label {quoted(name)} differs from {quoted(other)} only in letter case. "
+        f"{place}: the label {quoted(name)} differs from {quoted(other)} only in {difference}. "
         "Give --label_case=ignore if they are one label, or --label_case=keep if they are two."
     )
 
@@ -429,12 +434,12 @@ class Matcher:
         self._labels = tuple(labels)
         self._label_case = label_case
         self._exact = {tidy_label(label): label for label in labels}
-        self._folded = {name.casefold(): label for name, label in self._exact.items()}
+        self._folded = {_folded(name): label for name, label in self._exact.items()}
 
     def __call__(self, name: str, place: str) -> str:
         if name in self._exact:
             return self._exact[name]
-        close = self._folded.get(name.casefold())
+        close = self._folded.get(_folded(name))
         if close is not None and self._label_case == "ignore":
             return close
         if close is not None and self._label_case is None:

@@ -57,20 +57,26 @@ def read_lines(
 
     A lone CR ends a line only in a file that does not use LF. With `is_table`, it also does
     where the first line ends in one: a spreadsheet that writes CR puts LF inside its cells.
+    `skip_bad_bytes` drops what does not decode, as the original does, up to a tenth of the text.
     """
-    bad_bytes = first_bad_line = lines_read = 0
+    bad_bytes = first_bad_line = lines_read = characters = 0
+    first_error = None
     with _opened(path, encoding, limit, is_table) as text:
         while block := text.read(_CHARACTERS_AT_ONCE) + text.readline(MAX_LINE_LENGTH + 2):
             lines = block.removesuffix("\n").split("\n")
             if "\r" in block:
                 lines = [line.rstrip("\r") for line in lines]
+            characters += len(block)
             if _BAD_BYTE in block or len(block) > MAX_LINE_LENGTH:
                 for number, line in enumerate(lines, lines_read + 1):
                     if skip_bad_bytes and _BAD_BYTE in line and len(line) <= MAX_LINE_LENGTH:
                         bad_bytes += line.count(_BAD_BYTE)
                         first_bad_line = first_bad_line or number
+                        first_error = first_error or _undecodable(path, number, line, encoding)
                     elif error := _line_error(path, number, line, encoding):
                         raise error
+                if first_error and bad_bytes > max(100, characters / 10):
+                    raise first_error  # these are no stray bytes, but another encoding's letters
                 lines = [line.replace(_BAD_BYTE, "") for line in lines]
             lines_read += len(lines)
             yield from lines

@@ -171,6 +171,14 @@ def test_a_stray_quote_swallows_no_rows(load):
     [
         ("text,label\né,a\nx,b".encode("cp1252"), {}, "line 2", {"encoding": "cp1252"}, "ab"),
         ("text,label\nx,a\ny,b\nz,A\nw,a", {}, "line 4", {"label_case": "ignore"}, "abaa"),
+        ("text,label\nx,a\ny,b\nz,a.\nw,ａ\nv,a", {}, "line 4", {"label_case": "ignore"}, "abaaa"),
+        (
+            "text,label\nx,1\ny,NaN",
+            {"problem_type": "regression"},
+            "line 3",
+            {"empty_labels": "skip"},
+            [1],
+        ),
         ("text,label\nx,a\ny,A", {}, "line 3", {"label_case": "keep"}, "aA"),
         ("text,label\nx,a\ny, \nz,b", {}, "line 3", {"empty_labels": "skip"}, "ab"),
         ("x,c\ny,a\nz,b", BY_NUMBER, "line 1", {"header": True}, "ab"),
@@ -241,6 +249,7 @@ def test_an_ambiguity_names_the_flag_that_settles_it(
         ("text,text,label\nx,y,1\n", {}, "both named"),
         ("text,label\nx,a\n", {}, "only the label 'a'"),
         ("text,label\n", {}, "no examples"),
+        ("text,label\n,a\n,b\n", {}, "all rows have an empty text"),
         ("\n", {}, "is empty"),
         (CSV + "x,\u200b\n", {}, "line 5: the label is empty"),
         (CSV, {"encoding": "idna"}, "not a known text encoding"),
@@ -258,7 +267,6 @@ def test_refusals(load, content, settings, message):
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        (CSV + "x,good.\n", "line 5: 'good.' and 'good' are taken as two labels"),
         (CSV + "x,N/A\n", "line 5: 'N/A' is taken as a class"),
         (CSV + ",\n,\nx,good\n", "line 5: rows of only empty cells are skipped"),
         (CSV + ",good\n", "line 5: this row is kept with an empty text"),
@@ -281,7 +289,14 @@ def test_numbers_as_labels(load):
 
 
 @pytest.mark.parametrize(
-    "content", ["x;3,5\ny;1,250\n", 'x,"3,5"\ny,"1,250"\n', "x\t3.5\ny\t1.250", "x\t3,5\ny\t1.25"]
+    "content",
+    [
+        "x;3,5\ny;1,250\n",
+        'x,"3,5"\ny,"1,250"\n',
+        "x\t3.5\ny\t1.250",
+        "x\t3,5\ny\t1.25",
+        "x\t３．５\ny\t1.25",
+    ],
 )
 def test_decimal_marks(load, content):
     assert labels(load(content, problem_type="regression", **BY_NUMBER)) == [3.5, 1.25]

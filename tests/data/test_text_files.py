@@ -110,6 +110,11 @@ def test_the_flag_does_not_garble_a_utf8_file(saved, capsys):
     assert "valid UTF-8" in capsys.readouterr().err
 
 
+def test_a_text_is_not_skipped_for_its_encoding(saved):
+    with pytest.raises(UserError, match="line 2: .*--encoding"):
+        lines_of(saved(("ok\n" + "Привет, мир\n" * 20).encode("cp1251")), skip_bad_bytes=True)
+
+
 def test_skipped_bytes_are_counted_once(saved, capsys):
     assert lines_of(saved(b"a\nb\xff\xfec\nd\xc3"), skip_bad_bytes=True) == ["a", "bc", "d"]
     (warning,) = capsys.readouterr().err.splitlines()

@@ -15,7 +15,7 @@ import numpy as np
 from bertlib import console
 from bertlib.data import labelled_text, row_choice, table_files
 from bertlib.data.delimited import is_column_number, name_key
-from bertlib.data.labelled_text import Cell, Label, Row, tidy_label
+from bertlib.data.labelled_text import Cell, Label, Row, is_number, tidy_label
 from bertlib.data.table import LABEL, TEXTS, Role, Table, counted
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
@@ -403,6 +403,8 @@ class OwnData:
             yield Row(texts[0], texts[1] if text_count > 1 else None, label, place, own)
         if not count:
             raise UserError(f"{table.path} has no examples. Check that it is the right file.")
+        if columns.labels and len(empty) == count:
+            raise UserError(f"{table.path}: all rows have an empty text. Check --text_columns.")
         fates = {"left out for an empty label": skipped, "kept with an empty text": empty}
         for fate, places in fates.items():
             if places:
@@ -442,6 +444,8 @@ class OwnData:
         if not (cell := labelled_text.single(cells[0], place)):
             return None
         if self.problem_type == REGRESSION:
+            if cell.casefold() in labelled_text.NO_LABEL_MARKS and not is_number(cell):
+                return None
             return labelled_text.score(cell, self._form(kind), place)
         label = tidy_label(cell)
         if label.casefold() not in self._no_label_marks:

@@ -336,7 +336,7 @@ def _rows_of(cells: list[Cell], kind: str, place: str) -> list[tuple[str, ...]]:
 def _scores(cells: list[tuple[str, str]]) -> list[float]:
     cells = [(_ANSWERS.get(cell.casefold(), cell), place) for cell, place in cells]
     for cell, place in cells:
-        if not is_number(cell):
+        if not labelled_text.readings(cell):
             raise UserError(
                 f"{place}: the label of a pair is {quoted(cell)}. Write a score, or yes or no; "
                 "or if all pairs belong together, give --label_column=none."

@@ -53,6 +53,10 @@ def are_in(cells: Sequence[Any]) -> bool:
     ) or all(cell in ([], "[]") for cell in cells)
 
 
+def _offset(value: object) -> int:
+    return int(labelled_text.tidy_label(str(value)))  # pandas may have written 4 as 4.0
+
+
 def _spans(value: Any) -> Iterator[_Span]:
     match value:
         case None | "":
@@ -64,12 +68,16 @@ def _spans(value: Any) -> Iterator[_Span]:
                 yield from _spans(json.loads(value))
             except json.JSONDecodeError:
                 yield from _spans(ast.literal_eval(value))
-        case [str() | int() as start, str() | int() as end, str() | int() as kind]:
-            yield _Span(int(start), int(end), str(kind).strip())
+        case [
+            str() | int() | float() as start,
+            str() | int() | float() as end,
+            str() | int() as kind,
+        ]:
+            yield _Span(_offset(start), _offset(end), str(kind).strip())
         case {"start": start, "end": end} | {"start_offset": start, "end_offset": end}:
             kinds = next(filter(None, map(value.get, ("label", "labels", "type", "entity", "tag"))))
             for kind in kinds if isinstance(kinds, list) else [kinds]:
-                yield _Span(int(start), int(end), str(kind).strip(), value.get("text"))
+                yield _Span(_offset(start), _offset(end), str(kind).strip(), value.get("text"))
         case {"type": "relation" | "choices" | "textarea" | "rating"}:
             return  # Label Studio keeps its other results among the spans
         case dict():

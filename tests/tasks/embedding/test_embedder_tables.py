@@ -86,6 +86,11 @@ def test_a_column_of_labels_is_read_or_refused():
     assert read(unusual, label_column="none")[0] == reading.PAIRS
 
 
+@pytest.mark.parametrize(("small", "large"), [("4.5", "1,250.75"), ("4,5", "1\xa0250,75")])
+def test_scores_with_marked_thousands(small, large):
+    assert read(f"text_a\ttext_b\tscore\na\tb\t{large}\na\tc\t{small}\n")[2] == [1250.75, 4.5]
+
+
 def test_scores_of_single_texts_are_no_classes():
     with pytest.raises(UserError, match="the labels are scores"):
         read("text,label\n" + "".join(f"text {n},{n / 7}\n" for n in range(30)))

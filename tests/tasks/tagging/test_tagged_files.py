@@ -172,6 +172,7 @@ ANNOTATED = [
     {"text": TEXT, "ents": [SPAN | {"label": "PER"}], "tokens": [{"id": 0}], "spans": {}},
     {"text": TEXT, "tokens": TEXT.split(), "spans": [SPAN | {"label": "PER"}]},
     [TEXT, {"entities": [[1, 11, "PER"]]}],
+    {"text": TEXT, "label": [[1.0, 11.0, "PER"]]},
 ]
 
 
