@@ -19,7 +19,7 @@ from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
 from bertlib.inference import converted
 from bertlib.inference.served_model import EXPORT_MANIFEST
-from bertlib.models import loading, sentence_settings, stored_model, weights
+from bertlib.models import loading, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting
 
@@ -102,7 +102,7 @@ def _write_checkpoint(source: Source, folder: str) -> str:
         source.tokenizer.stored if source.tokenizer else None,
         source.stored.metadata,
     )
-    sentence_settings.copy(source.stored, folder)
+    source.copy_sentence_files(folder)
     return f"Loaded again, it is within {source.check_by_loading(folder):.1g} of the model."
 
 
@@ -118,7 +118,7 @@ def _manifest(source: Source, settings: Settings, folder: str) -> dict[str, Any]
         "exported_files": _files_in(folder),  # which a later export may replace
     }
     if settings.format == "onnx":
-        manifest |= graphs.serving_facts(source, settings.max_seq_length)
+        manifest |= graphs.serving_facts(source)
     return manifest
 
 
@@ -150,9 +150,6 @@ def _run(settings: Settings) -> None:
     choice = ModelChoice(settings)
     destination.require_apart(choice)
     source = load(choice, settings.head, settings.max_seq_length)
-    for name in ("long_texts", "crf"):
-        if format_name != "checkpoint" and getattr(source.stored.metadata, name):
-            console.warn(f"--{name} is no part of the graph. Outside this project, it is ignored.")
 
     with files.atomic_folder(destination.path, replace=True) as folder, _without_tf32():
         if format_name == "saved_model":
@@ -168,6 +165,11 @@ def _run(settings: Settings) -> None:
         destination.require_replaceable()  # again, since files may have come in the meantime
     console.say(f"Wrote the {source.head.name} model to {output_dir} ({size / 1e6:.1f} MB).")
     console.say(verdict)
+    if source.long_texts and format_name in ("onnx", "huggingface"):
+        console.say(
+            f"The export records --long_texts={source.long_texts}, which Predictor and "
+            "run_server.py follow. Other programs cut texts themselves."
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,5 +1,7 @@
 """Small models of every kind, and their exports."""
 
+import json
+
 import numpy as np
 from helpers import MICRO, run
 
@@ -25,17 +27,36 @@ KINDS = {
 }
 
 
-def saved(folder, kind, **changes):
+def saved(folder, kind, options=None, **changes):
     """A two-layer model with seeded weights, which is also written to `folder`."""
     head, arguments, own_changes = KINDS[kind]
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
     config |= {"num_hidden_layers": 2} | own_changes | changes
-    model = loading.head_class(head)(config, **arguments)
+    model = loading.head_class(head)(config, **arguments | (options or {}))
     rng = np.random.RandomState(0)
     for weight in model.weights:
         weight.assign(rng.normal(weight.name == "gamma", 0.3, weight.shape))
     model.save_pretrained(folder, tokenization.FullTokenizer(MICRO / "vocab.txt"))
     return model
+
+
+def edit_json(path, **changes):
+    """Replaces keys in a JSON file, which is made if it is missing."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def add_sentence_settings(folder, steps=("Transformer", "Pooling", "Normalize"), **general):
+    """As sentence-transformers stores them: the largest of each feature, over 9 tokens."""
+    modules = [
+        {"path": f"{index}_{step}" if index else "", "type": f"sentence_transformers.models.{step}"}
+        for index, step in enumerate(steps)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit_json(folder / "1_Pooling/config.json", pooling_mode_max_tokens=True)
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=9)
+    edit_json(folder / "config_sentence_transformers.json", **general)
+    return folder
 
 
 def export(source, format, folder, **flags):

@@ -14,19 +14,14 @@ from bertlib.configs import families, model_config
 from bertlib.configs.family import grouped
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.evaluation.metrics import CLASSIFICATION
 from bertlib.export import transformers_outputs
 from bertlib.export.source import Arrays, Source, compare, failed_check
-from bertlib.models import huggingface, sentence_settings
+from bertlib.models import huggingface
 from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
-_PROBLEM_TYPES = {
-    CLASSIFICATION: "single_label_classification",
-    MULTI_LABEL: "multi_label_classification",
-    REGRESSION: "regression",
-}
 _WITH_POOLER = ("BertForSequenceClassification", "BertForPreTraining")  # and bare encoders
 
 
@@ -45,8 +40,7 @@ def write(source: Source, folder: str) -> str:
 
     files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source, tokenizer))
     tokenizer.stored.write(folder, tokenizer.do_lower_case, model_max_length=source.max_seq_length)
-    if not source.head.weights:
-        sentence_settings.copy(source.stored, folder)
+    source.copy_sentence_files(folder)
     with files.atomic_write(os.path.join(folder, huggingface.SAFETENSORS_FILES[0])) as file:
         file.write(safetensors.numpy.save(_tensors(source), {"format": "pt"}))
 
@@ -105,9 +99,14 @@ def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
         if family is families.BERT:
             config["classifier_dropout"] = source.model.transform.dropout_rate
     if "problem_type" in source.head.arguments:
-        config["problem_type"] = _PROBLEM_TYPES[source.model.problem_type]
+        config["problem_type"] = huggingface.PROBLEM_TYPES[source.model.problem_type]
         if options := source.model.options():
             config[huggingface.OPTIONS_KEY] = options
+    flags = source.stored.metadata.flags_of_use()
+    if "version_2_with_negative" in source.head.arguments:
+        flags["version_2_with_negative"] = source.model.version_2_with_negative
+    if flags:
+        config[huggingface.FLAGS_KEY] = flags
     return config
 
 

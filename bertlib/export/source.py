@@ -9,9 +9,10 @@ import numpy as np
 import tokenization
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.models import loading, weights
+from bertlib.models import loading, sentence_settings, weights
 from bertlib.models.choice import ModelChoice, ModelSettings, length_limit
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.models.stored_model import StoredModel
 from bertlib.nn.pretrained import NEXT_SENTENCE, Head, PretrainedModel
 from bertlib.tokenizer.interface import Tokenizer
@@ -35,10 +36,16 @@ class Source:
     other_heads: dict[str, np.ndarray]  # which only a checkpoint has room for
     tokenizer: Tokenizer | None
     max_seq_length: int
+    sentence: SentenceSettings | None  # of a sentence encoder
 
     @property
     def head(self) -> Head:
         return self.model.HEAD
+
+    @property
+    def long_texts(self) -> str | None:
+        """How a classifier reads a long text, unless it just truncates."""
+        return self.model.head_record().get("long_texts")
 
     def has(self, scope: str) -> bool:
         """Whether any stored variable's name begins so."""
@@ -50,11 +57,21 @@ class Source:
         """What an export computes. Nothing here depends on a weight that the checkpoint lacks."""
         inputs = dict(zip(TOKEN_FEATURES, (input_ids, input_mask, segment_ids), strict=True))
         is_whole = all(map(self.has, self.head.optional_weights))
-        return {
+        outputs = {
             name: values
             for name, values in self.model.named_outputs(inputs).items()
             if is_whole or name not in self.head.optional_outputs
         }
+        if "transitions" in outputs:  # a CRF's probabilities depend on where the words begin
+            del outputs["probabilities"]
+        if self.sentence:
+            outputs["embedding"] = _embedding(outputs["sequence_output"], input_mask, self.sentence)
+        return outputs
+
+    def copy_sentence_files(self, folder: str) -> None:
+        """An encoder whose settings cannot be followed goes without them, as was asked."""
+        if self.sentence or self.head.weights:
+            self.stored.copy_sentence_files(folder, self.max_seq_length if self.sentence else None)
 
     @functools.cached_property
     def samples(self) -> list[tuple[Arrays, Arrays]]:
@@ -99,8 +116,7 @@ def load(choice: ModelChoice, head: str | None, max_seq_length: int | None = Non
     if choice.stored:
         lower_case = choice.casing()
         tokenizer = tokenization.from_stored(choice.stored, lower_case)
-    trained_length = stored.metadata.trained_with("max_seq_length")
-    length = length_limit(choice.config, max_seq_length, trained_length)
+    flags = stored.metadata.flags_of_use()
 
     classes = [*loading.heads_of(stored), loading.head_class("encoder")]
     available = {each.HEAD.name: each for each in classes}
@@ -116,11 +132,44 @@ def load(choice: ModelChoice, head: str | None, max_seq_length: int | None = Non
     variables = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, variables)
 
+    sentence = None if loaded.model.HEAD.weights else _sentence_settings(stored, head)
+    usual_length = (sentence and sentence.max_length) or flags.get("max_seq_length")
+    length = length_limit(choice.config, max_seq_length, usual_length)
+    if max_seq_length or usual_length:
+        flags["max_seq_length"] = length
+
     metadata = stored.metadata.after_folding()
+    metadata.flags = flags or None
     metadata.do_lower_case = lower_case
     metadata.thresholds = getattr(loaded.model, "thresholds", None)
     stored = dataclasses.replace(stored, metadata=metadata)
-    return Source(stored, loaded.model, variables, other_heads, tokenizer, length)
+    return Source(stored, loaded.model, variables, other_heads, tokenizer, length, sentence)
+
+
+def _sentence_settings(stored: StoredModel, head: str | None) -> SentenceSettings | None:
+    """Refuses to drop steps that cannot be followed, unless the bare encoder is asked for."""
+    try:
+        settings = sentence_settings.read(stored)
+    except UserError as error:
+        if head:
+            return None
+        cause = str(error).partition(" Give --pooling")[0]
+        raise UserError(f"{cause} To export the encoder alone, give --head=encoder.") from error
+    return settings if sentence_settings.MODULES_NAME in stored.sentence_files() else None
+
+
+def _embedding(tokens: tf.Tensor, mask: tf.Tensor, settings: SentenceSettings) -> tf.Tensor:
+    """A sentence encoder's vectors [B, H], from those of the tokens [B, L, H]."""
+    is_real = tf.cast(mask, tf.float32)[:, :, None]
+    if settings.pooling == "cls":
+        vectors = tokens[:, 0]
+    elif settings.pooling == "max":
+        vectors = tf.reduce_max(tf.where(is_real > 0, tokens, tf.float32.min), axis=1)
+    else:
+        vectors = tf.reduce_sum(tokens * is_real, axis=1) / tf.reduce_sum(is_real, axis=1)
+    if settings.normalize:
+        vectors = tf.math.l2_normalize(vectors, axis=1)
+    return vectors[:, : settings.dimensions]
 
 
 def _stored_variables(loaded: loading.Loaded) -> dict[str, keras.Variable]:

@@ -321,7 +321,8 @@ class ModelChoice:
         for model in self._models:
             if model.metadata.do_lower_case is not None:
                 return model
-        return stored_model.beside_vocab(self.vocab_file) if self.vocab_file else self.output
+        vocab_file = self._settings.vocab_file or self.vocab_file
+        return stored_model.beside_vocab(vocab_file) if vocab_file else self.output
 
     def stated_casing(self) -> bool | None:
         """Whether text is lower-cased, if the flag or a model says."""

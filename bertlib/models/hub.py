@@ -1,7 +1,9 @@
 """Fetching a model from the Hugging Face hub, by NAME or NAME@REVISION. No pickle is fetched."""
 
 import contextlib
+import fnmatch
 import os
+import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -10,17 +12,18 @@ from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models import huggingface
 from bertlib.models.formats import keras_preset, tensors
+from bertlib.models.weights import reading
 from bertlib.tokenizer import stored
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 _FILE_SUFFIX = re.compile(r"\.(ckpt|safetensors|index|bin|h5|pb|zip|tar|tgz)\b")
-# Each format's files, the preferred format first. If its first name is there, it is whole.
+# Each format's files, the preferred format first.
 _WEIGHTS = (
-    (*huggingface.SAFETENSORS_FILES, "model-*.safetensors"),
-    (*huggingface.H5_FILES, "tf_model-*.h5"),
-    ("*.weights.h5", keras_preset.FILE_NAME),
+    huggingface.SAFETENSORS_FILES,
+    huggingface.H5_FILES,
+    (keras_preset.FILE_NAME, keras_preset.TASK_WEIGHTS),
 )
-_SENTENCE_FILES = ("modules.json", "*sentence*.json", "*Pooling/config.json")
+SENTENCE_FILES = ("modules.json", "*sentence*.json", "*Pooling/config.json")
 _REFUSALS = {
     "GatedRepoError": "has it as a gated model. Accept its terms on its page there, then log in "
     "with `hf auth login` or set HF_TOKEN",
@@ -42,18 +45,30 @@ def could_be_name(name: str) -> bool:
 
 def download(name: str, weights: bool) -> str:
     """Fetches a model, with or without its weights, and gives its folder in the hub's cache."""
-    small_files = [*stored.FILE_NAMES, *keras_preset.TEXT_FILES, *_SENTENCE_FILES]
-    folder = _fetch(name, name.partition("@")[2], small_files)
+    folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
     if not weights:
         return folder
     if os.path.exists(config := os.path.join(folder, huggingface.CONFIG_NAME)):
         huggingface.read_config(config)  # refuses another kind of model before its weights come
     commit = os.path.basename(folder)
+    with contextlib.suppress(UserError):  # offline; what needs these asks again with `add_files`
+        _fetch(name, commit, SENTENCE_FILES)
+        if huggingface.answers_questions(folder):
+            _fetch(name, commit, [huggingface.CARD_NAME])
+
     for patterns in _WEIGHTS:
-        if patterns[0] not in os.listdir(folder):
+        if not os.path.exists(os.path.join(folder, huggingface.SAFETENSORS_FILES[0])):
             _fetch(name, commit, patterns, show_progress=True)
-        if not set(patterns).isdisjoint(os.listdir(folder)):
-            return folder
+        present = [entry for entry in patterns if entry in os.listdir(folder)]
+        if not present:
+            continue
+        if present[0].endswith(".json"):
+            index = os.path.join(folder, present[0])
+            with reading(index):
+                shards = [os.path.relpath(shard, folder) for shard in huggingface.shards(index)]
+            shards = [shard for shard in shards if shard.endswith((".safetensors", ".h5"))]
+            _fetch(name, commit, shards, show_progress=True)
+        return folder
     with _client(name) as client:
         names = client.HfApi().list_repo_files(name.partition("@")[0], revision=commit)
     tensors.refuse_unread(name, names)
@@ -61,11 +76,30 @@ def download(name: str, weights: bool) -> str:
 
 
 def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
-    """If the folder is the hub's copy of that model, fetches more files of the same commit."""
-    cached_as = f"models/{name.partition('@')[0]}".replace("/", "--")
+    """If the folder is the hub's copy of that model, fetches more files of the same commit.
+
+    Offline, it refuses a cache that lacks some of them, or cannot show that the model has none.
+    The later patterns count only for a model that has the first.
+    """
+    repo = name.partition("@")[0]
     snapshots, commit = os.path.split(folder)
-    if os.path.basename(os.path.dirname(snapshots)) == cached_as:
-        _fetch(name, commit, patterns)
+    if os.path.basename(os.path.dirname(snapshots)) != f"models/{repo}".replace("/", "--"):
+        return
+    _fetch(name, commit, patterns)
+    with _client(name) as client:
+        try:
+            client.get_cached_repo_tree(repo, revision=commit)
+            return  # with the list of the model's files, the client has checked them itself
+        except client.errors.CachedRepoTreeNotFoundError:  # as when transformers filled the cache
+            first = client.try_to_load_from_cache(repo, patterns[0], revision=commit)
+    if first is not None and not isinstance(first, str):  # the hub has said that there is none
+        return
+    cached = [str(path.relative_to(folder)) for path in pathlib.Path(folder).rglob("*")]
+    if missing := [pattern for pattern in patterns if not fnmatch.filter(cached, pattern)]:
+        raise UserError(
+            f"The hub cannot be reached, and the cached copy of {name} lacks {', '.join(missing)}, "
+            "which the model may have. Run the command once online."
+        )
 
 
 def _fetch(name: str, revision: str, patterns: Sequence[str], show_progress: bool = False) -> str:
@@ -87,6 +121,8 @@ def _client(name: str) -> Iterator[ModuleType]:
         yield huggingface_hub
     except Exception as error:  # the client raises its HTTP library's errors too
         kind = type(error).__name__
+        if kind == "IncompleteSnapshotError":  # whose message names the missing files
+            raise UserError(str(error)) from error
         other = f"did not deliver it ({kind}). Check the connection, or give a local folder"
         raise UserError(
             f"{name} is no checkpoint or folder here, and the model hub "

@@ -1,7 +1,9 @@
 """Hugging Face folders in the original's terms: their config, labels and weights."""
 
+import collections
 import functools
 import os
+import re
 import shutil
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +21,22 @@ if TYPE_CHECKING:
     import safetensors
 
 CONFIG_NAME = "config.json"
-OPTIONS_KEY = "bert_classifier"  # in the config, for what transformers has no key for
+CARD_NAME = "README.md"
+# Keys of the config for what transformers has no key for.
+OPTIONS_KEY = "bert_classifier"
+FLAGS_KEY = "bert_flags"
+PROBLEM_TYPES = {
+    "classification": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
 SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 H5_FILES = ("tf_model.h5", "tf_model.h5.index.json")  # of transformers 4
 WEIGHT_FILES = (*SAFETENSORS_FILES, *H5_FILES)
 
 _HEADS = {"TokenClassification": "tagging", "QuestionAnswering": "squad"}
+_MOST_LABELS = 1_000_000
+_SQUAD_2 = re.compile(r"squad[-_ ]?v?2", re.IGNORECASE)
 # A path in a tf_model.h5 starts with a group and the model's name, which vary.
 _H5_NAMES = {
     rf"(?:.*/)?{pattern}:0": name
@@ -97,45 +109,144 @@ def _read_if_there(folder: str, name: str) -> dict[str, Any]:
     return _read_object(path) if files.exists(path) else {}
 
 
+def _is_for(config: dict[str, Any], task: str) -> bool:
+    """Whether the model's class is named so after "For", as in BertForMultipleChoice."""
+    names = config.get("architectures") or []
+    return any(str(name).endswith(f"For{task}") for name in names if isinstance(names, list))
+
+
 def _head(config: dict[str, Any]) -> str:
     """Which head the weights named "classifier" belong to."""
-    suffixes = (str(name).rpartition("For")[2] for name in config.get("architectures") or [])
-    return next((_HEADS[suffix] for suffix in suffixes if suffix in _HEADS), "classifier")
+    return next((head for task, head in _HEADS.items() if _is_for(config, task)), "classifier")
 
 
-def read_metadata(folder: str) -> ModelMetadata:
-    """The casing and labels that a folder states."""
+def answers_questions(folder: str) -> bool:
+    """Whether the folder's config is that of a SQuAD model."""
+    return _head(_read_if_there(folder, CONFIG_NAME)) == "squad"
+
+
+def read_metadata(folder: str, name: str) -> ModelMetadata:
+    """The casing, length and head that a folder states. `name` is the model's."""
+    place = os.path.join(folder, CONFIG_NAME)
     config = _read_if_there(folder, CONFIG_NAME)
     metadata = ModelMetadata(stored.read_casing(folder))
-    length = stored.read_max_length(folder)
-    most = config.get("max_position_embeddings", 512)
-    if isinstance(length, int) and isinstance(most, int) and 3 <= length < most:
-        metadata.flags = {"max_seq_length": length}
-    labels = _read_labels(config, os.path.join(folder, CONFIG_NAME))
-    if labels and labels != [f"LABEL_{index}" for index in range(len(labels))]:
+    labels = _read_labels(config, place)
+    if labels != _unnamed_labels(len(labels)):
         metadata.labels = labels
     if _head(config) == "tagging":
         metadata.problem_type = "tagging"
     elif _head(config) == "squad":
         metadata.labels = None
-    elif config.get("problem_type") == "multi_label_classification":
-        metadata.problem_type = "multi_label"
-    elif config.get("problem_type") == "regression" or len(labels) == 1:
-        metadata.problem_type, metadata.labels = "regression", []
-    elif metadata.labels:
-        metadata.problem_type = "classification"
-    own = config.get(OPTIONS_KEY)
-    return metadata.updated({k: own.get(k) for k in CLASSIFIER_OPTIONS}) if own else metadata
+        metadata.version_2_with_negative = _learned_squad_2(folder, name) or None
+    else:
+        _describe_classifier(metadata, config, labels, place)
+
+    flags = _read_own_key(config, FLAGS_KEY, place)
+    if "version_2_with_negative" in flags:
+        metadata = metadata.updated({"version_2_with_negative": flags["version_2_with_negative"]})
+    if length := _read_length(folder, config):
+        flags = flags | {"max_seq_length": length}
+    metadata.flags = flags or None
+    options = _read_own_key(config, OPTIONS_KEY, place)
+    metadata = metadata.updated({key: options.get(key) for key in CLASSIFIER_OPTIONS})
+    metadata.check(place)
+    return metadata
+
+
+def _read_own_key(config: dict[str, Any], key: str, place: str) -> dict[str, Any]:
+    content = config.get(key) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{place}: {key} must be a JSON object. Restore the file.")
+    return content
+
+
+def _unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{index}" for index in range(count)]
 
 
 def _read_labels(config: dict[str, Any], place: str) -> list[str]:
+    """As in transformers, a num_labels that contradicts id2label takes its place."""
     names = config.get("id2label") or {}
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         raise UserError(
             f"{place}: id2label is {names!r:.60}, but must give a name for each number from 0, "
             'as in {"0": "sad", "1": "glad"}. Mend it.'
         )
-    return [str(names[str(index)]) for index in range(len(names))]
+    count = config.get("num_labels")
+    if count in (None, len(names)):
+        return [str(names[str(index)]) for index in range(len(names))]
+    if type(count) is not int or not 0 <= count <= _MOST_LABELS:
+        raise UserError(
+            f"{place}: num_labels is {count!r:.60}, but must be a whole number up to "
+            f"{_MOST_LABELS:,}. Mend it."
+        )
+    return _unnamed_labels(count)
+
+
+def _describe_classifier(
+    metadata: ModelMetadata, config: dict[str, Any], labels: list[str], place: str
+) -> None:
+    """Reads the outputs as the pipeline of transformers does.
+
+    One unnamed output is the exception: it is a cross-encoder's score, which stays a logit.
+    """
+    stated = config.get("problem_type")
+    if stated not in (None, *PROBLEM_TYPES.values()):
+        raise UserError(
+            f"{place}: problem_type is {stated!r:.60}, but must be one of "
+            f"{', '.join(PROBLEM_TYPES.values())}. Mend it."
+        )
+    is_single = len(labels) == 1
+    if stated == PROBLEM_TYPES["regression"] or (is_single and not stated and not metadata.labels):
+        metadata.problem_type = "regression"
+        metadata.labels = []
+    elif stated == PROBLEM_TYPES["multi_label"] or (is_single and not stated):
+        metadata.problem_type = "multi_label"
+    elif metadata.labels:
+        metadata.problem_type = "classification"
+
+    repeated = [label for label, count in collections.Counter(labels).items() if count > 1]
+    if _is_for(config, "MultipleChoice"):
+        metadata.unusable_head = f"it is a {config['architectures'][0]}, which compares choices"
+    elif is_single and stated == PROBLEM_TYPES["classification"]:
+        metadata.unusable_head = f"its problem_type is {stated}, but it has only one label"
+    elif repeated:
+        metadata.unusable_head = (
+            f"id2label in its {CONFIG_NAME} has {repeated[0]!r:.40} more than once, where each "
+            "output needs a name of its own"
+        )
+
+
+def _read_length(folder: str, config: dict[str, Any]) -> int | None:
+    """The length at which to use the model, unless the scripts' own defaults are to hold.
+
+    Nearly every tokenizer states all that its encoder can read. Only for a classifier or a tagger
+    is that a length to follow, and for an export of ours, which states the trained one.
+    """
+    ours = translate_config(config, folder)
+    most = ours["max_position_embeddings"]
+    if type(most) is not int:  # the config's own check names that
+        return None
+    if ours.get("positions_follow_padding") and type(ours["pad_token_id"]) is int:
+        most -= ours["pad_token_id"] + 1
+    stated = stored.read_max_length(folder)
+    if isinstance(stated, int | float) and 3 <= stated < most:
+        return int(stated)
+    is_trained = _is_for(config, "SequenceClassification") or _is_for(config, "TokenClassification")
+    return most if is_trained else None
+
+
+def _learned_squad_2(folder: str, name: str) -> bool:
+    """transformers has no key for it, so the data sets on the model's card tell, or its name."""
+    import yaml
+
+    path = os.path.join(folder, CARD_NAME)
+    card = files.read_bytes(path) if files.exists(path) else b""
+    try:
+        header = yaml.safe_load(card.split(b"---")[1])
+        return bool(_SQUAD_2.search(str(header["datasets"])))
+    except (yaml.YAMLError, LookupError, TypeError):  # a card need not have a header
+        return bool(_SQUAD_2.search(os.path.basename(name.partition("@")[0].rstrip("/"))))
 
 
 def is_weights_file(path: str) -> bool:
@@ -149,7 +260,10 @@ def shards(path: str) -> list[str]:
     if not path.endswith(".json"):
         return [path]
     names = sorted(set(_read_object(path)["weight_map"].values()))
-    return [os.path.join(os.path.dirname(path), os.path.basename(name)) for name in names]
+    for name in names:
+        if os.path.isabs(name) or ".." in re.split(r"[/\\]", name):
+            raise UserError(f"{path} lists {name!r:.80}, outside its folder. Restore the file.")
+    return [os.path.join(os.path.dirname(path), name) for name in names]
 
 
 def open_tensors(path: str) -> Tensors:

@@ -1,12 +1,15 @@
 """From a stored model to a Keras model and back, and the table of heads and tasks."""
 
+import dataclasses
+import os
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from bertlib import console
 from bertlib.data import files
-from bertlib.models import checkpoints, stored_model, weights
+from bertlib.errors import UserError
+from bertlib.models import checkpoints, hub, stored_model, weights
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel, find_model
 from bertlib.models.weights import Weights
@@ -83,10 +86,17 @@ def load_model(
         if not isinstance(config, PretrainedModel):
             stored.require_sizes(config if isinstance(config, Mapping) else config.to_dict())
         metadata = found.metadata.at_step(checkpoints.step_in(stored))
+        unusable: frozenset[str] = frozenset()
+        if model_class.HEAD.name == "classifier" and model_class.is_in(stored):
+            metadata = _of_classifier(metadata, stored)
+            if metadata.unusable_head:
+                _refuse_head(found.name, metadata.unusable_head, arguments)
+                unusable = frozenset(model_class.HEAD.weights)
+                metadata = ModelMetadata()
         given = model_class.stored_arguments(metadata, stored, arguments)
         model = model_class(config=config, **given)
         model.origin = found
-        replaced = model.unfit_names(metadata, stored)
+        replaced = model.unfit_names(metadata, stored) | unusable
         loaded = Loaded(model, stored, model.load_stored(stored, replaced), replaced)
         if calibrated and not replaced:
             model.take_calibration(metadata)
@@ -94,6 +104,30 @@ def load_model(
         return loaded
 
     return found.read(load)
+
+
+def _of_classifier(metadata: ModelMetadata, stored: Weights) -> ModelMetadata:
+    """The metadata, with what the number of the head's outputs adds to it."""
+    (outputs,) = stored.shapes["output_bias"]
+    reason = metadata.unusable_head
+    if metadata.problem_type == "regression" and outputs > 1:
+        reason = f"it is a regression with {outputs} outputs, and only one can be given"
+    elif metadata.head == "classifier" and metadata.labels and len(metadata.labels) != outputs:
+        reason = f"it has {outputs} outputs, but {len(metadata.labels)} labels"
+    elif metadata.problem_type is None and outputs == 1:  # as a class, it would always be certain
+        metadata = dataclasses.replace(metadata, problem_type="regression")
+    return dataclasses.replace(metadata, unusable_head=reason)
+
+
+def _refuse_head(name: str, reason: str, arguments: Mapping[str, Any]) -> None:
+    """A caller that describes a head of its own gets a new one, and hears why."""
+    cause = f"The head of {name} cannot be run faithfully: {reason}."
+    if arguments.keys().isdisjoint(("labels", "num_labels", "problem_type")):
+        raise UserError(
+            f"{cause} Choose another model, or fine-tune this one. For its encoder alone, use "
+            "export_model.py with --format=checkpoint --head=encoder."
+        )
+    console.warn(f"{cause} It is left out.")
 
 
 def heads_of(found: StoredModel) -> "list[type[PretrainedModel]]":
@@ -118,14 +152,33 @@ def from_pretrained(model_class: type[Model], name: files.Path, **arguments: Any
 def save_pretrained(
     model: "PretrainedModel", folder: files.Path, tokenizer: Tokenizer | None, overwrite: bool
 ) -> None:
-    """Writes a model's folder, with the given tokenizer or else the one that it came with."""
-    own = casing = None
+    """Writes a folder that serves as the model does, with its length and sentence settings.
+
+    The tokenizer is the given one, or else the one that the model came with.
+    """
+    origin = model.origin
+    metadata = ModelMetadata().updated(model.head_record())
+    own = None
     if tokenizer is not None:
         own = StoredTokenizer.of(tokenizer)
-        casing = tokenizer.do_lower_case
-    elif model.origin is not None:
-        own = model.origin.stored_tokenizer()
-        casing = model.origin.metadata.do_lower_case
-    metadata = ModelMetadata(casing).updated(model.head_record())
+        metadata.do_lower_case = tokenizer.do_lower_case
+    elif origin is not None:
+        own = origin.stored_tokenizer()
+        metadata.do_lower_case = origin.metadata.do_lower_case
+    if origin is not None:
+        metadata.flags = origin.metadata.flags_of_use() or None
+        metadata.base_model = origin.metadata.base_model
+    folder = os.fspath(folder)
     config = model.config.to_dict()
     stored_model.save(folder, model.named_weights(), config, own, metadata, overwrite)
+
+    if origin is None:
+        if overwrite:
+            stored_model.remove_sentence_files(folder)
+        return
+    if not model.HEAD.weights:
+        try:
+            hub.add_files(origin.name, origin.folder, hub.SENTENCE_FILES)
+        except UserError as error:  # a refusal could cost the weights that were just trained
+            console.warn(f"{folder} may lack sentence settings. {error}")
+    origin.copy_sentence_files(folder)

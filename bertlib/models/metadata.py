@@ -1,6 +1,7 @@
 """What a model's folder says of it, beyond its config and its vocabulary."""
 
 import dataclasses
+import math
 import os
 import typing
 from collections.abc import Mapping
@@ -14,6 +15,15 @@ FILE_NAME = "bert_record.json"
 # ignore. A file of version 1 has neither, and is read as it is.
 FORMAT_VERSION = 2
 CLASSIFIER_OPTIONS = ("long_texts", "max_windows", "thresholds")  # which exports keep too
+# The flags of a training that say how to use its model. Others may hold paths or private text.
+_FLAGS_OF_USE = (
+    "max_seq_length",
+    "max_predictions_per_seq",
+    "doc_stride",
+    "max_query_length",
+    "n_best_size",
+    "null_score_diff_threshold",
+)
 
 
 @dataclasses.dataclass
@@ -33,6 +43,7 @@ class ModelMetadata:
     # A regression's score is score_mean + score_scale * the output of any of the run's checkpoints.
     score_mean: float | None = None
     score_scale: float | None = None
+    unusable_head: str | None = None  # why the stored classifier cannot be run faithfully
     crf: bool | None = None
     version_2_with_negative: bool | None = None
     own_data: dict[str, Any] | None = None  # how the training table was read
@@ -86,6 +97,11 @@ class ModelMetadata:
         """What holds for weights that have the temperature and the units folded into the head."""
         return dataclasses.replace(self.without_calibration(), score_mean=None, score_scale=None)
 
+    def flags_of_use(self) -> dict[str, Any]:
+        """Those of the training's flags that go with the weights into an export or a copy."""
+        values = {name: self.trained_with(name) for name in _FLAGS_OF_USE}
+        return {name: value for name, value in values.items() if value is not None}
+
     def at_step(self, step: int) -> Self:
         """What holds for one checkpoint. A calibration belongs to the one it was fitted for."""
         return self if self.calibrated_step in (None, step) else self.without_calibration()
@@ -109,7 +125,24 @@ class ModelMetadata:
                 f"{path} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Install a newer release."
             )
-        return cls.from_dict(keys, path)
+        metadata = cls.from_dict(keys, path)
+        metadata.check(path)
+        return metadata
+
+    def check(self, place: str) -> None:
+        """Refuses values that would give wrong results or none."""
+        for name in ("temperature", "score_scale"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise UserError(
+                    f"{place}: {name} is {value}, but must be above 0. Restore the file."
+                )
+        for name, value in self.flags_of_use().items():
+            is_number = type(value) is int or (name.endswith("threshold") and type(value) is float)
+            if not is_number:
+                raise UserError(
+                    f"{place}: {name} is {value!r:.60}, but must be a number. Restore the file."
+                )
 
     def write(self, folder: str) -> None:
         """Stores it in a folder, in the current format."""

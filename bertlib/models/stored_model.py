@@ -185,8 +185,10 @@ class StoredModel:
         paths += [path for path in (self.config_file, self.vocab_file) if path]
         names = [METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES, *self.sentence_files()]
         paths += self._existing(*names)
-        # The folder's name may be all that states the casing.
+        # The model's name or its card may be all that states these two.
         facts = f"{_digest_of_files(paths)} {self.metadata.do_lower_case}"
+        if self.metadata.version_2_with_negative:
+            facts += " version_2_with_negative"
         return hashlib.sha256(facts.encode()).hexdigest()
 
     def weights_fingerprint(self) -> str:
@@ -212,6 +214,20 @@ class StoredModel:
                 if name.split(os.sep)[0] in names and name != "config.json":
                     found.append(name)
         return [name for name in found if self._existing(name)]
+
+    def copy_sentence_files(self, folder: str, max_length: int | None = None) -> None:
+        """Gives another folder this model's sentence settings, in place of any that it has."""
+        contents = {
+            name: text_files.read_json(
+                os.path.join(self.folder, name), limit=text_files.MAX_CONFIG_SIZE
+            )
+            for name in self.sentence_files()
+        }
+        remove_sentence_files(folder)
+        for name, content in contents.items():
+            if max_length and isinstance(content, dict) and "max_seq_length" in content:
+                content["max_seq_length"] = max_length
+            files.write_json(os.path.join(folder, name), content)
 
     def _weight_files(self) -> list[str]:
         """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
@@ -305,15 +321,17 @@ def describe_folder(name: str, folder: str, weight_paths: list[str]) -> StoredMo
             model_garden.describe_saved_model(model)
         elif path and tensors.is_object_based(path):
             model_garden.describe_checkpoint(model)
-    if recorded:
-        model.metadata = recorded
-    elif not model.shown_config:
-        if path:
-            _describe_google_electra(model)
-        if has_their_config or files.exists(os.path.join(folder, stored.SETTINGS)):
-            if model.has_config:
-                model.config()  # another model type is a clearer refusal than its tokenizer
-            model.metadata = huggingface.read_metadata(folder)
+    is_other = bool(model.shown_config)
+    if path and not recorded and not is_other:
+        _describe_google_electra(model)
+    has_their_files = has_their_config or files.exists(os.path.join(folder, stored.SETTINGS))
+    if huggingface.is_weights_file(path) or (has_their_files and not recorded and not is_other):
+        if model.has_config:
+            model.config()  # another model type is a clearer refusal than its tokenizer
+        model.metadata = huggingface.read_metadata(folder, name)
+    if recorded:  # it may hold only the casing, where a model was saved beside a vocabulary
+        known = {key: value for key, value in recorded.to_dict().items() if value is not None}
+        model.metadata = model.metadata.updated(known)
     if model.metadata.do_lower_case is None:
         model.metadata.do_lower_case = _casing_by_name(folder)
     return model
@@ -459,6 +477,12 @@ def write_description(
                 files.remove(os.path.join(folder, name))
         tokenizer.write(folder)
     metadata.write(folder)
+
+
+def remove_sentence_files(folder: str) -> None:
+    """Deletes the sentence settings of a model that another is replacing."""
+    for name in StoredModel(folder, folder).sentence_files():
+        files.remove(os.path.join(folder, name))
 
 
 def _holds(vocab_file: str, tokenizer: StoredTokenizer) -> bool:

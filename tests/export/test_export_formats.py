@@ -8,13 +8,25 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
-from export_helpers import IDS, KINDS, assert_close, export, raw_outputs, saved
-from helpers import EXPECTED, MICRO, REFERENCE
+from export_helpers import (
+    IDS,
+    KINDS,
+    add_sentence_settings,
+    assert_close,
+    edit_json,
+    export,
+    raw_outputs,
+    saved,
+)
+from helpers import EXPECTED, MICRO, REFERENCE, ROOT
 from training_helpers import tensors
 
 import run_classifier
+import run_inference
 import tokenization
 from bertlib.frameworks import tf
+from bertlib.models.stored_model import find_model
+from bertlib.tasks.tagging.word_windows import Chain
 from bertlib.tokenizer.sequences import Sequences
 
 # Loads as Python users do, and then as TensorFlow Serving does: a graph, fed by tensor names.
@@ -74,6 +86,7 @@ def test_saved_model_serves_strings_without_this_project(tmp_path):
     stored = tf.train.list_variables(str(folder / "variables" / "variables"))
     assert sum(math.prod(shape) for _, shape in stored if shape) == model.count_params()
     assert (folder / "saved_model.pb").stat().st_size < 1_000_000
+    assert str(ROOT).encode() not in (folder / "saved_model.pb").read_bytes()
 
 
 def test_saved_model_of_a_token_head_also_gives_the_tokens(tmp_path):
@@ -115,6 +128,96 @@ def test_onnx_takes_any_batch_and_length(tmp_path, kind):
         actual = dict(zip(names, runtime.run(names, inputs), strict=True))
         assert_close(actual, raw_outputs(model, inputs))
     assert (folder / "vocab.txt").read_bytes() == (MICRO / "vocab.txt").read_bytes()
+    assert str(ROOT).encode() not in (folder / "model.onnx").read_bytes()
+
+
+def served(folder, signature, **texts):
+    loaded = tf.saved_model.load(folder)
+    outputs = loaded.signatures[signature](**{name: tf.constant(texts[name]) for name in texts})
+    return {name: values.numpy() for name, values in outputs.items()}
+
+
+def random_text(rng, count):
+    return " ".join(rng.choice(["the", "baker", "door", "river", "old", "repaired", "."], count))
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        ("classification", {"long_texts": "windows", "max_windows": 5}),
+        ("multi_label", {"long_texts": "head_tail", "thresholds": [0.3, 0.6]}),
+    ],
+)
+def test_saved_model_reads_long_texts_as_in_training(tmp_path, kind, options):
+    saved(tmp_path / "model", kind, options)
+    folder = export(tmp_path / "model", "saved_model", tmp_path / "1", max_seq_length=16)
+    rng = np.random.RandomState(0)
+    sizes = [
+        (0, 0),
+        (3, 0),
+        (15, 0),
+        (33, 0),
+        (150, 0),
+        (2, 40),
+        (40, 9),
+        (20, 20),
+        (6, 7),
+        (0, 30),
+    ]
+    first = [random_text(rng, size) for size, _ in sizes]
+    second = [random_text(rng, size) for _, size in sizes]
+    actual = served(folder, "text_pair", text_a=first, text_b=second)
+    predictor = run_inference.Predictor(tmp_path / "model", max_seq_length=16)
+    results = predictor.classify(list(zip(first, second, strict=True)))
+    expected = {"probabilities": [list(result["probabilities"].values()) for result in results]}
+    if "thresholds" in options:
+        expected["labels"] = [[label in result["labels"] for label in "ba"] for result in results]
+    assert_close(actual, expected)
+
+
+def test_saved_model_of_a_tagger_applies_its_crf(tmp_path):
+    model = saved(tmp_path / "model", "tagging", {"crf": True})
+    rng = np.random.RandomState(1)
+    texts = [f"{random_text(rng, size)} doorsdoors baker" for size in (12, 0, 5)]
+    actual = served(export(tmp_path / "model", "saved_model", tmp_path / "1"), "text", text=texts)
+    tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
+    chain = Chain(actual["transitions"][0], model.labels)
+    for row, text in enumerate(texts):
+        pieces = tokenizer.tokenize(text)
+        firsts = [place for place, piece in enumerate(pieces, 1) if not piece.startswith("##")]
+        assert len(firsts) < len(pieces)
+        assert np.flatnonzero(actual["labels"][row] >= 0).tolist() == firsts
+        tags, probabilities = chain.best(actual["logits"][row, firsts])
+        assert actual["labels"][row, firsts].tolist() == tags.tolist()
+        np.testing.assert_allclose(actual["probabilities"][row, firsts, tags], probabilities, 1e-5)
+    assert ((actual["labels"] >= 0) & (actual["labels"] != actual["logits"].argmax(axis=2))).any()
+
+
+def test_graphs_of_a_sentence_encoder_give_its_embeddings(tmp_path):
+    saved(tmp_path / "model", "encoder")
+    prompts = {"prompts": {"any": "old "}, "default_prompt_name": "any", "truncate_dim": 7}
+    source = add_sentence_settings(tmp_path / "model", **prompts)
+    texts = ["The baker", "the door of the river " * 4]
+    expected = [result["embedding"] for result in run_inference.Predictor(source).embed(texts)]
+    actual = served(export(source, "saved_model", tmp_path / "1"), "text", text=texts)
+    assert_close(actual, {"embedding": expected})
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    runtime = onnxruntime.InferenceSession(export(source, "onnx", tmp_path / "onnx") / "model.onnx")
+    (vectors,) = runtime.run(["embedding"], encoded([(f"old {text}", None) for text in texts], 9))
+    np.testing.assert_allclose(vectors, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("format", ["checkpoint", "huggingface"])
+def test_an_export_keeps_the_flags_of_use_and_no_others(tmp_path, format):
+    saved(tmp_path / "model", "squad", {"version_2_with_negative": True})
+    of_use = {"max_seq_length": 64, "doc_stride": 11, "null_score_diff_threshold": -1.5}
+    private = {"train_file": "/home/secret/train.json", "gcp_project": "secret"}
+    edit_json(tmp_path / "model/bert_record.json", flags=of_use | private)
+    folder = export(tmp_path / "model", format, tmp_path / "out")
+    metadata = find_model(folder).metadata
+    assert (metadata.flags_of_use(), metadata.version_2_with_negative) == (of_use, True)
+    assert not any(b"secret" in path.read_bytes() for path in folder.iterdir())
 
 
 def test_int8_stays_near_the_original(tmp_path):
@@ -183,6 +286,8 @@ def test_huggingface_to_checkpoint_keeps_labels_gelu_and_length(tmp_path):
     folder = export(tmp_path / "model", "huggingface", tmp_path / "hf")
     assert read_json(folder / "tokenizer_config.json")["model_max_length"] == 17
     assert read_json(folder / "export.json")["labels"] == ["O", "B-x", "I-x"]
-    copy = type(model).from_pretrained(export(folder, "checkpoint", tmp_path / "back"))
+    back = export(folder, "checkpoint", tmp_path / "back", max_seq_length=19)
+    assert find_model(back).metadata.trained_with("max_seq_length") == 19
+    copy = type(model).from_pretrained(back)
     assert copy.labels == model.labels
     np.testing.assert_equal(raw_outputs(copy), raw_outputs(model))

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from export_helpers import export, saved
+from export_helpers import add_sentence_settings, export, saved
 from helpers import MICRO, refusal
 from training_helpers import tensors
 
@@ -17,6 +17,8 @@ import run_classifier
 from bertlib.export.source import Source
 from bertlib.frameworks import tf
 from bertlib.models import huggingface, weights
+
+TOKENS = (MICRO / "vocab.txt").read_text().splitlines()
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +162,25 @@ def test_what_transformers_cannot_represent(model, tmp_path, refused):
     assert "one class" in refused(**flags, vocab_file=MICRO / "vocab.txt")
     (tmp_path / "few.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\na\n")
     assert "lacks [MASK]" in refused(**flags, vocab_file=tmp_path / "few.txt")
+
+
+def test_a_saved_model_that_could_not_read_in_windows(tmp_path, refused):
+    saved(tmp_path / "model", "regression", {"long_texts": "windows"})
+    flags = {"init_checkpoint": tmp_path / "model", "format": "saved_model"}
+    (tmp_path / "model/added_tokens.json").write_text(json.dumps({"the": TOKENS.index("the")}))
+    assert "--long_texts=windows" in (message := refused(**flags)) and "--format=onnx" in message
+    for name in ("vocab.txt", "added_tokens.json"):
+        (tmp_path / "model" / name).unlink()
+    assert "it has no vocabulary. Give --vocab_file" in refused(**flags)
+
+
+def test_sentence_steps_that_cannot_be_followed_are_dropped_only_when_asked(tmp_path, refused):
+    saved(tmp_path / "model", "encoder")
+    source = add_sentence_settings(tmp_path / "model", ("Transformer", "Pooling", "LSTM"))
+    message = refused(init_checkpoint=source)
+    assert "LSTM" in message and "--head=encoder" in message and "--pooling" not in message
+    folder = export(source, "checkpoint", tmp_path / "out", head="encoder")
+    assert not (folder / "modules.json").exists()
 
 
 def test_the_check_runs_without_tf32(model, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import os
 import tarfile
 import threading
 import urllib.parse
@@ -10,7 +11,8 @@ import urllib.parse
 import numpy as np
 import pytest
 from helpers import MICRO, ROOT, refusal, run
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, hf_hub_download
+from test_huggingface_heads import sharded
 from test_models_on_disk import INPUTS, REFERENCE, hugging_face_folder
 
 import export_model
@@ -47,6 +49,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif name == "gated":  # whose list of files is public
             return self.fail(401, "GatedRepo")
+        elif not folder.joinpath(*file).exists():
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b"")
         else:
             self.server.fetched.add("/".join(file))
             body = folder.joinpath(*file).read_bytes()
@@ -100,7 +104,8 @@ def test_a_name_pins_a_revision_also_offline(revisions, monkeypatch, revision):
     online = find_model("us/bert" + revision)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model = modeling.BertModel.from_pretrained("us/bert" + revision)
-    assert model.origin.folder == online.folder
+    assert model.origin.folder == online.folder == find_model(online.hub_name).folder
+    assert online.hub_name == f"us/bert@{os.path.basename(online.folder)}"
     error = np.abs(model(INPUTS)["pooled_output"] - REFERENCE["pooled_output"]).max()
     assert (error < 1e-4) == bool(revision)
 
@@ -112,6 +117,21 @@ def test_pooling_settings_come_from_the_pinned_revision(revisions, hub, tmp_path
     (tmp_path / "exact/1_Pooling").mkdir()
     (tmp_path / "exact/1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     assert sentence_settings.read(find_model("us/bert@v1.0")).pooling == "cls"
+
+
+def test_a_cache_that_knows_of_no_sentence_settings_serves_offline(revisions, monkeypatch):
+    for name in ("config.json", "vocab.txt", "model.safetensors"):
+        hf_hub_download("us/bert", name)
+    with pytest.raises(errors.EntryNotFoundError):
+        hf_hub_download("us/bert", "modules.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert sentence_settings.read(find_model("us/bert")).pooling == "mean"
+
+
+def test_shards_of_any_name_are_fetched(hub, tmp_path):
+    folder = sharded(tmp_path / "model", "one.safetensors", "more/two.safetensors")
+    hub.models["bert"] = {"main": folder}
+    assert find_model("us/bert").digest() == find_model(folder).digest()
 
 
 def test_a_run_and_an_export_remember_the_revision(revisions, tmp_path, capsys):

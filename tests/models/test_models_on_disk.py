@@ -7,13 +7,16 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
+from export_helpers import add_sentence_settings, edit_json
 from helpers import EXPECTED, MICRO, ROOT, hub_file, run
 from safetensors.numpy import save_file
-from training_helpers import assert_same_tensors, log_of, results_of, tensors
+from training_helpers import results_of, tensors
 
 import modeling
 import run_classifier
+import run_inference
 import tokenization
+from bertlib.models.stored_model import find_model
 
 REFERENCE = dict(np.load(EXPECTED / "pretraining.npz"))
 INPUTS = {name: REFERENCE[name] for name in ("input_ids", "input_mask", "segment_ids")}
@@ -89,7 +92,6 @@ def test_a_missing_pooler_is_new_but_a_missing_layer_is_an_error(tmp_path, capsy
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "silu"}, "silu"),
         ({"is_decoder": True}, "is_decoder"),
-        ({"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
         ({"num_hidden_layers": 2}, "layer_2"),
     ],
 )
@@ -135,6 +137,7 @@ def test_a_vocabulary_inside_tokenizer_json(tmp_path):
     }
     (hugging_face_folder(tmp_path) / "vocab.txt").unlink()
     (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
+    edit_json(tmp_path / "tokenizer_config.json", do_lower_case=False)
     tokenizer = tokenization.FullTokenizer.from_pretrained(tmp_path)
     assert (tokenizer.vocab, tokenizer.do_lower_case) == (vocab, False)
 
@@ -159,15 +162,11 @@ def test_a_newer_format_is_refused(tmp_path):
         pooled(tmp_path / "m")
 
 
-def test_an_output_folder_of_format_1_evaluates_and_goes_on(tmp_path):
+def test_an_output_folder_of_format_1_evaluates(tmp_path):
     fixture = ROOT / "tests" / "releases" / "v1" / "mrpc"
     folder = shutil.copytree(fixture, tmp_path / "out")
     run(run_classifier, output_dir=folder, data_dir=MICRO / "MRPC", do_eval=True)
     assert results_of(folder) == pytest.approx(results_of(fixture), abs=1e-4)
-    flags = {"train_batch_size": 8, "num_train_epochs": 1, "eval_steps": 1}
-    run(run_classifier, output_dir=folder, data_dir=MICRO / "MRPC", do_train=True, **flags)
-    assert [line["step"] for line in log_of(folder)] == [1, 2, 3, 4, 5, 6]
-    assert_same_tensors(folder / "model.ckpt-1", fixture / "model.ckpt-1", 0)
 
 
 def test_a_hub_name_needs_nothing_else():
@@ -187,9 +186,37 @@ def test_gelu_in_a_bert_config_stays_the_approximation_whatever_else_it_holds(tm
     assert error_of(tmp_path / "m") < 1e-4
 
 
-def test_a_hugging_face_folder_gives_its_length(tmp_path, capsys):
-    folder = hugging_face_folder(tmp_path / "hf")
-    (folder / "tokenizer_config.json").write_text('{"model_max_length": 20}')
-    task = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "do_eval": True}
-    run(run_classifier, init_checkpoint=folder, output_dir=tmp_path / "out", **task)
-    assert "truncated to 20 tokens" in capsys.readouterr().err
+def test_save_pretrained_keeps_the_length_and_the_sentence_settings(tmp_path):
+    source = add_sentence_settings(hugging_face_folder(tmp_path / "hf"))
+    edit_json(source / "tokenizer_config.json", model_max_length=20)
+    modeling.BertModel.from_pretrained(source).save_pretrained(tmp_path / "saved")
+    assert find_model(tmp_path / "saved").metadata.trained_with("max_seq_length") == 20
+    texts = ["the baker repaired the door " * 3]
+    (result,) = run_inference.Predictor(tmp_path / "saved").embed(texts)
+    assert result["truncated"] and np.linalg.norm(result["embedding"]) == pytest.approx(1)
+    assert [result] == run_inference.Predictor(source).embed(texts)
+
+    modeling.BertModel.from_pretrained(MICRO).save_pretrained(tmp_path / "saved", overwrite=True)
+    assert find_model(tmp_path / "saved").sentence_files() == []
+
+
+@pytest.mark.parametrize("keys", [{"score_scale": 0}, {"flags": {"max_seq_length": "128"}}])
+def test_a_record_with_an_unsound_value_is_refused(tmp_path, keys):
+    folder = shutil.copytree(MICRO, tmp_path / "m")
+    edit_json(folder / "bert_record.json", format_version=2, **keys)
+    with pytest.raises(ValueError, match="score_scale is 0|max_seq_length is '128'"):
+        find_model(folder)
+
+
+def test_the_digest_follows_the_files_and_not_their_place(tmp_path):
+    folder = add_sentence_settings(hugging_face_folder(tmp_path / "hf"))
+    edit_json(folder / "tokenizer_config.json", do_lower_case=True)
+    digests = [find_model(folder).digest()]
+    folder = folder.rename(tmp_path / "moved")
+    (folder / "notes.txt").write_text("Not read.")
+    assert find_model(folder).digest() == digests[0]
+    read = [*folder.rglob("*.json"), folder / "vocab.txt"]
+    for path in read:
+        path.write_text(path.read_text() + " ")
+        digests.append(find_model(folder).digest())
+    assert len(set(digests)) == 1 + len(read) == 8

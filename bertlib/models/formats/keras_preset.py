@@ -123,10 +123,14 @@ def _describe_tokenizer(model: "StoredModel") -> None:
             raise tensors.unreadable(folder, FORMAT, f"its tokenizer's {key} is {settings[key]!r}")
     lower = settings.get("lowercase")
     model.metadata = model.metadata.updated({"do_lower_case": lower})
-    if lower is not None and settings.get("strip_accents", False) != lower:
-        theirs, ours = ("keeps", "stripped") if lower else ("strips", "kept")
+    strips_accents = settings.get("strip_accents", False)
+    if strips_accents and lower is False:
+        raise tensors.unreadable(
+            folder, FORMAT, "its tokenizer has strip_accents without lowercase"
+        )
+    if lower and not strips_accents:  # its default, though the weights were trained without them
         console.warn(
-            f"In keras-hub, the tokenizer of {folder} {theirs} accents. Here they are {ours}, as "
+            f"In keras-hub, the tokenizer of {folder} keeps accents. Here they are stripped, as "
             "in the original BERT, so words with accents get other ids."
         )
 
@@ -134,7 +138,7 @@ def _describe_tokenizer(model: "StoredModel") -> None:
 def _describe_task(model: "StoredModel", positions: int) -> None:
     preprocessor = _read_json(model.folder, "preprocessor.json").get("config", {})
     length = preprocessor.get("sequence_length")
-    if length and 3 <= length < positions:
+    if length and 3 <= length <= positions:
         model.metadata.flags = {"max_seq_length": length}
     task = _read_json(model.folder, "task.json")
     if task.get("class_name") in _CLASSIFIERS:

@@ -25,6 +25,7 @@ KEY_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # of each variable in an object-base
 
 _UNREAD = {
     r".*\.(pt|pth|pkl)|.*model.*\.bin": "a pickled PyTorch file, and nothing is unpickled here",
+    r"adapter_model\.safetensors": "a PEFT adapter that is not merged into its model",
     r".*\.msgpack": "a Flax file",
     r".*\.onnx": "an ONNX graph",
     r".*\.tflite": "a LiteRT (TFLite) file",

@@ -274,6 +274,11 @@ def test_other_presets_and_saved_models_are_refused(unpacked, tmp_path):
     edit_json(folder / "config.json", lambda config: config.update(class_name="AlbertBackbone"))
     with pytest.raises(UserError, match="keras-hub preset.*AlbertBackbone"):
         find_model(folder)
+    folder = unpacked("preset_masked_lm")
+    accents = {"lowercase": False, "strip_accents": True}
+    edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["config"].update(accents))
+    with pytest.raises(UserError, match="strip_accents"):
+        find_model(folder)
     tf.saved_model.save(tf.train.Checkpoint(table=tf.Variable([1.0])), tmp_path / "other")
     with pytest.raises(UserError, match="SavedModel.*no BERT encoder"):
         find_model(tmp_path / "other")
@@ -312,6 +317,36 @@ def test_a_cut_file_is_called_damaged(unpacked, name, file):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(UserError, match="damaged or incomplete"):
         modeling.BertModel.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "name, file",
+    [
+        ("hub_relu", "variables/variables.index"),
+        ("hub_relu", "assets/*.txt"),
+        ("preset_classifier", "task.weights.h5"),
+        ("preset_classifier", "preprocessor.json"),
+        ("preset_classifier", "assets/tokenizer/vocabulary.txt"),
+        ("garden_tagger", "params.yaml"),
+        ("h5_sharded", "tf_model-00002*.h5"),
+    ],
+)
+def test_the_digest_covers_each_file_that_is_read(unpacked, name, file):
+    model = find_model(folder := unpacked(name))
+    before = model.digest()
+    (path,) = folder.glob(file)
+    path.write_bytes(path.read_bytes() + b" ")
+    assert model.digest() != before
+
+
+def test_a_saved_model_with_other_variables_has_another_digest(unpacked):
+    before = find_model(folder := unpacked("hub_module_15")).digest()
+    prefix = str(folder / "variables/variables")
+    values = {name: tensor.read() for name, tensor in tensors.in_checkpoint(prefix).items()}
+    words = next(name for name in values if name.endswith("word_embeddings"))
+    values[words][5, 3] += 0.01
+    weights.write_checkpoint(prefix, values)
+    assert find_model(folder).digest() != before
 
 
 def test_an_hdf5_file_cannot_have_other_files_read(unpacked):
