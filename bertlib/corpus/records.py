@@ -44,10 +44,12 @@ class Instance(Protocol):
 def serialize(
     instances: Iterable[Instance | bytes], tokenizer: Tokenizer, length: int, predictions: int
 ) -> Iterator[bytes]:
-    """A record for each instance, padded to `length` tokens and so many `predictions`."""
+    """A record for each instance, padded to `length` tokens and so many `predictions`.
+
+    Where records are given in place of instances, they pass through.
+    """
     pad_id = getattr(tokenizer, "pad_id", 0)  # a program's own tokenizer may have only `vocab`
-    remaining = iter(instances)
-    batch: list[Any]
+    remaining: Iterator[Any] = iter(instances)
     while batch := list(itertools.islice(remaining, _BATCH_SIZE)):
         if isinstance(batch[0], bytes):
             yield from batch

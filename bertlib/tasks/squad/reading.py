@@ -139,7 +139,7 @@ def _questions(
     for number, (place, entry, shared_context) in enumerate(entries):
         is_row = shared_context is None
         text = _field(entry, "question", str, place)
-        context = _field(entry, "context", str, place) if is_row else shared_context
+        context = _field(entry, "context", str, place) if shared_context is None else shared_context
         qas_id = number if is_row and entry.get("id") is None else entry.get("id")
         qas_id = str(qas_id) if type(qas_id) is int else _field(entry, "id", str, place)
         answers = tuple(_answers(entry, place))
