@@ -67,7 +67,7 @@ def model_for(task):
     if task != "generate":
         return RELEASED / "tagger" if task == "tag" else MICRO
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
-    config |= {"is_decoder": True, "initializer_range": 0.5}
+    config |= {"is_decoder": True, "initializer_range": 0.5, "num_hidden_layers": 2}
     return run_pretraining.BertPretrainer(config, "causal_lm")
 
 
@@ -82,9 +82,31 @@ def in_tensorflow(task):
     return serve(predictor_for(task), task)
 
 
+@pytest.fixture(autouse=True)
+def strict_converter(monkeypatch):
+    """tf2onnx otherwise copies the graph before each of its passes, to skip one that fails."""
+    monkeypatch.setenv("TF2ONNX_CATCH_ERRORS", "false")
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "cache"))
+    return converted.cache_root()
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """A cache to damage, with the micro model's graph for `embed`."""
+    shared = converted.cache_root()
+    shared.mkdir(exist_ok=True)
+    used = []
+    entry = converted.cache_entry
+    with monkeypatch.context() as patch:
+        patch.setattr(converted, "cache_entry", lambda *a: used.append(entry(*a)) or used[-1])
+        Predictor(MICRO, engine="onnxruntime").embed("a")
+    monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "cache"))
+    for folder in used:
+        shutil.copytree(folder, converted.cache_root() / folder.name)
     return converted.cache_root()
 
 
@@ -106,15 +128,15 @@ def test_every_family(archive, tmp_path):
     with tarfile.open(archive) as files:
         files.extractall(tmp_path, filter="data")
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
-    for head, task in (("classifier", "classify"), ("pretraining", "fill_mask")):
-        predictor = functools.partial(Predictor, tmp_path / head, tokenizer=tokenizer)
-        expected = serve(predictor(), task)
-        for engine in ENGINES:
-            assert_alike(serve(predictor(engine=engine), task), expected)
-    tagger = functools.partial(Predictor, tmp_path / "tagging", tokenizer=tokenizer)
+    predictor = functools.partial(Predictor, tmp_path / "pretraining", tokenizer=tokenizer)
+    expected = serve(predictor(), "fill_mask")
     for engine in ENGINES:
-        rounded = vectors(tagger(engine=engine, precision="int8"))
-        assert cosines(vectors(tagger()), rounded).min() > 0.98
+        assert_alike(serve(predictor(engine=engine), "fill_mask"), expected)
+    # The heads for classes are converted by the tests of the families' exports.
+    tagger = functools.partial(Predictor, tmp_path / "tagging", tokenizer=tokenizer)
+    exact = vectors(tagger(engine="onnxruntime"))
+    for engine in ENGINES:
+        assert cosines(exact, vectors(tagger(engine=engine, precision="int8"))).min() > 0.98
 
 
 def vectors(predictor, texts=TEXTS):
@@ -129,13 +151,13 @@ def cosines(a, b):
     ("engine", "number_format"),
     [(e, p) for e, own in hardware.ENGINES.items() for p in own if p != "float32"],
 )
-def test_every_precision_rounds_but_stays_close(engine, number_format):
+def test_every_precision_differs_from_float32_but_stays_close(engine, number_format):
     exact = np.array([row["embedding"] for row in in_tensorflow("embed")])
-    rounded = vectors(Predictor(MICRO, engine=engine, precision=number_format))
-    assert cosines(exact, rounded).min() > 0.995
+    quantized = vectors(Predictor(MICRO, engine=engine, precision=number_format))
+    assert cosines(exact, quantized).min() > 0.995
     # OpenVINO keeps to float32 on a processor without bfloat16.
     if number_format != "mixed_bfloat16" or hardware.has_instructions(number_format):
-        assert np.abs(exact - rounded).max() > 1e-4
+        assert np.abs(exact - quantized).max() > 1e-4
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -148,17 +170,18 @@ def test_every_task_runs_in_int8(task, engine):
         assert_alike(*scores, tolerance=0.05)
 
 
-@pytest.mark.parametrize("gain", [-1.0, 0.0])
-def test_int8_takes_a_norm_whose_gains_are_not_positive(gain):
+def test_int8_takes_a_norm_whose_gains_are_not_positive():
     model = modeling.BertModel.from_pretrained(MICRO)
     for name, weight in model.named_weights().items():
         if name.endswith("beta"):
             weight.assign(np.zeros(weight.shape))
         if name.endswith("gamma"):
-            weight.assign(np.where(np.arange(weight.shape[0]) % 4, weight, gain))
+            gains = weight.numpy().copy()
+            gains[0::8], gains[4::8] = -1, 0
+            weight.assign(gains)
     make = functools.partial(Predictor, model, vocab_file=MICRO / "vocab.txt")
-    rounded = vectors(make(engine="openvino", precision="int8"))
-    assert cosines(vectors(make()), rounded).min() > 0.98
+    quantized = vectors(make(engine="openvino", precision="int8"))
+    assert cosines(vectors(make()), quantized).min() > 0.98
 
 
 def test_in_int8_a_result_does_not_depend_on_its_neighbours():
@@ -169,7 +192,7 @@ def test_in_int8_a_result_does_not_depend_on_its_neighbours():
     )
 
 
-def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys, empty_cache):
+def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys):
     def report(content, name="texts.txt"):
         (tmp_path / name).write_bytes(content)
         options = {"precision": "int8", "calibration_file": tmp_path / name}
@@ -189,7 +212,7 @@ def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys, empty_c
 @pytest.mark.parametrize("gelu", ["FastGelu", "Gelu"])
 def test_the_graph_is_in_the_forms_that_are_fused(gelu, empty_cache, tmp_path):
     config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
-    model = modeling.BertModel(config | {"exact_gelu": gelu == "Gelu"})
+    model = modeling.BertModel(config | {"exact_gelu": gelu == "Gelu", "num_hidden_layers": 2})
     predictor = Predictor(model, engine="onnxruntime", vocab_file=MICRO / "vocab.txt")
     predictor.embed("a")
     options = onnxruntime.SessionOptions()
@@ -256,23 +279,22 @@ def test_new_weights_in_the_same_place_are_converted_anew(tmp_path):
             assert result["label"] == str(np.argmax(bias))
 
 
-def test_a_cut_entry_is_replaced_and_old_ones_go(empty_cache, monkeypatch):
+def test_a_cut_entry_is_replaced_and_old_ones_go(own_cache, monkeypatch):
     def embed():
         return Predictor(MICRO, engine="onnxruntime").embed(TEXTS)
 
-    embed()
-    (weights := next(empty_cache.glob("*/weights"))).write_bytes(b"cut")
+    (weights := next(own_cache.glob("*/weights"))).write_bytes(b"cut")
     monkeypatch.setattr(converted, "MAX_CACHE_BYTES", 1)
     assert_alike(embed(), in_tensorflow("embed"))
-    assert list(empty_cache.iterdir()) == [weights.parent]
+    assert list(own_cache.iterdir()) == [weights.parent]
 
 
 def test_a_conversion_that_fails_leaves_nothing(empty_cache, monkeypatch):
-    def save(_model, path, **_):
+    def write(path, *_):
         open(path, "w").close()
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("bertlib.inference.conversion.save_model", save)
+    monkeypatch.setattr("bertlib.inference.conversion.write_function", write)
     with pytest.raises(ValueError, match="No space left.*BERT_CACHE_DIR"):
         Predictor(MICRO, engine="onnxruntime").embed("a")
     assert not list(empty_cache.glob("*/model.onnx")) + list(empty_cache.glob(".*"))
@@ -304,8 +326,8 @@ def test_an_export_serves_its_task(task, head, tmp_path):
     if task == "embed":
         for pooling in ("cls", "max", "pooler"):
             assert_alike(predictor.embed(TEXTS, pooling), Predictor(MICRO).embed(TEXTS, pooling))
-        rounded = vectors(Predictor(tmp_path, precision="int8"))
-        assert 0.995 < cosines(vectors(predictor), rounded).min() < 1 - 1e-7
+        quantized = vectors(Predictor(tmp_path, precision="int8"))
+        assert 0.995 < cosines(vectors(predictor), quantized).min() < 1 - 1e-7
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -335,12 +357,12 @@ def test_the_classifier_trains_in_tensorflow_and_is_scored_on_an_engine(tmp_path
     exact = np.loadtxt(tmp_path / "test_results.tsv")
     np.testing.assert_allclose(on_engine[1], exact, atol=1e-5)
     run(run_classifier, engine="onnxruntime", precision="int8", **flags)
-    rounded = np.loadtxt(tmp_path / "test_results.tsv")
-    assert 1e-5 < np.abs(rounded - exact).mean() < 0.05
+    quantized = np.loadtxt(tmp_path / "test_results.tsv")
+    assert 1e-5 < np.abs(quantized - exact).mean() < 0.05
     examples = run_classifier.MrpcProcessor().get_test_examples(MICRO / "MRPC")
     predictor = Predictor(tmp_path, engine="onnxruntime", precision="int8")
     served = predictor.classify([(each.text_a, each.text_b) for each in examples])
-    assert_alike([list(row["probabilities"].values()) for row in served], rounded.tolist())
+    assert_alike([list(row["probabilities"].values()) for row in served], quantized.tolist())
 
 
 @pytest.mark.parametrize(
@@ -363,8 +385,8 @@ def test_the_other_scripts_predict_alike(script, model, data, output, tmp_path, 
 def test_a_translator_runs_in_int8():
     make = functools.partial(run_translation.Translator.from_pretrained, RELEASED / "translation")
     sources = (RELEASED / "data" / "source.txt").read_text().splitlines()[:2]
-    rounded = make(engine="onnxruntime", precision="int8", beam_size=1)(sources)
-    assert [text[:3] for text in rounded] == [text[:3] for text in make(beam_size=1)(sources)]
+    quantized = make(engine="onnxruntime", precision="int8", beam_size=1)(sources)
+    assert [text[:3] for text in quantized] == [text[:3] for text in make(beam_size=1)(sources)]
 
 
 def test_features_on_an_engine(tmp_path):

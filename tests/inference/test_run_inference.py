@@ -1,277 +1,217 @@
+import gzip
+import io
 import json
-import re
+import os
+import shutil
+import sys
+import types
 
 import numpy as np
 import pytest
-from helpers import EXPECTED, MICRO, hub_file
+from helpers import MICRO, refusal, run
 
-import modeling
-import run_classifier
-import run_pretraining
-import run_tagger
+import create_pretraining_data
+import extract_features
+import run_inference
+from bertlib.data import text_files
 from bertlib.errors import UserError
-from bertlib.models import model_folder, weights
-from bertlib.models.loading import heads_of
-from bertlib.models.metadata import ModelMetadata
-from bertlib.models.stored_model import find_model
-from run_inference import Predictor
 
-CHECKPOINT = MICRO / "bert_model.ckpt"
-TEXTS = ["the baker carried seven lanterns.", "", "Zoë repaired the boat near the river."]
+MODEL = {"init_checkpoint": MICRO / "bert_model.ckpt"}
+CONTEXT = "Zoë repaired the boat near the river."
 
 
 @pytest.fixture(scope="module")
-def micro():
-    return Predictor(CHECKPOINT, max_seq_length=48)
+def loaded():
+    return run_inference.Predictor(MODEL["init_checkpoint"])
 
 
-def variant(folder, keep=(), drop="?", record=None, **tensors):
-    """The micro model's encoder, with the heads in `keep` and without the scope `drop`."""
-    stored = weights.open_weights(str(CHECKPOINT))
-    names = [n for n in stored.model_names() if n.startswith(("bert/", *keep)) and drop not in n]
-    config = json.loads((MICRO / "bert_config.json").read_text())
-    tokens = (MICRO / "vocab.txt").read_text(encoding="utf-8").splitlines()
-    tensors = {name: stored.read(name) for name in names} | tensors
-    model_folder.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
-    return folder
+@pytest.fixture
+def micro(loaded, monkeypatch):
+    """Spares each command the loading and tracing."""
+    monkeypatch.setattr(run_inference, "Predictor", lambda *_, **__: loaded)
+    return loaded
 
 
-def inputs_for(predictor, tokens):
-    ids = predictor.tokenizer.convert_tokens_to_ids(["[CLS]", *tokens, "[SEP]"])
-    return {"input_ids": np.array([ids])}
+def parsed(output):
+    return [json.loads(line) for line in output.splitlines()]
 
 
-def softmax(logits):
-    return np.exp(logits) / np.exp(logits).sum(axis=-1, keepdims=True)
+def send(monkeypatch, blocks):
+    """Standard input, where each read gives one of these blocks."""
+    blocks = iter(blocks)
+
+    def read(_):
+        return next(blocks, b"")
+
+    stream = types.SimpleNamespace(read1=read, read=read)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(buffer=stream, isatty=lambda: False))
 
 
-def embeddings(results):
-    return np.array([result["embedding"] for result in results])
+def test_texts_on_the_command_line(micro, capsys):
+    run(run_inference, "--text=a ||| the", "--text=", **MODEL)
+    assert parsed(capsys.readouterr().out) == micro.classify([("a", "the"), ""])
 
 
-def test_the_own_head_comes_first(micro):
-    assert (micro.task, micro.tasks) == ("classify", ["classify", "answer", "fill_mask", "embed"])
-    found = find_model(CHECKPOINT)
-    for task, others in (
-        ("squad", ["classifier", "pretraining"]),
-        ("pretraining", ["classifier", "squad"]),
-    ):
-        found.metadata.task = task
-        assert [model_class.HEAD.name for model_class in heads_of(found)] == [task, *others]
+def test_an_output_folder_of_the_original_with_its_config_and_vocabulary(capsys):
+    flags = {"init_checkpoint": MICRO / "finetuned", "task": "tag", "text": "a"}
+    assert "Give --bert_config_file" in refusal(capsys, run_inference, **flags)
+    flags |= {"vocab_file": MICRO / "vocab.txt", "bert_config_file": MICRO / "bert_config.json"}
+    assert "It can serve: classify, embed" in refusal(capsys, run_inference, **flags)
 
 
-def test_classify_equals_the_original(micro):
-    lines = (MICRO / "MRPC" / "test.tsv").read_text(encoding="utf-8").splitlines()[1:]
-    results = micro.classify(line.split("\t")[3:] for line in lines)
-    expected = np.loadtxt(EXPECTED / "test_results.tsv")
-    actual = [list(result["probabilities"].values()) for result in results]
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
-    assert [result["label"] for result in results] == [str(i) for i in expected.argmax(axis=1)]
-    assert json.loads(json.dumps(results)) == results
+def test_a_file_gives_a_line_for_each_line(micro, tmp_path, capsys):
+    lines = [" a [MASK]", "", "the <mask>", "a " * 70 + "[MASK]", ""]
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text("\n".join(lines) + "\n", encoding="utf-16")
+    run(run_inference, input_file=source, output_file=output, top_k=2, **MODEL)
+    assert parsed(output.read_bytes()) == micro.fill_mask(lines, top_k=2)
+    warnings = capsys.readouterr().err
+    assert "Truncated: 1 of 5 lines, first line 4" in warnings
+    assert "No [MASK] to fill: 1 of 5 lines, first line 3" in warnings
 
 
-@pytest.mark.parametrize("problem_type", ["regression", "multi_label"])
-def test_other_problem_types(tmp_path, problem_type):
-    bias = np.float32([3.5] if problem_type == "regression" else [9, -9, 9])
-    head = np.random.RandomState(0).normal(0, 0.1, (len(bias), 24)).astype(np.float32)
-    record = {"problem_type": problem_type, "labels": list("xyz") if len(bias) > 1 else []}
-    predictor = Predictor(variant(tmp_path, record=record, output_weights=head, output_bias=bias))
-    inputs = inputs_for(predictor, predictor.tokenizer.tokenize(TEXTS[0]))
-    logits = np.array(run_classifier.BertClassifier.from_pretrained(tmp_path)(inputs))[0]
-    expected = {"score": pytest.approx(logits[0], abs=1e-5)}
-    if problem_type == "multi_label":
-        probabilities = dict(zip("xyz", 1 / (1 + np.exp(-logits)), strict=True))
-        expected = {"labels": ["x", "z"], "probabilities": pytest.approx(probabilities, rel=1e-4)}
-    assert predictor.classify(TEXTS[0]) == [expected | {"truncated": False}]
+def test_each_line_is_answered_before_the_next_is_read(micro, monkeypatch):
+    sent = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", types.SimpleNamespace(buffer=io.BufferedWriter(sent)))
+    answered = []
 
+    def blocks():
+        for block in (b"a\n", b"\nZo\xc3", b"\xab\r\n", b"the"):
+            yield block
+            answered.append(sent.getvalue().count(b"\n"))
 
-def test_truncation_is_never_silent(tmp_path, capsys):
-    folder = variant(tmp_path, ["output_"], record={"flags": {"max_seq_length": 6}})
-    fits, cut, pair = Predictor(folder).classify(["a a a a", "a a a a the", ("a a", "a a")])
-    assert [result["truncated"] for result in (fits, cut, pair)] == [False, True, True]
-    assert cut["probabilities"] == pytest.approx(fits["probabilities"])
-    assert capsys.readouterr().err.count("too long") == 1
-
-
-def test_fill_mask_equals_the_whole_model_also_beyond_the_length_limit(micro):
-    model = run_pretraining.BertPretrainer.from_pretrained(CHECKPOINT)
-
-    def check(mask, tokens, position):
-        logits = np.array(model(inputs_for(micro, tokens))["masked_lm_logits"])[0, position + 1]
-        best = np.argsort(-logits)[:3]
-        assert mask["candidates"] == [
-            {"token": micro.tokenizer.inv_vocab[i], "probability": pytest.approx(p, abs=1e-5)}
-            for i, p in zip(best, softmax(logits)[best], strict=True)
-        ]
-
-    long_text = "a " * 60 + "[MASK]" + " the" * 60
-    short, none, long, many = micro.fill_mask(
-        ["The[MASK] a [MASK].", "[mask]", long_text, "[MASK]" * 20], top_k=3
-    )
-    assert [(mask["start"], mask["end"]) for mask in short["masks"]] == [(3, 9), (12, 18)]
-    check(short["masks"][1], ["the", "[MASK]", "a", "[MASK]", "."], 3)
-    assert none == {"masks": [], "truncated": False}
-    assert (short["truncated"], long["truncated"]) == (False, True)
-    check(long["masks"][0], ["a"] * 23 + ["[MASK]"] + ["the"] * 22, 23)
-    assert [mask["start"] for mask in many["masks"]] == list(range(0, 120, 6))
-    check(many["masks"][18], ["[MASK]"] * 20, 18)
-    assert len(micro.fill_mask("[MASK]", top_k=1000)[0]["masks"][0]["candidates"]) == 198
-
-
-def test_embed_equals_the_originals_features(micro):
-    lines = (MICRO / "sentences.txt").read_text(encoding="utf-8").splitlines()
-    texts = [lines[0], lines[1].split(" ||| "), lines[2]]
-    expected = [
-        np.mean([token["layers"][0]["values"] for token in json.loads(line)["features"]], axis=0)
-        for line in (EXPECTED / "features.jsonl").read_text().splitlines()
-    ]
-    np.testing.assert_allclose(embeddings(micro.embed(texts)), expected, atol=1e-5)
-
-
-def test_embed_follows_a_sentence_transformers_folder(tmp_path, micro):
-    def predictor_with(pooling, *steps):
-        modules = [{"type": f"a.b.{step}", "path": "pool"} for step in ("Transformer", *steps)]
-        (tmp_path / "modules.json").write_text(json.dumps(modules))
-        (tmp_path / "pool" / "config.json").write_text(json.dumps(pooling))
-        return Predictor(tmp_path)
-
-    (variant(tmp_path) / "pool").mkdir()
-    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 5}')
-    switches = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
-    results = predictor_with(switches, "Pooling", "Normalize").embed("a a a the")
-    expected = embeddings(micro.embed("a a a", pooling="cls"))
-    np.testing.assert_allclose(embeddings(results), expected / np.linalg.norm(expected), atol=1e-5)
-    assert results[0]["truncated"]
-    with pytest.raises(UserError, match="its pooling is lasttoken"):
-        predictor_with({"pooling_mode": "lasttoken"}, "Pooling").embed("a")
-    with pytest.raises(UserError, match="Pooling, Dense.*Give --pooling"):
-        predictor_with(switches, "Pooling", "Dense").embed("a")
-
-
-def test_tag_gives_entities_with_offsets_in_texts_of_any_length(tmp_path):
-    labels = ["O", "B-X", "I-X"]
-    head = {
-        "cls/tagger/output_weights": np.random.RandomState(1).normal(0, 0.3, (3, 24)).astype("f"),
-        "cls/tagger/output_bias": np.zeros(3, "f"),
-    }
-    record = {"problem_type": "tagging", "labels": labels}
-    predictor = Predictor(variant(tmp_path, drop="pooler", record=record, **head))
-    words = ["Zoe\u0308", "repaired", "the", "CAFÉ", "door", "北", "near", "the", "river", "."]
-    text = "  " + " \t".join(words)
-    pieces = [predictor.tokenizer.tokenize(word) for word in words]
-    model = run_tagger.BertTagger.from_pretrained(tmp_path)
-    logits = np.array(model(inputs_for(predictor, sum(pieces, []))))[0]
-    scores = softmax(logits[np.cumsum([1, *map(len, pieces[:-1])])])
-    tags = "".join("OBI"[index] for index in scores.argmax(axis=1))
-    expected = [
-        (" \t".join(words[slice(*run.span())]), scores[slice(*run.span())].max(axis=1).mean())
-        for run in re.finditer("[BI]I*", tags)
-    ]
-    assert len(expected) > 1 and any("\t" in entity for entity, _ in expected)
-
-    blank, short, long = predictor.tag(["", text, text * 30])
-    assert blank == {"entities": []}
-    assert [(e["text"], e["probability"], e["label"]) for e in short["entities"]] == [
-        (entity, pytest.approx(probability, abs=1e-5), "X") for entity, probability in expected
-    ]
-    assert all((text * 30)[e["start"] : e["end"]] == e["text"] for e in long["entities"])
-    assert long["entities"][-1]["end"] > 29 * len(text)
-
-
-@pytest.mark.parametrize("version", ["squad_v1", "squad_v2"])
-def test_answer_equals_the_original(tmp_path, version):
-    flags = {"max_seq_length": 64, "doc_stride": 24, "max_query_length": 16, "n_best_size": 64}
-    record = {"flags": flags, "version_2_with_negative": version == "squad_v2"}
-    predictor = Predictor(variant(tmp_path, ["cls/squad"], record=record))
-    pairs = {
-        question["id"]: (question["question"], paragraph["context"])
-        for article in json.loads((MICRO / f"{version}.json").read_bytes())["data"]
-        for paragraph in article["paragraphs"]
-        for question in paragraph["qas"]
-    }
-    results = dict(zip(pairs, predictor.answer(pairs.values(), max_answer_length=8), strict=True))
-    expected = json.loads((EXPECTED / version / "predictions.json").read_bytes())
-    assert {key: " ".join(result["answer"].split()) for key, result in results.items()} == expected
-    for key, result in results.items():
-        assert pairs[key][1][result["start"] : result["end"]] == result["answer"]
-
-
-def test_answer_with_odd_questions(micro):
-    blank, long = micro.answer(["", "who " * 50], TEXTS[0] * 40)
-    assert (blank["answer"], blank["truncated"]) == ("", False)
-    assert long["answer"] and long["truncated"]
-    assert micro.answer("who?", "")[0]["answer"] == ""
-    assert micro.answer("who?", TEXTS[0], null_score_diff_threshold=-1e3)[0]["answer"] == ""
-
-
-def test_nothing_is_traced_again_for_other_lengths(micro, monkeypatch):
-    def ask(words, count):
-        texts = ["[MASK] " * count + "the " * words] * count
-        micro.classify(texts), micro.embed(texts), micro.answer(texts, texts[0])
-        micro.fill_mask(texts, top_k=count)
-
-    ask(1, 1)
-    monkeypatch.setattr(modeling.EmbeddingLookup, "call", None)
-    monkeypatch.setattr(run_pretraining.MaskedLmHead, "call", None)
-    ask(7, 3), ask(70, 20)
-    assert micro.classify([]) == micro.embed([]) == micro.fill_mask([]) == micro.answer([]) == []
-    assert micro.embed([], normalize=True) == []
-
-
-def test_a_missing_head_or_pooler_is_named(tmp_path):
-    predictor = Predictor(variant(tmp_path, ["output_", "cls/predictions"], drop="pooler"))
-    assert predictor.tasks == ["fill_mask", "embed"]
-    assert predictor.fill_mask("a [MASK]")[0]["masks"]
-    with pytest.raises(UserError, match="cannot classify: it has no usable bert/pooler"):
-        predictor.classify(TEXTS)
-    with pytest.raises(UserError, match="has no pooler"):
-        predictor.embed(TEXTS, pooling="pooler")
-    with pytest.raises(UserError, match="no head for tag. It can serve: fill_mask, embed"):
-        predictor.tag(TEXTS)
-
-
-def test_weights_that_are_not_finite_are_refused(tmp_path):
-    folder = variant(tmp_path, **{"bert/embeddings/LayerNorm/beta": np.full(24, np.nan, "f")})
-    with pytest.raises(UserError, match="not finite"):
-        Predictor(folder).embed("a")
+    send(monkeypatch, blocks())
+    run(run_inference, task="embed", **MODEL)
+    assert answered == [1, 2, 3, 3]
+    assert parsed(sent.getvalue()) == [micro.embed(text)[0] for text in ("a", "", "Zoë", "the")]
 
 
 @pytest.mark.parametrize(
-    ("method", "arguments", "words"),
+    ("data", "encoding"),
     [
-        ("classify", [("a", "b")], "one pair or two texts"),
-        ("classify", [["a", None]], "Item 1 is None"),
-        ("classify", [[("a", "b", "c")]], "Item 0"),
-        ("embed", [{"text": "a"}], "Got a dict"),
-        ("embed", ["a", "sum"], "Unknown pooling"),
-        ("fill_mask", [[("a", "b")]], "must be a string"),
-        ("fill_mask", ["a", 0], "top_k is 0"),
-        ("answer", [["who?"]], "needs its context"),
-        ("answer", [["who?"], ["a", "b"]], "1 questions and 2 contexts"),
+        ("Zoë\r\n\r\nb".encode("utf-8-sig"), "cp1252"),
+        ("Zoë\r\n\r\nb\r\n".encode("utf-16"), None),
+        ("Zoë\r\rb\r".encode(), None),
+        ("Zoë\n\nb\n".encode("cp1252"), "cp1252"),
+        (gzip.compress("Zoë\n\nb\n".encode(), mtime=0), None),
     ],
 )
-def test_bad_arguments(micro, method, arguments, words):
-    with pytest.raises(UserError, match=words):
-        getattr(micro, method)(*arguments)
+def test_standard_input_in_the_forms_that_files_have(monkeypatch, data, encoding):
+    send(monkeypatch, [data])
+    assert sum(text_files.read("-", encoding), []) == ["Zoë", "", "b"]
 
 
-# The values below are those of transformers 5.27.1 on PyTorch 2.13.
-FERRY, TORTOISE = "The ferry leaves at noon.", "A giant tortoise can live for well over a century."
+def test_undecodable_standard_input_is_named(monkeypatch):
+    for data in (b"a\nZo\xeb\n", gzip.compress(b"a\nZo\xeb\n")):
+        send(monkeypatch, [data])
+        with pytest.raises(UserError, match="^standard input, line 2.*--encoding"):
+            list(text_files.read("-", None))
 
 
-def test_a_cross_encoder_from_the_hub():
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    hub_file(name, "model.safetensors")
-    results = Predictor(name).classify(
-        ("How long do tortoises live?", t) for t in (TORTOISE, FERRY)
-    )
-    assert [r["score"] for r in results] == pytest.approx([7.9113007, -11.085228], abs=1e-4)
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.txt", f"who? ||| {CONTEXT}\n\n", {}),
+        ("in.txt", "who?\n\n", {"context": CONTEXT}),
+        ("in.txt", "who?\n\n", {"context_file": "context.txt"}),
+        ("in.jsonl", json.dumps({"id": 1, "question": "who?", "context": CONTEXT}) + "\n\n", {}),
+        ("in.txt", json.dumps(["who?", CONTEXT]) + "\n\n", {"input_format": "jsonl"}),
+    ],
+)
+def test_the_ways_to_ask_a_question(micro, tmp_path, monkeypatch, capsys, name, content, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    (tmp_path / "context.txt").write_text(CONTEXT, encoding="utf-8")
+    run(run_inference, task="answer", input_file=name, **MODEL, **flags)
+    assert parsed(capsys.readouterr().out) == micro.answer(["who?", ""], CONTEXT)
 
 
-def test_sentence_embeddings_from_the_hub():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    hub_file(name, "model.safetensors")
-    results = Predictor(name).embed([FERRY, TORTOISE, "a " * 254, "a " * 255])
-    expected = [[0.0527057, 0.0951956, 0.0709650], [-0.0168059, 0.1183648, -0.0000563]]
-    np.testing.assert_allclose(embeddings(results)[:2, :3], expected, atol=1e-5)
-    assert [result["truncated"] for result in results] == [False, False, False, True]
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"task": "tag"}, "no head for tag"),
+        ({"task": "answer"}, "in.txt, line 2: the question has no context"),
+        ({"task": "embed", "top_k": 2}, "--top_k belongs to fill_mask"),
+        ({"input_format": "jsonl"}, "in.txt, line 1: this is not valid JSON"),
+        ({"input_file": "in.jsonl"}, "in.jsonl, line 2: no text is found"),
+        ({"input_file": "in.json"}, "give --input_format=jsonl"),
+        ({"input_file": "missing.txt"}, "missing.txt does not exist"),
+        ({"text": "a"}, "not both"),
+        ({"output_file": "out.npy"}, "holds embeddings, but the task is classify"),
+        ({"output_file": "in.txt"}, "also an input"),
+    ],
+)
+def test_a_refusal_leaves_the_earlier_output(micro, tmp_path, monkeypatch, capsys, flags, words):
+    monkeypatch.chdir(tmp_path)
+    contents = {"in.txt": "a ||| a\na\n", "in.jsonl": '"a"\n{"body": "a"}\n', "out": "earlier"}
+    contents["in.json"] = '["a", "the"]'
+    for name, content in contents.items():
+        (tmp_path / name).write_text(content)
+    usual = MODEL | {"input_file": "in.txt", "output_file": "out"}
+    assert words in refusal(capsys, run_inference, **usual | flags)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents
+
+
+@pytest.mark.parametrize("in_one_block", [True, False])
+def test_bad_lines_of_standard_input_are_answered_in_step(micro, monkeypatch, capsys, in_one_block):
+    def embed(pairs):
+        if ("refused", "") in pairs:
+            raise UserError("The model will not.")
+        return micro.predict("embed", pairs)
+
+    monkeypatch.setattr(micro, "embed", embed)
+    monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 100)
+    monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", 30)
+    bad = {
+        b'\xff\xfe"a"': "not valid UTF-8",
+        b'{"text": ': "not valid JSON",
+        b'{"body": "a"}': "no text is found",
+        b'"' + b"a" * 500 + b'"': "longer than the limit",
+        b'"refused"': "The model will not.",
+    }
+    lines = [line + b"\n" for fault in bad for line in (fault, b'"the \\ud800"')]
+    send(monkeypatch, [b"".join(lines)] if in_one_block else lines)
+    with pytest.raises(SystemExit, match="1"):
+        run(run_inference, task="embed", input_format="jsonl", **MODEL)
+    output, messages = capsys.readouterr()
+    results, (good,) = parsed(output), embed([("the \ud800", "")])
+    assert "Not answered: 5 of 10 lines, first line 1" in messages and len(results) == 10
+    for index, words in enumerate(bad.values()):
+        assert results[2 * index]["error"].startswith(f"standard input, line {2 * index + 1}: ")
+        assert words in results[2 * index]["error"]
+        assert results[2 * index + 1]["embedding"] == pytest.approx(good["embedding"], abs=1e-5)
+
+
+def test_a_bad_flag_ends_the_serving(micro, monkeypatch, capsys):
+    send(monkeypatch, [b"a\n", b"the\n"])
+    monkeypatch.setattr(micro, "embed", lambda texts: micro.predict("embed", texts, "median"))
+    assert "Unknown pooling" in refusal(capsys, run_inference, task="embed", **MODEL)
+
+
+@pytest.mark.parametrize("texts", [["a", "", "the"], []])
+def test_embeddings_as_a_matrix(micro, tmp_path, monkeypatch, texts):
+    send(monkeypatch, [f"{text}\n".encode() for text in texts])
+    run(run_inference, task="embed", output_file=tmp_path / "out.npy", **MODEL)
+    matrix = np.load(tmp_path / "out.npy")
+    assert (matrix.dtype, matrix.shape) == (np.float32, (len(texts), micro.config.hidden_size))
+    assert matrix.tolist() == [micro.embed(text)[0]["embedding"] for text in texts]
+
+
+@pytest.mark.parametrize("script", [run_inference, extract_features, create_pretraining_data])
+def test_no_output_replaces_an_input_or_a_file_of_the_model(tmp_path, monkeypatch, capsys, script):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(MICRO.parents[1] / "releases/v1/mrpc", "model")
+    os.mkdir("model/1_Pooling")
+    for name in ("in.txt", "elsewhere", "model/1_Pooling/config.json"):
+        (tmp_path / name).write_text("{}")
+    os.link("in.txt", "hard")
+    os.symlink("model/checkpoint", "soft")
+    os.symlink("../elsewhere", "model/results")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    flags = {"init_checkpoint": "model", "input_file": "in.txt"}
+    if script is run_inference:
+        predictor = run_inference.Predictor("model")
+        monkeypatch.setattr(run_inference, "Predictor", lambda *_, **__: predictor)
+    for path in before:
+        assert "would be overwritten" in refusal(capsys, script, output_file=path, **flags), path
+    assert {path: path.read_bytes() for path in before} == before
