@@ -31,6 +31,8 @@ from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
+    import onnxruntime
+
     from bertlib.inference.forward import Forward
     from bertlib.nn.pretrained import PretrainedModel
     from bertlib.training.settings import PredictionSettings
@@ -42,6 +44,7 @@ CONVERTERS = ("onnx", "onnxruntime", "tf2onnx")
 MAX_CACHE_BYTES = 10 << 30
 
 _PACKAGES = ("tensorflow", "keras", "openvino", *CONVERTERS)  # whose versions bear on a graph
+_CHECKSUM_NAME = "checksum"
 _BATCH_TOKENS = 512  # more would leave the processor's caches, and add padding
 _CALIBRATION_TEXTS = 256  # of the user's, at most
 _CALIBRATION_LENGTH = 256
@@ -207,13 +210,23 @@ def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) ->
     return unless_forked
 
 
-def _in_onnxruntime(path: str) -> Run:
+def onnxruntime_options() -> "onnxruntime.SessionOptions":
+    """The options of every session: quiet, and within the cores that this process may use."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # errors are raised as well
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    # Unless it is told their number, it pins its threads to all of the machine's cores.
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return options
+
+
+def _in_onnxruntime(path: str) -> Run:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, onnxruntime_options(), ["CPUExecutionProvider"])
     input_names = [value.name for value in session.get_inputs()]
     output_names = [value.name for value in session.get_outputs()]
 
@@ -254,20 +267,27 @@ def cache_root() -> Path:
     return Path(os.environ.get("BERT_CACHE_DIR") or general / "bert-tf2").expanduser() / "converted"
 
 
+def cache_folder(key: object) -> Path:
+    """Where the cache keeps what a key of plain values stands for."""
+    return cache_root() / hashlib.sha256(json.dumps([key, _versions()]).encode()).hexdigest()[:32]
+
+
 def cache_entry(key: object, write: Callable[[str], None]) -> Path:
-    """Gives the cache's folder for a key of plain values. If there is none, `write` fills one."""
-    name = hashlib.sha256(json.dumps([key, _versions()]).encode()).hexdigest()[:32]
-    folder = cache_root() / name
-    if folder.exists():
-        if _is_whole(folder):
+    """Gives the key's folder. If that is missing or damaged, `write` first fills a new one."""
+    folder = cache_folder(key)
+    exists = folder.exists()
+    with contextlib.suppress(OSError, ValueError):
+        if exists and (folder / _CHECKSUM_NAME).read_text() == _checksum(folder):
             with contextlib.suppress(OSError):  # a finished cache may be read-only
                 folder.touch()
             return folder
-        shutil.rmtree(folder, ignore_errors=True)
     try:
-        with files.atomic_folder(folder) as draft:
+        with files.atomic_folder(folder, replace=exists) as draft:
             write(draft)
-            files.write_json(os.path.join(draft, "sizes.json"), _sizes(Path(draft)))
+            checksum = Path(draft, _CHECKSUM_NAME)
+            checksum.write_text(_checksum(Path(draft)))
+            for path in Path(draft).iterdir():
+                shutil.copymode(checksum, path)  # onnx keeps the weights private, whatever the umask
     except OSError as error:
         raise UserError(
             f"The converted model cannot be written to {cache_root()} ({error.strerror}). "
@@ -277,15 +297,8 @@ def cache_entry(key: object, write: Callable[[str], None]) -> Path:
     return folder
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.stem != "sizes"}
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        return json.loads((folder / "sizes.json").read_text()) == _sizes(folder)
-    except (OSError, ValueError):
-        return False
+def _checksum(folder: Path) -> str:
+    return digest_of_files(sorted(path for path in folder.iterdir() if path.name != _CHECKSUM_NAME))
 
 
 def _evict() -> None:

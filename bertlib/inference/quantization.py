@@ -15,7 +15,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from bertlib import console
+from bertlib.errors import ModelFailure
 from bertlib.inference import converted
 from bertlib.inference.batching import Arrays, require_finite
 
@@ -27,7 +27,7 @@ _ROOM_FOR_FEW = 2
 _SAMPLE_ROWS = 8  # of each batch
 _MOST_ROWS = 512
 _TINY = 1e-5
-_DOUBTFUL_CHANGE = 0.25  # as a share of the outputs' size
+_MOST_CHANGE = 0.25  # as a share of the outputs' size
 
 
 class _Activations(NamedTuple):
@@ -68,8 +68,11 @@ def _agreement(exact: converted.Run, quantized: converted.Run, samples: list[Arr
             if name in ("scores", "probabilities") and wanted[name].shape[-1] > 1:
                 same += (wanted[name].argmax(-1) == got[name].argmax(-1)).ravel().tolist()
     change = max(np.sqrt(errors[name] / (sizes[name] or 1)) for name in errors)
-    if change > _DOUBTFUL_CHANGE:
-        console.warn("int8 changes this model's outputs greatly. Score it on your own data.")
+    if change > _MOST_CHANGE:
+        raise ModelFailure(
+            f"int8 would move this model's outputs by {change:.0%}, and at most {_MOST_CHANGE:.0%} "
+            "is allowed. Use float32, or give a --calibration_file with texts like those to come."
+        )
     labels = f", and agrees with float32 on {np.mean(same):.1%} of the labels" if same else ""
     return f"On {len(samples)} calibration texts, int8 moves the outputs by {change:.1%}{labels}"
 
@@ -103,8 +106,7 @@ def _quantized(path: str, batches: list[Arrays], levels: int) -> onnx.ModelProto
 def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _Activations]:
     probe = onnx.load(path, load_external_data=False)
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options = converted.onnxruntime_options()
     folder_key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(folder_key, os.path.dirname(path))
     session = onnxruntime.InferenceSession(probe.SerializeToString(), options)

@@ -7,6 +7,7 @@ that cannot be avoided.
 import abc
 import dataclasses
 import functools
+import hashlib
 import json
 import math
 import os
@@ -18,7 +19,7 @@ from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.hardware import FLOAT32, INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
 from bertlib.inference import batching, converted
-from bertlib.models import loading, stored_model, weights
+from bertlib.models import loading, sentence_settings, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
@@ -140,7 +141,7 @@ class ServedModel(abc.ABC):
         return converted.load_function(function, get_model, key, self.settings, samples, **options)
 
     def _cache_key(self) -> str:
-        return self.digest()
+        return self.digest() + repr(self.metadata.to_dict() | {"base_model": None})
 
     def _own_tokenizer(self) -> Tokenizer:
         """That of --vocab_file, or else the one that the model came with."""
@@ -166,12 +167,16 @@ class OnDisk(ServedModel):
         self.stored = self._choice.require_initial()
         self.files = self._choice.model_files()
         self.tokenizer = tokenizer or self._choice.tokenizer()
-        self._digests: dict[str, str] = {}
+        self._digest: str | None = None
         if settings.engine == TENSORFLOW:
             self.description = self._describe()
-        else:
-            folder = converted.cache_entry(self.digest(), self._write_description)
-            self.description = Description(**text_files.read_json(folder / "description.json"))
+            return
+        self._digest = self._choice.digest()
+        if not converted.cache_folder(self._cache_key()).exists():
+            self._digest = None
+            self._describe()  # here damaged weights give way to earlier ones, with another digest
+        folder = converted.cache_entry(self._cache_key(), self._write_description)
+        self.description = Description(**text_files.read_json(folder / "description.json"))
 
     @functools.cached_property
     def _heads(self) -> list[loading.Loaded]:
@@ -181,6 +186,12 @@ class OnDisk(ServedModel):
             encoder = heads[0].model.bert if heads else self._choice.config
             heads.append(
                 loading.load_model(self.stored, model_class, encoder, dtype=self.settings.dtype)
+            )
+        # Otherwise the cache would keep these weights under the digest of others.
+        if self._digest and self._digest != self._choice.digest():
+            raise UserError(
+                f"{self.name} has changed or been damaged since it was first read. "
+                "Load it again, or name another checkpoint."
             )
         return heads
 
@@ -199,10 +210,9 @@ class OnDisk(ServedModel):
         return _by_task([head.model for head in self._heads])[task]
 
     def digest(self) -> str:
-        path = self.stored.weight_paths[0]  # which changes if damaged weights give way
-        if path not in self._digests:
-            self._digests[path] = self._choice.digest()
-        return self._digests[path]
+        if self._digest is None:
+            self._digest = self._choice.digest()
+        return self._digest
 
     def weights_fingerprint(self) -> str:
         return self.stored.weights_fingerprint()
@@ -234,7 +244,9 @@ class InMemory(ServedModel):
         return _by_task([self._model])[task]
 
     def digest(self) -> str:
-        return self.weights_fingerprint()
+        settings = sentence_settings.digest(self.stored) if self.stored else ""
+        config = json.dumps(self._model.config.to_dict(), sort_keys=True)
+        return hashlib.sha256((self.weights_fingerprint() + config + settings).encode()).hexdigest()
 
     def weights_fingerprint(self) -> str:
         return converted.digest_of_weights(self._model)
@@ -259,7 +271,7 @@ class OnnxExport(ServedModel):
         self.stored = stored_model.describe_folder(name, folder, [])
         self.files = [entry.path for entry in os.scandir(folder)]
         self._path = os.path.join(folder, converted.MODEL_NAME)
-        place = os.path.join(folder, EXPORT_MANIFEST)
+        self._manifest_path = place = os.path.join(folder, EXPORT_MANIFEST)
         manifest = text_files.read_json(place, limit=text_files.MAX_CONFIG_SIZE)
         try:
             self._is_int8 = manifest["int8"]
@@ -304,7 +316,8 @@ class OnnxExport(ServedModel):
         raise UserError(f"{self._path} is an export. Give the model that it was made from.")
 
     def digest(self) -> str:
-        return self.weights_fingerprint()
+        own = converted.digest_of_files([self._path, self._manifest_path])
+        return hashlib.sha256((own + self.stored.digest()).encode()).hexdigest()
 
     def weights_fingerprint(self) -> str:
         return converted.digest_of_files([self._path])
