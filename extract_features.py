@@ -32,7 +32,7 @@ from bertlib.models.loading import load_model
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.nn import devices
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tasks.embedding.predicting import text_vectors, token_vectors
+from bertlib.tasks.embedding.predicting import require_trained_pooler, text_vectors, token_vectors
 from bertlib.tf1 import scopes
 from bertlib.tokenizer.sequences import Sequences, split_pair
 
@@ -227,6 +227,8 @@ def _run(settings: Settings) -> None:
 
     cluster = devices.one_device(settings)
     stored = choice.require_initial()
+    if settings.pooling == "pooler":
+        require_trained_pooler(stored)
     with cluster.strategy.scope():
         bert = load_model(stored, modeling.BertModel, choice.config, dtype=settings.dtype).model
 

@@ -287,7 +287,9 @@ def cache_entry(key: object, write: Callable[[str], None]) -> Path:
             checksum = Path(draft, _CHECKSUM_NAME)
             checksum.write_text(_checksum(Path(draft)))
             for path in Path(draft).iterdir():
-                shutil.copymode(checksum, path)  # onnx keeps the weights private, whatever the umask
+                shutil.copymode(
+                    checksum, path
+                )  # onnx keeps the weights private, whatever the umask
     except OSError as error:
         raise UserError(
             f"The converted model cannot be written to {cache_root()} ({error.strerror}). "

@@ -105,9 +105,12 @@ class ServedModel(abc.ABC):
     def metadata(self) -> ModelMetadata:
         return self.stored.metadata if self.stored else ModelMetadata()
 
-    def length(self, default: int | None = None) -> int:
-        """The length that was given; or else the trained one; or `default`; or all that fits."""
-        trained = self.metadata.trained_with("max_seq_length", default)
+    def length(self, default: int | None = None, stated: int | None = None) -> int:
+        """The first length that is known: the given one, `stated`, the trained one, or `default`.
+
+        Failing these, it is all that the model allows.
+        """
+        trained = stated or self.metadata.trained_with("max_seq_length", default)
         return length_limit(self.description, self.settings.max_seq_length, trained)
 
     def forward(self, task: str, function: Callable, length: int, **options: Any) -> batching.Model:

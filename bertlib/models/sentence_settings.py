@@ -1,15 +1,20 @@
-"""How a sentence-transformers model turns its tokens' vectors into one vector."""
+"""What a sentence-transformers folder says of how texts become vectors, or a pair a score.
 
+A key that changes the result in sentence-transformers is either followed or refused by name.
+"""
+
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, Self
 
 from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError, listed, quoted
-from bertlib.models import hub
+from bertlib.models import hub, huggingface
 from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Pair
 
@@ -17,30 +22,69 @@ POOLINGS = ["cls", "mean", "max", "pooler"]
 MODULES_NAME = "modules.json"
 
 _GENERAL_NAME = "config_sentence_transformers.json"
+_ENCODER_NAMES = [  # the first that holds anything counts
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 _FILES = [MODULES_NAME, "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _ROLES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _REMEDY = "Give --pooling to set the model's own settings aside."
 
+# The encoder's keys that state a length. Of a text's, the first that is present counts.
+_CALL_LENGTHS = ["processing_kwargs.common.max_length", "processing_kwargs.text.max_length"]
+_OWN_LENGTHS = [
+    "tokenizer_args.model_max_length",
+    "processor_kwargs.model_max_length",
+    "max_seq_length",
+]
+_LENGTHS = [*_CALL_LENGTHS, "query_length", "document_length", *_OWN_LENGTHS]
+# By the last part of their names: keys without effect on the result, and values that are ours.
+_IDLE_KEYS = {
+    "attn_implementation", "backend", "cache_dir", "dtype", "local_files_only", "logits_to_keep",
+    "pad_to_multiple_of", "padding", "return_tensors", "revision", "token", "torch_dtype",
+    "trust_remote_code", "unpad_inputs", "use_fast",
+}  # fmt: skip
+_OUR_VALUES = {
+    "add_special_tokens": [True],
+    "method": ["forward"],
+    "padding_side": ["right"],
+    "truncation": [True, "longest_first"],
+}
+_VECTOR_VALUES = {
+    "transformer_task": ["feature-extraction"],
+    "method_output_name": ["last_hidden_state"],
+    "module_output_name": ["token_embeddings"],
+}
+_SCORE_VALUES = {
+    "transformer_task": ["sequence-classification"],
+    "method_output_name": ["logits"],
+    "module_output_name": ["scores"],
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class SentenceSettings:
+    """The defaults are those of a model without such files."""
+
     pooling: str = "mean"
     normalize: bool = False
     max_length: int | None = None
     lower_case: bool = False  # done before the tokenizer, so accents may stay
-    prompt: str = ""
+    prompt: str = ""  # for a text that is neither query nor document
     dimensions: int | None = None  # the vector is cut to so many, after it is normalized
     prompts: dict[str, str] = dataclasses.field(default_factory=dict)  # by name
     pools_prompt: bool = True
+    role_lengths: dict[str, int] = dataclasses.field(default_factory=dict)  # "query", "document"
+    similarity: str = "cosine"  # or "dot", "euclidean" or "manhattan"
+    has_sigmoid: bool = False  # on a cross-encoder's scores
 
     def named_prompt(self, name: str) -> str:
-        """As in sentence-transformers, a model without a role's prompt uses its default one."""
-        if own := next((own for own in _ROLES.get(name, [name]) if self.prompts.get(own)), None):
-            return self.prompts[own]
-        if name not in (known := [*{**_ROLES, **self.prompts}]):
+        """The prompt of this name. A query or a document without one of its own gets none."""
+        known = [*{**_ROLES, **self.prompts}]
+        if name not in known:
             raise UserError(f"The model has no prompt {quoted(name)}. Choose {listed(known)}.")
-        return "" if name in self.prompts else self.prompt
+        return next(filter(None, map(self.prompts.get, _ROLES.get(name, [name]))), "")
 
     def with_prompt(self, prompt: str) -> Self:
         if prompt and not self.pools_prompt:
@@ -48,62 +92,137 @@ class SentenceSettings:
         return dataclasses.replace(self, prompt=prompt)
 
     def prepare(self, pair: Pair) -> Pair:
+        """The pair as the tokenizer is to get it."""
         first, second = self.prompt + pair[0], pair[1]
         return (first.lower(), second.lower()) if self.lower_case else (first, second)
 
 
-def read(model: StoredModel) -> SentenceSettings:
-    """The model's settings; the defaults for a model that has none."""
-    _fetch(model)
-    modules = _read(model, MODULES_NAME)
-    if modules is None:
-        return SentenceSettings()
+class _CannotFollow(Exception):
+    """Its message is the reason."""
+
+
+@contextlib.contextmanager
+def _refusing(model: StoredModel, results: str = "embeddings", remedy: str = _REMEDY) -> Iterator:
+    start = f"The {results} of {model.name} cannot be reproduced"
     try:
-        return _interpret(model, modules)
-    except (AttributeError, KeyError, TypeError, OverflowError) as error:
+        yield
+    except _CannotFollow as reason:
+        raise UserError(f"{start}: {reason}. {remedy}") from reason
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        if isinstance(error, UserError):
+            raise
         raise UserError(
-            f"{model.name}: modules.json or a file that it names has an unknown form "
-            f"({type(error).__name__}: {error}). {_REMEDY}"
+            f"{start}: {MODULES_NAME} or a file beside it has an unknown form "
+            f"({type(error).__name__}: {error}). {remedy}"
         ) from error
+
+
+def read(model: StoredModel) -> SentenceSettings:
+    """Reads the settings for a model's vectors. A model that has none gets the defaults."""
+    with _refusing(model):
+        _fetch(model)
+        modules = _read(model, MODULES_NAME)
+        if modules is None or is_cross_encoder(model):
+            return SentenceSettings()
+        settings = _with_pooling(model, modules, prompts_of(model))
+        similarity = (_read(model, _GENERAL_NAME) or {}).get("similarity_fn_name")
+        if similarity in ("dot", "euclidean", "manhattan"):
+            settings = dataclasses.replace(settings, similarity=similarity)
+        if settings.normalize:
+            step = _read(model, _config_name(modules[2])) or {}
+            for key in ("module_input_name", "module_output_name"):
+                if step.get(key) not in (None, "sentence_embedding"):
+                    raise _CannotFollow(f"its Normalize sets {key} to {step[key]!r:.40}")
+        return _with_encoder(model, modules[0], settings, _VECTOR_VALUES)
+
+
+def is_cross_encoder(model: StoredModel) -> bool:
+    general = _read(model, _GENERAL_NAME)
+    return isinstance(general, dict) and general.get("model_type") == "CrossEncoder"
+
+
+def read_for_classifier(model: StoredModel) -> SentenceSettings:
+    """Reads a cross-encoder's prompt, length, casing and activation. Others get the defaults."""
+    with _refusing(model, "scores", "Choose another model."):
+        config = _read(model, "config.json") if huggingface.has_model_config(model.folder) else {}
+        activation = (config.get("sentence_transformers") or {}).get("activation_fn")
+        activation = activation or config.get("sbert_ce_default_activation_function")
+        settings = SentenceSettings()
+        modules = _read(model, MODULES_NAME)
+        if modules is not None and is_cross_encoder(model):
+            if _steps(modules) != ["Transformer"]:
+                raise _CannotFollow(f"its steps are {', '.join(_steps(modules))}")
+            settings = _with_encoder(model, modules[0], _prompts(model), _SCORE_VALUES)
+            activation = _read(model, _GENERAL_NAME).get("activation_fn") or activation
+        kind = (activation or "Identity").rpartition(".")[2]
+        has_classes = model.metadata.problem_type not in ("regression", "multi_label")
+        if kind not in ("Identity", "Sigmoid") or (kind == "Sigmoid" and has_classes):
+            raise _CannotFollow(f"its activation_fn is {activation:.60}")
+        return dataclasses.replace(settings, has_sigmoid=kind == "Sigmoid")
 
 
 def prompts_of(model: StoredModel) -> SentenceSettings:
-    """The defaults, but for the model's prompts."""
-    _fetch(model)
-    general = _read(model, _GENERAL_NAME) or {}
-    try:
-        prompts = {name: "" + (text or "") for name, text in (general.get("prompts") or {}).items()}
-        prompt = prompts.get(general.get("default_prompt_name"), "")
-    except (AttributeError, TypeError) as error:
-        raise UserError(
-            f"{model.name}: the prompts in {_GENERAL_NAME} have an unknown form. {_REMEDY}"
-        ) from error
-    return SentenceSettings(prompt=prompt, prompts=prompts)
+    """The defaults, but for the model's prompts. They hold under any pooling."""
+    with _refusing(model):
+        _fetch(model)
+        return _prompts(model)
+
+
+def first_format(model: StoredModel, prompts_only: bool = False) -> SentenceSettings:
+    """The settings as they were read for the vectors in the first format of index.
+
+    There the default prompt stood in for a query's or a document's, and of the encoder's keys only
+    two counted.
+    """
+    with _refusing(model):
+        settings = prompts_of(model)
+        roles = {
+            role: settings.named_prompt(role)
+            or ("" if role in settings.prompts else settings.prompt)
+            for role in _ROLES
+        }
+        settings = dataclasses.replace(settings, prompts=roles)
+        if prompts_only:
+            return settings
+        modules = _read(model, MODULES_NAME)
+        if modules is None:
+            return SentenceSettings()
+        encoder = _read(model, _ENCODER_NAMES[0]) or {}
+        return dataclasses.replace(
+            _with_pooling(model, modules, settings),
+            max_length=int(encoder.get("max_seq_length") or _tokenizer_length(model) or 0) or None,
+            lower_case=bool(encoder.get("do_lower_case")),
+        )
 
 
 def digest(model: StoredModel) -> str:
-    """Of all in the model's settings that bears on a vector."""
+    """The hash of a model's settings that the first format of index stores."""
     try:
-        own = read(model)
+        own = first_format(model)
     except UserError:
         return ""
     facts = [own.pooling, own.max_length, own.lower_case, own.dimensions]
     return hashlib.sha256(json.dumps([*facts, *map(own.named_prompt, _ROLES)]).encode()).hexdigest()
 
 
-def copy(model: StoredModel, folder: str) -> None:
-    """Writes a model's settings into another folder, which then gives the same vectors."""
-    _fetch(model)
-    if (modules := _read(model, MODULES_NAME)) is None:
+def copy(model: StoredModel, folder: files.Path) -> None:
+    """Writes a model's settings into another folder, which then gives the same results.
+
+    Those that cannot be followed are copied too, so that the copy is refused as the model is.
+    """
+    with _refusing(model):
+        _fetch(model)
+    modules = _read(model, MODULES_NAME)
+    if modules is None:
         return
     try:
         read(model)
     except UserError as error:
-        reason = str(error).removesuffix(_REMEDY)
-        console.warn(f"{reason}The export holds the encoder alone, without those steps.")
-        return
-    names = [MODULES_NAME, _GENERAL_NAME, "sentence_bert_config.json"]
-    for name in (*names, f"{modules[1]['path']}/config.json"):
+        console.warn(f"{error} The same holds for its copy in {folder}.")
+    names = [MODULES_NAME, _GENERAL_NAME, *_ENCODER_NAMES]
+    with contextlib.suppress(_CannotFollow, KeyError, TypeError):
+        names += [_config_name(module) for module in modules[1:] if module["path"]]
+    for name in names:
         if (content := _read(model, name)) is not None:
             files.write_json(os.path.join(folder, name), content)
 
@@ -138,37 +257,100 @@ def write(settings: SentenceSettings, width: int, folder: str) -> None:
         files.write_json(os.path.join(folder, name), content)
 
 
-def _interpret(model: StoredModel, modules: list[dict[str, str]]) -> SentenceSettings:
-    kinds = [module["type"].rpartition(".")[2] for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise _cannot_follow(model, f"its steps are {', '.join(kinds)}")
-    pooling_file = f"{modules[1]['path']}/config.json"
-    if os.path.isabs(pooling_file) or ".." in pooling_file.replace("\\", "/").split("/"):
-        raise _cannot_follow(model, f"modules.json names {pooling_file!r}, outside its folder")
-    pooling = _read(model, pooling_file)
+def _prompts(model: StoredModel) -> SentenceSettings:
+    general = _read(model, _GENERAL_NAME) or {}
+    prompts = {name: text or "" for name, text in (general.get("prompts") or {}).items()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise _CannotFollow(f"the prompts in {_GENERAL_NAME} have an unknown form")
+    return SentenceSettings(
+        prompt=prompts.get(general.get("default_prompt_name"), ""), prompts=prompts
+    )
+
+
+def _steps(modules: list[dict[str, str]]) -> list[str]:
+    return [module["type"].rpartition(".")[2] for module in modules]
+
+
+def _config_name(module: dict[str, str]) -> str:
+    name = f"{module['path'] or '.'}/config.json"
+    if os.path.isabs(name) or ".." in name.replace("\\", "/").split("/"):
+        raise _CannotFollow(f"{MODULES_NAME} names {name!r}, outside its folder")
+    return name
+
+
+def _with_pooling(
+    model: StoredModel, modules: list[dict[str, str]], settings: SentenceSettings
+) -> SentenceSettings:
+    """Adds what happens to the tokens' vectors."""
+    steps = _steps(modules)
+    if steps not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise _CannotFollow(f"its steps are {', '.join(steps)}")
+    pooling = _read(model, _config_name(modules[1]))
     if pooling is None:
-        raise _cannot_follow(model, f"{pooling_file} is missing")
+        raise _CannotFollow(f"{_config_name(modules[1])} is missing")
     modes = _pooling_modes(pooling)
     if len(modes) != 1 or modes[0] not in _POOLING_KEYS.values():
-        raise _cannot_follow(model, f"its pooling is {' and '.join(modes) or 'not named'}")
-    general, own = _read(model, _GENERAL_NAME) or {}, prompts_of(model)
-    if own.prompt and not pooling.get("include_prompt", True):
-        raise _cannot_follow(model, "it leaves its prompt out of the pooling")
-    encoder = _read(model, "sentence_bert_config.json") or {}
-    tokenizer = _read(model, "tokenizer_config.json") or {}
-    length = encoder.get("max_seq_length") or tokenizer.get("model_max_length")
-    dimensions = general.get("truncate_dim")
+        raise _CannotFollow(f"its pooling is {' and '.join(modes) or 'not named'}")
+    if settings.prompt and not pooling.get("include_prompt", True):
+        raise _CannotFollow("include_prompt is false, so it leaves its prompt out of the pooling")
+    dimensions = (_read(model, _GENERAL_NAME) or {}).get("truncate_dim")
     if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
-        raise _cannot_follow(model, f"its truncate_dim is {dimensions!r:.40}")
+        raise _CannotFollow(f"its truncate_dim is {dimensions!r:.40}")
     return dataclasses.replace(
-        own,
+        settings,
         pooling=modes[0],
-        normalize="Normalize" in kinds,
-        max_length=int(length) if length else None,
-        lower_case=bool(encoder.get("do_lower_case")),
+        normalize="Normalize" in steps,
         dimensions=dimensions,
         pools_prompt=pooling.get("include_prompt", True),
     )
+
+
+def _with_encoder(
+    model: StoredModel, module: dict[str, str], settings: SentenceSettings, own_values: dict
+) -> SentenceSettings:
+    """Adds how a text reaches the encoder. `own_values` are those of this kind of model."""
+    if module.get("path", "") not in ("", "."):
+        raise _CannotFollow(f"{MODULES_NAME} puts its encoder into {module['path']!r:.40}")
+    if module["type"].count(".") == 1:  # a file in the model's folder, and a class
+        raise _CannotFollow(f"{MODULES_NAME} names {module['type']:.60}, code of the model's own")
+    name = next((name for name in _ENCODER_NAMES if _read(model, name)), _ENCODER_NAMES[0])
+    keys = dict(_flattened(_read(model, name) or {}))
+    lower_case = bool(keys.pop("do_lower_case", False))
+    for key, value in keys.items():
+        last = key.rpartition(".")[2]
+        if key in _LENGTHS:
+            is_followed = isinstance(value, int | float) and value >= 3
+        else:
+            is_followed = last in _IDLE_KEYS or value in (_OUR_VALUES | own_values).get(last, [])
+        if not is_followed or key.startswith("modality_config.message."):
+            raise _CannotFollow(f"{name} sets {key} to {value!r:.40}")
+
+    lengths = [keys.get(key) for key in (*_CALL_LENGTHS, *_OWN_LENGTHS)]
+    length = next(filter(None, lengths), None) or _tokenizer_length(model)
+    role_lengths = {}
+    if keys.keys().isdisjoint(_CALL_LENGTHS):
+        role_lengths = {
+            role: int(keys[f"{role}_length"]) for role in _ROLES if f"{role}_length" in keys
+        }
+    return dataclasses.replace(
+        settings,
+        max_length=int(length) if length else None,
+        role_lengths=role_lengths,
+        lower_case=lower_case,
+    )
+
+
+def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is set, under a name such as "tokenizer_args.use_fast"."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def _tokenizer_length(model: StoredModel) -> float | None:
+    return (_read(model, "tokenizer_config.json") or {}).get("model_max_length")
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
@@ -178,10 +360,6 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     prefix = "pooling_mode_"
     keys = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
     return [_POOLING_KEYS.get(key, key) for key in keys]
-
-
-def _cannot_follow(model: StoredModel, reason: str) -> UserError:
-    return UserError(f"The embeddings of {model.name} cannot be reproduced: {reason}. {_REMEDY}")
 
 
 def _read(model: StoredModel, name: str) -> Any:
@@ -196,4 +374,4 @@ def _fetch(model: StoredModel) -> None:
     try:
         hub.add_files(model.name, model.folder, _FILES)
     except UserError as error:
-        raise _cannot_follow(model, "the model hub did not deliver its settings") from error
+        raise _CannotFollow(str(error).removesuffix(".")) from error

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bertlib.errors import UserError
+from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.inference import batching, text_input
 from bertlib.inference.served_model import ServedModel
 from bertlib.inference.text_input import Result, TextsOrPairs
+from bertlib.models import sentence_settings
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
 if TYPE_CHECKING:
@@ -32,8 +33,15 @@ class TextClassifier:
         self.labels: list[str] = head["labels"]
         self.problem_type: str = head["problem_type"]
         self.thresholds: list[float] | None = head.get("thresholds")
+        if len(set(self.labels or ())) < len(self.labels or ()):
+            raise UserError(
+                f"{model.name} has labels of the same name: {listed(self.labels)}. Rename them."
+            )
         self._tokenizer = model.tokenizer
-        self._length = model.length()
+        self._settings = sentence_settings.SentenceSettings()
+        if model.stored:
+            self._settings = sentence_settings.read_for_classifier(model.stored)
+        self._length = model.length(stated=self._settings.max_length)
         self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
         self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
@@ -60,7 +68,7 @@ class TextClassifier:
         return self._outputs(texts)[1]["logits"]
 
     def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
-        pairs = text_input.as_pairs(texts)
+        pairs = map(self._settings.prepare, text_input.as_pairs(texts))
         encoded = EncodedTexts(pairs, self._tokenizer, self._length, **self._cutting)
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
         if encoded.has_windows:
@@ -71,7 +79,10 @@ class TextClassifier:
 
     def _result(self, scores: np.ndarray, top_k: int | None) -> Result:
         if self.problem_type == REGRESSION:
-            return {"score": float(scores[0])}
+            score = {"score": float(scores[0])}
+            if self._settings.has_sigmoid:
+                score["probability"] = float(metrics.scores_of(MULTI_LABEL, scores[None])[0, 0])
+            return score
         labels = self.labels or [str(index) for index in range(len(scores))]
         result: Result = {}
         if self.problem_type == MULTI_LABEL:

@@ -1,19 +1,18 @@
 """What the encoder makes of raw text: a vector for each text, or one for each token."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bertlib import console
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
 from bertlib.inference.batching import Arrays
 from bertlib.inference.served_model import EMBED, ServedModel
 from bertlib.inference.text_input import Result
 from bertlib.models import sentence_settings
-from bertlib.models.choice import length_limit
 from bertlib.models.sentence_settings import POOLINGS, SentenceSettings
 from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Sequences
@@ -67,8 +66,16 @@ def _require_pooler(model: StoredModel) -> None:
     names = model.read(lambda stored: stored.shapes)
     if not all(f"bert/pooler/dense/{part}" in names for part in ("kernel", "bias")):
         raise UserError(f"{model.name} has no pooler. Choose --pooling=mean or --pooling=cls.")
-    if (objective := model.metadata.objective) in ("mlm", "causal_lm"):
-        console.warn(f"The objective of {model.name}, {objective}, does not train the pooler.")
+
+
+def require_trained_pooler(model: StoredModel) -> None:
+    """Refuses a model whose last training moved the encoder, but left the pooler as it was."""
+    for training in (model.metadata.objective, model.metadata.head):
+        if training in ("mlm", "causal_lm", "electra", "squad", "tagging", "embedder"):
+            raise UserError(
+                f"The training of {model.name} ({training}) does not train the pooler. "
+                "Choose --pooling=mean."
+            )
 
 
 def _pool_export(pooling: str, outputs: Arrays, batch: Arrays) -> Arrays:
@@ -96,28 +103,34 @@ class TextEmbedder:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._forwards: dict[tuple[str, int], batching.Model] = {}
+        self._is_first_format = False
+
+    def for_first_format(self) -> "TextEmbedder":
+        """Gives an embedder that makes vectors as those in the first format of index were made."""
+        other = TextEmbedder(self._model)
+        other._forwards = self._forwards
+        other._is_first_format = True
+        return other
 
     @functools.cached_property
     def settings(self) -> SentenceSettings:
         """The model's own. They are read on use, since a given pooling does without them."""
         stored = self._model.stored
+        if stored and self._is_first_format:
+            return sentence_settings.first_format(stored)
         return sentence_settings.read(stored) if stored else SentenceSettings()
 
     @functools.cached_property
     def _prompts(self) -> SentenceSettings:
         """They hold under any pooling, also where the model's own cannot be followed."""
         stored = self._model.stored
+        if stored and self._is_first_format:
+            return sentence_settings.first_format(stored, prompts_only=True)
         return sentence_settings.prompts_of(stored) if stored else SentenceSettings()
 
     @property
     def max_tokens(self) -> int:
-        return self._length(self.settings)
-
-    def _length(self, settings: SentenceSettings) -> int:
-        model = self._model
-        if settings.max_length is None:
-            return model.length()
-        return length_limit(model.description, model.settings.max_seq_length, settings.max_length)
+        return self._model.length(stated=self.settings.max_length)
 
     def __call__(
         self,
@@ -127,21 +140,28 @@ class TextEmbedder:
         prompt_name: str | None = None,
         prompt: str | None = None,
         dimensions: int | None = None,
+        role: str | None = None,
     ) -> list[Result]:
+        """`role` is "query" or "document", for such texts that get a `prompt` of the caller's."""
         if pooling not in (None, *POOLINGS):
             raise UserError(f"Unknown pooling {pooling!r}. Choose {', '.join(POOLINGS)}.")
         if prompt_name is not None and prompt is not None:
             raise UserError("Give prompt_name or prompt, but not both.")
         if dimensions is not None:
             text_input.require_positive(dimensions=dimensions)
+        if pooling == "pooler" and self._model.stored and not self._is_first_format:
+            require_trained_pooler(self._model.stored)
         settings = SentenceSettings(pooling) if pooling else self.settings
+        if length := settings.role_lengths.get(role or prompt_name or ""):
+            settings = dataclasses.replace(settings, max_length=length)
         if prompt_name is not None:
             prompt = self._prompts.named_prompt(prompt_name)
         if prompt is not None:
             settings = settings.with_prompt(prompt)
 
         pairs = map(settings.prepare, text_input.as_pairs(texts))
-        rows = Sequences.from_texts(pairs, self._model.tokenizer, self._length(settings))
+        length = self._model.length(stated=settings.max_length)
+        rows = Sequences.from_texts(pairs, self._model.tokenizer, length)
         if not len(rows):
             return []
         vectors = self._vectors(rows, settings.pooling)

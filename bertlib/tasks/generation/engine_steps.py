@@ -8,10 +8,10 @@ from bertlib.frameworks import tf
 from bertlib.hardware import EngineSettings
 from bertlib.inference import converted
 from bertlib.inference.batching import Arrays
-from bertlib.nn.decoder_steps import Cache, DecoderSteps
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import PretrainedModel, Tensors
 from bertlib.tokenizer.interface import Tokenizer
+from modeling_seq2seq import Cache, DecoderSteps
 
 _LONGEST_SAMPLE = 64
 _SAMPLE_STEPS = 5

@@ -182,7 +182,7 @@ class TextGenerator:
             return (scores + temperature * np.array(noise)).argmax(axis=1)
 
         limits = np.full(len(prompts), limit)
-        return beam_search.one_by_one(
+        return beam_search.greedy_decode(
             step, limits, self._end_id, draw if temperature else beam_search.likeliest
         )
 
