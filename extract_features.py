@@ -22,10 +22,10 @@ from tqdm import tqdm
 import modeling
 import tokenization
 from bertlib import command, console
-from bertlib.data import files, output_files, text_files
-from bertlib.errors import UserError
+from bertlib.data import files, output_files, table_files, text_files
+from bertlib.errors import UserError, quoted
 from bertlib.hardware import TENSORFLOW, EngineSettings
-from bertlib.inference import batching, converted
+from bertlib.inference import batching, converted, text_input
 from bertlib.inference.forward import Forward
 from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
 from bertlib.models.loading import load_model
@@ -130,6 +130,17 @@ def _check(settings: Settings) -> None:
         raise UserError(f"A .npy file holds one vector for each line. Give --pooling: {poolings}.")
     if settings.pooling == "pooler" and settings.layers not in (None, "-1"):
         raise UserError("The pooler reads the last layer alone. Leave out --layers.")
+
+
+def _require_plain_text(path: str, first_line: str) -> None:
+    """A matrix does not show that a header, or the syntax of JSON, was taken for text."""
+    is_table = table_files.extension(path) in (".csv", ".tsv")
+    is_column_name = is_table and first_line.strip(' "').lower() in ("text", "sentence")
+    if is_column_name or text_input.is_header(first_line) or text_input.is_json(first_line):
+        raise UserError(
+            f"{path} begins with {quoted(first_line)}, but must hold a text on each line. For a "
+            "table or JSON, use run_inference.py with --task=embed and the same --pooling."
+        )
 
 
 def _choose_layers(settings: Settings, count: int) -> list[int]:
@@ -243,6 +254,8 @@ def _run(settings: Settings) -> None:
         def groups() -> Iterator[Sequences]:
             with tqdm(unit=" lines", disable=None, leave=False) as progress:
                 for lines in text_files.read(input_file, settings.encoding):
+                    if settings.pooling and lines and not truncated.lines:
+                        _require_plain_text(input_file, lines[0])
                     rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
                     truncated.add(rows.is_truncated.tolist())
                     yield rows

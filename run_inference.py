@@ -1,4 +1,4 @@
-"""Puts a finished model to use on raw text, and writes a line of JSON for each line of input.
+"""Puts a finished model to use on raw text, and writes a line of JSON for each line or row.
 
 python run_inference.py --init_checkpoint=google-bert/bert-base-uncased \\
     --text="I went to the [MASK] to deposit money."
@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,24 +23,21 @@ from bertlib.errors import UserError
 from bertlib.inference import text_input
 from bertlib.inference.predictor import Predictor
 from bertlib.inference.served_model import PredictorSettings
-from bertlib.inference.text_input import Result
+from bertlib.inference.text_input import Request, Result
 from bertlib.models import loading
 from bertlib.models.sentence_settings import POOLINGS
-from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer.sequences import Pair
+from bertlib.settings import require, setting
 
 __all__ = ["Predictor", "Settings", "main"]
 
-Request = str | Pair | UserError  # what a line asks, or why it cannot be read
 Serve = Callable[[list], list[Result]]
 
 
-class Settings(PredictorSettings, EncodingSettings):
+class Settings(PredictorSettings, text_input.InputSettings):
     task: str | None = setting(None, "By default, the model's own.", choices=list(loading.TASKS))
     text: list[str] | None = setting(None, "A text, or 'A ||| B'. May be repeated.", repeats=True)
-    input_file: str | None = setting(None, "A text or 'A ||| B' a line. By default standard input.")
-    input_format: str | None = setting(
-        None, "By default, as the file's name says.", choices=("text", "jsonl")
+    input_file: str | None = setting(
+        None, "A text or 'A ||| B' a line, JSON Lines or a table. By default standard input."
     )
     output_file: str = setting("-", "JSON Lines, or .npy for embed; - for standard output.")
     top_k: int = setting(5, "The candidates for each mask; if given, for classify too.")
@@ -102,34 +99,6 @@ def _method(settings: Settings, predictor: Predictor, task: str) -> Serve:
     return functools.partial(getattr(predictor, task), **options)
 
 
-def _requests(settings: Settings, task: str) -> Iterator[dict[str, Request]]:
-    """Yields batches of what the lines ask, by their places."""
-    context = settings.context
-    if settings.context_file:
-        context = text_files.read_text(settings.context_file, encoding=settings.encoding)
-    path = settings.input_file or "-"
-    source = text_files.STANDARD_INPUT if path in text_files.STANDARD_INPUT_PATHS else path
-    batches: Iterable[list] = text_files.read_with_errors(path, settings.encoding)
-    if settings.text:
-        source = "--text"
-        batches = [settings.text]
-    input_format = settings.input_format
-    numbers = itertools.count(1)
-    for lines in batches:
-        input_format = input_format or text_input.guess_format(source, str(lines[0]))
-        is_json = input_format == "jsonl"
-        requests: dict[str, Request] = {}
-        for line in lines:
-            place = f"{source}, line {next(numbers)}"
-            try:
-                if isinstance(line, UserError):
-                    raise line
-                requests[place] = text_input.read_line(line, place, task, is_json, context)
-            except UserError as error:
-                requests[place] = error
-        yield requests
-
-
 def _answer_each(serve: Serve, requests: list[Request], places: list[str]) -> list[Result]:
     """A result for each request. One that is bad or refused gets an `error`, and fails no other."""
     try:
@@ -170,12 +139,17 @@ def _run(settings: Settings) -> None:
     if source == "-" and sys.stdin.isatty():
         console.say(f"Ready to {task}. Type a text on each line.")
 
+    context = settings.context
+    if settings.context_file:
+        context = text_files.read_text(settings.context_file, encoding=settings.encoding)
     survives_bad_lines = source in text_files.STANDARD_INPUT_PATHS and not is_matrix
     mask = predictor.tokenizer.special.mask
     truncated, maskless, failed = LineCounter(), LineCounter(), LineCounter()
 
     def batches() -> Iterator[list[Result]]:
-        for by_place in _requests(settings, task):
+        for by_place in text_input.read_requests(
+            source or settings.text or [], task, settings, context
+        ):
             requests = list(by_place.values())
             results = _answer_each(serve, requests, list(by_place))
             for index, result in enumerate(results):

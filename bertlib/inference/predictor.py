@@ -48,6 +48,7 @@ class Predictor:
         engine: str = TENSORFLOW,
         precision: str = FLOAT32,
         calibration_file: files.Path | None = None,
+        encoding: str | None = None,
     ) -> None:
         settings = served_model.PredictorSettings.of(
             {
@@ -59,6 +60,7 @@ class Predictor:
                 "engine": engine,
                 "precision": precision,
                 "calibration_file": calibration_file,
+                "encoding": encoding,
             }
         )
         model: served_model.ServedModel

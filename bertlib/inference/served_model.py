@@ -23,7 +23,7 @@ from bertlib.models import loading, sentence_settings, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
-from bertlib.settings import setting
+from bertlib.settings import EncodingSettings, setting
 from bertlib.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ EXPORT_MANIFEST = "export.json"
 _TASKS = {"classifier": "classify", "tagging": "tag", "squad": "answer", "encoder": "embed"}
 
 
-class PredictorSettings(FinishedModelSettings, EngineSettings):
+class PredictorSettings(FinishedModelSettings, EngineSettings, EncodingSettings):
     batch_size: int = setting(8, "Full-length texts computed at once.")
 
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -29,7 +30,8 @@ import run_tagger
 import run_translation
 import tokenization
 from bertlib import hardware
-from bertlib.inference import converted
+from bertlib.frameworks import tf
+from bertlib.inference import converted, quantization
 from run_inference import Predictor
 
 ENGINES = ["onnxruntime", "openvino"]
@@ -193,9 +195,9 @@ def test_in_int8_a_result_does_not_depend_on_its_neighbours():
 
 
 def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys):
-    def report(content, name="texts.txt"):
+    def report(content, name="texts.txt", **options):
         (tmp_path / name).write_bytes(content)
-        options = {"precision": "int8", "calibration_file": tmp_path / name}
+        options |= {"precision": "int8", "calibration_file": tmp_path / name}
         Predictor(MICRO, engine="onnxruntime", **options).classify("A cat.")
         return capsys.readouterr().err
 
@@ -203,8 +205,8 @@ def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys):
     assert "On 70 calibration texts, int8 moves" in said and "agrees with float32 on" in said
     assert "int8" not in report("A cat.\r\nA dog. ||| A man.".encode("utf-16"))
     assert "int8" not in report(b'{"text": "A cat."}\n["A dog.", "A man."]', "texts.jsonl")
-    assert "a header too" in report(b"A cat.\nA dog. ||| A man.", "texts.tsv")
-    assert "On 69 calibration texts" in report(b"Another.")
+    assert "int8" not in report(b"text_a,text_b\nA cat.,\nA dog.,A man.", "texts.csv")
+    assert "On 69 calibration texts" in report("Zoë.".encode("cp1252"), encoding="cp1252")
     with pytest.raises(ValueError, match="texts.txt holds no text"):
         report(b"\n")
 
@@ -279,14 +281,67 @@ def test_new_weights_in_the_same_place_are_converted_anew(tmp_path):
             assert result["label"] == str(np.argmax(bias))
 
 
-def test_a_cut_entry_is_replaced_and_old_ones_go(own_cache, monkeypatch):
-    def embed():
-        return Predictor(MICRO, engine="onnxruntime").embed(TEXTS)
-
-    (weights := next(own_cache.glob("*/weights"))).write_bytes(b"cut")
+def test_damaged_entries_are_replaced_and_old_ones_go(own_cache, monkeypatch):
+    (weights,) = own_cache.glob("*/weights")
+    for path in (weights, *own_cache.glob("*/description.json")):
+        path.write_bytes(bytes(path.stat().st_size))
     monkeypatch.setattr(converted, "MAX_CACHE_BYTES", 1)
-    assert_alike(embed(), in_tensorflow("embed"))
+    umask = os.umask(0o027)
+    try:
+        results = Predictor(MICRO, engine="onnxruntime").embed(TEXTS)
+    finally:
+        os.umask(umask)
+    assert_alike(results, in_tensorflow("embed"))
     assert list(own_cache.iterdir()) == [weights.parent]
+    assert {path.stat().st_mode & 0o777 for path in weights.parent.iterdir()} == {0o640}
+
+
+def test_weights_that_changed_after_opening_are_not_kept_as_the_old_ones(own_cache, tmp_path):
+    predictor = Predictor(shutil.copytree(MICRO, tmp_path / "model"), engine="onnxruntime")
+    model = run_classifier.BertClassifier.from_pretrained(MICRO)
+    model.head.output_bias.assign([9.0, -9.0])
+    model.save_pretrained(tmp_path / "model", overwrite=True)
+    with pytest.raises(ValueError, match="has changed"):
+        predictor.classify("A cat.")
+
+
+def test_saved_models_that_differ_in_their_variables_alone_are_told_apart(tmp_path):
+    with tarfile.open(ROOT / "tests/models/formats/files/hub_23.tar.xz") as files:
+        files.extractall(tmp_path, filter="data")
+    (graph,) = tmp_path.rglob("saved_model.pb")
+    first = vectors(Predictor(graph.parent, engine="onnxruntime"))
+    prefix = str(graph.parent / "variables" / "variables")
+    reader = tf.train.load_checkpoint(prefix)
+    tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+    values = [-value if np.ndim(value) == 2 else value for value in tensors.values()]
+    tf.raw_ops.SaveV2(
+        prefix=prefix, tensor_names=[*tensors], shape_and_slices=[""] * len(values), tensors=values
+    )
+    second = vectors(Predictor(graph.parent, engine="onnxruntime"))
+    np.testing.assert_allclose(second, vectors(Predictor(graph.parent)), atol=1e-4)
+    assert np.abs(first - second).max() > 0.1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads in /proc")
+def test_onnx_runtime_keeps_to_the_cores_of_the_process():
+    cores = os.sched_getaffinity(0)
+    before = set(os.listdir("/proc/self/task"))
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        run = converted.load_onnx(str(RELEASED / "onnx" / "model.onnx"))
+        run(dict.fromkeys(["input_ids", "input_mask", "segment_ids"], np.ones((2, 3), np.int32)))
+        threads = {str(os.getpid())} | set(os.listdir("/proc/self/task")) - before
+        used = set().union(*(os.sched_getaffinity(int(thread)) for thread in threads))
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert used == {min(cores)}
+
+
+def test_int8_that_is_far_from_float32_is_refused_every_time(own_cache, monkeypatch):
+    monkeypatch.setattr(quantization, "_MOST_CHANGE", 0.001)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="int8 would move this model's outputs by"):
+            Predictor(MICRO, engine="onnxruntime", precision="int8").embed("a")
 
 
 def test_a_conversion_that_fails_leaves_nothing(empty_cache, monkeypatch):

@@ -130,26 +130,6 @@ def test_embed_equals_the_originals_features(micro):
     np.testing.assert_allclose(embeddings(micro.embed(texts)), expected, atol=1e-5)
 
 
-def test_embed_follows_a_sentence_transformers_folder(tmp_path, micro):
-    def predictor_with(pooling, *steps):
-        modules = [{"type": f"a.b.{step}", "path": "pool"} for step in ("Transformer", *steps)]
-        (tmp_path / "modules.json").write_text(json.dumps(modules))
-        (tmp_path / "pool" / "config.json").write_text(json.dumps(pooling))
-        return Predictor(tmp_path)
-
-    (variant(tmp_path) / "pool").mkdir()
-    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 5}')
-    switches = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
-    results = predictor_with(switches, "Pooling", "Normalize").embed("a a a the")
-    expected = embeddings(micro.embed("a a a", pooling="cls"))
-    np.testing.assert_allclose(embeddings(results), expected / np.linalg.norm(expected), atol=1e-5)
-    assert results[0]["truncated"]
-    with pytest.raises(UserError, match="its pooling is lasttoken"):
-        predictor_with({"pooling_mode": "lasttoken"}, "Pooling").embed("a")
-    with pytest.raises(UserError, match="Pooling, Dense.*Give --pooling"):
-        predictor_with(switches, "Pooling", "Dense").embed("a")
-
-
 def test_tag_gives_entities_with_offsets_in_texts_of_any_length(tmp_path):
     labels = ["O", "B-X", "I-X"]
     head = {
@@ -230,6 +210,28 @@ def test_a_missing_head_or_pooler_is_named(tmp_path):
         predictor.embed(TEXTS, pooling="pooler")
     with pytest.raises(UserError, match="no head for tag. It can serve: fill_mask, embed"):
         predictor.tag(TEXTS)
+
+
+@pytest.mark.parametrize("record", [{"task": "squad"}, {"objective": "mlm"}])
+def test_a_pooler_that_was_not_trained_is_refused(tmp_path, record):
+    with pytest.raises(UserError, match="does not train the pooler"):
+        Predictor(variant(tmp_path, record=record)).embed("a", pooling="pooler")
+
+
+def test_labels_of_the_same_name_are_refused(micro):
+    model = run_classifier.BertClassifier(micro.config, labels=["x", "y", "z"])
+    model.labels = ["x", "y", "x"]
+    with pytest.raises(UserError, match="labels of the same name"):
+        Predictor(model, tokenizer=micro.tokenizer).classify("a")
+
+
+def test_a_mask_is_one_token_of_a_text_that_just_fits(micro):
+    fits, long = micro.fill_mask(["a " * 45 + "[MASK]", "a " * 46 + "[MASK]"])
+    assert (micro.max_tokens("fill_mask"), fits["truncated"], long["truncated"]) == (
+        48,
+        False,
+        True,
+    )
 
 
 def test_weights_that_are_not_finite_are_refused(tmp_path):

@@ -215,3 +215,82 @@ def test_no_output_replaces_an_input_or_a_file_of_the_model(tmp_path, monkeypatc
     for path in before:
         assert "would be overwritten" in refusal(capsys, script, output_file=path, **flags), path
     assert {path: path.read_bytes() for path in before} == before
+
+
+QUERY, PASSAGE = "who repaired the boat", "The baker repaired the boat near the river."
+
+
+def results_for(tmp_path, capsys, name, content, **flags):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    capsys.readouterr()
+    run(run_inference, input_file=tmp_path / name, **MODEL, **flags)
+    return parsed(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [
+        (["query", "text"], {}),
+        (["question", "passage"], {}),
+        (["Query", "Document"], {}),
+        (["sentence1", "sentence2"], {}),
+        (["left", "right"], {"text_columns": "left,right"}),
+    ],
+)
+def test_both_texts_of_a_json_pair_are_read(micro, tmp_path, capsys, keys, flags):
+    row = {"id": "7", keys[1]: PASSAGE, keys[0]: QUERY, "query_id": "a", "label_text": "good"}
+    results = results_for(tmp_path, capsys, "in.jsonl", json.dumps(row), **flags)
+    assert results == micro.classify([(QUERY, PASSAGE)])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("q", "boat"), ("search_query", "boat"), ("passages", ["a"]), ("other", PASSAGE)]
+    + [("other", "図書館は駅の近くにあります")],
+)
+def test_a_text_that_would_be_dropped_is_named(micro, tmp_path, capsys, key, value):
+    content = json.dumps({"text": QUERY, key: value})
+    results = results_for(tmp_path, capsys, "in.jsonl", content, text_columns="text")
+    assert results == micro.classify(QUERY)
+    message = refusal(capsys, run_inference, input_file=tmp_path / "in.jsonl", **MODEL)
+    assert f"line 1: '{key}' holds a text too" in message and "--text_columns" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.csv", 'id,text,source\n1,"a, the",news of the day at noon\n2,boat,post\n', {}),
+        ("in.csv", "\ufeffText;Label\r\na, the;x\r\nboat;y\r\n", {}),
+        ("in.csv", 'text\n"a, the"\nboat\n', {}),
+        ("in.tsv", "a, the\nboat\n", {}),
+        ("in.tsv", "1\ta, the\n2\tboat\n", {"text_columns": "1"}),
+        ("in.csv", "a, the\nboat\n", {"input_format": "text"}),
+        ("in.txt", "id\ttext\n1\ta, the\n2\tboat\n", {"input_format": "table"}),
+        ("in.txt", '{"text": "a, the", "date": "on the first day of May"}\n{"text": "boat"}\n', {}),
+        ("in.json", '[{"text": "a, the"}, {"text": "boat"}]', {"input_format": "table"}),
+    ],
+)
+def test_a_table_gives_a_result_for_each_row(micro, tmp_path, capsys, name, content, flags):
+    results = results_for(tmp_path, capsys, name, content, **flags)
+    assert results == micro.classify(["a, the", "boat"])
+
+
+def test_pairs_and_questions_in_a_table(micro, tmp_path, capsys):
+    pairs = [(QUERY, PASSAGE)]
+    table = f"context,question\n{PASSAGE},{QUERY}\n"
+    assert results_for(tmp_path, capsys, "in.csv", table, task="answer") == micro.answer(pairs)
+    line = f"{QUERY} ||| {PASSAGE}\n"
+    assert results_for(tmp_path, capsys, "in.tsv", line) == micro.classify(pairs)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("in.txt", "id\ttext\n1\ta\n", "--input_format=table"),
+        ("in.tsv", "1\tthe boat\n2\tthe river\n", "--text_columns"),
+        ("in.csv", "title,text\na boat,the river\n", "'title' holds a text too"),
+    ],
+)
+def test_a_table_whose_texts_are_in_doubt_is_refused(micro, tmp_path, capsys, name, content, words):
+    (tmp_path / name).write_text(content)
+    assert words in refusal(capsys, run_inference, input_file=tmp_path / name, **MODEL)

@@ -195,3 +195,10 @@ def test_a_missing_pooler_and_the_wrong_casing_are_refused(tmp_path, capsys):
     assert "has no pooler" in refusal(capsys, extract_features, pooling="pooler", **flags)
     message = refusal(capsys, extract_features, pooling="cls", do_lower_case=False, **flags)
     assert "contradicts" in message
+
+
+@pytest.mark.parametrize("first_line", ["id,text", "text", '{"text": "a"}'])
+def test_a_matrix_is_not_made_of_a_header_or_of_json(tmp_path, capsys, first_line):
+    (tmp_path / "in.csv").write_text(f"{first_line}\n")
+    flags = {"input_file": tmp_path / "in.csv", "output_file": tmp_path / "o.npy", "pooling": "cls"}
+    assert "must hold a text on each line" in refusal(capsys, extract_features, **flags, **MODEL)

@@ -98,13 +98,13 @@ def test_the_script_generates_and_each_model_refuses_the_other_s_task(model_fold
         Predictor(MICRO).generate("a")
 
 
-def test_a_causal_model_has_no_masks_to_fill_and_no_use_for_cls(predictor, capsys):
+def test_a_causal_model_has_no_masks_to_fill_and_no_use_for_cls(predictor):
     with pytest.raises(ValueError, match="no head for fill_mask"):
         predictor.fill_mask("a [MASK]")
     with pytest.raises(ValueError, match="the first token sees no text"):
         predictor.embed("a", pooling="cls")
-    predictor.embed("a", pooling="pooler")
-    assert "does not train the pooler" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="does not train the pooler"):
+        predictor.embed("a", pooling="pooler")
 
 
 def test_exports_keep_the_kind_of_model_or_refuse_it(model_folder, tmp_path, capsys):
