@@ -1,14 +1,24 @@
-"""What this machine and process can run: engines, precisions, and no threads after a fork."""
+"""The engines and their precisions: which this machine and process can run, and starting them."""
 
 import functools
 import os
 import pathlib
 import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from bertlib import console
 from bertlib.data import text_files
 from bertlib.errors import UserError, require_extra
 from bertlib.settings import BaseSettings, setting
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+Run = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]  # a loaded ONNX graph
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"
 PRECISIONS = (FLOAT32, BFLOAT16, FLOAT16, INT8)
@@ -88,6 +98,80 @@ def warn_if_slower_on_cpu(precision: str) -> None:
             f"This processor has no instructions for --precision={precision}, which will be "
             "slower than float32. Leave the flag out."
         )
+
+
+def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) -> Run:
+    """Loads an ONNX file as a function from named inputs to named outputs. Threads may share it."""
+    try:
+        run = _in_openvino(path, precision) if engine == OPENVINO else _in_onnxruntime(path)
+    except Exception as error:  # the engines' errors share no other base
+        cause = str(error).strip().rpartition("\n")[2][-200:]
+        raise UserError(
+            f"{engine} cannot load {path} ({cause}). Delete it, and make it anew."
+        ) from error
+    process = os.getpid()
+
+    def unless_forked(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if os.getpid() != process:
+            raise UserError(
+                f"This process is a fork of one that had started {engine}, whose threads are lost "
+                'in a fork. Load the model only in the child, or start children with "spawn".'
+            )
+        return run(inputs)
+
+    return unless_forked
+
+
+def onnxruntime_options() -> "onnxruntime.SessionOptions":
+    """The options of every session: quiet, and within the cores that this process may use."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # errors are raised as well
+    # Unless it is told their number, it pins its threads to all of the machine's cores.
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return options
+
+
+def _in_onnxruntime(path: str) -> Run:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, onnxruntime_options(), ["CPUExecutionProvider"])
+    input_names = [value.name for value in session.get_inputs()]
+    output_names = [value.name for value in session.get_outputs()]
+
+    def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        outputs = session.run(output_names, {name: inputs[name] for name in input_names})
+        return dict(zip(output_names, outputs, strict=True))
+
+    return run
+
+
+@functools.cache
+def _openvino_core() -> Any:
+    """One is kept for good. Freeing several leaves signal handlers on a stack that is gone."""
+    # Importing OpenVINO reports to its maker, unless this package cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    return openvino.Core()
+
+
+def _in_openvino(path: str, precision: str) -> Run:
+    hint = "bf16" if precision == BFLOAT16 else "f32"
+    model = _openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})
+    input_names = {name for port in model.inputs for name in port.names}
+    thread = threading.local()
+
+    def run(inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if not hasattr(thread, "request"):
+            thread.request = model.create_infer_request()
+        outputs = thread.request.infer({name: inputs[name] for name in input_names & inputs.keys()})
+        return {name: values for port, values in outputs.items() for name in port.names}
+
+    return run
 
 
 # TensorFlow's threads do not survive a fork, and a child that waits for them would hang.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertlib import console
+from bertlib import console, hardware
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.evaluation.entities import Scheme
@@ -286,7 +286,7 @@ def write_onnx(source: Source, folder: str, settings: "Settings") -> str:
     with files.atomic_write(path) as file:
         file.write(model.SerializeToString())
     verdict = (
-        f"In ONNX Runtime it is within {source.check(converted.load_onnx(path)):.1g} of the model"
+        f"In ONNX Runtime it is within {source.check(hardware.load_onnx(path)):.1g} of the model"
     )
 
     if settings.int8:

@@ -13,7 +13,6 @@ import json
 import os
 import secrets
 import shutil
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -24,20 +23,16 @@ import numpy as np
 from bertlib import console, hardware
 from bertlib.data import files
 from bertlib.errors import UserError, require_extra
-from bertlib.hardware import BFLOAT16, FLOAT32, INT8, ONNXRUNTIME, OPENVINO, EngineSettings
+from bertlib.hardware import INT8, EngineSettings, Run
 from bertlib.inference import batching, text_input
 from bertlib.inference.batching import Arrays
 from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
-    import onnxruntime
-
     from bertlib.inference.forward import Forward
     from bertlib.nn.pretrained import PretrainedModel
     from bertlib.training.settings import PredictionSettings
-
-Run = Callable[[Mapping[str, np.ndarray]], Arrays]  # a loaded graph
 
 MODEL_NAME = "model.onnx"
 CONVERTERS = ("onnx", "onnxruntime", "tf2onnx")
@@ -142,7 +137,7 @@ def load_function(
 
     if settings.precision == INT8:
         return load_quantized(float_path, key, settings.engine, samples)
-    return load_onnx(float_path(), settings.engine, settings.precision)
+    return hardware.load_onnx(float_path(), settings.engine, settings.precision)
 
 
 def load_quantized(
@@ -161,7 +156,7 @@ def load_quantized(
 
     texts = [sample["input_ids"].tolist() for sample in samples]
     folder = cache_entry([key, sorted(samples[0]), levels, texts, engine], quantize)
-    return load_onnx(os.path.join(folder, MODEL_NAME), engine, INT8)
+    return hardware.load_onnx(os.path.join(folder, MODEL_NAME), engine, INT8)
 
 
 def calibration_batches(
@@ -186,80 +181,6 @@ def calibration_batches(
         for batch in batches:
             batch["segment_ids"][:] = 0
     return batches
-
-
-def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) -> Run:
-    """Loads an ONNX file as a function from named inputs to named outputs. Threads may share it."""
-    try:
-        run = _in_openvino(path, precision) if engine == OPENVINO else _in_onnxruntime(path)
-    except Exception as error:  # the engines' errors share no other base
-        cause = str(error).strip().rpartition("\n")[2][-200:]
-        raise UserError(
-            f"{engine} cannot load {path} ({cause}). Delete it, and make it anew."
-        ) from error
-    process = os.getpid()
-
-    def unless_forked(inputs: Mapping[str, np.ndarray]) -> Arrays:
-        if os.getpid() != process:
-            raise UserError(
-                f"This process is a fork of one that had started {engine}, whose threads are lost "
-                'in a fork. Load the model only in the child, or start children with "spawn".'
-            )
-        return run(inputs)
-
-    return unless_forked
-
-
-def onnxruntime_options() -> "onnxruntime.SessionOptions":
-    """The options of every session: quiet, and within the cores that this process may use."""
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # errors are raised as well
-    # Unless it is told their number, it pins its threads to all of the machine's cores.
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    return options
-
-
-def _in_onnxruntime(path: str) -> Run:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, onnxruntime_options(), ["CPUExecutionProvider"])
-    input_names = [value.name for value in session.get_inputs()]
-    output_names = [value.name for value in session.get_outputs()]
-
-    def run(inputs: Mapping[str, np.ndarray]) -> Arrays:
-        outputs = session.run(output_names, {name: inputs[name] for name in input_names})
-        return dict(zip(output_names, outputs, strict=True))
-
-    return run
-
-
-@functools.cache
-def _openvino_core() -> Any:
-    """One is kept for good. Freeing several leaves signal handlers on a stack that is gone."""
-    # Importing OpenVINO reports to its maker, unless this package cannot be imported.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    return openvino.Core()
-
-
-def _in_openvino(path: str, precision: str) -> Run:
-    hint = "bf16" if precision == BFLOAT16 else "f32"
-    model = _openvino_core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})
-    input_names = {name for port in model.inputs for name in port.names}
-    thread = threading.local()
-
-    def run(inputs: Mapping[str, np.ndarray]) -> Arrays:
-        if not hasattr(thread, "request"):
-            thread.request = model.create_infer_request()
-        outputs = thread.request.infer({name: inputs[name] for name in input_names & inputs.keys()})
-        return {name: values for port, values in outputs.items() for name in port.names}
-
-    return run
 
 
 def cache_root() -> Path:

@@ -15,8 +15,8 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from bertlib import hardware
 from bertlib.errors import ModelFailure
-from bertlib.inference import converted
 from bertlib.inference.batching import Arrays, require_finite
 
 _FEWEST_OUTPUTS = 8  # a head's last layer costs nothing in float
@@ -50,12 +50,12 @@ def quantize(source: str, target: str, samples: list[Arrays], levels: int, engin
 
     `samples` set the scales, and `levels` is a weight's largest integer.
     """
-    exact = converted.load_onnx(source)
+    exact = hardware.load_onnx(source)
     onnx.save(_quantized(source, samples, levels), target)
-    return _agreement(exact, converted.load_onnx(target, engine), samples)
+    return _agreement(exact, hardware.load_onnx(target, engine), samples)
 
 
-def _agreement(exact: converted.Run, quantized: converted.Run, samples: list[Arrays]) -> str:
+def _agreement(exact: hardware.Run, quantized: hardware.Run, samples: list[Arrays]) -> str:
     errors: dict[str, float] = collections.defaultdict(float)  # sums of squares, by output
     sizes: dict[str, float] = collections.defaultdict(float)
     same: list[bool] = []
@@ -106,7 +106,7 @@ def _quantized(path: str, batches: list[Arrays], levels: int) -> onnx.ModelProto
 def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _Activations]:
     probe = onnx.load(path, load_external_data=False)
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    options = converted.onnxruntime_options()
+    options = hardware.onnxruntime_options()
     folder_key = "session.model_external_initializers_file_folder_path"
     options.add_session_config_entry(folder_key, os.path.dirname(path))
     session = onnxruntime.InferenceSession(probe.SerializeToString(), options)

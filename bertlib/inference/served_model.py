@@ -138,7 +138,7 @@ class ServedModel(abc.ABC):
 
     def _load_graph(
         self, task: str, function: Callable, options: dict[str, Any], samples: list[batching.Arrays]
-    ) -> converted.Run:
+    ) -> hardware.Run:
         get_model = functools.partial(self.keras_model, task)
         key = self._cache_key() + task
         return converted.load_function(function, get_model, key, self.settings, samples, **options)
@@ -327,8 +327,8 @@ class OnnxExport(ServedModel):
 
     def _load_graph(
         self, task: str, function: Callable, options: dict[str, Any], samples: list[batching.Arrays]
-    ) -> converted.Run:
+    ) -> hardware.Run:
         engine = self.settings.engine
         if self.settings.precision == INT8 and not self._is_int8:
             return converted.load_quantized(lambda: self._path, self.digest(), engine, samples)
-        return converted.load_onnx(self._path, engine, self.settings.precision)
+        return hardware.load_onnx(self._path, engine, self.settings.precision)

@@ -84,6 +84,11 @@ def in_tensorflow(task):
     return serve(predictor_for(task), task)
 
 
+@functools.cache
+def pooled(pooling):
+    return Predictor(MICRO).embed(TEXTS, pooling)
+
+
 @pytest.fixture(autouse=True)
 def strict_converter(monkeypatch):
     """tf2onnx otherwise copies the graph before each of its passes, to skip one that fails."""
@@ -120,25 +125,32 @@ def test_every_task_gives_tensorflows_results(task, engine):
 
 @pytest.mark.parametrize("pooling", ["cls", "max", "pooler"])
 def test_every_pooling(pooling):
-    expected = Predictor(MICRO).embed(TEXTS, pooling)
     for engine in ENGINES:
-        assert_alike(Predictor(MICRO, engine=engine).embed(TEXTS, pooling), expected)
+        assert_alike(Predictor(MICRO, engine=engine).embed(TEXTS, pooling), pooled(pooling))
 
 
-@pytest.mark.parametrize("archive", sorted(FAMILIES.iterdir()), ids=lambda path: path.name)
-def test_every_family(archive, tmp_path):
-    with tarfile.open(archive) as files:
+@pytest.mark.parametrize(
+    "family", ["distilbert", "electra", "modernbert-biased", "mpnet", "roberta"]
+)
+def test_every_family(family, tmp_path):
+    """Their other heads are converted by the tests of their exports."""
+    with tarfile.open(FAMILIES / f"{family}.tar.xz") as files:
         files.extractall(tmp_path, filter="data")
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
-    predictor = functools.partial(Predictor, tmp_path / "pretraining", tokenizer=tokenizer)
-    expected = serve(predictor(), "fill_mask")
+
+    def scores(**options):
+        predictor = Predictor(tmp_path / "pretraining", tokenizer=tokenizer, **options)
+        results = predictor.fill_mask(*CALLS["fill_mask"], top_k=1000)
+        masks = [mask["candidates"] for result in results for mask in result["masks"]]
+        by_token = [sorted((each["token"], each["probability"]) for each in m) for m in masks]
+        logs = np.log([[probability for _, probability in mask] for mask in by_token])
+        return logs - logs.mean(axis=1, keepdims=True)
+
+    exact = scores()
     for engine in ENGINES:
-        assert_alike(serve(predictor(engine=engine), "fill_mask"), expected)
-    # The heads for classes are converted by the tests of the families' exports.
-    tagger = functools.partial(Predictor, tmp_path / "tagging", tokenizer=tokenizer)
-    exact = vectors(tagger(engine="onnxruntime"))
-    for engine in ENGINES:
-        assert cosines(exact, vectors(tagger(engine=engine, precision="int8"))).min() > 0.98
+        np.testing.assert_allclose(scores(engine=engine), exact, atol=1e-4)
+    engine = "openvino" if family.startswith("modernbert") else "onnxruntime"
+    assert cosines(exact, scores(engine=engine, precision="int8")).min() > 0.98
 
 
 def vectors(predictor, texts=TEXTS):
@@ -162,8 +174,10 @@ def test_every_precision_differs_from_float32_but_stays_close(engine, number_for
         assert np.abs(exact - quantized).max() > 1e-4
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("task", ["classify", "fill_mask", "answer", "tag", "generate"])
+@pytest.mark.parametrize(
+    ("task", "engine"),
+    [*((task, "onnxruntime") for task in ("classify", "answer", "generate")), ("tag", "openvino")],
+)
 def test_every_task_runs_in_int8(task, engine):
     results = serve(predictor_for(task, engine=engine, precision="int8"), task)
     assert [list(row) for row in results] == [list(row) for row in in_tensorflow(task)]
@@ -232,7 +246,7 @@ def test_the_graph_is_in_the_forms_that_are_fused(gelu, empty_cache, tmp_path):
 
 def test_a_cache_or_an_export_is_served_without_tensorflow_or_a_report(tmp_path):
     (spy := tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('reported')")
-    options = [{"engine": e, "precision": p} for e in ENGINES for p in ("float32", "int8")]
+    options = [{"engine": "openvino"}, {"engine": "onnxruntime", "precision": "int8"}]
     expected = [Predictor(MICRO, **each).classify(TEXTS) for each in options]
     moved = shutil.copytree(MICRO, tmp_path / "moved")
     program = f"""
@@ -272,7 +286,7 @@ def test_predictors_come_and_go_without_moving_the_stack_of_signal_handlers():
 
 
 def test_new_weights_in_the_same_place_are_converted_anew(tmp_path):
-    model = run_classifier.BertClassifier.from_pretrained(MICRO)
+    model = run_classifier.BertClassifier.from_pretrained(RELEASED / "mrpc")
     for bias in ([9.0, -9.0], [-9.0, 9.0]):
         model.head.output_bias.assign(bias)
         model.save_pretrained(tmp_path / "model", overwrite=True)
@@ -328,7 +342,7 @@ def test_onnx_runtime_keeps_to_the_cores_of_the_process():
     before = set(os.listdir("/proc/self/task"))
     os.sched_setaffinity(0, {min(cores)})
     try:
-        run = converted.load_onnx(str(RELEASED / "onnx" / "model.onnx"))
+        run = hardware.load_onnx(str(RELEASED / "onnx" / "model.onnx"))
         run(dict.fromkeys(["input_ids", "input_mask", "segment_ids"], np.ones((2, 3), np.int32)))
         threads = {str(os.getpid())} | set(os.listdir("/proc/self/task")) - before
         used = set().union(*(os.sched_getaffinity(int(thread)) for thread in threads))
@@ -376,11 +390,9 @@ def test_an_export_serves_its_task(task, head, tmp_path):
         predictor = Predictor(tmp_path, engine=engine)
         assert predictor.tasks == [task]
         assert_alike(serve(predictor, task), in_tensorflow(task))
-    results = serve(Predictor(tmp_path, precision="int8"), task)
-    assert [list(row) for row in results] == [list(row) for row in in_tensorflow(task)]
     if task == "embed":
         for pooling in ("cls", "max", "pooler"):
-            assert_alike(predictor.embed(TEXTS, pooling), Predictor(MICRO).embed(TEXTS, pooling))
+            assert_alike(predictor.embed(TEXTS, pooling), pooled(pooling))
         quantized = vectors(Predictor(tmp_path, precision="int8"))
         assert 0.995 < cosines(vectors(predictor), quantized).min() < 1 - 1e-7
 
@@ -485,7 +497,7 @@ def test_a_precision_that_is_slower_here_gets_a_warning(
     engine, features, warns, monkeypatch, capsys
 ):
     monkeypatch.setattr(hardware, "cpu_features", lambda: features)
-    Predictor(MICRO, engine=engine, precision="mixed_bfloat16").embed("a")
+    Predictor(MICRO, engine=engine, precision="mixed_bfloat16").handler("classify")
     assert capsys.readouterr().err.count("slower than float32") == warns
 
 

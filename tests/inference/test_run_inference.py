@@ -163,7 +163,7 @@ def test_bad_lines_of_standard_input_are_answered_in_step(micro, monkeypatch, ca
     monkeypatch.setattr(text_files, "MAX_LINE_LENGTH", 100)
     monkeypatch.setattr(text_files, "_CHARACTERS_AT_ONCE", 30)
     bad = {
-        b'\xff\xfe"a"': "not valid UTF-8",
+        b'"caf\xe9"': "not valid UTF-8",
         b'{"text": ': "not valid JSON",
         b'{"body": "a"}': "no text is found",
         b'"' + b"a" * 500 + b'"': "longer than the limit",

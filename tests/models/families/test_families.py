@@ -19,9 +19,9 @@ import run_classifier
 import run_inference
 import run_pretraining
 import visualize_model
+from bertlib import hardware
 from bertlib.configs import families
 from bertlib.frameworks import keras, tf
-from bertlib.inference import converted
 from bertlib.models import huggingface, loading, weights
 from bertlib.nn.mode import Mode
 
@@ -165,7 +165,7 @@ def test_keras_files_and_saved_folders(folders, tmp_path, family):
 def test_onnx_follows_the_length(folders, tmp_path, family):
     source = folders / family / "tagging"
     assert_as_recorded(
-        source, converted.load_onnx(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx")
+        source, hardware.load_onnx(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx")
     )
 
 
