@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -206,8 +207,16 @@ def _format_by_name(path: str, settings: InputSettings) -> str | None:
             f"{path} may hold one JSON value, or one on each line. For a list of objects, give "
             "--input_format=table. If each line is an input, give --input_format=jsonl."
         )
-    is_table = extension in _TABLE_EXTENSIONS or settings.given & {"delimiter", "header", "quoting"}
-    return "table" if is_table else None
+    if settings.given & {"delimiter", "header", "quoting"}:
+        return "table"
+    if extension in (".csv", ".tsv") and os.path.isfile(path) and not settings.text_columns:
+        # Files of plain lines have such names too. Their commas and bars separate no cells.
+        lines = list(itertools.islice(text_files.read_lines(path, encoding=settings.encoding), 20))
+        has_header = any(is_header(line) or [name_key(line)] in _SINGLES for line in lines)
+        is_plain = extension == ".tsv" or any(PAIR_MARK in line for line in lines)
+        if is_plain and not has_header and not any("\t" in line for line in lines):
+            return "text"
+    return "table" if extension in _TABLE_EXTENSIONS else None
 
 
 def _format_by_line(name: str, line: str, settings: InputSettings) -> str:
