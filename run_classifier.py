@@ -43,10 +43,9 @@ from bertlib.tokenizer.interface import adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 from bertlib.training.loop import Validation
 from bertlib.training.run import Outputs, Run
-from bertlib.training.settings import LabelSettings
 
 
-class Settings(distillation.DistillationSettings, LabelSettings):
+class Settings(distillation.DistillationSettings):
     """The script's flags, and the keywords of `fine_tune`. --help says what each one means."""
 
     # The original's flags and defaults, apart from those for a TPU.
@@ -78,7 +77,9 @@ class Settings(distillation.DistillationSettings, LabelSettings):
         "For a few rows a class: train contrastively, then fit a linear head.",
         follows_model=True,
     )
-    frequency_bias: bool = setting(False, "Start a new head at the labels' frequencies.")
+    frequency_bias: bool = setting(
+        False, "Start a new head at the labels' frequencies. On by default for multi_label."
+    )
 
     @property
     def needs_dev_data(self) -> bool:
@@ -303,7 +304,8 @@ class BertClassifier(LabelledModel):
 
     B is the number of rows in a batch, and C that of labels. `labels` names the outputs, and may
     stand in for `num_labels`. Regression has one output. `long_texts`, `max_windows` and
-    `thresholds` are stored for a `Predictor` to follow.
+    `thresholds` are stored for a `Predictor` to follow. A regression learns standardized scores,
+    and gives `score_mean + score_scale` times those.
     """
 
     HEAD = Head(
@@ -325,6 +327,8 @@ class BertClassifier(LabelledModel):
         long_texts: str = TRUNCATE,
         max_windows: int = MAX_WINDOWS,
         thresholds: Sequence[float] | None = None,
+        score_mean: float = 0.0,
+        score_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -333,6 +337,7 @@ class BertClassifier(LabelledModel):
         self.problem_type = problem_type
         self.long_texts, self.max_windows = long_texts, max_windows
         self.thresholds = [float(value) for value in thresholds] if thresholds else None
+        self.score_mean, self.score_scale = score_mean, score_scale
         self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
 
         self.bert = modeling.as_encoder(config)
@@ -355,7 +360,10 @@ class BertClassifier(LabelledModel):
     def logits(self, inputs: Tensors, mode: Mode) -> tf.Tensor:
         pooled = text_vector(self.bert, inputs, mode)  # [B, H]: for BERT, `BertModel.pool`
         pooled = self.transform(pooled, mode=mode)  # for BERT, dropout alone
-        return self.head(pooled)  # pooled @ output_weights.T + output_bias
+        logits = self.head(pooled)  # pooled @ output_weights.T + output_bias
+        if self.problem_type == REGRESSION:
+            return self.score_mean + self.score_scale * logits
+        return logits
 
     def scores(self, logits: tf.Tensor) -> tf.Tensor:
         """Probabilities, or for regression the value itself."""
@@ -385,11 +393,11 @@ class BertClassifier(LabelledModel):
         has_windows = "window_input_ids" in batch
         logits = self._window_logits(batch, mode) if has_windows else self.logits(batch, mode)
         targets = batch.get("smoothed_targets", self.targets(batch["label_ids"]))
-        losses = batch.get("loss_weights", 1.0) * self.losses_for(targets, logits)
+        total = ops.sum(batch.get("loss_weights", 1.0) * self.losses_for(targets, logits))
         if "teacher_targets" in batch:
             soft_losses = self.losses_for(batch["teacher_targets"], logits / batch["temperature"])
-            return {"examples": ops.sum(losses) + ops.sum(batch["teacher_weights"] * soft_losses)}
-        return {"examples": ops.sum(losses)}
+            total += ops.sum(batch["teacher_weights"] * soft_losses)
+        return {"examples": total / self.score_scale**2}  # so that a score's unit does not matter
 
     def _window_logits(self, batch: Tensors, mode: Mode) -> tf.Tensor:
         """[B, C] for texts in windows: between the windows' mean and their largest."""
@@ -421,12 +429,14 @@ class BertClassifier(LabelledModel):
     # What is stored with the weights, and how it is read back.
 
     def options(self) -> dict[str, Any]:
-        """`long_texts`, `max_windows` and `thresholds`, where they are not at their defaults."""
+        """The arguments from `long_texts` on, where they are not at their defaults."""
         options: dict[str, Any] = {}
         if self.long_texts != TRUNCATE:
             options |= {"long_texts": self.long_texts, "max_windows": self.max_windows}
         if self.thresholds:
             options["thresholds"] = list(self.thresholds)
+        if (self.score_mean, self.score_scale) != (0, 1):
+            options |= {"score_mean": self.score_mean, "score_scale": self.score_scale}
         return options
 
     def head_record(self) -> dict[str, Any]:
@@ -456,10 +466,14 @@ class BertClassifier(LabelledModel):
         return {name: value for name, value in options.items() if value} | arguments
 
     def take_calibration(self, metadata: ModelMetadata) -> None:
-        """A temperature goes into the last layer, and so into any export."""
+        """A temperature and a score's units go into the last layer, and so into any export."""
         if metadata.temperature:
             for weight in self.head.weights:
                 weight.assign(weight / metadata.temperature)
+        if metadata.score_scale:
+            for weight in self.head.weights:
+                weight.assign(weight * metadata.score_scale)
+            self.head.output_bias.assign_add([metadata.score_mean or 0.0])
 
 
 def create_model(
@@ -547,6 +561,7 @@ def _run(settings: Settings) -> dict[str, float]:
             problem_type=source.problem_type,
             long_texts=settings.long_texts,
             max_windows=settings.max_windows,
+            **_score_units(run, train),
         )
 
         if train:
@@ -575,6 +590,17 @@ def _run(settings: Settings) -> dict[str, float]:
         return run.results()
 
 
+def _score_units(run: Run[Settings], train: Examples | None) -> dict[str, float]:
+    """A new regression on a user's scores takes their mean and spread. A stored one has its own."""
+    if not train or run.choice.is_continued:
+        stored = run.choice.metadata
+        return {"score_mean": stored.score_mean or 0.0, "score_scale": stored.score_scale or 1.0}
+    if train.source.problem_type != REGRESSION or run.settings.task_name:
+        return {}
+    scores = train.targets.astype(float)
+    return {"score_mean": float(scores.mean()), "score_scale": float(scores.std()) or 1.0}
+
+
 def _train(
     run: Run[Settings],
     model: BertClassifier,
@@ -599,11 +625,17 @@ def _train(
     schedule = run.plan(train, dev, count=len(examples))
     if run.is_chief:
         train.write(run.path("train.tf_record"))
-    if settings.frequency_bias and not run.choice.is_continued:
-        if np.any(model.head.output_bias.numpy()):
-            console.say("The head is trained already, so --frequency_bias leaves it as it is.")
-        else:
-            model.head.output_bias.assign(train.constant_logits())
+
+    # From zero, a head would spend a short run on learning that most labels seldom apply.
+    wants_frequencies = settings.frequency_bias or (
+        model.problem_type == MULTI_LABEL
+        and "frequency_bias" not in settings.given
+        and not (settings.class_weights or settings.few_shot)
+    )
+    is_new_head = not (run.choice.is_continued or np.any(model.head.output_bias.numpy()))
+    if wants_frequencies and is_new_head:
+        bias = (train.constant_logits() - model.score_mean) / model.score_scale
+        model.head.output_bias.assign(bias)
 
     validation = Validation()
     if dev:

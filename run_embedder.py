@@ -31,9 +31,10 @@ from bertlib.settings import setting
 from bertlib.tasks.embedding import contrastive, reading
 from bertlib.tasks.embedding.examples import Examples
 from bertlib.tasks.embedding.predicting import text_vectors
+from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.loop import Validation
 from bertlib.training.run import Outputs, Run
-from bertlib.training.settings import FineTuningSettings
+from bertlib.training.settings import OwnTextSettings
 from bertlib.training.steps import Contrastive
 
 _MINED_NAME = "hard_negatives.json"
@@ -80,7 +81,7 @@ class BertEmbedder(TaskModel):
         return sum(loss(vectors[:, :size], targets, self.scale) for size in (None, *self.sizes))
 
 
-class Settings(reading.DataSettings, FineTuningSettings):
+class Settings(reading.DataSettings, OwnTextSettings):
     """The script's flags, and the keywords of `fine_tune`."""
 
     max_seq_length: int = setting(
@@ -152,6 +153,22 @@ def _sentence_settings(
     )
 
 
+def _require_same_vectors(run: Run[Settings], own: SentenceSettings) -> None:
+    """A run's checkpoints are trained, chosen, scored and served with one set of settings."""
+    stored = sentence_settings.read(run.choice.output)
+    is_same = {
+        "pooling": (own.pooling, own.pools_prompt) == (stored.pooling, stored.pools_prompt),
+        "query_prompt": own.named_prompt("query") == stored.named_prompt("query"),
+        "document_prompt": own.named_prompt("document") == stored.named_prompt("document"),
+        "max_seq_length": own.max_length == stored.max_length,
+    }
+    if changed := [f"--{name}" for name in is_same if not is_same[name]]:
+        raise UserError(
+            f"{run.folder} holds an encoder with another {' and '.join(changed)}. Leave that out, "
+            "or choose a new --output_dir and give this folder as --init_checkpoint."
+        )
+
+
 def _prepare_training(run: Run[Settings], own: SentenceSettings, kind: str) -> None:
     """Checks that the flags suit this kind of data, and has the sentence settings stored."""
     settings, config = run.settings, run.config
@@ -210,10 +227,15 @@ def _run(settings: Settings) -> dict[str, float]:
         )
         is_symmetric = train_data is not None and train_data.kind != reading.PAIRS
         own = _sentence_settings(settings, run.choice, is_symmetric)
+        if run.earlier.task:
+            _require_same_vectors(run, own)
         settings = run.settle(max_seq_length=own.max_length)
         train = Examples(train_data, own, run.tokenizer) if train_data else None
         dev = Examples(dev_data, own, run.tokenizer) if dev_data else None
         if train:
+            if not (settings.allow_unknown_text or run.choice.is_continued):
+                texts = [text for row in train.data.rows for text in row]
+                require_known_text(texts, run.tokenizer, settings.train_file or train.data.origin)
             _prepare_training(run, own, train.data.kind)
             train.show(dev, run.tokenizer)
 

@@ -62,7 +62,11 @@ class Settings(DataSettings):
     eval_batch_size: int = 8
     learning_rate: float = 5e-5
     num_train_steps: int = steps_setting(100000, "The step at which training ends.")
-    num_warmup_steps: int = steps_setting(10000, "Steps in which the learning rate rises.", least=0)
+    num_warmup_steps: int = steps_setting(
+        10000,
+        "Steps in which the rate rises. From text, by default at most a tenth of all.",
+        least=0,
+    )
     save_checkpoints_steps: int = 1000
     max_eval_steps: int = 100
 
@@ -495,6 +499,8 @@ def _schedule(run: Run[Settings], batches: Batches) -> Schedule:
     warmup, share = settings.num_warmup_steps, settings.warmup_proportion
     if "num_warmup_steps" not in settings.given and (minutes or share is not None):
         warmup = int(steps * (0.1 if share is None else share))
+    elif "num_warmup_steps" not in settings.given and not settings.is_original:
+        warmup = run.earlier.trained_with("num_warmup_steps", min(warmup, steps // 10))
     return Schedule(max(steps, 1), warmup)
 
 

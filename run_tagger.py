@@ -34,6 +34,7 @@ from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.crf import TRANSITIONS, Crf
 from bertlib.tasks.tagging.word_windows import Chain
+from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.loop import Validation
 from bertlib.training.run import Outputs, Run
 from bertlib.training.settings import LabelSettings
@@ -297,6 +298,9 @@ def _run(settings: Settings) -> dict[str, float]:
         }
         train, dev, test = encoded.get("train"), encoded.get("eval"), encoded.get("predict")
         if train:
+            if not (settings.allow_unknown_text or run.choice.is_continued):
+                texts = [" ".join(sentence.words) for sentence in train.file.sentences]
+                require_known_text(texts, tokenizer, train.file.path)
             splits.show(train, dev, labels, tokenizer)
 
         model = run.load_model(BertTagger, labels=labels, crf=settings.crf)

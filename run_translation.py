@@ -46,6 +46,7 @@ _CONFIG_KEYS = (
     "intermediate_size",
     "hidden_dropout_prob",
 )
+_LEAST_WARMUP_FOR_RATE = 1000  # the formula would give a short run far too high a peak
 _TOKENS_A_ROW = 128  # a batch size counts rows of this length, and takes in more short ones
 
 
@@ -124,11 +125,17 @@ class Settings(PredictionSettings, EncodingSettings):
         None, "The peak learning rate. By default 1 / sqrt(hidden_size * num_warmup_steps)."
     )
     num_train_steps: int = steps_setting(100000, "The step at which training ends.")
-    num_warmup_steps: int = steps_setting(4000, "Steps in which the learning rate rises.")
+    num_warmup_steps: int = steps_setting(
+        4000, "Steps in which the rate rises. By default at most a tenth of all."
+    )
     label_smoothing: float = setting(0.1, "The share of a target spread over all words.", most=1)
     beam_size: int = setting(4, "Translations followed at once; 1 is greedy search.")
     length_penalty: float = setting(0.6, "Above 0, longer translations are favoured.", most=10)
     bleu_tokenizer: str = setting("13a", "How sacreBLEU splits the text.", choices=bleu.TOKENIZERS)
+
+    @property
+    def is_original(self) -> bool:
+        return False
 
     def check(self) -> None:
         super().check()
@@ -197,10 +204,15 @@ def _choose_model(run: Run[Settings]) -> Settings:
         f"The model has {sizes['num_hidden_layers']} + {sizes['num_decoder_layers']} layers of "
         f"width {sizes['hidden_size']}, with {run.config.hidden_act}."
     )
-    rate = settings.learning_rate
+    warmup, rate = settings.num_warmup_steps, settings.learning_rate
+    least_warmup = 1
+    if "num_warmup_steps" not in settings.given:
+        tenth = max(settings.num_train_steps // 10, 1)
+        warmup = run.earlier.trained_with("num_warmup_steps", min(warmup, tenth))
+        least_warmup = _LEAST_WARMUP_FOR_RATE
     if rate is None:
-        rate = 1 / math.sqrt(sizes["hidden_size"] * settings.num_warmup_steps)
-    return run.settle(learning_rate=rate, **sizes)
+        rate = 1 / math.sqrt(sizes["hidden_size"] * max(warmup, least_warmup))
+    return run.settle(learning_rate=rate, num_warmup_steps=warmup, **sizes)
 
 
 def _translate(

@@ -112,9 +112,6 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
 
 
-# How far scores would vary on other rows of the same kind.
-
-
 _DRAWS, _LEAST_DRAWS, _WORK = 500, 100, 10**7
 
 
@@ -131,11 +128,10 @@ def intervals(
     }
 
 
-# From a classifier's logits to probabilities that mean what they say.
-
-
 _TEMPERATURES = 0.02, 50.0
 _BINS = 10
+_FOLDS = 5
+_HALF_SUPPORT = 10  # rows, with which a threshold goes half of the way from 0.5
 
 
 def scores_of(problem_type: str, logits: np.ndarray) -> np.ndarray:
@@ -169,6 +165,7 @@ def decisions(
 class Calibration:
     temperature: float | None = None  # by which the logits are divided
     thresholds: list[float] | None = None  # for several labels, each one's
+    data: str | None = None  # the summary of the rows that it was fitted to
 
     @classmethod
     def fit(cls, problem_type: str, targets: np.ndarray, logits: np.ndarray) -> Self:
@@ -194,14 +191,26 @@ def _temperature(problem_type: str, targets: np.ndarray, logits: np.ndarray) -> 
 
 
 def _threshold(applies: np.ndarray, probabilities: np.ndarray) -> float:
-    """That of the best F1, halfway between two rows' probabilities."""
-    if not applies.any():
+    """That of the best F1, drawn back towards 0.5 the more, the fewer rows support it."""
+    support = min(np.count_nonzero(applies), np.count_nonzero(applies == 0))
+    if not support:
         return THRESHOLD
     order = np.argsort(-probabilities)
     ranked = np.append(probabilities[order], 0)
     f1 = np.cumsum(applies[order]) / (np.arange(1, len(order) + 1) + applies.sum())
     last = np.where(ranked[:-1] > ranked[1:], f1, -1).argmax()  # a cut cannot part equal rows
-    return float(ranked[last : last + 2].mean())
+    best = float(ranked[last : last + 2].mean())
+    return float(THRESHOLD + (best - THRESHOLD) * support / (support + _HALF_SUPPORT))
+
+
+def cross_fitted_thresholds(targets: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """[rows, labels]: for each row, thresholds that were fitted without it and its fold."""
+    folds = np.arange(len(targets)) % _FOLDS
+    thresholds = np.empty(probabilities.shape, np.float32)
+    for fold in range(_FOLDS):
+        others = folds != fold
+        thresholds[~others] = list(map(_threshold, targets[others].T, probabilities[others].T))
+    return thresholds
 
 
 class Reliability(NamedTuple):

@@ -10,7 +10,7 @@ import os
 import random
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -33,6 +33,7 @@ from bertlib.training import data_order
 from bertlib.training.loop import Batches, Loop, Validation
 from bertlib.training.run_log import NoLog, RunLog
 from bertlib.training.settings import (
+    SHAPE_THE_WEIGHTS,
     FineTuningSettings,
     PredictionSettings,
     Schedule,
@@ -46,6 +47,9 @@ MakeOptimizer = Callable[[], optimization.AdamWeightDecayOptimizer]
 
 EARLIER_RESULTS = "earlier_results"
 
+_START_ANEW = (
+    "Choose a new --output_dir. To start from that model, give its folder as --init_checkpoint."
+)
 _TRAINING_FILES = (
     checkpoints.LIST_NAME,
     metadata.FILE_NAME,
@@ -158,10 +162,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self.metadata.task = task
 
     def another_task(self, reason: str) -> UserError:
-        return UserError(
-            f"{self.folder} holds a model for another task ({reason}). Choose a new "
-            "--output_dir. To start from that model, give its folder as --init_checkpoint."
-        )
+        return UserError(f"{self.folder} holds a model for another task ({reason}). {_START_ANEW}")
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -255,18 +256,28 @@ class Run(contextlib.ExitStack, Generic[Settings]):
 
     def _require_same_start(self) -> None:
         """Refuses to pass off one model's run as that of another of the same size."""
-        initial = self.choice.initial
-        if not (self.settings.do_train and initial and self.earlier.flags):
+        name, initial = self.settings.init_checkpoint, self.choice.initial
+        if not (name and self.earlier.flags):  # the original records no start
+            return
+        is_same_name = self.earlier.trained_with("init_checkpoint") == name
+        if initial is None:  # it lies in the output folder
+            prefix = name.removesuffix(".index")
+            is_other_step = checkpoints.step_of(prefix) not in (None, self.step)
+            is_ignored = is_other_step and files.exists(f"{prefix}.index")
+            if is_ignored and not (self.settings.do_train or is_same_name):
+                raise UserError(
+                    f"--init_checkpoint is {name}, but the model of {self.folder} is that of step "
+                    f"{self.step}. To use the first, choose a new --output_dir."
+                )
             return
         given = initial.read(Weights.digest)
         if given in (self.earlier.initial_weights, self.choice.output.read(Weights.digest)):
             self.metadata.initial_weights = given  # it may be a copy of the run's own checkpoint
             return
-        is_same_name = self.earlier.trained_with("init_checkpoint") == initial.name
         if not is_same_name or checkpoints.step_of(initial.weight_paths[0]) is None:
             raise UserError(
                 f"{self.folder} holds another model: its run did not start from {initial.name}. "
-                "Choose a new --output_dir, or leave out --init_checkpoint to go on with that run."
+                "Choose a new --output_dir, or leave out --init_checkpoint to use that run."
             )
         console.warn(f"{initial.name} has changed since this run started from it.")
 
@@ -292,7 +303,18 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         schedule = self.settings.steps(count or len(train))
         self.metadata.train_data = train.summary()
         self.metadata.dev_data = dev.summary() if dev else None
+        # A few last steps on corrected data would not undo what the old data taught.
+        if self.step >= schedule.steps or not self.settings.is_original:
+            self._require_same_data()
         return schedule
+
+    def _require_same_data(self) -> None:
+        old_data, data = self.earlier.train_data, self.metadata.train_data
+        if old_data not in (None, data):
+            raise UserError(
+                f"{self.folder} holds a model that was trained on other data, or on texts that "
+                f"were cut otherwise: {old_data}, and now {data}. {_START_ANEW}"
+            )
 
     def fine_tune(
         self: "Run[FineTuningSettings]",
@@ -367,7 +389,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         )
 
         if loop.is_over():
-            self._explain_rest(
+            self._keep_finished(
                 "it stopped early" if has_steps_left else f"the last step is {last_step}"
             )
         else:
@@ -388,32 +410,40 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self._step, self._loop = loop.step, None  # which frees the optimizer's moments
         self._use_best_checkpoint()
 
-    def _changes(self) -> str:
-        """How this training differs from the one that it continues, in words."""
+    def _changes(self, names: Container[str] | None = None) -> list[str]:
+        """How these settings, or any, differ from those of the earlier training, in words."""
         before = self.earlier.flags or {}
-        changes = [
+        return [
             f"--{name} from {before[name]} to {value}"
             for name, value in sorted(self.settings.of_training().items())
-            if before.get(name, value) != value
+            if before.get(name, value) != value and (names is None or name in names)
         ]
-        old_data, data = self.earlier.train_data, self.metadata.train_data
-        if old_data not in (None, data):
-            changes.append(f"the training data from {old_data} to {data}")
-        return "; ".join(filter(None, [*changes, self.choice.changed_dropout()]))
 
-    def _explain_rest(self, why: str) -> None:
+    def _keep_finished(self, why: str) -> None:
+        """A finished run is trained no further, so it must be the one that the command asks for."""
+        self._require_same_data()
+        changes = "; ".join(self._changes(self.settings.given & SHAPE_THE_WEIGHTS))
+        if changes and not self.settings.is_original:
+            raise UserError(
+                f"{self.folder} holds a finished run, so these changes would have no effect: "
+                f"{changes}. {_START_ANEW}"
+            )
         console.say(
             f"Nothing was trained: {self.folder} is already at step {self.step}, and {why}. "
             "To train afresh, choose a new --output_dir."
         )
-        if changes := self._changes():
+        if changes := "; ".join(filter(None, [changes, self.choice.changed_dropout()])):
             console.warn(f"Changed since that training, and so without effect: {changes}.")
 
     def _announce(self, schedule: Schedule) -> None:
         where = f"{self.cluster.replicas} {self.cluster.device_type} device(s)"
         console.say(f"Training from step {self.step} to step {schedule.steps} on {where}.")
-        if changes := self._changes():
-            console.say(f"Changed since the last run: {changes}.")
+        changes = [*self._changes(), self.choice.changed_dropout()]
+        old_data, data = self.earlier.train_data, self.metadata.train_data
+        if old_data not in (None, data):
+            changes.append(f"the training data from {old_data} to {data}")
+        if any(changes):
+            console.say(f"Changed since the last run: {'; '.join(filter(None, changes))}.")
         if schedule.warmup > schedule.steps:
             console.warn(
                 f"The warm-up of {schedule.warmup} steps outlasts the run's {schedule.steps}, so "

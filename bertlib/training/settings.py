@@ -19,6 +19,15 @@ _LEAVE_TRAINING_ALONE = {
     "init_checkpoint", "bert_config_file", "vocab_file", "do_lower_case", "calibrate",
     "keep_columns",
 }  # fmt: skip
+# Whoever gives one of these another value expects other weights.
+SHAPE_THE_WEIGHTS = {
+    "train_batch_size", "learning_rate", "optimizer", "random_seed", "weight_decay",
+    "num_train_epochs", "num_train_steps", "train_minutes", "num_warmup_steps",
+    "warmup_proportion", "decay_proportion", "layerwise_lr_decay", "freeze_layers",
+    "class_weights", "label_smoothing", "frequency_bias", "few_shot", "teacher", "teacher_weight",
+    "teacher_temperature", "unlabelled_file", "hard_negatives", "similarity_scale", "objective",
+    "masked_lm_prob", "do_whole_word_mask", "repeats_proportion",
+}  # fmt: skip
 
 
 class Schedule(NamedTuple):
@@ -54,6 +63,11 @@ class TrainingSettings(DeviceSettings, LengthSettings):
     @property
     def needs_dev_data(self) -> bool:
         return bool(self.do_eval or (self.do_train and self.eval_steps))
+
+    @property
+    def is_original(self) -> bool:
+        """Whether the original has this command too, and would go on from any output folder."""
+        return True
 
     def check(self) -> None:
         """Refuses settings that do not go together."""
@@ -147,7 +161,19 @@ class FineTuningSettings(PredictionSettings):
         return Schedule(steps, int(steps * self.warmup_proportion) if warmup is None else warmup)
 
 
-class LabelSettings(FineTuningSettings):
+class OwnTextSettings(FineTuningSettings):
+    """For a script that trains on a user's own texts."""
+
+    allow_unknown_text: bool = setting(
+        False, "Train though the model cannot read most of the text."
+    )
+
+    @property
+    def is_original(self) -> bool:
+        return False
+
+
+class LabelSettings(OwnTextSettings):
     class_weights: str | None = setting(
         None, "balanced gives all classes one weight in the loss.", choices=("balanced",)
     )

@@ -70,15 +70,6 @@ def test_results_do_not_stay_beside_newer_weights(here, capsys):
     assert "Warning: The warm-up of 50 steps outlasts the run's 3" in capsys.readouterr().err
 
 
-def test_changed_data_on_a_finished_run_is_mentioned(here, capsys):
-    path = here / "data" / "tags.conll"
-    path.write_text(path.read_text().replace("cat", "dog"))
-    released_runs.train("tagger", "tagger", do_eval=False)
-    assert "Warning: Changed since that training, and so without effect: the training data" in (
-        capsys.readouterr().err
-    )
-
-
 @pytest.mark.parametrize("name, is_finished", [("stopped", False), ("pretraining", True)])
 def test_an_unfinished_run_is_used_with_a_warning(here, capsys, name, is_finished):
     run_inference.Predictor(name)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from bertlib.tasks.classification.long_texts import EncodedTexts
 from bertlib.tasks.classification.sources import Source, SourceSettings, TableSource
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import require_segments
+from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.run import Run
 
 _WINDOWS_AT_ONCE = 64
+_CHECKED_ROWS = 1000
 
 
 class Examples:
@@ -208,6 +211,12 @@ def read_splits(run: Run[SourceSettings], source: Source, keeps_texts: bool = Fa
     dev = read("dev", True) if settings.needs_dev_data else {}
     test = read("test", bool(settings.keep_columns)) if settings.do_predict else {}
     if train:
+        if not (settings.is_original or settings.allow_unknown_text or run.choice.is_continued):
+            rows = source.splits("train")[""]
+            every = max(len(train) // _CHECKED_ROWS, 1)
+            sample = itertools.islice(rows, None, None, every)
+            texts = [f"{row.text_a} {row.text_b or ''}" for row in sample]
+            require_known_text(texts, run.tokenizer, settings.train_file or "")
         train.show(dev.get(""), run.tokenizer)
     return Splits(train, dev, test)
 

@@ -16,9 +16,13 @@ from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks.classification.examples import Examples
 from bertlib.training.run import Run
 
+_FITTED_TO = "calibration_data"  # a key of the metadata
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """A classifier's outputs for a split, and the figures that follow from them."""
+
     examples: Examples
     logits: np.ndarray  # [rows, labels], before any calibration
     scores: np.ndarray  # probabilities, or a regression's values
@@ -56,6 +60,9 @@ class Outcome:
     @functools.cached_property
     def predicted(self) -> np.ndarray:
         """In the form of the targets."""
+        if self.calibration.thresholds and self.calibration.data == self.examples.summary():
+            # Thresholds flatter the rows that they were fitted to.
+            return self.scores > metrics.cross_fitted_thresholds(self.examples.targets, self.scores)
         if self.problem_type == MULTI_LABEL:
             return metrics.decisions(MULTI_LABEL, self.scores, self.calibration.thresholds)
         return self.scores[:, 0] if self.problem_type == REGRESSION else self.scores.argmax(axis=1)
@@ -121,7 +128,9 @@ def stored_calibration(run: Run) -> Calibration:
         return Calibration()
     step = run.step if run.choice.is_continued else source.read(step_in)
     metadata = source.metadata.at_step(step)
-    calibration = Calibration(metadata.temperature, metadata.thresholds)
+    # A folder of an earlier release does not say. Its dev rows are then the likeliest.
+    fitted_to = metadata.other.get(_FITTED_TO, metadata.dev_data)
+    calibration = Calibration(metadata.temperature, metadata.thresholds, fitted_to)
     if was_trained and calibration.temperature:  # an earlier checkpoint is still the best
         _store(calibration, run)
     elif was_trained and run.earlier.temperature:
@@ -132,6 +141,7 @@ def stored_calibration(run: Run) -> Calibration:
 def calibrate(run: Run, dev: Outcome) -> Calibration:
     """Fits a calibration to the dev rows, and stores it with the model."""
     calibration = Calibration.fit(dev.problem_type, dev.examples.targets, dev.logits)
+    calibration = dataclasses.replace(calibration, data=dev.examples.summary())
     before = dev.reliability().error
     after = dev.calibrated(calibration).reliability().error
     console.say(
@@ -139,7 +149,7 @@ def calibrate(run: Run, dev: Outcome) -> Calibration:
         f"{before:.4f} to {after:.4f}."
     )
     if calibration.thresholds:
-        console.say("The thresholds are fitted to the dev rows, which therefore score too well.")
+        console.say("Each dev row is scored with thresholds that were fitted without it.")
     if calibration.temperature and not 0.1 < calibration.temperature < 10:
         console.warn(
             "So extreme a temperature means a model that has hardly learned. Train longer."
@@ -153,4 +163,5 @@ def _store(calibration: Calibration, run: Run) -> None:
         metadata = ModelMetadata.read(run.folder) or ModelMetadata()
         metadata.temperature, metadata.thresholds = calibration.temperature, calibration.thresholds
         metadata.calibrated_step = run.step
+        metadata.other[_FITTED_TO] = calibration.data
         metadata.write(run.folder)

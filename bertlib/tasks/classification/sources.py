@@ -19,13 +19,13 @@ from bertlib.models.weights import Weights
 from bertlib.settings import require, setting
 from bertlib.tasks.classification import glue, own_data
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, WAYS
-from bertlib.training.settings import FineTuningSettings
+from bertlib.training.settings import LabelSettings
 
 OWN_TASK = "own data"
 HEAD_WEIGHTS = ("output_weights", "output_bias")
 
 
-class SourceSettings(own_data.TableSettings, FineTuningSettings):
+class SourceSettings(own_data.TableSettings, LabelSettings):
     """The flags that say where the examples are, and how their texts are cut."""
 
     task_name: str | None = setting(None, f"One of {', '.join(task.name for task in glue.TASKS)}.")
@@ -41,6 +41,10 @@ class SourceSettings(own_data.TableSettings, FineTuningSettings):
     max_windows: int = setting(
         MAX_WINDOWS, "The most windows of a text. Follows the model.", most=1024, follows_model=True
     )
+
+    @property
+    def is_original(self) -> bool:
+        return not self.train_file
 
     def check(self) -> None:
         super().check()

@@ -191,6 +191,10 @@ class DataSettings(TrainingSettings, EncodingSettings):
     masked_lm_prob: float = setting(0.15, "When masking afresh, the share to mask.", most=1)
 
     @property
+    def is_original(self) -> bool:
+        return not self.input_text
+
+    @property
     def reads_text(self) -> bool:
         return bool(self.input_text or self.eval_text)
 

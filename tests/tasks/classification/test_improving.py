@@ -16,6 +16,7 @@ import export_model
 import run_classifier
 import run_inference
 from bertlib.errors import UserError
+from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import Calibration
 from bertlib.tasks.classification import distillation, own_data
 from run_inference import Predictor
@@ -112,7 +113,57 @@ def test_calibration_finds_the_least_loss_and_the_best_thresholds():
     fitted = Calibration.fit("multi_label", targets, logits[:40])
     scores = special.expit(logits[:40] / fitted.temperature)
     for true, own, threshold in zip(targets.T, scores.T, fitted.thresholds, strict=True):
-        assert f1_score(true, own > threshold) == max(f1_score(true, own >= cut) for cut in own)
+        best = 0.5 + (threshold - 0.5) * (true.sum() + 10) / true.sum()
+        assert f1_score(true, own > best) == max(f1_score(true, own >= cut) for cut in own)
+
+
+def test_a_threshold_leaves_a_half_only_as_far_as_its_rows_support():
+    random = np.random.RandomState(0)
+    targets = np.zeros((800, 2), np.int8)
+    targets[:3, 0] = targets[:300, 1] = 1
+    logits = np.stack([random.randn(800) - 6, 2 * targets[:, 1] + 0.2 * random.randn(800) - 3], 1)
+    fitted = Calibration.fit("multi_label", targets, logits)
+    rare, common = fitted.thresholds
+    given = special.expit(logits / fitted.temperature) > fitted.thresholds
+    assert 0.38 < rare < 0.5 and not given[:, 0].any()
+    assert common < 0.3 and f1_score(targets[:, 1], given[:, 1]) > 0.99
+
+
+def test_a_row_is_scored_with_thresholds_that_were_fitted_without_it():
+    random = np.random.RandomState(0)
+    targets, scores = random.rand(200, 30) < 0.3, random.rand(200, 30)
+    thresholds = metrics.cross_fitted_thresholds(targets, scores)
+    targets[::5] = ~targets[::5]
+    changed = metrics.cross_fitted_thresholds(targets, scores) != thresholds
+    assert not changed[::5].any() and changed[1::5].any()
+
+
+def test_the_unit_and_offset_of_scores_do_not_matter(start, tmp_path):
+    def scored(name, unit, offset):
+        labels = CLASSES * unit + offset
+        rows = [{"text": t, "label": float(x)} for t, x in zip(TEXTS, labels, strict=True)]
+        settings = QUICK | {"problem_type": "regression", "learning_rate": 3e-3}
+        results = run_classifier.fine_tune(start, tmp_path / name, rows, rows, rows, **settings)
+        return results, np.loadtxt(tmp_path / name / "test_results.tsv"), rows
+
+    plain, expected, _ = scored("plain", 1, 0)
+    large, actual, rows = scored("large", 50, 1000)
+    assert plain["eval_pearson"] > 0.95
+    assert large["eval_loss"] == pytest.approx(2500 * plain["eval_loss"], rel=0.01)
+    np.testing.assert_allclose(actual, 1000 + 50 * expected, atol=0.1)
+
+    run(
+        export_model,
+        init_checkpoint=tmp_path / "large",
+        format="huggingface",
+        output_dir=tmp_path / "hf",
+    )
+    for model in tmp_path / "large", tmp_path / "hf":
+        served = [result["score"] for result in Predictor(model).classify(TEXTS)]
+        np.testing.assert_allclose(served, actual, 1e-5)
+    for init_checkpoint, folder in (None, "large"), (tmp_path / "large", "elsewhere"):
+        run_classifier.fine_tune(init_checkpoint, tmp_path / folder, predict=rows)
+        np.testing.assert_allclose(np.loadtxt(tmp_path / folder / "test_results.tsv"), actual, 1e-5)
 
 
 def test_thresholds_reach_the_predictor_and_the_export(start, tmp_path):
@@ -122,6 +173,13 @@ def test_thresholds_reach_the_predictor_and_the_export(start, tmp_path):
     thresholds = json.loads((out / "bert_record.json").read_text())["thresholds"]
     scores = np.loadtxt(out / "test_results.tsv")
     assert ((scores > thresholds) != (scores > 0.5)).any()
+    targets = np.eye(3)[CLASSES]
+    honest = f1_score(
+        targets, scores > metrics.cross_fitted_thresholds(targets, scores), average="micro"
+    )
+    assert honest < f1_score(targets, scores > thresholds, average="micro")
+    assert results_of(out)["eval_f1"] == pytest.approx(honest)
+    assert run_classifier.fine_tune(None, out, eval=rows)["eval_f1"] == pytest.approx(honest)
     expected = [np.unique(WORDS)[row].tolist() for row in scores > thresholds]
     assert [r["prediction"] for r in table_of(out / "test_predictions.tsv")] == list(
         map(",".join, expected)
@@ -161,9 +219,11 @@ def test_weights_smoothing_and_a_teacher_make_the_stated_loss(
 )
 def test_a_new_head_may_start_at_the_frequencies(start, tmp_path, problem_type, labels, expected):
     rows = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
-    settings = ONE_STEP | {"frequency_bias": True, "problem_type": problem_type}
+    is_asked = None if problem_type == "multi_label" else True  # where it is the default
+    settings = ONE_STEP | {"frequency_bias": is_asked, "problem_type": problem_type}
     run_classifier.fine_tune(start, tmp_path, rows, **settings)
-    np.testing.assert_allclose(tensors(tmp_path)["output_bias"], expected, 1e-6)
+    head = run_classifier.BertClassifier.from_pretrained(tmp_path).head
+    np.testing.assert_allclose(head.output_bias.numpy(), expected, 1e-6)
 
 
 def test_frequencies_leave_a_trained_head_and_exclude_class_weights(trained, tmp_path):
