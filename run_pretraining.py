@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 
 import modeling
+import modeling_descendants
 import optimization
 from bertlib import command, console
+from bertlib.configs.family import TRANSFORM
 from bertlib.corpus import vocab_learning
 from bertlib.corpus.masking import restored_ids
 from bertlib.data import files, record_features
@@ -24,7 +26,6 @@ from bertlib.data.python_data import Files, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.models import checkpoints
-from bertlib.models.families.family import TRANSFORM
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.nn.heads import TaskModel, Tensors, cross_entropy, transform_dense
@@ -301,7 +302,7 @@ class ElectraPretrainer(electra.ReplacedTokenDetection):
     ) -> None:
         bert = modeling.as_encoder(config)
         small = modeling.BertConfig.from_dict(electra.generator_config(bert.config, fraction))
-        stack = modeling.TransformerModel(small, "generator")
+        stack = modeling_descendants.TransformerModel(small, "generator")
         super().__init__(bert, small, stack, MaskedLmHead(small, "generator_predictions"), **kwargs)
 
 

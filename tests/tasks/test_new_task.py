@@ -24,10 +24,10 @@ print(json.dumps(predictor.predict("count", ["the cat sat"])[0]))
 def test_it_trains_and_is_served_and_exported(tmp_path):
     shutil.copytree(ROOT / "bertlib", tmp_path / "bertlib")
     for path in ROOT.glob("*.py"):
-        text = path.read_text("utf-8").replace(
-            "HEAD_SCRIPTS = (", 'HEAD_SCRIPTS = ("run_counter", '
-        )
-        (tmp_path / path.name).write_text(text, "utf-8")
+        shutil.copy(path, tmp_path)
+    with open(tmp_path / "bertlib" / "models" / "loading.py", "a") as tables:
+        tables.write('HEADS["counter"] = "run_counter:BertCounter"\n')
+        tables.write('TASKS["count"] = "bertlib.tasks.counting.predicting:WordCounter"\n')
     page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
+from bertlib.configs.family import TRANSFORM
 from bertlib.data.labelled_text import Row, parse_score
 from bertlib.errors import UserError, listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.models import weights
 from bertlib.models.choice import ModelChoice
-from bertlib.models.families.family import TRANSFORM
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.settings import require, setting

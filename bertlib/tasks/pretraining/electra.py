@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from bertlib.corpus.masking import restored_ids
-from bertlib.frameworks import ops, tf
+from bertlib.frameworks import keras, ops, tf
 from bertlib.nn.heads import Tensors, TokenModel, cross_entropy
-from bertlib.nn.layers import Dense, FreshTruncatedNormal
+from bertlib.nn.layers import Dense, FreshTruncatedNormal, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.tasks.pretraining import repeats
+from modeling import BertConfig, BertModel, TransformerModel
 
 _WEIGHTS = {"generator": 1.0, "discriminator": 50.0, repeats.TERM: 5.0}
 _EPSILON = 1e-6
 _HEAD_WIDTH = 64
 
 
-def generator_config(config: Any, fraction: float) -> dict[str, Any]:
+def generator_config(config: BertConfig, fraction: float) -> dict[str, Any]:
     """A narrow ELECTRA of the discriminator's depth, which tells positions in the same way."""
     width = 2 * max(round(config.hidden_size * fraction / 2), 1)  # rotation needs pairs
     heads = max(n for n in range(1, max(width // _HEAD_WIDTH, 1) + 1) if width % (2 * n) == 0)
@@ -37,7 +38,14 @@ class ReplacedTokenDetection(TokenModel):
 
     TALLIES = ("masked", "tokens", "replaced", "flagged", "caught", "generator", "discriminator")
 
-    def __init__(self, bert: Any, small: Any, stack: Any, word_head: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        bert: BertModel,
+        small: BertConfig,
+        stack: TransformerModel,
+        word_head: ScopedLayer,
+        **kwargs: Any,
+    ) -> None:
         """`stack` and `word_head` are the generator's, and `small` is their config."""
         super().__init__(bert, **kwargs)
         width, initializer = (
@@ -54,7 +62,7 @@ class ReplacedTokenDetection(TokenModel):
         self.finish_building()
 
     @property
-    def word_bias(self) -> Any:
+    def word_bias(self) -> keras.Variable:
         return self.generator_head.output_bias
 
     def head_record(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
+from bertlib.configs import families
 from bertlib.errors import UserError
-from bertlib.models import families
 from bertlib.models.choice import ModelChoice
 from bertlib.nn.heads import TaskModel
 from bertlib.nn.pretrained import NEXT_SENTENCE
