@@ -209,7 +209,10 @@ def _followed(settings: Settings, earlier: ModelMetadata) -> dict[str, Any]:
         names.append("eval_fraction")
         held_out = earlier.trained_with("eval_fraction")
         if held_out is not None and settings.eval_fraction > held_out:
-            console.warn(f"Training held out only {held_out}, and so has seen some of these rows.")
+            raise UserError(
+                f"Training held out only {held_out}, and so has seen some of these rows. "
+                "Leave out --eval_fraction, or give an --eval_file."
+            )
     stored = {name: earlier.trained_with(name) for name in names if name not in settings.given}
     return {name: value for name, value in stored.items() if value is not None}
 
@@ -222,8 +225,11 @@ def _run(settings: Settings) -> dict[str, float]:
         settings = run.settle(**_followed(settings, run.earlier))
         sizes = settings.sizes(run.config.hidden_size)
 
+        starts_anew = settings.do_train and not run.choice.is_continued
+        is_own_run = run.choice.metadata.task == BertEmbedder.HEAD.name and not starts_anew
+        stored_split = (run.choice.metadata.own_data or {}) if is_own_run else None
         train_data, dev_data = reading.read_splits(
-            settings, settings.do_train, settings.needs_dev_data
+            settings, settings.do_train, settings.needs_dev_data, stored_split
         )
         is_symmetric = train_data is not None and train_data.kind != reading.PAIRS
         own = _sentence_settings(settings, run.choice, is_symmetric)
@@ -251,6 +257,7 @@ def _run(settings: Settings) -> dict[str, float]:
         before = run.metadata.other[_BEFORE] = run.earlier.other.get(_BEFORE, {})
         if train:
             schedule = run.plan(train, dev)
+            run.metadata.own_data = train.data.split_record
             validation = Validation()
             if dev:
                 evaluate = functools.partial(dev.evaluate, run.forward, sizes)

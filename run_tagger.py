@@ -25,14 +25,13 @@ from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, TokenModel
-from bertlib.nn.layers import OutputLayer
+from bertlib.nn.layers import OutputLayer, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
 from bertlib.report import tagger_report
 from bertlib.settings import require, setting
 from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
-from bertlib.tasks.tagging.crf import TRANSITIONS, Crf
 from bertlib.tasks.tagging.word_windows import Chain
 from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.loop import Validation
@@ -41,7 +40,42 @@ from bertlib.training.settings import LabelSettings
 
 TASK = "tagging"
 
+TRANSITIONS = "cls/tagger/transitions"
+
 _HEAD_DROPOUT = 0.1
+_CRF_GAIN = 20.0  # at the encoder's learning rate, the transitions would otherwise hardly move
+
+
+class Crf(ScopedLayer):
+    """A linear-chain CRF: a score for each tag after each other, beside the words' own logits."""
+
+    def __init__(self, size: int) -> None:
+        scope, _, name = TRANSITIONS.rpartition("/")
+        super().__init__(scope)
+        self.table = self.new_weight(name, (size, size), "zeros")
+
+    def transitions(self) -> tf.Tensor:
+        """[from C, to C]."""
+        return _CRF_GAIN * tf.convert_to_tensor(self.table)
+
+    def losses(self, label_ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """-log p [B] of each row's tags, among all taggings. It skips negative `label_ids`."""
+        transitions = self.transitions()
+
+        def add_word(state: Sequence[tf.Tensor], word: Sequence[tf.Tensor]) -> tuple:
+            # Each [B, C]: log of the summed paths into each tag, less the true path's score;
+            # the last true tag; this word's true tag, or zeros; and its logits.
+            (paths, last), (true, own) = state, word
+            arriving = tf.reduce_logsumexp(paths[:, :, None] + transitions, axis=1)
+            gain = tf.reduce_sum(true * (own + last @ transitions), axis=1, keepdims=True)
+            longer = own + arriving * tf.reduce_sum(last, axis=1, keepdims=True) - gain
+            is_word = tf.reduce_sum(true, axis=1, keepdims=True) > 0
+            return tf.where(is_word, longer, paths), tf.where(is_word, true, last)
+
+        tags = tf.one_hot(label_ids, transitions.shape[0])
+        words = tuple(tf.transpose(values, (1, 0, 2)) for values in (tags, logits))
+        paths, last = tf.foldl(add_word, words, (tf.zeros_like(tags[:, 0]),) * 2)
+        return tf.reduce_logsumexp(paths, axis=1) * tf.reduce_sum(last, axis=1)
 
 
 @keras.saving.register_keras_serializable("bert")
@@ -236,6 +270,8 @@ def _tag(forward: batching.Model, split: splits.Split, model: BertTagger) -> _Ou
         return _Outcome(tags, {}, "")
     actual = [sentence.tags for sentence in split.file.sentences]
     results, table = entities.evaluate(entities.Scheme(labels), actual, tags)
+    if splits.are_numbers(labels):  # F1 would be the words' accuracy, and so far too good
+        results = {"eval_accuracy": results["eval_accuracy"]}
     return _Outcome(tags, results | {"eval_loss": float(np.nanmean(tagging.losses))}, table)
 
 
@@ -313,8 +349,9 @@ def _run(settings: Settings) -> dict[str, float]:
                 counts = np.bincount(train.windows.label_ids, minlength=len(labels))
                 balanced = counts.sum() / (len(labels) * np.maximum(counts, 1))
                 model.tag_weights = balanced.astype(np.float32)
+            metric = "eval_accuracy" if splits.are_numbers(labels) else "eval_f1"
             validation = Validation(
-                lambda: _tag(run.forward, encoded["eval"], model).results, "eval_f1"
+                lambda: _tag(run.forward, encoded["eval"], model).results, metric
             )
             run.fine_tune(run.shuffled(train.windows), schedule, validation)
 

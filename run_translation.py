@@ -9,8 +9,10 @@ python run_translation.py --output_dir=de_en --do_predict --predict_file=test.de
 In Python, use the class Translator.
 """
 
+import importlib.util
 import math
 import os
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -23,7 +25,6 @@ from bertlib import command, console, hardware
 from bertlib.data import files, text_files
 from bertlib.data.python_data import Data, Files, as_file, data_settings
 from bertlib.errors import UserError
-from bertlib.evaluation import bleu
 from bertlib.hardware import ENGINE_KEYS, TENSORFLOW, EngineSettings
 from bertlib.inference import batching, text_input
 from bertlib.inference.forward import Forward
@@ -47,6 +48,8 @@ _CONFIG_KEYS = (
     "hidden_dropout_prob",
 )
 _LEAST_WARMUP_FOR_RATE = 1000  # the formula would give a short run far too high a peak
+_NO_BLEU = 'BLEU needs sacreBLEU, which is not installed. In a checkout, run: pip install ".[bleu]"'
+_BLEU_TOKENIZERS = ["13a", "intl", "zh", "char", "none"]  # its others need a download or a package
 _TOKENS_A_ROW = 128  # a batch size counts rows of this length, and takes in more short ones
 
 
@@ -131,7 +134,7 @@ class Settings(PredictionSettings, EncodingSettings):
     label_smoothing: float = setting(0.1, "The share of a target spread over all words.", most=1)
     beam_size: int = setting(4, "Translations followed at once; 1 is greedy search.")
     length_penalty: float = setting(0.6, "Above 0, longer translations are favoured.", most=10)
-    bleu_tokenizer: str = setting("13a", "How sacreBLEU splits the text.", choices=bleu.TOKENIZERS)
+    bleu_tokenizer: str = setting("13a", "How sacreBLEU splits the text.", choices=_BLEU_TOKENIZERS)
 
     @property
     def is_original(self) -> bool:
@@ -141,11 +144,11 @@ class Settings(PredictionSettings, EncodingSettings):
         super().check()
         if self.do_predict:
             require(self, "predict_file")
-        if not bleu.is_available():
+        if not _has_sacrebleu():
             if self.do_predict and self.reference_file:
-                raise UserError(bleu.MISSING)
+                raise UserError(_NO_BLEU)
             if self.do_eval:
-                console.warn(f"Only the loss will be reported. {bleu.MISSING}")
+                console.warn(f"Only the loss will be reported. {_NO_BLEU}")
 
 
 _OUTPUTS = Outputs(
@@ -191,6 +194,25 @@ def evaluate(forward: Forward, pairs: Pairs) -> dict[str, float]:
     return {"eval_loss": loss, "eval_perplexity": float(np.exp(loss)), "eval_accuracy": accuracy}
 
 
+def _has_sacrebleu() -> bool:
+    return importlib.util.find_spec("sacrebleu") is not None
+
+
+def _bleu_scores(
+    texts: Sequence[str], references: Sequence[str], tokenizer: str
+) -> dict[str, float]:
+    """The score as written and lower-cased, from 0 to 100. Shows the signature to cite."""
+    from sacrebleu.metrics import BLEU
+
+    references = [unicodedata.normalize("NFC", line) for line in references]  # as the texts are
+    results = {}
+    for name, lowercase in (("eval_bleu", False), ("eval_bleu_lowercase", True)):
+        metric = BLEU(lowercase=lowercase, tokenize=tokenizer, force=True)
+        results[name] = metric.corpus_score(texts, [references]).score
+        console.say(f"sacreBLEU {results[name]:.2f} ({metric.get_signature()})")
+    return results
+
+
 def _choose_model(run: Run[Settings]) -> Settings:
     """Gives the settings that follow the model their values, so that the metadata has them."""
     given = {key: getattr(run.settings, key) for key in _CONFIG_KEYS if key in run.settings.given}
@@ -225,9 +247,9 @@ def _translate(
     """Writes the translations, and reports `results` with any BLEU scores."""
     results_name, name = _OUTPUTS.predict if suffix else _OUTPUTS.eval
     texts = translator.translate_encoded(job.source)
-    if job.references is not None and bleu.is_available():
+    if job.references is not None and _has_sacrebleu():
         scored = texts[: len(job.references)]
-        results = results | bleu.scores(scored, job.references, run.settings.bleu_tokenizer)
+        results = results | _bleu_scores(scored, job.references, run.settings.bleu_tokenizer)
     if results:
         run.report(results, suffix, beside=[name])
     else:

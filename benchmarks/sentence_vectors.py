@@ -120,19 +120,23 @@ def search(job: Job) -> None:
         return nearest.normalized(generator.standard_normal((len(texts), WIDTH), np.float32))
 
     if job["way"] == "storing":
-        manifest = {"model": "", "fingerprint": "", "width": WIDTH, "settings": {}}
+        manifest = store.Manifest(model="", width=WIDTH, settings={}, digest="", tokenizer="")
         rows = (Document(str(n), "word " * 50, "") for n in range(job["count"]))
         measuring.report(
             seconds=measuring.seconds(lambda: store.build(folder, manifest, rows, draw))
         )
-    matrix, queries, path = store.Store(folder, WIDTH).vectors, draw(range(256)), f"{folder}/faiss"
+    matrix, queries, path = store.Store(folder).vectors, draw(range(256)), f"{folder}/faiss"
     if job["way"] == "clustering":
-        measuring.report(seconds=measuring.seconds(lambda: nearest.Clusters(matrix, path)))
-    clusters = nearest.Clusters(matrix, path) if job["way"] == "approximate" else None
+        measuring.report(
+            seconds=measuring.seconds(lambda: nearest.write_clusters(nearest.cluster(matrix), path))
+        )
+    clusters = nearest.read_clusters(path) if job["way"] == "approximate" else None
 
     def find(part: np.ndarray) -> list[np.ndarray]:
         return list(
-            clusters.search(part, 100, 32) if clusters else nearest.exact(matrix, part, 100)
+            nearest.approximate(clusters, part, 100, 32)
+            if clusters
+            else nearest.exact(matrix, part, 100)
         )
 
     one = statistics.median(measuring.seconds(lambda: find(queries[:1])) for _ in range(9))

@@ -24,9 +24,6 @@ from bertlib.errors import UserError
 from bertlib.settings import BaseSettings, require, setting
 from bertlib.tasks.classification import glue
 
-# The zip of test predictions that the GLUE leaderboard takes.
-
-
 # The name in the zip, then the task and the suffix of the predictions that go there.
 MEMBERS = {
     **{f"{task.folder}.tsv": (task.name, "") for task in glue.GLUE_TASKS if task.name != "mnli"},
@@ -36,7 +33,7 @@ MEMBERS = {
 }
 
 
-def write(path: str, output_dirs: Mapping[str, str]) -> list[str]:
+def write_submission(path: str, output_dirs: Mapping[str, str]) -> list[str]:
     """Packs the predictions in each task's folder, and returns the names that are missing."""
     content, missing = io.BytesIO(), []
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -107,8 +104,10 @@ class Run:
 
     def scores(self, out_dir: str) -> dict[str, float]:
         """The task's metrics on each dev set, the deciding one first. Empty until it is done."""
-        scores = {}
-        for suffix in ("", "_mismatched") if self.is_finished else ():
+        scores: dict[str, float] = {}
+        if not self.is_finished:
+            return scores
+        for suffix in ("", "_mismatched"):
             path = os.path.join(self.folder(out_dir), f"eval_results{suffix}.txt")
             if not files.exists(path):
                 break
@@ -252,7 +251,7 @@ def _execute(current: Run, script: str, out_dir: str) -> bool:
         f"--num_train_epochs={current.epochs}",
         "--do_train",
         "--do_eval",
-        *["--do_predict"] * files.exists(test_file),
+        *(["--do_predict"] if files.exists(test_file) else []),
         *current.extra_flags,
     ]
     current.is_finished = False
@@ -299,7 +298,7 @@ def _report(out_dir: str) -> None:
     files.write_text(os.path.join(out_dir, "scores.tsv"), table)
 
     zip_path = os.path.join(out_dir, "submission.zip")
-    missing = write(zip_path, best_folders)
+    missing = write_submission(zip_path, best_folders)
     if len(missing) == len(MEMBERS):
         console.warn("No run has test predictions for GLUE, so no zip was written.")
         return

@@ -63,7 +63,7 @@ class Examples:
             facts.append(("Labels", overview.label_counts(collections.Counter(data.labels))))
         if data.kind == SCORES:
             facts.append(("Scores", f"{min(data.labels):g} to {max(data.labels):g}"))
-        negatives = ", with hard negatives" * any(len(row) > 2 for row in self._rows)
+        negatives = ", with hard negatives" if any(len(row) > 2 for row in self._rows) else ""
         facts.append(("Loss", LOSSES[data.kind] + negatives))
         share = sequences.is_truncated.mean()
         facts.append(("Cut", f"{share:.1%} of the texts, to {sequences.max_length} tokens"))
@@ -95,8 +95,11 @@ class Examples:
         related = contrastive.Pairs(self._rows, self._identities).related
         corpus = np.unique(list(self._corpus.values()))
         queries = vectors[[row[0] for row in self._rows]]
-        found, mined = nearest.exact(vectors[corpus], queries, _MINING_DEPTH), []
-        for row, query, near in zip(self._rows, queries, found, strict=True):
+        found = nearest.exact(vectors[corpus], queries, _MINING_DEPTH)
+        mined = []
+        for row, given, query, near in zip(self._rows, self.data.rows, queries, found, strict=True):
+            itself = self._corpus.get(self.data.own_documents.get(given[0], ""))
+            near = near[corpus[near] != itself]
             texts, cosines = nearest.best_first(corpus[near], vectors[corpus[near]] @ query)
             limit, known = query @ vectors[row[1]], related[self._identities[row[0]]]
             is_free = np.array([text not in known for text in self._identities[texts]])
@@ -153,4 +156,5 @@ class Examples:
                 near = near[self._identities[texts_at[near]] != self._identities[text]]
             scores = (matrix[near] @ vectors[text]).tolist()
             run[query] = {names[at]: score for at, score in zip(near, scores, strict=True)}
+            run[query].pop(self.data.own_documents.get(query, ""), None)  # as BEIR does
         return retrieval.evaluate(run, self.data.judgements or judged)

@@ -186,6 +186,9 @@ class DataSettings(TrainingSettings, EncodingSettings):
         choices=OBJECTIVES,
         follows_model=True,
     )
+    allow_unknown_text: bool = setting(
+        False, "Train though the model cannot read most of the text."
+    )
     dynamic_masking: bool = setting(False, "Mask records afresh on each pass, as text always is.")
     do_whole_word_mask: bool = setting(False, "When masking afresh, mask whole words.")
     masked_lm_prob: float = setting(0.15, "When masking afresh, the share to mask.", most=1)
@@ -277,7 +280,9 @@ class PretrainingData:
         rules = stored.tokens, stored.pipeline, tokenizer.style
         path = run.kept(
             f"{flag}-{digest(paths, rules, tokenizer.do_lower_case, settings.encoding)}.ids",
-            lambda to: reading.write_token_stream(to, paths, tokenizer, settings.encoding),
+            lambda to: reading.write_token_stream(
+                to, paths, tokenizer, settings.encoding, settings.allow_unknown_text
+            ),
         )
         ids = reading.read_token_stream(path, tokenizer)
         return TextRows(ids, tokenizer, length, run.config.segment_count())

@@ -1,7 +1,7 @@
 """A tagger's labels and encoded files, and what was understood of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from bertlib import console
@@ -13,10 +13,13 @@ from bertlib.tasks.tagging.reading import TaggedFile
 from bertlib.tasks.tagging.word_windows import NO_LABEL, WordWindows
 from bertlib.tokenizer.interface import Tokenizer
 
-# Which tags a tagger has, and whether a file's tags are those.
+MOST_TAGS = 5000
+MOST_TAGS_OF_CRF = 300
 
 
-MOST_TAGS, MOST_TAGS_OF_CRF = 5000, 300
+def are_numbers(tags: Iterable[str]) -> bool:
+    """Such tags do not show where entities begin and end."""
+    return all(map(is_number, tags))
 
 
 def respell(file: TaggedFile, labels: Sequence[str] = ()) -> None:
@@ -59,11 +62,11 @@ def for_training(
             f"{places[odd[0]]}: unlike the other tags, {listed(odd)} begin(s) with no B- or I-, "
             f"and will count as entities. A word outside any entity has the letter {OUTSIDE}."
         )
-    if all(map(is_number, places)):
+    if are_numbers(places):
         console.warn(
             f"{train.path}: the tags are numbers, which do not show where entities begin and end. "
-            "So each word counts as an entity, and F1 equals accuracy. To score entities, write "
-            "the tags' names, such as O and B-PER."
+            "So each word counts as an entity, and only accuracy is reported. To score entities, "
+            "write the tags' names, such as O and B-PER."
         )
     if set(places) == set(stored) or (is_continued and set(places) < set(stored)):
         return tuple(stored)
@@ -122,6 +125,7 @@ class Split(NamedTuple):
 def encode(
     file: TaggedFile, needs_tags: bool, labels: Sequence[str], tokenizer: Tokenizer, length: int
 ) -> Split:
+    """A file as the model's input. Unless it `needs_tags`, it may have none of the model's."""
     respell(file, labels)
     has_tags = needs_tags or can_be_scored(file, labels)
     if has_tags:
@@ -148,7 +152,8 @@ def encode(
 
 
 def show(train: Split, dev: Split | None, labels: Sequence[str], tokenizer: Tokenizer) -> None:
-    (file, windows, _), columns = train, train.file.columns
+    """Prints what was understood of the training file, and any sign that it was misread."""
+    file, windows, columns = train.file, train.windows, train.file.columns
     counts = Counter(tag for sentence in file.sentences for tag in sentence.tags)
     entity_counts = _entity_counts(file, labels)
     word_column = overview.columns([columns.word_name], [columns.word])

@@ -14,13 +14,14 @@ from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences
 
-# The best valid tags of a sentence under a CRF, and how likely they are. N = words, C = tags.
-
+NO_LABEL = -1
 
 _BARRED = -1e9
 
 
 class Chain:
+    """Finds the best valid tags of a sentence under a CRF. N = words, C = tags."""
+
     def __init__(self, transitions: np.ndarray, labels: Sequence[str]) -> None:
         may_follow = Scheme(labels).may_follow
         edges = [None, *labels]  # None stands before and after a sentence
@@ -55,9 +56,6 @@ def _paths(scores: np.ndarray, steps: np.ndarray, combine: np.ufunc) -> np.ndarr
     for word in range(1, len(paths)):
         paths[word] += combine.reduce(paths[word - 1, :, None] + steps, axis=0)
     return paths
-
-
-NO_LABEL = -1
 
 
 class Row(NamedTuple):
@@ -142,7 +140,8 @@ def tag_words(
     forward: batching.Model, sentences: WordWindows, chain: Chain | None = None
 ) -> Tagging:
     """The likeliest label of each word, or with a CRF, of all. `forward` gives `logits`."""
-    count, kept = sentences.word_count, dict[int, np.ndarray]()
+    count = sentences.word_count
+    kept: dict[int, np.ndarray] = {}  # for the CRF, each word's log probabilities
     result = Tagging(np.zeros(count, int), np.zeros(count), np.full(count, np.nan))
     for number, outputs in batching.token_outputs(forward, sentences.sequences):
         words, positions = sentences.rows[number]

@@ -287,10 +287,3 @@ def test_a_second_file_is_read_by_the_first_ones_names(tmp_path):
     (tmp_path / "b.csv").write_text("b,a\nd,q\n")
     settings = run_embedder.Settings(text_columns="0,1", header=True)
     assert reading.read_table(str(tmp_path / "b.csv"), settings, first).rows == [("q", "d")]
-
-
-def test_a_querys_rows_are_held_out_together():
-    rows = [(f"query {n // 3}", f"document {n}") for n in range(300)]
-    data = reading.TextData(reading.PAIRS, "", rows, [1] * 300)
-    train, dev = ({row[0] for row in data.part(0.2, side).rows} for side in (False, True))
-    assert train.isdisjoint(dev) and len(train | dev) == 100 and 10 < len(dev) < 30

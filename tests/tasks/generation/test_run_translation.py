@@ -12,7 +12,6 @@ from training_helpers import assert_same_tensors, log_of, results_of
 import run_inference
 import run_translation
 import tokenization
-from bertlib.evaluation import bleu
 from bertlib.tokenizer import interface
 from modeling_seq2seq import Seq2SeqModel
 from run_translation import Translator
@@ -237,7 +236,7 @@ def test_accents_are_read_alike_in_both_forms(data, trained, tmp_path, form):
 
 
 def test_without_sacrebleu_the_install_command_is_given(data, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(bleu, "is_available", lambda: False)
+    monkeypatch.setattr(run_translation, "_has_sacrebleu", lambda: False)
     files = {"predict_file": data / "dev.source", "reference_file": data / "dev.target"}
     message = refusal(capsys, run_translation, "--do_predict", output_dir=tmp_path, **files)
     assert 'pip install ".[bleu]"' in message

@@ -77,12 +77,12 @@ def test_a_bad_row_of_json_is_named(tmp_path, bad, name, line):
         stream_of(tmp_path / name)
 
 
-def test_a_null_text_is_skipped_and_json_without_text_is_warned_of(tmp_path, capsys):
+def test_a_null_text_is_skipped_and_json_without_text_is_refused(tmp_path):
     (path := tmp_path / "rows").write_text('{"text": null}\n{"text": "A cat."}')
     assert stream_of(path).tolist() == [*TOKENIZER.encode_batch(["A cat."])[0], SEP, CLS]
     path.write_text('{"content": "A cat."}')
-    stream_of(path)
-    assert 'its JSON has no key "text"' in capsys.readouterr().err
+    with pytest.raises(ValueError, match="line 1: no text is found"):
+        stream_of(path)
 
 
 def test_no_vocabulary_is_learned_in_vain_or_passed_over(tmp_path, corpus, capsys):

@@ -11,9 +11,9 @@ from training_helpers import log_of, save_small_encoder, tensors
 import export_model
 import run_tagger
 from bertlib.evaluation.entities import Scheme
-from bertlib.tasks.tagging.crf import Crf
 from bertlib.tasks.tagging.word_windows import Chain
 from run_inference import Predictor
+from run_tagger import Crf
 
 BIO, BIOES = ["O", "B-a", "I-a", "B-b", "I-b"], ["O", "B-a", "I-a", "E-a", "S-a"]
 SENTENCES = [
