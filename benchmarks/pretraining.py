@@ -19,7 +19,7 @@ import build_vocab
 import run_classifier
 import run_pretraining
 from bertlib.data import files
-from bertlib.models.model_folder import EVAL_LOG_NAME
+from bertlib.models.checkpoints import EVAL_LOG_NAME
 
 FAST = {"recipe": "fast", "model_size": "tiny"}
 RUNS: dict[str, dict[str, Any]] = {

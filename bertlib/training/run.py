@@ -22,7 +22,7 @@ from bertlib.errors import UserError
 from bertlib.frameworks import keras
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.models import checkpoints, loading, metadata, model_folder, weights
+from bertlib.models import checkpoints, loading, metadata, stored_model, weights
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
@@ -53,8 +53,8 @@ _START_ANEW = (
 _TRAINING_FILES = (
     checkpoints.LIST_NAME,
     metadata.FILE_NAME,
-    model_folder.TRAIN_LOG_NAME,
-    model_folder.EVAL_LOG_NAME,
+    checkpoints.TRAIN_LOG_NAME,
+    checkpoints.EVAL_LOG_NAME,
 )
 
 
@@ -455,7 +455,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         if not self._is_described:
             self.set_aside(*self._outputs.eval, *self._outputs.predict)  # of the earlier weights
             config = self.config.to_dict()
-            model_folder.describe(self.folder, config, self.choice.stored, self.metadata)
+            stored_model.write_description(self.folder, config, self.choice.stored, self.metadata)
             for write in self.companions:
                 write()
             self._is_described = True

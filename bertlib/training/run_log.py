@@ -12,7 +12,7 @@ from tqdm import tqdm
 from bertlib import console
 from bertlib.data import files
 from bertlib.frameworks import tf
-from bertlib.models.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
+from bertlib.models.checkpoints import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
 _SUMMARY_STEPS = 10
 _FLUSH_SECONDS = 5

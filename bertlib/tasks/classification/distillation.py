@@ -19,7 +19,7 @@ from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import Calibration
 from bertlib.hardware import ENGINES, PRECISIONS
 from bertlib.inference.predictor import Predictor
-from bertlib.models import metadata, model_folder
+from bertlib.models import metadata, stored_model
 from bertlib.models.stored_model import find_model
 from bertlib.models.weights import Weights
 from bertlib.settings import setting
@@ -72,7 +72,7 @@ def keep_lower_layers(run: Run[DistillationSettings]) -> None:
         }
 
     def write(path: str) -> None:
-        model_folder.save(
+        stored_model.save(
             os.path.dirname(path),
             found.read(lower_part),
             config | {"num_hidden_layers": count},
