@@ -9,7 +9,6 @@ from typing import Any
 
 import modeling
 import modeling_descendants
-from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import ops, tf
@@ -243,16 +242,18 @@ def get_assignment_map_from_checkpoint(
 ) -> tuple[dict[str, str], dict[str, int]]:
     """For `init_from_checkpoint`: the names that both the variables and the checkpoint have.
 
-    Gives a map of each to itself, and a dict that holds each with and without ":0".
+    Gives a map of each to itself, and a dict that holds each with and without ":0". It refuses
+    a checkpoint that has none of the variables.
     """
     wanted = {
         getattr(variable, "checkpoint_name", variable.name).partition(":")[0] for variable in tvars
     }
     names = [name for name, _ in tf.train.list_variables(init_checkpoint) if name in wanted]
     if not names:
-        console.warn(
+        raise UserError(
             f"None of the {len(wanted)} variables is in {init_checkpoint} under its own name, so "
-            "this map loads nothing. Build the model in a graph, under the checkpoint's scope."
+            "all would stay random. Build the model in a tf.compat.v1 graph, under the "
+            "checkpoint's scope, or use BertModel.from_pretrained."
         )
     found = {name + suffix: 1 for name in names for suffix in ("", ":0")}
     return {name: name for name in names}, found

@@ -369,12 +369,23 @@ def marked(config: Keys) -> Keys:
     The original ignores keys that it does not know, and would run any model as a plain BERT. An
     activation that it does not know makes it stop.
     """
-    kind, activation = config.get("model_type") or "bert", config.get("hidden_act")
-    if kind == "bert" and config.get("position_embedding_type") in ("relative", "rotary"):
-        kind = config["position_embedding_type"]
-    if kind == "bert" or not isinstance(activation, str):
+    mark, activation = _mark_of(config), config.get("hidden_act")
+    if mark is None or not isinstance(activation, str):
         return config
-    return config | {"hidden_act": f"{kind}/{activation}"}
+    return config | {"hidden_act": f"{mark}/{activation}"}
+
+
+def _mark_of(config: Keys) -> str | None:
+    """What sets a model apart from the original's, if anything does."""
+    model_type = config.get("model_type") or "bert"
+    positions = config.get("position_embedding_type", "absolute")
+    if model_type != "bert":
+        return model_type
+    if positions == "sinusoidal" and config.get("is_encoder_decoder"):
+        return None  # the usual translation model, which nobody takes for a BERT
+    if positions != "absolute":
+        return positions
+    return "causal" if config.get("is_decoder") else None
 
 
 def unmarked(config: Mapping[str, Any], place: str = "The config") -> Keys:

@@ -1,6 +1,7 @@
 """What follows from a model's config, what makes it sound, and how two configs differ."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -203,6 +204,11 @@ def differences(first: Keys, second: Keys, keys: tuple[str, ...]) -> str:
     found = []
     for key in dict.fromkeys(keys):
         one, other = first.get(key), second.get(key)
-        if one != other and str(one).lower() != str(other).lower():  # "GELU" is "gelu"
+        if one != other and _spelling(one) != _spelling(other):
             found.append(f"{key} is {one}, not {other}")
     return "; ".join(found)
+
+
+def _spelling(value: object) -> str:
+    """Case does not count, nor a mark that a stored config may lack and another key implies."""
+    return re.sub("^(causal|sinusoidal|none)/", "", str(value).lower())

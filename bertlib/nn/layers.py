@@ -1,5 +1,6 @@
 """The smallest layers, whose weights carry the names that they have in a checkpoint."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
@@ -34,14 +35,26 @@ class ScopedLayer(keras.layers.Layer):
         return weight
 
     def look_up(self, table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:
-        """A table's rows. ops.take would wrap a negative id."""
+        """A table's rows. An id beyond it raises an error, or else gives NaN."""
         # A sparse gradient repeats rows, which falsifies the norm in a program's own clipping.
         # In a graph, the product makes it dense.
-        return tf.gather(table.value * 1.0 if scopes.in_graph() else table.value, ids)
+        rows = tf.gather(table.value * 1.0 if scopes.in_graph() else table.value, ids)
+        if _gather_checks_ids():
+            return rows
+        is_inside = tf.logical_and(ids >= 0, ids < table.shape[0])
+        return rows + tf.where(is_inside, 0.0, math.nan)[..., None]
 
     def cast(self, values: tf.Tensor) -> tf.Tensor:
         """Weights are stored in float32, and computed with in the layer's precision."""
         return ops.cast(ops.convert_to_tensor(values), self.compute_dtype)
+
+
+def _gather_checks_ids() -> bool:
+    """On a CPU and in ONNX it does. XLA would take the nearest row, and a GPU a row of zeros."""
+    if mode.is_converting.get():
+        return True
+    is_xla = tf.__internal__.get_enclosing_xla_context() is not None
+    return not is_xla and not tf.config.get_visible_devices("GPU")
 
 
 @keras.saving.register_keras_serializable("bert")

@@ -1,4 +1,4 @@
-"""Relative and rotary positions from scratch, and attention to nearby tokens alone."""
+"""Relative and rotary positions, attention to nearby tokens, and rows of several documents."""
 
 import math
 
@@ -14,7 +14,7 @@ from bertlib.nn.mode import Mode
 from modeling_descendants import RelativeBias
 from modeling_seq2seq import Seq2SeqConfig, Seq2SeqModel
 
-SIZES = {"vocab_size": 23, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES = {"vocab_size": 23, "hidden_size": 18, "num_hidden_layers": 2, "num_attention_heads": 3}
 SIZES |= {"intermediate_size": 12, "max_position_embeddings": 4, "initializer_range": 0.5}
 IDS = np.array([[3, 4, 5, 6, 7, 8, 9], [10, 11, 12, 13, 0, 0, 0]], "i4")
 BATCH = {"input_ids": IDS, "input_mask": (IDS > 0).astype("i4")}
@@ -32,9 +32,8 @@ def vectors(model, ids):
 
 
 @KINDS
-def test_order_counts_but_the_place_does_not(kind, tmp_path):
-    make(position_embedding_type=kind).save_pretrained(tmp_path)
-    model = modeling.BertModel.from_pretrained(tmp_path)
+def test_order_counts_but_the_place_does_not(kind):
+    model = make(position_embedding_type=kind)
     plain = vectors(model, [3, 4, 5])
     np.testing.assert_allclose(vectors(model, [0] * 9 + [3, 4, 5])[9:], plain, atol=1e-5)
     assert np.abs(vectors(model, [5, 4, 3])[::-1] - plain).max() > 0.01
@@ -53,7 +52,8 @@ def test_a_pruned_last_layer_keeps_the_positions(kind, is_decoder):
 @KINDS
 def test_a_cache_keeps_the_positions(kind):
     keras.utils.set_random_seed(7)
-    model = Seq2SeqModel(Seq2SeqConfig.from_dict(SIZES | {"position_embedding_type": kind}))
+    keys = {"position_embedding_type": kind, "num_decoder_layers": 3}
+    model = Seq2SeqModel(Seq2SeqConfig.from_dict(SIZES | keys))
     source, source_layout = model.encode(BATCH, Mode())
     targets, cached = tf.constant(IDS[:, :4]), Mode(cache={})
     whole, layout = model.decode(targets, tf.ones_like(targets), source, source_layout, Mode())
@@ -65,7 +65,7 @@ def test_a_cache_keeps_the_positions(kind):
 
 def test_buckets_widen_with_the_logarithm_of_the_distance():
     bias = RelativeBias(modeling.BertConfig(**SIZES), "own")
-    bias.table.assign(np.arange(32)[:, None] * np.ones(2))
+    bias.table.assign(np.arange(32)[:, None] * np.ones(3))
     layout = Layout(tf.ones((1, 200)))
     buckets = bias.added_to(Mode(), layout, layout).attention_bias.numpy()[0, 0]
     expected = [n if n < 8 else min(8 + int(2 * math.log2(n / 8)), 15) for n in range(200)]
@@ -95,7 +95,7 @@ def test_a_local_layer_makes_nothing_of_the_length_squared(unpadded):
     layer = modern(local_attention=8).transformer_model.stack[1]
     mode = Mode(unpadded)
     layout = mode.layout(tf.ones((1, 200_000)))  # whose square would take 160 GB for each head
-    tokens = tf.ones((200_000, 8))
+    tokens = tf.ones((200_000, 18))
     outputs = layer(tokens, layout=layout, kept_layout=layout, mode=mode).numpy()
     assert np.ptp(outputs, axis=0).max() < 1e-4  # equal values have one weighted mean
 
@@ -110,3 +110,24 @@ def test_long_rows_run_singly_and_head_by_head():
     for length, expected in ((512, 0), (8192, 1)):
         ones = np.ones((1, length), "i4")
         assert forward({"input_ids": ones, "input_mask": ones})["turns"] == [expected]
+
+
+@pytest.mark.parametrize("unpadded", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"is_decoder": True},
+        {"model_type": "mpnet"},
+        {"model_type": "modernbert", "local_attention": 4},
+    ],
+    ids=str,
+)
+def test_a_packed_row_gives_each_documents_own_outputs(kind, unpadded):
+    model, lengths = make(max_position_embeddings=20, **kind), [5, 1, 9]
+    ids = np.random.RandomState(0).randint(2, 23, (1, sum(lengths)))
+    firsts = np.cumsum([0, *lengths[:-1]])
+    alone = [model({"input_ids": part})["sequence_output"] for part in np.split(ids, firsts[1:], 1)]
+    packed = {"input_ids": ids, "document_starts": np.repeat(firsts, lengths)[None].astype("i4")}
+    positions = np.arange(sum(lengths))[None, ::-1]
+    outputs = model.encode(packed, Mode(unpadded), positions, np.ones_like(positions))
+    np.testing.assert_allclose(outputs[:, ::-1], np.concatenate(alone, 1), atol=1e-4)

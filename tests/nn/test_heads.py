@@ -27,7 +27,7 @@ TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 
 def make(name, **arguments):
     config = modeling.BertConfig(
-        198, 8, 2, 2, 12, max_position_embeddings=32, initializer_range=0.3
+        198, 12, 2, 3, 10, max_position_embeddings=32, initializer_range=0.3
     )
     keys = config.to_dict()
     if MODEL_CLASSES[name] is modeling_seq2seq.Seq2SeqModel:

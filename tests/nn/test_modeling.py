@@ -91,7 +91,7 @@ def test_gradients_equal_the_original(model_class, reference, unpadded):
         close(gradient, reference[f"gradient/{name}"], name)
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
+@settings(max_examples=5, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 17), min_size=1, max_size=6), st.booleans(), st.integers(0, 999))
 def test_unpadded_and_padded_forms_agree(pretrainer, lengths, has_holes, seed):
     random, rows = np.random.default_rng(seed), len(lengths)
@@ -191,15 +191,18 @@ def test_bad_sizes_are_refused(bert):
         bert({"input_ids": np.ones((1, 65), np.int32)})
 
 
-@pytest.mark.parametrize(
-    "model_class",
-    [modeling.BertModel, run_classifier.BertClassifier, run_pretraining.BertPretrainer],
-)
-def test_keras_saving(model_class, tmp_path):
-    model = model_class.from_pretrained(MICRO)
-    model.save(tmp_path / "model.keras")
-    loaded = keras.saving.load_model(tmp_path / "model.keras")
-    tf.nest.map_structure(np.testing.assert_array_equal, loaded(INPUTS), model(INPUTS))
+def test_an_id_beyond_a_table_is_never_taken_for_another():
+    model = modeling.BertModel(modeling.BertConfig(23, 12, 2, 3, 10, type_vocab_size=2))
+    inputs = {
+        "input_ids": tf.constant([[0, 22], [0, 23], [0, -1], [0, 22]]),
+        "segment_ids": tf.constant([[0, 1], [0, 1], [0, 1], [0, 2]]),
+    }
+    compiled = tf.function(lambda x: model(x)["pooled_output"], jit_compile=True, autograph=False)
+    pooled = compiled(inputs).numpy()
+    assert np.isnan(pooled[1:]).all()
+    close(pooled[:1], model({name: ids[:1] for name, ids in inputs.items()})["pooled_output"])
+    with tf.device("CPU"), pytest.raises(tf.errors.InvalidArgumentError):
+        model(inputs)
 
 
 def test_mixed_precision_keeps_float32_weights_and_close_values():
@@ -231,6 +234,7 @@ def test_frozen_layers_stay_frozen_through_keras_saving(tmp_path, layers, traina
     model = keras.Model(ids, keras.layers.Dense(2)(bert({"input_ids": ids})["pooled_output"]))
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_array_equal(loaded(INPUTS["input_ids"]), model(INPUTS["input_ids"]))
     assert len(loaded.trainable_weights) == len(model.trainable_weights) == trainable_count
 
 

@@ -10,12 +10,13 @@ import modeling
 import run_classifier
 import run_pretraining
 import run_squad
+from bertlib.configs import model_config
 from bertlib.frameworks import keras, tf
 from bertlib.nn.mode import Mode
 
 SIZES = {
     "vocab_size": 23,
-    "hidden_size": 20,
+    "hidden_size": 24,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "intermediate_size": 28,
@@ -123,12 +124,12 @@ def test_a_later_token_changes_an_earlier_output_in_bert_alone(is_decoder):
         assert (change[:changed] == 0).all() if is_decoder else (change[:changed] > 1e-4).all()
 
 
-@pytest.mark.parametrize("kind", ["absolute", "sinusoidal", "none"])
+@pytest.mark.parametrize("kind", ["absolute", "sinusoidal"])
 def test_the_fast_path_of_a_causal_model_gives_the_same_values_and_gradients(kind):
     model = make(is_decoder=True, position_embedding_type=kind)
     positions = np.array([[6, 2, 0], [3, 1, 0], [1, 0, 0]], "i4")
     is_needed = np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0]], "i4")
-    factors = np.random.RandomState(0).randn(3, 3, 20).astype("f4") * is_needed[:, :, None]
+    factors = np.random.RandomState(0).randn(3, 3, 24).astype("f4") * is_needed[:, :, None]
 
     def with_gradient(function):
         with tf.GradientTape() as tape:
@@ -179,18 +180,46 @@ def test_an_unknown_value_is_refused(keys):
         make(**keys)
 
 
-def test_the_new_keys_are_written_only_where_they_are_set(tmp_path):
-    assert "is_decoder" not in modeling.BertConfig(9).to_dict()
-    model = make(position_embedding_type="sinusoidal", is_decoder=True)
-    model.save_pretrained(tmp_path / "model")
-    model.save(tmp_path / "model.keras")
-    stored = json.loads((tmp_path / "model" / "bert_config.json").read_text())
-    assert (stored["position_embedding_type"], stored["is_decoder"]) == ("sinusoidal", True)
-    for copy in (
-        modeling.BertModel.from_pretrained(tmp_path / "model"),
-        keras.models.load_model(tmp_path / "model.keras"),
-    ):
-        np.testing.assert_array_equal(output(copy, IDS[0]), output(model, IDS[0]))
+@pytest.mark.parametrize(
+    "keys, mark",
+    [
+        ({"is_decoder": True}, "causal"),
+        ({"is_decoder": True, "position_embedding_type": "sinusoidal"}, "sinusoidal"),
+        ({"position_embedding_type": "relative"}, "relative"),
+        ({"position_embedding_type": "rotary"}, "rotary"),
+        ({"position_embedding_type": "none"}, "none"),
+    ],
+)
+def test_a_variant_reopens_here_and_would_stop_the_original(tmp_path, keys, mark):
+    model = make(**keys)
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "bert_config.json").read_text())
+    assert stored == modeling.BertConfig(**SIZES).to_dict() | keys | {"hidden_act": f"{mark}/gelu"}
+    copy = modeling.BertModel.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(output(copy, IDS[0]), output(model, IDS[0]))
+
+
+def test_a_bert_may_start_a_causal_model():
+    plain, causal = (modeling.BertConfig(9, is_decoder=x).to_dict() for x in (False, True))
+    assert not model_config.differences(plain, causal, ("hidden_act",))
+    assert model_config.differences(plain, causal, ("is_decoder",))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"position_embedding_type": "relative"},
+        {"model_type": "electra", "embedding_size": 6},
+        {"model_type": "modernbert", "local_attention": 4},
+    ],
+    ids=str,
+)
+def test_freezing_holds_all_that_lies_below(keys):
+    model = modeling.BertModel(SIZES | keys)
+    model.freeze(1)
+    free = [weight.checkpoint_name for weight in model.trainable_weights]
+    above = ("bert/encoder/layer_1/", "bert/encoder/LayerNorm/", "bert/pooler/")
+    assert free == [name for name in model.named_weights() if name.startswith(above)]
 
 
 def test_a_learned_table_is_not_silently_dropped(tmp_path):

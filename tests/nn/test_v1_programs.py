@@ -19,7 +19,7 @@ TOKEN_NAMES = ("input_ids", "input_mask", "segment_ids")
 IDS, MASK, SEGMENTS = (PRETRAINING[name] for name in TOKEN_NAMES)
 CHECKPOINT = str(MICRO / "bert_model.ckpt")
 CONFIG = modeling.BertConfig.from_json_file(MICRO / "bert_config.json")
-SMALL = modeling.BertConfig(198, 8, 2, 2, 12)
+SMALL = modeling.BertConfig(198, 12, 2, 3, 10)
 
 
 def close(actual, expected, name=""):
@@ -136,6 +136,14 @@ def test_outside_a_graph_the_optimizer_is_kerass():
     bias = tf.Variable(1.0, name="bias")
     optimizer.apply_gradients([(tf.constant(3.0), bias)], global_step=None, name="train")
     close(bias, 1 - 0.5 * 0.1 / 0.001**0.5)
+    for same in (
+        optimization.create_optimizer(0.5, 10, None),
+        optimization.create_optimizer(0.5, 10, num_warmup_steps=0),
+        optimization.create_optimizer(0.5, num_warmup_steps=0, num_train_steps=10),
+    ):
+        assert same.get_config() == optimizer.get_config()
+    with pytest.raises(TypeError, match="num_warmup_steps"):
+        optimization.create_optimizer(0.5, 10)
     with pytest.raises(ValueError, match="needs a tf.compat.v1 graph"):
         optimization.create_optimizer(tf.constant(1.0), 0.5, 10, 0, False)
 
@@ -165,10 +173,10 @@ def test_further_models_get_scopes_of_their_own(session):
     assert tables == {f"{scope}/embeddings/word_embeddings" for scope in scopes}
 
 
-def test_a_map_that_loads_nothing_is_reported(session, capsys):
+def test_a_map_that_would_load_nothing_is_refused(session):
     modeling.BertModel(SMALL, False, IDS, scope="other")
-    maps = modeling.get_assignment_map_from_checkpoint(v1.trainable_variables(), CHECKPOINT)
-    assert maps == ({}, {}) and "Warning: None of the 39 variables" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="None of the 39 variables"):
+        modeling.get_assignment_map_from_checkpoint(v1.trainable_variables(), CHECKPOINT)
 
 
 def from_pretrained():

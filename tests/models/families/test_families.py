@@ -28,6 +28,9 @@ from bertlib.nn.mode import Mode
 FILES = pathlib.Path(__file__).parent / "files"
 FAMILIES = sorted(path.name.removesuffix(".tar.xz") for path in FILES.iterdir())
 HEADS = ["encoder", "classifier", "regression", "tagging", "squad", "pretraining"]
+# A regression is a classifier with one output in every family, so one family stands for all.
+MODELS = [(family, head) for family in FAMILIES for head in HEADS if head != "regression"]
+MODELS.append(("roberta", "regression"))
 OUR_NAMES = {"last_hidden_state": "sequence_output", "pooler_output": "pooled_output"}
 INPUT_NAMES = {"input_ids": "input_ids", "attention_mask": "input_mask"}
 INPUT_NAMES |= {"token_type_ids": "segment_ids"}
@@ -81,8 +84,7 @@ def changed(folder, copy, **keys):
     return copy
 
 
-@pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family, head", MODELS)
 def test_outputs_equal_those_of_transformers(folders, family, head):
     model = load(folders / family / head)
     assert_as_recorded(folders / family / head, model.named_outputs)
@@ -91,8 +93,7 @@ def test_outputs_equal_those_of_transformers(folders, family, head):
         assert_as_recorded(folders / family / head, lambda batch: model.row_outputs(batch, mode))
 
 
-@pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family, head", MODELS)
 def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, family, head):
     monkeypatch.setattr(export_model, "_read_back", lambda *_: "")  # this test reads it closely
     source = folders / family / head
@@ -120,9 +121,8 @@ def test_the_fast_path_gives_the_same_gradients(folders, family):
         np.testing.assert_allclose(unpadded, padded, atol=1e-4 * max(np.abs(padded).max(), 1))
 
 
-@pytest.mark.parametrize("family", ["roberta", "electra"])
-def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path, family):
-    start = folders / family / "pretraining"
+def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path):
+    start = folders / "roberta" / "pretraining"
     flags = {"train_batch_size": 24, "num_train_epochs": 1, "freeze_layers": 1, "do_train": True}
     run(run_classifier, init_checkpoint=start, output_dir=tmp_path, **flags, **MRPC)
     before, after = (
@@ -136,7 +136,7 @@ def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path, family):
     assert predictor.tasks == ["classify", "embed"]
     assert predictor.classify([("The cat sat.", "A dog ran.")])[0]["label"] in ("0", "1")
     # The original knows no such activation, and stops.
-    assert json.loads((tmp_path / "bert_config.json").read_text())["hidden_act"] == f"{family}/gelu"
+    assert json.loads((tmp_path / "bert_config.json").read_text())["hidden_act"] == "roberta/gelu"
 
 
 def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, capsys):
@@ -222,6 +222,12 @@ def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
         ("distilbert", "tie_word_embeddings", False),
         ("distilbert", "pruned_heads", {"0": [1]}),
         ("distilbert", "qa_dropout", 1.5),
+        ("distilbert", "activation", "silu"),
+        ("distilbert", "auto_map", {"AutoModel": "own.Model"}),
+        ("mpnet", "auto_map", {"AutoModel": "own.Model"}),
+        ("electra", "per_layer_config", {"1": {"hidden_act": "relu"}}),
+        ("electra", "transformers_weights", "other.safetensors"),
+        ("modernbert", "hidden_activation", "silu"),
         ("electra", "hidden_act", "silu"),
         ("electra", "embedding_size", "6"),
         ("mpnet", "relative_attention_num_buckets", 64),
@@ -237,6 +243,52 @@ def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
 def test_an_unknown_family_or_option_is_refused_by_name(folders, tmp_path, family, key, value):
     with pytest.raises(ValueError, match=f"{key} is"):
         load(changed(folders / family / "encoder", tmp_path / "encoder", **{key: value}))
+
+
+def bert_config(tmp_path, **keys):
+    """A BERT's config.json, read."""
+    sizes = {"vocab_size": 23, "hidden_size": 12, "num_hidden_layers": 2, "intermediate_size": 10}
+    keys = {"model_type": "bert", "num_attention_heads": 3} | sizes | keys
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    return modeling.BertConfig.from_json_file(tmp_path / "config.json")
+
+
+@pytest.mark.parametrize(
+    "keys, rate",
+    [
+        ({"classifier_dropout": None}, 0.1),
+        ({"classifier_dropout": 0.4}, 0.4),
+        ({"classifier_dropout": 0.0}, 0.0),
+        ({"hidden_dropout_prob": 0.25}, 0.25),
+        ({"hidden_dropout_prob": 0.25, "classifier_dropout": 0.1}, 0.1),
+    ],
+)
+def test_a_bert_s_heads_drop_what_they_drop_in_transformers(tmp_path, keys, rate):
+    encoder = modeling.BertModel(bert_config(tmp_path, **keys))
+    for head in ("classifier", "tagging"):
+        model = loading.head_class(head)(encoder, labels=["O", "B-x", "I-x"])
+        kept = model.transform(tf.ones((5000, 12)), mode=Mode(dropout_key=tf.constant([1, 2])))
+        assert np.mean(kept == 0) == pytest.approx(rate, abs=0.01)
+
+
+def test_the_original_s_head_drops_a_tenth_whatever_the_layers_drop():
+    config = modeling.BertConfig(23, 12, 2, 3, 10, hidden_dropout_prob=0.25)
+    assert run_classifier.BertClassifier(config, 3).transform.dropout_rate == 0.1
+
+
+def test_a_bert_may_bring_code_for_a_head_but_not_for_its_encoder(tmp_path):
+    plain = bert_config(tmp_path).to_dict()
+    harmless = {"chunk_size_feed_forward": 4, "attn_implementation": "sdpa", "use_cache": False}
+    harmless["auto_map"] = {"AutoModelForMultipleChoice": "own.Head"}
+    assert bert_config(tmp_path, **harmless).to_dict() == plain
+    with pytest.raises(ValueError, match="auto_map is"):
+        bert_config(tmp_path, auto_map={"AutoModel": "own.Model"})
+
+
+def test_other_spellings_of_a_key_or_a_value_are_followed(tmp_path):
+    config = bert_config(tmp_path, model_type="distilbert", n_heads=6, dim=24, n_layers=5)
+    assert (config.num_attention_heads, config.hidden_size, config.num_hidden_layers) == (3, 12, 2)
+    assert bert_config(tmp_path, hidden_act="gelu_python_tanh").activation() is modeling.gelu
 
 
 def test_a_wrapper_s_scope_is_passed_over_but_an_unknown_layer_is_not(folders, tmp_path):
