@@ -28,7 +28,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from bertlib.configs import families, model_config
-from bertlib.configs.family import ACTIVATIONS
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
@@ -151,7 +150,7 @@ class BertModel(PretrainedModel):
         # Keras would save the inputs if they were an attribute, so a function holds them.
         given = scopes.token_inputs(input_ids, input_mask, token_type_ids)
         self._call_on_given = lambda: {} if input_ids is None else self(given, training=is_training)
-        vars(self).update(self._call_on_given())
+        self.__dict__.update(self._call_on_given())  # past Keras, which would save the outputs
 
     def _add_layers(self, config: BertConfig, scope: str) -> None:
         self.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
@@ -268,7 +267,7 @@ class BertModel(PretrainedModel):
     def load_stored(self, stored: "Weights", unfit: frozenset[str]) -> list[str]:
         fresh = super().load_stored(stored, unfit)
         if not scopes.in_graph():  # the constructor's outputs came from random weights
-            vars(self).update(self._call_on_given())
+            self.__dict__.update(self._call_on_given())
         return fresh
 
     def get_config(self) -> dict[str, Any]:
@@ -299,8 +298,9 @@ def get_activation(activation_string: str | Callable | None) -> Callable | None:
         return activation_string
     functions = {"gelu": gelu, "relu": ops.relu, "tanh": ops.tanh, "linear": None, "": None}
     if activation_string.lower() not in functions:
-        known = ", ".join(ACTIVATIONS)
-        raise UserError(f"Unknown activation {activation_string!r}. Use one of {known}.")
+        raise UserError(
+            f"Unknown activation {activation_string!r}. Use gelu, relu, tanh or linear."
+        )
     return functions[activation_string.lower()]
 
 

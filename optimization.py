@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
@@ -15,7 +15,7 @@ __all__ = [
     "create_named_optimizer", "create_optimizer", "create_seq2seq_optimizer",
 ]  # fmt: skip
 
-LearningRate = float | keras.optimizers.schedules.LearningRateSchedule
+LearningRate: TypeAlias = float | keras.optimizers.schedules.LearningRateSchedule
 
 _LEFT_OUT: Any = object()
 
@@ -36,12 +36,13 @@ def create_optimizer(
     the global step. `create_optimizer(init_lr, num_train_steps, num_warmup_steps)`, with three
     arguments, gives a Keras optimizer.
     """
-    given = [x for x in (loss, init_lr, num_train_steps, num_warmup_steps) if x is not _LEFT_OUT]
+    arguments: tuple[Any, ...] = (loss, init_lr, num_train_steps, num_warmup_steps)
+    given = [argument for argument in arguments if argument is not _LEFT_OUT]
     if len(given) == 4:
         return _create_train_op(loss, init_lr, num_train_steps, num_warmup_steps, use_tpu)
     if len(given) != 3 or tf.is_symbolic_tensor(loss):
         raise TypeError("create_optimizer needs init_lr, num_train_steps and num_warmup_steps.")
-    return _create_keras_optimizer(*given)
+    return _create_keras_optimizer(*given)  # those given by position have moved up by one
 
 
 def _create_keras_optimizer(

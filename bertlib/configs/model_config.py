@@ -169,7 +169,7 @@ class _Checker:
             expected = "an even multiple of num_attention_heads, for rotary pairs"
             self.require(depth % 2 == 0, "hidden_size", expected)
             for key in ("rope_theta", *self.added("theta")):
-                theta = config.get(key, OPTIONS[key])
+                theta = (OPTIONS | config)[key]
                 self.require(_is_finite(theta) and theta > 0, key, "a number above 0")
         if "pad_token_id" in self.added_keys:
             is_row = config.get("pad_token_id") in range(config["max_position_embeddings"] - 1)

@@ -12,7 +12,6 @@ from helpers import EXPECTED, MICRO, refusal, run
 from safetensors.numpy import load_file, save_file
 from training_helpers import results_of, tensors
 
-import export_model
 import extract_features
 import modeling
 import run_classifier
@@ -21,6 +20,7 @@ import run_pretraining
 import visualize_model
 from bertlib import hardware
 from bertlib.configs import families
+from bertlib.export.source import Source
 from bertlib.frameworks import keras, tf
 from bertlib.models import huggingface, loading, weights
 from bertlib.nn.mode import Mode
@@ -95,7 +95,7 @@ def test_outputs_equal_those_of_transformers(folders, family, head):
 
 @pytest.mark.parametrize("family, head", MODELS)
 def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, family, head):
-    monkeypatch.setattr(export_model, "_read_back", lambda *_: "")  # this test reads it closely
+    monkeypatch.setattr(Source, "check_by_loading", lambda *_: 0.0)  # this test reads it closely
     source = folders / family / head
     exported = export(source, "huggingface", tmp_path / "out")
     theirs, ours = (load_file(folder / "model.safetensors") for folder in (source, exported))
