@@ -50,8 +50,8 @@ class ScopedLayer(keras.layers.Layer):
 
 
 def _gather_checks_ids() -> bool:
-    """On a CPU and in ONNX it does. XLA would take the nearest row, and a GPU a row of zeros."""
-    if mode.is_converting.get():
+    """On a CPU it does. XLA would take the nearest row, and a GPU a row of zeros."""
+    if mode.is_converting.get():  # the engine's own Gather will run
         return True
     is_xla = tf.__internal__.get_enclosing_xla_context() is not None
     return not is_xla and not tf.config.get_visible_devices("GPU")
