@@ -20,7 +20,7 @@ from absl import flags as absl_flags
 import modeling
 import tokenization
 from bertlib import command, console
-from bertlib.data import files, record_features, tfrecords
+from bertlib.data import files, record_features, table_files, tfrecords
 from bertlib.data.python_data import Data, data_settings
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
@@ -37,7 +37,7 @@ from bertlib.tasks.squad.predicting import USUAL_LENGTH
 from bertlib.tasks.squad.question_windows import TARGETS, QuestionWindows, Row
 from bertlib.tasks.squad.reading import GivenAnswer, Question
 from bertlib.tf1 import scopes
-from bertlib.tokenizer import characters
+from bertlib.tokenizer import characters, vocabulary
 from bertlib.tokenizer.interface import Tokenizer, adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES, Window, require_segments
 from bertlib.training.loop import Validation
@@ -50,6 +50,7 @@ _HEAD_INITIALIZER_RANGE = 0.02  # whatever the config says
 _PADDING_LOGIT = -1e9
 _RECORD_ORDER_SEED = 12345  # the original's; batches are drawn by --random_seed
 
+_ROW_FILES = (".jsonl", ".ndjson", ".parquet")
 _ANSWER_FILES = ("predictions.json", "nbest_predictions.json", "null_odds.json")
 _OUTPUTS = Outputs(
     train=["train.tf_record"],
@@ -75,6 +76,7 @@ class Settings(FineTuningSettings, EncodingSettings):
     null_score_diff_threshold: float = setting(
         0.0, "Give no answer where that outscores the best span by more.", least=-math.inf
     )
+    allow_unknown_text: bool = setting(False, "Train on rows that the vocabulary mostly lacks.")
 
     def check(self) -> None:
         super().check()
@@ -483,6 +485,10 @@ def _read(
     """A file's questions in windows. It prints what was understood."""
     may_abstain = settings.version_2_with_negative
     examples = read_squad_examples(path, is_training, may_abstain, settings.encoding)
+    # SQuAD's own layout is the original's input, which trains on any text.
+    is_table = isinstance(path, files.MemoryFile) or table_files.extension(path) in _ROW_FILES
+    if is_training and is_table and not settings.allow_unknown_text:
+        vocabulary.require_known_text([example.context for example in examples], tokenizer, path)
     if is_training:
         random.Random(_RECORD_ORDER_SEED).shuffle(examples)
     questions = QuestionWindows(

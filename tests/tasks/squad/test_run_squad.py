@@ -169,3 +169,14 @@ def test_bad_input_is_refused_before_training(capsys, tmp_path, flags, message):
     flags = REFERENCE_FLAGS | {"train_file": V1, "train_batch_size": 2} | flags
     assert message in refusal(capsys, run_squad, "--do_train", output_dir=tmp_path, **flags)
     assert not list(tmp_path.glob("model.ckpt*"))
+
+
+def test_rows_that_the_vocabulary_cannot_read_are_refused(tmp_path):
+    answers = {"text": ["Лодка"], "answer_start": [0]}
+    rows = [{"context": "Лодка стоит у реки.", "question": "Что стоит?", "answers": answers}]
+    with pytest.raises(ValueError, match="cannot read 100% .* --allow_unknown_text"):
+        run_squad.fine_tune(MICRO, tmp_path, train=rows, **LENGTHS)
+    with pytest.raises(ValueError, match="is not valid JSON"):  # which is read after the rows
+        run_squad.fine_tune(
+            MICRO, tmp_path, rows, predict=MICRO / "corpus.txt", allow_unknown_text=True, **LENGTHS
+        )
