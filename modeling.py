@@ -142,7 +142,7 @@ class BertModel(PretrainedModel):
         with scopes.model_scope(scope, "bert") as self.scope:
             if self.config.is_plain_bert():
                 self._add_layers(self.config, self.scope)
-            else:
+            else:  # the same attributes, with a descendant's layers in them
                 pkgutil.resolve_name("modeling_descendants:add_layers")(self)
         self.dropout_seeds = seed_generator()
         self.finish_building()
@@ -298,9 +298,7 @@ def get_activation(activation_string: str | Callable | None) -> Callable | None:
         return activation_string
     functions = {"gelu": gelu, "relu": ops.relu, "tanh": ops.tanh, "linear": None, "": None}
     if activation_string.lower() not in functions:
-        raise UserError(
-            f"Unknown activation {activation_string!r}. Use gelu, relu, tanh or linear."
-        )
+        raise UserError(f"The activation {activation_string!r} is not gelu, relu, tanh or linear.")
     return functions[activation_string.lower()]
 
 
@@ -444,11 +442,6 @@ class TransformerLayer(ScopedLayer):
 
 class TransformerModel(ScopedLayer):
     """The stack of layers. It gives the output of each, as [T, H]."""
-
-    def __new__(cls, config: BertConfig, scope: str) -> Self:
-        if cls is TransformerModel and not config.is_plain_bert():  # ELECTRA's generator
-            cls = pkgutil.resolve_name("modeling_descendants:TransformerModel")
-        return super().__new__(cls, config, scope)
 
     def __init__(self, config: BertConfig, scope: str) -> None:
         super().__init__(scope, name="transformer_model")

@@ -37,9 +37,6 @@ def greedy_decode(
     return results
 
 
-one_by_one = greedy_decode
-
-
 def beam_decode(
     step: Step, limits: np.ndarray, end_id: int, size: int, length_penalty: float
 ) -> list[list[int]]:

@@ -1,1 +1,0 @@
-from bertlib.configs.families import BERT  # noqa: F401

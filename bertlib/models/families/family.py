@@ -1,1 +1,0 @@
-from bertlib.configs.family import TRANSFORM, Family, grouped  # noqa: F401
