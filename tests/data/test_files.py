@@ -4,13 +4,16 @@ import errno
 import fcntl
 import itertools
 import os
+import signal
 import types
 
 import pytest
 
+from bertlib import command
 from bertlib.data import files, output_files, tfrecords
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
+from bertlib.settings import BaseSettings
 from bertlib.training import data_order, run_log
 
 
@@ -91,6 +94,17 @@ def test_what_a_killed_writer_left_goes_after_a_day(tmp_path):
     with files.atomic_write(tmp_path / "slow"):
         files.write_text(tmp_path / ("n" * 255), "")
     assert names_in(tmp_path) == [recent, notes, "n" * 255, "slow"]
+
+
+def test_sigterm_leaves_no_unfinished_file(tmp_path):
+    def write(_settings):
+        with files.atomic_folder(tmp_path / "folder"), files.atomic_write(tmp_path / "file"):
+            assert len(names_in(tmp_path)) == 2
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        command.run("", BaseSettings, write, [])
+    assert stop.value.code == 143 and names_in(tmp_path) == []
 
 
 def fill(path, name, error=None, **options):

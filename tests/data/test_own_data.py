@@ -435,7 +435,8 @@ def test_printed_lists_are_read_back(load):
         wanted = [rng.sample(names, count) for count in (0, 1, 2, 30)]
         printer = rng.choice([p for p in PRINTERS if p != json.dumps or kind in (str, int)])
         content = with_labels([printer(list(map(kind, row))) for row in wanted])
-        assert list(map(set, labels(load(content, **MULTI)))) == list(map(set, wanted)), content
+        data = load(content, label_case="keep", **MULTI)
+        assert list(map(set, labels(data))) == list(map(set, wanted)), content
 
 
 @pytest.mark.parametrize(

@@ -415,6 +415,11 @@ def read_splits(
         dev = read_table(settings.eval_file, settings, train if path else None)
     elif needs_dev and folder and not dev:
         dev = read_beir(folder, ["dev", "test"], settings.encoding)
+        if needs_train and getattr(settings, "eval_steps", 0) and dev.origin.endswith("test.tsv"):
+            raise UserError(
+                f"--eval_steps would choose the best checkpoint on {dev.origin}, whose score would "
+                "then be too good. Give --eval_fraction, or add qrels/dev.tsv."
+            )
     if needs_dev and not dev:
         raise UserError("There is nothing to evaluate on. Give --eval_file or --eval_fraction.")
     if needs_dev and dev and dev.kind == TEXTS:

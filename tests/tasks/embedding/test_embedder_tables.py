@@ -10,6 +10,7 @@ from helpers import ROOT
 
 from bertlib.data.files import MemoryFile
 from bertlib.errors import UserError
+from bertlib.settings import setting
 from bertlib.tasks.embedding import reading
 
 CASES = ROOT / "tests" / "cases"
@@ -130,3 +131,18 @@ def test_a_run_without_a_record_keeps_its_split_by_checksum():
     names = (f"query {n}" for n in range(100))
     expected = {name for name in names if zlib.crc32(name.encode()) < 0.2 * 2**32}
     assert queries(PAIRS, 0.2, {})[1] == expected
+
+
+def test_beirs_test_set_chooses_no_checkpoint(tmp_path):
+    class Settings(reading.DataSettings):
+        eval_steps: int = setting(0, "As in training.")
+
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "corpus.jsonl").write_text('{"_id": "d", "text": "due"}\n')
+    (tmp_path / "queries.jsonl").write_text('{"_id": "q", "text": "rent"}\n')
+    for split in ("train", "test"):
+        (tmp_path / "qrels" / f"{split}.tsv").write_text("q\td\t1\nq\tmissing\t1\n")
+    _, dev = reading.read_splits(Settings(data_dir=str(tmp_path)), True, True)
+    assert (dev.rows, dev.judgements) == ([("rent", "due")], {"rent": {"d": 1, "missing": 1}})
+    with pytest.raises(UserError, match="best checkpoint on .*test.tsv.*--eval_fraction"):
+        reading.read_splits(Settings(data_dir=str(tmp_path), eval_steps=5), True, True)
