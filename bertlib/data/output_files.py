@@ -36,7 +36,8 @@ def require_apart(outputs: Iterable[str | None], inputs: Iterable[str | None], f
 
 def _identity(path: str) -> str | tuple[int, int]:
     if os.path.isfile(path):
-        return (status := os.stat(path)).st_dev, status.st_ino
+        status = os.stat(path)
+        return status.st_dev, status.st_ino
     return path if files.is_remote(path) or os.path.exists(path) else os.path.realpath(path)
 
 
@@ -61,6 +62,7 @@ def open_output(path: str) -> Iterator[BinaryIO]:
 
 
 def write_json_lines(file: BinaryIO, values: Iterable[Any], ascii_only: bool = True) -> None:
+    """Writes each value as a line of JSON, and flushes the file."""
     for value in values:
         # A lone surrogate, which JSON input may hold, goes back out as its escape.
         line = json.dumps(value, ensure_ascii=ascii_only)

@@ -37,7 +37,10 @@ def data_settings(
             if twice := [name for name in named if settings.get(name) is not None]:
                 raise UserError(f"Give {action} or {twice[0]}, but not both.")
             values |= {f"do_{action}": True, **named}
-    return values | {name: v for name, v in settings.items() if v is not None or name not in values}
+    for name, value in settings.items():
+        if value is not None or name not in values:
+            values[name] = value
+    return values
 
 
 class Files(dict[str, str]):

@@ -8,7 +8,6 @@ import numpy as np
 from bertlib.data import files, tfrecords
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
 Features = Mapping[str, tf.io.FixedLenFeature]
 Paths = files.Path | Sequence[files.Path]
@@ -24,7 +23,7 @@ def floats(*shape: int) -> tf.io.FixedLenFeature:
 
 
 def token_features(max_seq_length: int) -> dict[str, tf.io.FixedLenFeature]:
-    return dict.fromkeys(TOKEN_FEATURES, ints(max_seq_length))
+    return dict.fromkeys(("input_ids", "input_mask", "segment_ids"), ints(max_seq_length))
 
 
 def dataset(input_files: Paths, features: Features) -> tf.data.Dataset:
@@ -51,10 +50,12 @@ def dataset(input_files: Paths, features: Features) -> tf.data.Dataset:
 
 
 def place_of(record: PlacedRecord) -> str:
-    return f"{record[1]}, record {record[2] + 1}"
+    _, path, index = record
+    return f"{path}, record {index + 1}"
 
 
 def parse(records: Sequence[PlacedRecord], features: Features) -> dict[str, np.ndarray]:
+    """Each feature of these records as one array, with a row for each record."""
     try:
         parsed = tf.io.parse_example([record[0] for record in records], features)
     except tf.errors.InvalidArgumentError:
@@ -65,6 +66,7 @@ def parse(records: Sequence[PlacedRecord], features: Features) -> dict[str, np.n
 
 
 def check_shapes(record: PlacedRecord, features: Features) -> None:
+    """Refuses a record that lacks a feature, or has it in another length."""
     from google.protobuf.message import DecodeError
 
     place = place_of(record)
@@ -78,7 +80,8 @@ def check_shapes(record: PlacedRecord, features: Features) -> None:
             raise UserError(
                 f"{place} has no {kind} named {name}. Give records that were made for this script."
             )
-        length, wanted = len(getattr(found[name], kind).value), int(np.prod(feature.shape))
+        length = len(getattr(found[name], kind).value)
+        wanted = int(np.prod(feature.shape))
         if length != wanted:
             flag = "max_predictions_per_seq" if name.startswith("masked") else "max_seq_length"
             if "label" in name:

@@ -172,7 +172,8 @@ def split(
         is_held_out = _draw(_groups(keys, by_first_text), labels, fraction, seed, stratify)
     require_both_sides(is_held_out, fraction, path)
     # The rows are stored, and not only the seed, so that labels may be corrected afterwards.
-    record["held_out"] = base64.b64encode(zlib.compress(np.packbits(is_held_out))).decode()
+    bits = np.packbits(is_held_out).tobytes()
+    record["held_out"] = base64.b64encode(zlib.compress(bits)).decode()
     return Split(is_held_out, record | {"eval_fraction": fraction})
 
 

@@ -99,31 +99,64 @@ def read_table(
         open_text: Opens text that is not JSON, for a task with formats of its own.
     """
     hints = _hints(roles)._replace(labels=known_labels, sibling_has_header=sibling_has_header)
-    may_have_ids = any(role.content == ID and role.by_width for role in roles)
+    can_be_reread = isinstance(path, files.MemoryFile) or files.is_remote(path)
+    if not can_be_reread and not os.path.isfile(path):  # such as a pipe
+        path = files.MemoryFile.holding(files.read_bytes(path), path)
+    with files.open_to_read(path) as file:
+        start = file.read(1024)
+    if start.startswith(b"PAR1\x15"):
+        return object_tables.Parquet(path)
+    if start.startswith(b"PK\x03\x04"):
+        return _Workbook(path, options, hints)
 
-    def open_plain(path: str, read_lines: LineReader, options: Options, hints: Hints) -> Table:
-        sample = [line for line in _sample(path, read_lines()) if line.strip()]
-        if may_use_spaces and _is_spaced(sample):
-            options = dataclasses.replace(options, delimiter="\t", quoting=False)
-            return Delimited(path, lambda: map(_with_tabs, read_lines()), options, hints)
-        if may_be_lines and not _shows_columns(path, sample[:100], options, roles):
-            hints = Hints(numbers=[0])
-            mark = _mark_after_ids(sample) if may_have_ids and not options.delimiter else None
-            if mark and any(f'{mark}"' in line for line in sample):
-                options = Options(options.encoding, mark, header=False)
-            elif mark:  # the text may hold the mark too
-                options = Options(options.encoding, "\t", header=False, quoting=False)
-                return Delimited(
-                    path,
-                    lambda: (line.replace(mark, "\t", 1) for line in read_lines()),
-                    options,
-                    hints,
-                )
-            else:
-                options = Options(options.encoding, delimited.NO_DELIMITER, False, quoting=False)
+    def read_lines() -> Iterator[str]:
+        return text_files.read_lines(path, encoding=options.encoding, is_table=True)
+
+    if options.delimiter is None:
+        # An array is often one line, which may be too long to sample.
+        is_array = _JSON_ARRAY.match(start.decode("ascii", "ignore"))
+        sample = [] if is_array else _sample(path, read_lines())
+        if is_array or _JSON_ARRAY.match("".join(sample)):
+            return object_tables.JsonArray(path, options.encoding)
+        is_named_json = extension(path) in (".json", ".jsonl", ".ndjson") and any(
+            line.lstrip().startswith(("{", "[")) for line in sample
+        )
+        if is_named_json or _JSON_OBJECT.match(next(filter(str.strip, sample))):
+            return object_tables.JsonLines(path, read_lines, len(sample))
+    if open_text:
+        return open_text(path, read_lines, options, hints)
+    return _open_plain(path, read_lines, options, hints, roles, may_be_lines, may_use_spaces)
+
+
+def _open_plain(
+    path: str,
+    read_lines: LineReader,
+    options: Options,
+    hints: Hints,
+    roles: Sequence[Role],
+    may_be_lines: bool,
+    may_use_spaces: bool,
+) -> Table:
+    sample = [line for line in _sample(path, read_lines()) if line.strip()]
+    if may_use_spaces and _is_spaced(sample):
+        options = dataclasses.replace(options, delimiter="\t", quoting=False)
+        return Delimited(path, lambda: map(_with_tabs, read_lines()), options, hints)
+    if not may_be_lines or _shows_columns(path, sample[:100], options, roles):
         return Delimited(path, read_lines, options, hints)
 
-    return open_table(path, options, hints, open_text or open_plain)
+    bare = Options(options.encoding, delimited.NO_DELIMITER, header=False, quoting=False)
+    hints = Hints(numbers=[0])
+    may_have_ids = any(role.content == ID and role.by_width for role in roles)
+    mark = _mark_after_ids(sample) if may_have_ids and not options.delimiter else None
+    if not mark:
+        return Delimited(path, read_lines, bare, hints)
+    if any(f'{mark}"' in line for line in sample):
+        return Delimited(path, read_lines, Options(options.encoding, mark, header=False), hints)
+
+    def with_a_tab() -> Iterator[str]:  # since the text may hold the mark too
+        return (line.replace(mark, "\t", 1) for line in read_lines())
+
+    return Delimited(path, with_a_tab, dataclasses.replace(bare, delimiter="\t"), hints)
 
 
 def _hints(roles: Sequence[Role]) -> Hints:
@@ -193,43 +226,14 @@ def _with_tabs(line: str) -> str:
     return "\t".join(line.split())
 
 
-def open_table(
-    path: str, options: Options, hints: Hints, open_text: Callable[..., Table] | None = None
-) -> Table:
-    """`open_text` takes the place of `Delimited`, for text that is not JSON."""
-    can_be_reread = isinstance(path, files.MemoryFile) or files.is_remote(path)
-    if not can_be_reread and not os.path.isfile(path):  # such as a pipe
-        path = files.MemoryFile.holding(files.read_bytes(path), path)
-    with files.open_to_read(path) as file:
-        start = file.read(1024)
-    if start.startswith(b"PAR1\x15"):
-        return object_tables.Parquet(path)
-    if start.startswith(b"PK\x03\x04"):
-        return _Workbook(path, options, hints)
-
-    def read_lines() -> Iterator[str]:
-        return text_files.read_lines(path, encoding=options.encoding, is_table=True)
-
-    if options.delimiter is None:
-        # An array is often one line, which may be too long to sample.
-        is_array = _JSON_ARRAY.match(start.decode("ascii", "ignore"))
-        sample = [] if is_array else _sample(path, read_lines())
-        if is_array or _JSON_ARRAY.match("".join(sample)):
-            return object_tables.JsonArray(path, options.encoding)
-        is_named_json = extension(path) in (".json", ".jsonl", ".ndjson") and any(
-            line.lstrip().startswith(("{", "[")) for line in sample
-        )
-        if is_named_json or _JSON_OBJECT.match(next(filter(str.strip, sample))):
-            return object_tables.JsonLines(path, read_lines, len(sample))
-    return (open_text or Delimited)(path, read_lines, options, hints)
-
-
 def extension(path: str) -> str:
+    """Such as ".csv", also for a gzip copy."""
     return os.path.splitext(path.lower().removesuffix(".gz"))[1]
 
 
 def _sample(path: str, lines: Iterable[str]) -> list[str]:
-    sample, size = [], 0
+    sample = []
+    size = 0
     for line in itertools.islice(lines, _SAMPLE_LINES):
         sample.append(line)
         size += len(line)

@@ -1,4 +1,9 @@
-"""TFRecord files and tf.train.Example records, without TensorFlow."""
+"""TFRecord files and tf.train.Example records, without TensorFlow.
+
+In a file, plain or gzip, a record is its length, that length's checksum, its data, and the data's
+checksum. TensorFlow's reader can neither jump to a record nor say which one is damaged, and its
+writer would cost every data worker the import of TensorFlow.
+"""
 
 import contextlib
 import functools
@@ -17,14 +22,9 @@ import numpy as np
 from bertlib.data import files
 from bertlib.errors import UserError
 
-# The TFRecord container, plain or gzip: a length, its checksum, the data, its checksum.
-#
-# TensorFlow's reader can neither jump to a record nor say which one is damaged, and its writer
-# would cost every data worker the import of TensorFlow.
-
-
 _HEADER = struct.Struct("<8sI")
 _CHECKSUM = struct.Struct("<I")
+_FLOAT_LIST, _INT64_LIST = 2, 3  # field numbers within a Feature
 
 
 def _checksum(data: bytes) -> int:
@@ -40,12 +40,14 @@ def _is_header(header: bytes) -> bool:
 
 
 def holds_records(path: files.Path) -> bool:
+    """Whether a file begins with a sound record."""
     with Reader(path) as reader, contextlib.suppress(UserError):
         return next(reader, None) is not None
     return False
 
 
 def frame(record: bytes) -> bytes:
+    """A record as it stands in a file."""
     length = len(record).to_bytes(8, "little")
     return _HEADER.pack(length, _checksum(length)) + record + _CHECKSUM.pack(_checksum(record))
 
@@ -65,6 +67,7 @@ def writer(path: files.Path, compress: bool = False, follow_link: bool = False) 
 def write(
     path: files.Path, records: Iterable[bytes], compress: bool = False, follow_link: bool = False
 ) -> None:
+    """Writes a file of records, which appears whole or not at all."""
     with writer(path, compress, follow_link) as file:
         for record in records:
             file.write(frame(record))
@@ -107,7 +110,8 @@ class Reader(contextlib.AbstractContextManager):
             if not _is_header(header):
                 raise self._damaged()
             length = int.from_bytes(header[:8], "little")
-            record, checksum = self._file.read(length), self._file.read(_CHECKSUM.size)
+            record = self._file.read(length)
+            checksum = self._file.read(_CHECKSUM.size)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise self._damaged() from error
         if checksum != _CHECKSUM.pack(_checksum(record)):
@@ -124,20 +128,13 @@ class Reader(contextlib.AbstractContextManager):
         )
 
 
-# Serializes tf.train.Example records from arrays, many rows at a time, without TensorFlow.
-#
-# An Example is a nest of length-prefixed protobuf fields:
-#
-#     Example{1: Features{1: entry{1: name, 2: Feature{2 or 3: list{1: packed values}}}, ...}}
-
-
-_FLOAT_LIST, _INT64_LIST = 2, 3  # field numbers within a Feature
-
-
 def encode_examples(features: Mapping[str, np.ndarray]) -> list[bytes]:
     """One record a row, from arrays of shape [rows] or [rows, n].
 
-    Integers and booleans become an int64_list, and floats a float_list.
+    Integers and booleans become an int64_list, and floats a float_list. An Example is a nest of
+    protobuf fields, each after its length:
+
+        Example{1: Features{1: entry{1: name, 2: Feature{2 or 3: list{1: packed values}}}, ...}}
     """
     columns = [_entries(name, np.asarray(values)) for name, values in features.items()]
     if len({len(column) for column in columns}) > 1:
@@ -156,10 +153,12 @@ def _entries(name: str, values: np.ndarray) -> list[bytes]:
         )
     table = values[:, None] if values.ndim == 1 else values
     if values.dtype.kind == "f":
-        kind, packed = _FLOAT_LIST, table.astype("<f4").tobytes()
+        kind = _FLOAT_LIST
+        packed = table.astype("<f4").tobytes()
         row_sizes = np.full(len(table), 4 * table.shape[1])
     else:
-        kind, (packed, row_sizes) = _INT64_LIST, _pack_varints(table)
+        kind = _INT64_LIST
+        packed, row_sizes = _pack_varints(table)
     return [
         _entry_header(name, kind, end - start) + packed[start:end]
         for start, end in itertools.pairwise([0, *row_sizes.cumsum().tolist()])

@@ -1,4 +1,7 @@
-"""The GLUE tasks and XNLI: their files, columns, labels and metrics."""
+"""The GLUE tasks and XNLI: their files, columns, labels and metrics.
+
+As in the original, columns go by position and quotes are ordinary characters.
+"""
 
 import dataclasses
 import itertools
@@ -14,16 +17,13 @@ from bertlib.data.labelled_text import Row, is_number, parse_score, tidy_label
 from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.metrics import CLASSIFICATION, REGRESSION
 
-# Reads a table whose columns have fixed positions, and whose quotes are ordinary characters.
-
-
 _SAMPLE_SIZE = 100
 _TEXT_NAME = re.compile(r"(sentence|question)[12]?|#[12] string")
 _LABEL_ALIASES = {"contradictory": "contradiction"}  # in XNLI's translated training files
 
 
 class Layout(NamedTuple):
-    """Columns count from 0, and -1 is the last."""
+    """Where a file has what. Columns count from 0, and -1 is the last."""
 
     texts: tuple[int, ...]
     label: int | None = None
@@ -48,11 +48,12 @@ def read_fixed_columns(
     language: str,
     encoding: str | None,
 ) -> Iterator[Row]:
-    """Without `labels`, the label column holds scores."""
+    """Streams a task's file. Without `labels`, the label column holds scores."""
     records = _filled_records(path, layout, encoding)
     sample = list(itertools.islice(records, _SAMPLE_SIZE))
     start = _first_data_row(path, sample, layout, labels)
-    header, sample = (sample[start - 1][1] if start else []), sample[start:]
+    header = sample[start - 1][1] if start else []
+    sample = sample[start:]
     width = max(
         filled_width(header),
         delimited.usual_width(cells[: filled_width(cells)] for _, cells in sample),
@@ -60,7 +61,8 @@ def read_fixed_columns(
     )
     _check_text_columns(path, header, sample, layout)
 
-    count, uneven_lines, empty_lines = 0, [], []
+    count = 0
+    uneven_lines, empty_lines = [], []
     for number, cells in itertools.chain(sample, records):
         place = f"{path}, line {number}"
         if len(cells) < layout.least_width:
@@ -215,6 +217,8 @@ def _check_text_columns(path: str, header: list[str], sample: list[Record], layo
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """One of a task's files."""
+
     kind: str  # "train", "dev" or "test"
     file: str  # within data_dir; may hold {language}
     layout: Layout
@@ -223,6 +227,8 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """A task's labels, metrics and files. One without labels has scores."""
+
     folder: str  # as the GLUE download names it
     labels: tuple[str, ...]
     metrics: tuple[str, ...]  # the first one chooses the best checkpoint
@@ -265,6 +271,7 @@ class Task:
         language: str = "zh",
         encoding: str | None = None,
     ) -> Iterator[Row]:
+        """Streams a split's rows. Those of a test split have no label."""
         path = self.path(split, data_dir, language)
         if not files.exists(path):
             inner = os.path.join(data_dir, self.folder)
@@ -349,7 +356,7 @@ GLUE_TASKS = tuple(task for task in TASKS if task.name != "xnli")
 
 
 def find_task(name: str) -> Task:
-    """Letter case, hyphens and underscores do not count."""
+    """The task of this name, in which letter case, hyphens and underscores do not count."""
     wanted = name.strip().lower().replace("-", "").replace("_", "")
     for task in TASKS:
         if task.name.replace("-", "") == wanted:

@@ -207,7 +207,7 @@ def _find_verdicts(table: Table, texts: list[int]) -> int | None:
         if len(set(cells)) > 4:  # scores of their own, as SICK has
             return None
         scores = zip(verdicts, cells, strict=True)
-        best = max(cells, key=lambda cell: labelled_text.readings(_ANSWERS.get(cell, cell)))
+        best = max(cells, key=lambda cell: labelled_text.readings(_ANSWERS.get(cell) or cell))
         agrees = all((verdict in _ENTAILS) == (cell == best) for verdict, cell in scores)
         return None if agrees and is_number(best) and "-1" not in cells else column
     return None
@@ -394,7 +394,9 @@ def read_splits(
     `stored` is the `split_record` of the run that is continued or scored, if there is one. It is
     empty for a run that recorded none.
     """
-    folder, path, fraction = settings.data_dir, settings.train_file, settings.eval_fraction
+    folder = settings.data_dir
+    path = settings.train_file
+    fraction = settings.eval_fraction
     if folder and path:
         raise UserError("Give --train_file or --data_dir, but not both.")
     if settings.eval_file and fraction:
@@ -415,7 +417,8 @@ def read_splits(
         dev = read_table(settings.eval_file, settings, train if path else None)
     elif needs_dev and folder and not dev:
         dev = read_beir(folder, ["dev", "test"], settings.encoding)
-        if needs_train and getattr(settings, "eval_steps", 0) and dev.origin.endswith("test.tsv"):
+        eval_steps: int = getattr(settings, "eval_steps", 0)
+        if needs_train and eval_steps and dev.origin.endswith("test.tsv"):
             raise UserError(
                 f"--eval_steps would choose the best checkpoint on {dev.origin}, whose score would "
                 "then be too good. Give --eval_fraction, or add qrels/dev.tsv."

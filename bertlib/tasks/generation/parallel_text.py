@@ -5,7 +5,7 @@ import itertools
 import unicodedata
 import zlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from bertlib.data.table import TEXTS, Role
 from bertlib.errors import UserError
 from bertlib.tasks import overview
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Sequences
 
 MAX_PIECES = 1024  # in a line to translate; attention's cost grows with the square
 
@@ -28,7 +29,9 @@ class EncodedLines:
 
     def __init__(self, lines: Iterable[str], tokenizer: Tokenizer, name: str) -> None:
         self.name = name
-        ids, lengths, lines = array.array("i"), array.array("q"), iter(lines)
+        ids = array.array("i")
+        lengths = array.array("q")
+        lines = iter(lines)
         form = _accent_form(tokenizer.vocab)
         while chunk := list(itertools.islice(lines, _CHUNK_LINES)):
             chunk_ids, splits = tokenizer.encode_flat(
@@ -36,7 +39,8 @@ class EncodedLines:
             )
             ids.frombytes(chunk_ids.astype(np.int32).tobytes())
             lengths.extend(np.diff(splits).tolist())
-        self.ids, self.lengths = np.array(ids, np.int32), np.array(lengths, np.int64)
+        self.ids = np.array(ids, np.int32)
+        self.lengths = np.array(lengths, np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
         unknown = np.count_nonzero(self.ids == tokenizer.special_id("unk")) / max(len(self.ids), 1)
         if unknown > _HIGH_UNKNOWN_SHARE:
@@ -61,7 +65,8 @@ class EncodedLines:
 
     def padded(self, lines: np.ndarray, width: int, end_id: int) -> tuple[np.ndarray, np.ndarray]:
         """These lines, each followed by `end_id`, and their mask: int32 [lines, width]."""
-        position, lengths = np.arange(width), self.lengths[lines, None]
+        position = np.arange(width)
+        lengths = self.lengths[lines, None]
         ids = self.ids.take(self._starts[lines, None] + position, mode="clip")
         mask = (position <= lengths).astype(np.int32)
         return np.where(position < lengths, ids, end_id).astype(np.int32) * mask, mask
@@ -75,13 +80,16 @@ def _accent_form(tokens: Collection[str]) -> Literal["NFC", "NFD"]:
 
 
 def read(path: str, tokenizer: Tokenizer, encoding: str | None) -> EncodedLines:
+    """A file with a sentence on each line."""
     lines = EncodedLines(text_files.read_lines(path, encoding=encoding), tokenizer, path)
     if not len(lines.ids):
         raise UserError(f"{path} holds no text. Give a file with a sentence on each line.")
     return lines
 
 
-def shared_lines(source: EncodedLines, target: str, target_lengths: Any) -> int:
+def shared_lines(
+    source: EncodedLines, target: str, target_lengths: Sequence[int] | np.ndarray
+) -> int:
     """How many lines both files have. Either may go on with blank ones."""
     count = min(len(source), len(target_lengths))
     if any(source.lengths[count:]) or any(target_lengths[count:]):
@@ -99,10 +107,14 @@ class Pairs:
         self, source: EncodedLines, target: EncodedLines, tokenizer: Tokenizer, max_length: int
     ) -> None:
         count = shared_lines(source, target.name, target.lengths)
-        self._source, self._target, self._width = source, target, max_length
-        self._start_id, self._end_id = map(tokenizer.special_id, ("cls", "sep"))
+        self._source = source
+        self._target = target
+        self._width = max_length
+        self._start_id = tokenizer.special_id("cls")
+        self._end_id = tokenizer.special_id("sep")
         both = np.stack([source.lengths[:count], target.lengths[:count]])
-        lengths, is_blank = both.max(axis=0) + 1, both.min(axis=0) == 0
+        lengths = both.max(axis=0) + 1
+        is_blank = both.min(axis=0) == 0
         self._lines = np.flatnonzero(~is_blank & (lengths <= max_length))
         self.lengths = lengths[self._lines]
         self.target_tokens = int(target.lengths[self._lines].sum()) + len(self)
@@ -126,24 +138,27 @@ class Pairs:
         return len(self._lines)
 
     def show(self, tokenizer: Tokenizer) -> None:
-        sides: Any = self._source, self._target
+        """Prints how the files were understood."""
+        sides = (self._source, self._target)
         means = " and ".join(f"{side.lengths[self._lines].mean():.1f}" for side in sides)
         facts = [
             ("rows", f"{len(self):,} pairs, of {means} pieces on average"),
             ("cut", f"none; {1 - len(self) / len(self._source):.1%} of the lines are left out"),
         ]
         for line in self._lines[0], self._lines[-1]:  # files that drift apart do so by the end
-            texts = (overview.tokens(side, line, tokenizer) for side in sides)
+            texts = [overview.tokens(cast(Sequences, side), line, tokenizer) for side in sides]
             facts.append(("example", " -> ".join(texts)))
         overview.show(facts)
 
     def summary(self) -> str:
+        """Tells these pairs from others, when a run is continued."""
         checksum = zlib.crc32(self._target.ids.data, zlib.crc32(self._source.ids.data))
         return f"{len(self)} pairs with the checksum {checksum:08x}"
 
     def batch(self, rows: np.ndarray, width: int | None = None) -> dict[str, np.ndarray]:
         """The source and its end; the start and the target; and the target and its end."""
-        lines, width = self._lines[rows], width or self._width
+        lines = self._lines[rows]
+        width = width or self._width
         input_ids, input_mask = self._source.padded(lines, width, self._end_id)
         next_ids, target_mask = self._target.padded(lines, width, self._end_id)
         shifted = np.pad(next_ids[:, :-1], [(0, 0), (1, 0)], constant_values=self._start_id)

@@ -28,6 +28,8 @@ ROLES = (Role("tags", _TAGS), Role("words", WORDS))
 
 
 class Columns(NamedTuple):
+    """Where a file has its words and tags. A model stores those of its training file."""
+
     word: int
     tag: int  # equal to the width in a file without tags
     width: int
@@ -36,6 +38,7 @@ class Columns(NamedTuple):
 
 
 def heading(name: str) -> str:
+    """A column's name, spelt as in WORDS."""
     return re.sub("[ -]", "_", name_key(name))
 
 
@@ -48,6 +51,7 @@ def tag_style(cell: str) -> str:
 
 
 def is_header(cells: Sequence[str], later: Iterable[Sequence[str]]) -> bool:
+    """Whether a row names a column of words and another, given the `later` rows."""
     headings = set(map(heading, cells))
     known = [name for name in headings if name in WORDS + _TAGS or _ID.fullmatch(name)]
     if len(known) < 2 or headings.isdisjoint(WORDS):
@@ -65,7 +69,8 @@ def choose(
     needs_tags: bool,
 ) -> Columns:
     """What the flags leave open follows the training file, the header, or the cells."""
-    path, width = table.path, table.width
+    path = table.path
+    width = table.width
     if width == 1 and not needs_tags:  # the flags are meant for the command's other files
         return Columns(0, 1, 1)
     for flag, given in ("word_column", word), ("tag_column", tag if needs_tags else None):
@@ -96,12 +101,15 @@ def choose(
                 f"{trained.word} of {trained.width}. Give --word_column, counting from 0."
             )
     if word is None and tag in (None, 0) and width == 2 and _are_tags(cells(0)):
-        word, tag = (0, tag) if _are_tags(cells(1)) else (1, 0)
+        word = 0
+        if not _are_tags(cells(1)):  # so the tags stand first
+            word, tag = 1, 0
     is_counted = False
     if word is None:
         word = 0
         while word < width - 1 and _is_id(cells(word), is_sure=width - word < 3):
-            word, is_counted = word + 1, True
+            word += 1
+            is_counted = True
         if is_counted and (word == tag or (needs_tags and word == width - 1)):
             raise UserError(
                 f"{path}: the first column holds only numbers or nothing, and no words. Give "

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from bertlib import console
 from bertlib.data import delimited, table_files, text_files
@@ -28,7 +28,8 @@ class Lines(Table):
 
     def __init__(self, path: str, rows: list[Row], names: Sequence[str] = ()) -> None:
         super().__init__(path)
-        self._rows, self.names = rows, list(names)
+        self._rows = rows
+        self.names = list(names)
         self.width = len(rows[0][1]) if rows else 0
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
@@ -38,6 +39,8 @@ class Lines(Table):
 
 
 class Conll(Lines):
+    """Columns with spaces or tabs between them, and blank lines between sentences."""
+
     lines: list[str]  # all of them, to be written again with predictions
     separator: str
 
@@ -48,7 +51,7 @@ class Conll(Lines):
 
 def open_text(
     path: str,
-    read_lines: Callable[[], Iterator[str]],
+    read_lines: table_files.LineReader,
     options: table_files.Options,
     hints: Hints,
     *,
@@ -56,7 +59,7 @@ def open_text(
     has_columns: bool,
     trained_width: int,
 ) -> Table:
-    """`has_columns` says that a flag names a column."""
+    """Tells a text file's form from its lines. `has_columns` says that a flag names a column."""
     all_lines = [
         line.rstrip(" \t") for line in text_files.read_lines(path, encoding=options.encoding)
     ]
@@ -86,12 +89,15 @@ def open_text(
     width = delimited.usual_width(spaced)
     names, rows = _without_header(path, _without_comments(rows, lines, width))
     if names and has_tabs:  # empty cells at the end of a line were stripped
-        width = len(names) if len(names) > width else width
-        rows = [(n, cells + [""] * (width - len(cells)) * (len(cells) > 1)) for n, cells in rows]
+        width = max(len(names), width)
+        for _, cells in rows:
+            if len(cells) > 1:
+                cells += [""] * (width - len(cells))
     _check_widths(path, rows, has_tabs)
     table = Conll(path, rows)
     table.names = names if len(names) == table.width else []
-    table.lines, table.separator = all_lines, " " if table.width > 1 and not has_tabs else "\t"
+    table.lines = all_lines
+    table.separator = " " if table.width > 1 and not has_tabs else "\t"
     return table
 
 
@@ -148,9 +154,8 @@ def _table_delimiter(
         has_texts = not set(map(columns.heading, spaced[0])).isdisjoint(columns.TEXTS)
         if _is_even(spaced) or (not has_texts and any('"' in cells for cells in spaced)):
             return None
-        return (
-            "\t" if _is_even([row for _, row in delimited.split_leniently(lines, "\t")]) else None
-        )
+        unquoted = [row for _, row in delimited.split_leniently(lines, "\t")]
+        return "\t" if _is_even(unquoted) else None
     is_conll = _is_even(spaced) and len(spaced[0]) > 1
     if is_csv and columns.heading(lines[0].strip('"')) in columns.WORDS:
         return ","
@@ -193,10 +198,10 @@ def _joined_rows(
     for number, line in lines:
         words = list(map(split, _cells(line, has_tabs)))
         if not line.startswith("#") or all(word[0] and word[-1] for word in words):
-            is_word = is_a_word_a_line and len(words) == 1
-            rows.append(
-                (number, words[0] if is_word else list(map(list, zip(*words, strict=True))))
-            )
+            if is_a_word_a_line and len(words) == 1:
+                rows.append((number, words[0]))
+            else:
+                rows.append((number, [list(column) for column in zip(*words, strict=True)]))
     return rows
 
 
@@ -207,7 +212,8 @@ def _is_raw_text(spaced: list[list[str]], has_columns: bool, trained_width: int)
         return True
     if width == 1:  # Chinese and Japanese have no spaces
         return _most([re.search("[^\\W\\d][。，、！？]", cells[0]) for cells in usual])
-    ends, is_even = [cells[-1] for cells in usual], len(usual) == len(spaced)
+    ends = [cells[-1] for cells in usual]
+    is_even = len(usual) == len(spaced)
     if (is_even and has_columns) or _most([columns.tag_style(end) == "marked" for end in ends]):
         return False
     if _most([end.endswith((".", "!", "?")) for end in ends]):
@@ -254,8 +260,9 @@ def _without_header(path: str, rows: list[Row]) -> tuple[list[str], list[Row]]:
 def _check_widths(path: str, rows: list[Row], has_tabs: bool) -> None:
     """A line with fewer or more columns than the rest would put a word in the place of a tag."""
     widths = Counter(len(cells) for _, cells in rows)
-    for number, cells in rows if len(widths) > 1 else ():
-        if len(cells) != (width := widths.most_common(1)[0][0]):
+    width = max(widths, key=widths.__getitem__, default=0)
+    for number, cells in rows:
+        if len(cells) != width:
             between = "one tab" if has_tabs else "spaces (or tabs, if a word holds a space)"
             raise UserError(
                 f"{path}, line {number}: {quoted(' '.join(cells))} has {len(cells)} column(s), but "

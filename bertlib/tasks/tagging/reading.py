@@ -39,11 +39,12 @@ class _Span(NamedTuple):
 
 
 def entity_in(text: str, words: Sequence[tuple[int, int]], entity: Entity) -> dict[str, Any]:
+    """An entity as results show it: its text, its label, and its offsets in characters."""
     start, end = words[entity.start][0], words[entity.end - 1][1]
     return {"text": text[start:end], "label": entity.kind, "start": start, "end": end}
 
 
-def are_in(cells: Sequence[Any]) -> bool:
+def _holds_spans(cells: Sequence[Any]) -> bool:
     """Whether a column has spans, and not tags. Nothing but empty lists means no entities."""
     return any(
         _WRITTEN.match(cell)
@@ -214,6 +215,8 @@ class _SpanTagger:
 
 @dataclasses.dataclass(frozen=True)
 class Sentence:
+    """The words that are tagged together."""
+
     words: list[str]
     tags: list[str]  # empty in an untagged file
     numbers: list[int]  # of each word's line or row
@@ -223,6 +226,8 @@ class Sentence:
 
 @dataclasses.dataclass(frozen=True)
 class TaggedFile:
+    """A file's sentences, which can be written again with predicted tags."""
+
     table: Table
     sentences: list[Sentence]
     columns: Columns
@@ -242,7 +247,8 @@ class TaggedFile:
 
     def as_conll(self, predicted: Sequence[Sequence[str]]) -> str:
         """A word a line, with its predicted tag last. A CoNLL file keeps all its lines."""
-        pairs, table = list(zip(self.sentences, predicted, strict=True)), self.table
+        pairs = list(zip(self.sentences, predicted, strict=True))
+        table = self.table
         if isinstance(table, conll.Conll) and self._has_a_word_a_row:
             lines = list(table.lines)
             for sentence, tags in pairs:
@@ -251,8 +257,10 @@ class TaggedFile:
         else:
             lines = []
             for sentence, tags in pairs:
-                rows = zip(*filter(None, (sentence.words, sentence.tags, tags)), strict=True)
-                lines += ["\t".join(" ".join(cell.split()) for cell in row) for row in rows] + [""]
+                filled = [column for column in (sentence.words, sentence.tags, tags) if column]
+                for row in zip(*filled, strict=True):
+                    lines.append("\t".join(" ".join(cell.split()) for cell in row))
+                lines.append("")
         return "".join(f"{line}\n" for line in lines)
 
     def as_spans(self, predicted: Sequence[Sequence[str]], scheme: Scheme) -> str:
@@ -282,7 +290,11 @@ def read(
     tag_column: int | None = None,
     trained: Columns | None = None,
 ) -> TaggedFile:
-    """Columns count from 0. `find_words` cuts up raw text."""
+    """Reads CoNLL, a table of words or sentences, texts with spans, or raw text.
+
+    `find_words` cuts a text into words. The columns count from 0, and those that are not given
+    follow `trained`, which the training file had, or else the headings and cells.
+    """
     open_text = functools.partial(
         conll.open_text,
         needs_tags=needs_tags,
@@ -317,7 +329,8 @@ def _all_rows(table: Table) -> list[Row]:
     if isinstance(table, table_files.Delimited):
         rows = [row for row in rows if any(row[1])]
         if rows and not table.names:
-            first, later = rows[0][1], [cells for _, cells in rows[1:]]
+            first = rows[0][1]
+            later = [cells for _, cells in rows[1:]]
             styles = {columns.tag_style(cells[-1]) for cells in later}
             is_odd = table.width > 1 and styles == {"marked"} != {columns.tag_style(first[-1])}
             is_text = table.width == 1 and columns.heading(first[0]) in columns.WORDS
@@ -332,7 +345,7 @@ def _sentences(
 ) -> Iterator[Sentence]:
     """A row may hold a word, a sentence's words, or a text."""
     has_tags = chosen.tag < chosen.width
-    if has_tags and are_in(annotations := [cells[chosen.tag] for _, cells in rows]):
+    if has_tags and _holds_spans(annotations := [cells[chosen.tag] for _, cells in rows]):
         yield from _from_texts(table, rows, annotations, chosen.word, find_words)
         return
 
@@ -356,23 +369,21 @@ def _sentences(
                     f"{len(tags)} tag(s). Give each word one tag, or check --word_column and "
                     "--tag_column."
                 )
-            words, tags = (_texts(items, table, number) for items in (words, tags * has_tags))
-            yield Sentence(words, tags, [number] * len(words))
+            tags = _texts(tags, table, number) if has_tags else []
+            yield Sentence(_texts(words, table, number), tags, [number] * len(words))
     else:
         for block in columns.sentences(table, rows, chosen):
-            words, tags = (
-                _texts([cells[at] for _, cells in block if at < table.width], table, block[0][0])
-                for at in (chosen.word, chosen.tag)
-            )
-            yield Sentence(words, tags, [number for number, _ in block])
+            numbers = [number for number, _ in block]
+            words = _texts([cells[chosen.word] for _, cells in block], table, numbers[0])
+            tags = [cells[chosen.tag] for _, cells in block] if has_tags else []
+            yield Sentence(words, _texts(tags, table, numbers[0]), numbers)
 
 
 def _with_lists(table: Table, rows: list[Row], column: int) -> list[Any]:
     """A column's cells, parsed if they are printed lists. One word alone may look like one."""
     cells = [row[column] for _, row in rows]
-    if 2 * sum(isinstance(cell, str) and labelled_text.may_be_list(cell) for cell in cells) > len(
-        rows
-    ):
+    lists = sum(isinstance(cell, str) and labelled_text.may_be_list(cell) for cell in cells)
+    if 2 * lists > len(rows):
         for at, (number, _) in enumerate(rows):
             items = labelled_text.parse_list(str(cells[at]), table.place(number))
             cells[at] = cells[at] if items is None else items
@@ -387,8 +398,9 @@ def _words_and_tags(words: Any, tags: Any) -> tuple[list[Any], list[Any]]:
     if not isinstance(tags, list):
         cell = str(tags or "")
         tags = cell.split()
-        if len(words) > 1 and len(words) == len(parts := re.findall(r"[^\s,;|]+", cell)):
-            tags = tags if len(tags) == len(words) and not tags[0].endswith((",", ";")) else parts
+        parts = re.findall(r"[^\s,;|]+", cell)
+        if 1 < len(words) == len(parts) and (len(tags) != len(words) or tags[0][-1] in ",;"):
+            tags = parts
     if len(words) == 1 and len(text) == len(tags):  # a tag for each character
         words = list(text)
     return words, tags

@@ -135,7 +135,7 @@ def test_a_run_without_a_record_keeps_its_split_by_checksum():
 
 def test_beirs_test_set_chooses_no_checkpoint(tmp_path):
     class Settings(reading.DataSettings):
-        eval_steps: int = setting(0, "As in training.")
+        eval_steps: int = setting(0, "As in training.", least=0)
 
     (tmp_path / "qrels").mkdir()
     (tmp_path / "corpus.jsonl").write_text('{"_id": "d", "text": "due"}\n')
