@@ -155,7 +155,7 @@ def _run(settings: Settings) -> None:
         if format_name == "saved_model":
             verdict = graphs.write_saved_model(source, folder)
         elif format_name == "onnx":
-            verdict = graphs.write_onnx(source, folder, settings)
+            verdict = graphs.write_onnx(source, folder, settings.int8, settings.calibration_file)
         elif format_name == "huggingface":
             verdict = huggingface.write(source, folder)
         else:

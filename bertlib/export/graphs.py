@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,16 +13,13 @@ from bertlib.errors import UserError
 from bertlib.evaluation.entities import Scheme
 from bertlib.export.source import Arrays, Source, compare
 from bertlib.frameworks import tf
-from bertlib.hardware import ONNXRUNTIME
+from bertlib.hardware import ONNXRUNTIME, EngineSettings
 from bertlib.inference import converted
 from bertlib.inference.converted import MODEL_NAME
 from bertlib.inference.served_model import Description
 from bertlib.tasks.classification.long_texts import HEAD_TAIL, SHARE_OF_LARGEST, EncodedTexts
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES, Pair
-
-if TYPE_CHECKING:
-    from export_model import Settings
 
 _ID_SPECS = {name: tf.TensorSpec([None, None], tf.int32, name) for name in TOKEN_FEATURES}
 _SAMPLE_PAIRS = [
@@ -263,7 +260,7 @@ def _outputs_of_texts(source: Source, tokenizer: Tokenizer, pairs: list[Pair]) -
     return outputs | _shown_inputs(source, inputs)
 
 
-def write_onnx(source: Source, folder: str, settings: "Settings") -> str:
+def write_onnx(source: Source, folder: str, int8: bool, calibration_file: str | None) -> str:
     """Writes model.onnx, for batches of any size and length, in float32 or in int8.
 
     Gives the result of its check, in words.
@@ -289,9 +286,10 @@ def write_onnx(source: Source, folder: str, settings: "Settings") -> str:
         f"In ONNX Runtime it is within {source.check(hardware.load_onnx(path)):.1g} of the model"
     )
 
-    if settings.int8:
+    if int8:
         samples = [dict(inputs) for inputs, _ in source.samples]  # random, without a tokenizer
         if source.tokenizer:
+            settings = EngineSettings(calibration_file=calibration_file)
             segments = source.model.config.segment_count()
             samples = converted.calibration_batches(
                 settings, source.tokenizer, source.max_seq_length, segments

@@ -289,7 +289,7 @@ def _open_safetensors(path: str, config: dict[str, Any]) -> Tensors:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     import safetensors
 
-    file_of = {}
+    file_of: dict[str, safetensors.safe_open] = {}
     for shard in shards(path):
         file = safetensors.safe_open(_local_copy(shard), framework="numpy")
         file_of |= dict.fromkeys(file.keys(), file)
