@@ -144,7 +144,7 @@ class ServedModel(abc.ABC):
         return converted.load_function(function, get_model, key, self.settings, samples, **options)
 
     def _cache_key(self) -> str:
-        return self.digest() + repr(self.metadata.to_dict() | {"base_model": None})
+        return self.digest()
 
     def _own_tokenizer(self) -> Tokenizer:
         """That of --vocab_file, or else the one that the model came with."""
@@ -175,10 +175,10 @@ class OnDisk(ServedModel):
             self.description = self._describe()
             return
         self._digest = self._choice.digest()
-        if not converted.cache_folder(self._cache_key()).exists():
+        if not converted.cache_folder(self.digest()).exists():
             self._digest = None
             self._describe()  # here damaged weights give way to earlier ones, with another digest
-        folder = converted.cache_entry(self._cache_key(), self._write_description)
+        folder = converted.cache_entry(self.digest(), self._write_description)
         self.description = Description(**text_files.read_json(folder / "description.json"))
 
     @functools.cached_property

@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
-from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError, listed, quoted
 from bertlib.models import hub, huggingface
@@ -26,7 +25,6 @@ _ENCODER_NAMES = [  # the first that holds anything counts
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_FILES = [MODULES_NAME, "*sentence*.json", "*Pooling/config.json"]
 _POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _ROLES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _REMEDY = "Give --pooling to set the model's own settings aside."
@@ -120,9 +118,12 @@ def _refusing(model: StoredModel, results: str = "embeddings", remedy: str = _RE
 def read(model: StoredModel) -> SentenceSettings:
     """Reads the settings for a model's vectors. A model that has none gets the defaults."""
     with _refusing(model):
-        _fetch(model)
+        try:
+            hub.add_files(model.name, model.folder, hub.SENTENCE_FILES)
+        except UserError as error:
+            raise _CannotFollow(str(error).removesuffix(".")) from error
         modules = _read(model, MODULES_NAME)
-        if modules is None or is_cross_encoder(model):
+        if modules is None or _is_cross_encoder(model):
             return SentenceSettings()
         settings = _with_pooling(model, modules, prompts_of(model))
         similarity = (_read(model, _GENERAL_NAME) or {}).get("similarity_fn_name")
@@ -136,7 +137,7 @@ def read(model: StoredModel) -> SentenceSettings:
         return _with_encoder(model, modules[0], settings, _VECTOR_VALUES)
 
 
-def is_cross_encoder(model: StoredModel) -> bool:
+def _is_cross_encoder(model: StoredModel) -> bool:
     general = _read(model, _GENERAL_NAME)
     return isinstance(general, dict) and general.get("model_type") == "CrossEncoder"
 
@@ -149,7 +150,7 @@ def read_for_classifier(model: StoredModel) -> SentenceSettings:
         activation = activation or config.get("sbert_ce_default_activation_function")
         settings = SentenceSettings()
         modules = _read(model, MODULES_NAME)
-        if modules is not None and is_cross_encoder(model):
+        if modules is not None and _is_cross_encoder(model):
             if _steps(modules) != ["Transformer"]:
                 raise _CannotFollow(f"its steps are {', '.join(_steps(modules))}")
             settings = _with_encoder(model, modules[0], _prompts(model), _SCORE_VALUES)
@@ -164,7 +165,6 @@ def read_for_classifier(model: StoredModel) -> SentenceSettings:
 def prompts_of(model: StoredModel) -> SentenceSettings:
     """The defaults, but for the model's prompts. They hold under any pooling."""
     with _refusing(model):
-        _fetch(model)
         return _prompts(model)
 
 
@@ -203,28 +203,6 @@ def digest(model: StoredModel) -> str:
         return ""
     facts = [own.pooling, own.max_length, own.lower_case, own.dimensions]
     return hashlib.sha256(json.dumps([*facts, *map(own.named_prompt, _ROLES)]).encode()).hexdigest()
-
-
-def copy(model: StoredModel, folder: files.Path) -> None:
-    """Writes a model's settings into another folder, which then gives the same results.
-
-    Those that cannot be followed are copied too, so that the copy is refused as the model is.
-    """
-    with _refusing(model):
-        _fetch(model)
-    modules = _read(model, MODULES_NAME)
-    if modules is None:
-        return
-    try:
-        read(model)
-    except UserError as error:
-        console.warn(f"{error} The same holds for its copy in {folder}.")
-    names = [MODULES_NAME, _GENERAL_NAME, *_ENCODER_NAMES]
-    with contextlib.suppress(_CannotFollow, KeyError, TypeError):
-        names += [_config_name(module) for module in modules[1:] if module["path"]]
-    for name in names:
-        if (content := _read(model, name)) is not None:
-            files.write_json(os.path.join(folder, name), content)
 
 
 def write(settings: SentenceSettings, width: int, folder: str) -> None:
@@ -368,10 +346,3 @@ def _read(model: StoredModel, name: str) -> Any:
     return (
         text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE) if files.exists(path) else None
     )
-
-
-def _fetch(model: StoredModel) -> None:
-    try:
-        hub.add_files(model.name, model.folder, _FILES)
-    except UserError as error:
-        raise _CannotFollow(str(error).removesuffix(".")) from error

@@ -32,6 +32,7 @@ import tokenization
 from bertlib import hardware
 from bertlib.frameworks import tf
 from bertlib.inference import converted, quantization
+from bertlib.models import weights
 from run_inference import Predictor
 
 ENGINES = ["onnxruntime", "openvino"]
@@ -252,6 +253,7 @@ def test_a_cache_or_an_export_is_served_without_tensorflow_or_a_report(tmp_path)
     program = f"""
 import json, sys
 sys.path.append({str(spy.parent)!r})
+from bertlib.models import weights
 from run_inference import Predictor
 predictors = [Predictor({str(moved)!r}, **each) for each in {options!r}]
 predictors[0].tokenizer.encode_flat(["word " * 1_100_000])
@@ -296,8 +298,8 @@ def test_new_weights_in_the_same_place_are_converted_anew(tmp_path):
 
 
 def test_damaged_entries_are_replaced_and_old_ones_go(own_cache, monkeypatch):
-    (weights,) = own_cache.glob("*/weights")
-    for path in (weights, *own_cache.glob("*/description.json")):
+    (stored,) = own_cache.glob("*/weights")
+    for path in (stored, *own_cache.glob("*/description.json")):
         path.write_bytes(bytes(path.stat().st_size))
     monkeypatch.setattr(converted, "MAX_CACHE_BYTES", 1)
     umask = os.umask(0o027)
@@ -306,8 +308,8 @@ def test_damaged_entries_are_replaced_and_old_ones_go(own_cache, monkeypatch):
     finally:
         os.umask(umask)
     assert_alike(results, in_tensorflow("embed"))
-    assert list(own_cache.iterdir()) == [weights.parent]
-    assert {path.stat().st_mode & 0o777 for path in weights.parent.iterdir()} == {0o640}
+    assert list(own_cache.iterdir()) == [stored.parent]
+    assert {path.stat().st_mode & 0o777 for path in stored.parent.iterdir()} == {0o640}
 
 
 def test_weights_that_changed_after_opening_are_not_kept_as_the_old_ones(own_cache, tmp_path):
@@ -317,6 +319,21 @@ def test_weights_that_changed_after_opening_are_not_kept_as_the_old_ones(own_cac
     model.save_pretrained(tmp_path / "model", overwrite=True)
     with pytest.raises(ValueError, match="has changed"):
         predictor.classify("A cat.")
+
+
+def test_a_checkpoint_that_stands_in_for_a_damaged_one_is_cached_as_itself(tmp_path):
+    model = run_classifier.BertClassifier.from_pretrained(MICRO)
+    for name in ("bert_config.json", "vocab.txt"):
+        shutil.copy(MICRO / name, tmp_path)
+    for step, bias in enumerate(([9.0, -9.0], [-9.0, 9.0]), 1):
+        model.head.output_bias.assign(bias)
+        tensors = {name: weight.numpy() for name, weight in model.named_weights().items()}
+        weights.write_checkpoint(str(tmp_path / f"model.ckpt-{step}"), tensors)
+    (data,) = tmp_path.glob("model.ckpt-2.data*")
+    whole = data.read_bytes()
+    for content, label in ((bytes(len(whole)), "0"), (whole, "1")):
+        data.write_bytes(content)
+        assert Predictor(tmp_path, engine="onnxruntime").classify("a")[0]["label"] == label
 
 
 def test_saved_models_that_differ_in_their_variables_alone_are_told_apart(tmp_path):

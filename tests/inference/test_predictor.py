@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from export_helpers import export
 from helpers import EXPECTED, MICRO, hub_file
 
 import modeling
@@ -12,7 +13,7 @@ import run_pretraining
 import run_tagger
 from bertlib.errors import UserError
 from bertlib.frameworks import keras
-from bertlib.models import model_folder, weights
+from bertlib.models import huggingface, stored_model, weights
 from bertlib.models.loading import heads_of
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import find_model
@@ -34,7 +35,7 @@ def variant(folder, keep=(), drop="?", record=None, **tensors):
     config = json.loads((MICRO / "bert_config.json").read_text())
     tokens = (MICRO / "vocab.txt").read_text(encoding="utf-8").splitlines()
     tensors = {name: stored.read(name) for name in names} | tensors
-    model_folder.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
+    stored_model.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
     return folder
 
 
@@ -176,6 +177,25 @@ def test_answer_equals_the_original(tmp_path, version):
     assert {key: " ".join(result["answer"].split()) for key, result in results.items()} == expected
     for key, result in results.items():
         assert pairs[key][1][result["start"] : result["end"]] == result["answer"]
+
+
+def test_a_model_gives_no_answer_only_if_its_card_names_squad_2(tmp_path):
+    folder = export(variant(tmp_path / "source", ["cls/squad"]), "huggingface", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config.pop(huggingface.OPTIONS_KEY, None)
+    (folder / "config.json").write_text(json.dumps(config))
+    words = TEXTS[0].split() + TEXTS[2].split()
+    pairs = [(question, context) for question in words for context in words]
+
+    def predictor(dataset):
+        (folder / "README.md").write_text(f"---\ndatasets:\n- {dataset}\n---\n")
+        return Predictor(folder)
+
+    first = predictor("squad")
+    assert all(result["answer"] for result in first.answer(pairs))
+    results = predictor("squad_v2").answer(pairs)
+    assert results == first.answer(pairs, null_score_diff_threshold=0)
+    assert not all(result["answer"] for result in results)
 
 
 def test_answer_with_odd_questions(micro):
