@@ -197,7 +197,7 @@ def _feature_lines(
         for start in range(0, len(group), batch_size):
             rows = np.arange(start, min(start + batch_size, len(group)))
             batch = group.batch(rows, int(group.lengths[rows].max()))
-            for row, vectors in zip(rows, forward(batch)["vectors"], strict=True):
+            for row, vectors in zip(rows.tolist(), forward(batch)["vectors"], strict=True):
                 tokens = tokenizer.convert_ids_to_tokens(group[row])
                 features = []
                 for token, vector in zip(tokens, vectors, strict=False):  # the rest is padding

@@ -233,9 +233,8 @@ def _format_by_line(name: str, line: str, settings: InputSettings) -> str:
 def _table_requests(
     path: str, task: str, settings: InputSettings, context: str | None
 ) -> Iterator[dict[str, Request]]:
-    role = Role(
-        TEXTS, _usual_names(task), "text_columns", settings.text_columns or (), True, {1: [0]}
-    )
+    given = settings.text_columns or ()
+    role = Role(TEXTS, _usual_names(task), flag="text_columns", given=given, by_width={1: [0]})
     if path in text_files.STANDARD_INPUT_PATHS:
         path = "/dev/stdin"
     table = table_files.read_table(path, settings.table_options(settings.header), [role])
@@ -298,7 +297,7 @@ def _require_all_read(row: Mapping[str, Any], read: list[str], place: str, task:
             continue
         is_named_as_text = _TEXT_NAME.search(key) and "label" not in key
         may_be_second = len(read) == 1 and isinstance(cell, str) and not _METADATA_NAME.search(key)
-        if is_named_as_text or (may_be_second and _PROSE.search(cell[:200])):
+        if is_named_as_text or (may_be_second and _PROSE.search(str(cell)[:200])):
             raise UserError(
                 f"{place}: {quoted(name)} holds a text too, but only {listed(read)} would be read. "
                 f"Name the one or two to read, as in --text_columns={','.join(read)}."

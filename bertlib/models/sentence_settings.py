@@ -43,7 +43,7 @@ _IDLE_KEYS = {
     "pad_to_multiple_of", "padding", "return_tensors", "revision", "token", "torch_dtype",
     "trust_remote_code", "unpad_inputs", "use_fast",
 }  # fmt: skip
-_OUR_VALUES = {
+_OUR_VALUES: dict[str, list] = {
     "add_special_tokens": [True],
     "method": ["forward"],
     "padding_side": ["right"],
