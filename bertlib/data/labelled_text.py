@@ -307,11 +307,13 @@ def are_scores(counts: Mapping[str, int], column: str, path: str) -> bool:
         return are_many and column.casefold() in ("score", "rating", "similarity")
     if not are_many and len(cells) <= max(2, sum(counts.values()) * 2 / 3):
         return False
-    # Codes such as 008.45, or sections 1.1 and 1.10; or lists such as 2,7 beside 2 and 7.
-    are_codes = any(re.match(r"0\d", cell) or f"{cell}0" in counts for cell in fractions)
-    if are_codes or all(
-        set(cell.split(",")) <= counts.keys() and "," in cell for cell in fractions
-    ):
+    are_codes = any(re.match(r"0\d", cell) for cell in fractions)  # such as 008.45
+    are_sections = all(re.fullmatch(r"[1-9]\d*\.[1-9]\d?", cell) for cell in fractions) and any(
+        f"{cell}0" in counts
+        for cell in fractions  # 1.1 and 1.10
+    )
+    are_lists = all("," in cell and set(cell.split(",")) <= counts.keys() for cell in fractions)
+    if are_codes or are_sections or are_lists:
         raise UserError(
             f"{path} has {len(cells):,} different labels such as {listed(fractions[:3])}, which "
             "may be scores or classes. Give --problem_type=regression, or classification, or "

@@ -95,20 +95,20 @@ def leave_out_totals(table: Table) -> None:
     for number, (*texts, label) in table.rows([*table.text_columns, *table.label_columns]):
         label = label.strip() if isinstance(label, str) else ""
         scores.append(next(iter(readings(label)), np.nan))
-        last_rows.append((number, " ".join(str(text or "") for text in texts).strip(), label))
+        last_rows.append((number, [str(text) for text in texts if text], label))
 
-    for at, (number, text, label) in enumerate(last_rows):
+    for at, (number, texts, label) in enumerate(last_rows):
         above = np.array(scores[: len(scores) - len(last_rows) + at])
         below = list(last_rows)[at:]
-        are_short = all(len(text.split()) <= 4 for _, text, _ in below)
-        if len(above) > 1 and are_short and _is_total(text, label, above[~np.isnan(above)]):
+        are_short = all(len(" ".join(own).split()) <= 4 for _, own, _ in below[1:])
+        if len(above) > 1 and are_short and _is_total(texts, label, above[~np.isnan(above)]):
             table.left_out.update(number for number, _, _ in below)
             console.say(f"{table.place(number)}: the totals below the table are left out.")
             return
 
 
-def _is_total(text: str, label: str, scores: np.ndarray) -> bool:
-    is_named = bool(_TOTAL.fullmatch(text))
+def _is_total(texts: list[str], label: str, scores: np.ndarray) -> bool:
+    is_named = any(map(_TOTAL.fullmatch, texts)) and len(" ".join(texts).split()) <= 4
     values = readings(label)
     if not (values and len(scores)):  # a count below classes, or a total in another column
         return is_named and (bool(values) or not label)
@@ -120,9 +120,9 @@ def _is_total(text: str, label: str, scores: np.ndarray) -> bool:
         is_outside = abs(value) > 2 * np.abs(scores).max()
         if is_named and (is_sum or is_mean or is_outside):
             return True
-        if is_sum and is_outside and (len(scores) >= 10 or not text):  # in whatever language
+        if is_sum and is_outside and (len(scores) >= 10 or not texts):  # in whatever language
             return True
-        if is_mean and not text and decimals:
+        if is_mean and not texts and decimals:
             return True
     return False
 

@@ -601,6 +601,7 @@ def test_many_fractions_are_scores(load):
     assert (data.problem_type, data.metrics[0]) == ("regression", "eval_pearson")
     assert labels(data) == labels(load(dev=content, stored=data), "dev") == scores
     assert len(load(content, problem_type="classification").labels) == 120
+    assert load(content + "a,3.8\nb,3.80\nc,3.800\n").problem_type == "regression"
     whole = table_of([("x", n) for n in range(100)])
     assert load(whole).problem_type == "classification"
     assert load(whole.replace("label", "score")).problem_type == "regression"
@@ -618,6 +619,7 @@ SCORES = [(f"text {n}", n % 7 + 0.5) for n in range(30)]  # 100 in all
         [("Total", 100)],
         [("", 100)],
         [("Yhteensä", 100)],
+        [("All of the rows above, added up", 100)],
         [("Average:", 3.33)],
         [("Grand total", "1,234.5")],
         [("", ""), ("Summe", 100), ("Anzahl", 30)],

@@ -35,7 +35,7 @@ _USUAL_TEXTS = (
     *(["text_a", "text_b"], ["premise", "hypothesis"], ["text"], ["sentence"]),
 )
 _USUAL_LABELS = {  # by the number of texts
-    1: ("label", "category", "class", "intent", "labels"),
+    1: ("label", "category", "class", "intent"),
     2: (
         "label",
         "score",
@@ -46,6 +46,7 @@ _USUAL_LABELS = {  # by the number of texts
         "similarity_score",
         "relatedness_score",
         "relevance",
+        "grade",
         "is_similar",
         "is_paraphrase",
     ),
@@ -53,7 +54,7 @@ _USUAL_LABELS = {  # by the number of texts
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?[ _]?\d*")
 _ROW_NUMBER = re.compile(r"|idx|index|unnamed.*")
 _ANSWERS = dict.fromkeys(("yes", "true", "y"), "1") | dict.fromkeys(("no", "false", "n"), "0")
-_ID = re.compile(r"[\w.:/#@-]*\d[\w.:/#@-]*", re.ASCII)
+_ID = re.compile(r"[\w.:/#@-]+", re.ASCII)
 _LIST_OF_TEXTS = re.compile(r"""\[\s*\{?['"].*['"}]\s*\]""", re.DOTALL)
 _ENTAILS = {"entailment", "entails", "entailed"}
 _DOES_NOT_ENTAIL = re.compile(r"neutral|contradict\w*|no[nt]?[ _-]?entail\w*")
@@ -147,7 +148,11 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
         columns += [
             at for at, name in enumerate(table.names) if _NEGATIVE.fullmatch(name_key(name))
         ]
-    usual_labels = _USUAL_LABELS.get(len(columns), ())
+    usual_labels = list(_USUAL_LABELS.get(len(columns), ()))
+    if len(columns) == 1 and table.has("labels"):  # which may hold several a row, and so no class
+        cells = _values(table, table.find("labels", "label_column"))
+        if all(cell and not re.search(r"[,;|\[({]", cell) for cell in cells):
+            usual_labels.append("labels")
     labels = table.columns(
         Role(LABEL, usual_labels, "label_column", given_label, is_required=False)
     )
@@ -162,12 +167,13 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
     verdicts = None if is_label_ignored or len(columns) != 2 else _find_verdicts(table, columns)
     if verdicts is not None:
         labels = table.label_columns = [verdicts]
-        used = columns + labels
+        used += labels
     if not (texts.given and (given_label or labels)):
         _check_unread_columns(
             table, used, lacks_scores=len(used) == len(columns) == 2 and not is_label_ignored
         )
 
+    used = columns + labels
     kind = SCORES if labels else PAIRS
     if len(columns) == 1:
         kind = CLASSES if labels else TEXTS
@@ -308,12 +314,18 @@ def _parse_printed_lists(rows: list[tuple[str, list[Cell]]], column: int) -> Non
         cells[column] = [item.strip() for item in items]
 
 
+def _are_ids(text: str) -> bool:
+    return all(
+        _ID.fullmatch(part) and re.search(r"\d", part) for part in re.split(r"[\s,;|]+", text)
+    )
+
+
 def _check_for_ids(cells: list[Cell], column: str, settings: DataSettings) -> None:
     """Files of mined negatives name their documents by ids, which a model would learn as words."""
     texts = [
         text for cell in cells for text in (cell if isinstance(cell, list) else [cell]) if text
     ]
-    if texts and all(map(_ID.fullmatch, texts)):
+    if texts and all(map(_are_ids, texts)):
         finding = f"{column} holds numbers or ids, such as {quoted(texts[0])}, and no texts."
         if not settings.text_columns:
             raise UserError(

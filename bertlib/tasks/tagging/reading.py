@@ -429,6 +429,8 @@ def _from_texts(
             text = text.get("text", next(iter(text.values())) if len(text) == 1 else None)
         if not isinstance(text, str):
             raise UserError(f"{place}: the row has no text. Add it, or check --word_column.")
+        if annotations and re.match(r"""\{['"]text['"]: """, text):
+            raise UserError(f"{place}: the text is a printed object. Give the tool's JSON file.")
         if annotations and unstripped.get(number, text).strip() == text:
             text = unstripped.get(number, text)
         spans = _read_spans(annotations[at], place) if annotations else []

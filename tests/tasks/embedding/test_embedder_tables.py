@@ -47,6 +47,7 @@ def test_a_text_may_resemble_a_list():
     "name",
     [
         "pairs-ids-for-texts/ids.jsonl",
+        "query,pos\nthe rent,101 102\nthe roof,103\n",
         'query,pos\nthe rent,"[101, 102]"\nthe roof,[103]\n',
         "query,pos,neg\nthe rent,is due,doc-7\nthe roof,leaks,doc-9\n",
     ],
@@ -81,6 +82,8 @@ def test_entailments_are_the_alike_pairs(name, labels):
 def test_a_column_of_labels_is_read_or_refused():
     clean = read("pairs-labels-column/clean.csv")
     assert read("pairs-labels-column/pairs.csv") == clean and clean[2] == [1, 0, 1, 0]
+    assert read("text,labels\na,x\nb,y\n")[0] == reading.CLASSES
+    assert read("text,labels\na,x|y\nb,\n")[0] == reading.TEXTS
     unusual = "text_a,text_b,same\na,b,yes\na,c,no\n"
     with pytest.raises(UserError, match="'same' may say how alike"):
         read(unusual)

@@ -208,6 +208,21 @@ def test_random_spans_are_read_back(form):
         assert contents(read(encoded, name=f"a.{form}")) == expected, content
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (
+            {"text": "Zoe left", "label": [{"start": 1, "end": 6, "text": "Al", "label": "a"}]},
+            "does not hold",
+        ),
+        ({"text": "{'text': 'Zoe left'}", "label": [[0, 3, "PER"]]}, "a printed object"),
+    ],
+)
+def test_spans_of_another_text_are_refused(row, message):
+    with pytest.raises(ValueError, match=message):
+        read(json.dumps(row), name="a.jsonl")
+
+
 def test_spans_that_do_not_fit_are_reported(capsys):
     file = read("text,label\nZoe Marlow left,\"[(1, 10, 'PER'), (4, 10, 'LOC')]\"\nNo,[]\n")
     assert [sentence.tags for sentence in file.sentences] == [["B-PER", "I-PER", "O"], ["O"]]
