@@ -8,6 +8,7 @@ import numpy as np
 from helpers import MICRO, ROOT
 from released_runs import V1
 
+from bertlib.models import sentence_settings
 from run_inference import Predictor
 
 CASES = ROOT / "tests" / "tasks" / "search" / "cases"
@@ -32,3 +33,11 @@ def relabelled(folder, labels):
     path = shutil.copytree(V1 / "mrpc", folder) / "bert_record.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"labels": labels}))
     return folder
+
+
+def sentence_model(folder, **general):
+    """The micro model with mean pooling, and these keys among its general settings."""
+    shutil.copytree(MICRO, folder, ignore=shutil.ignore_patterns("expected"))
+    sentence_settings.write(sentence_settings.SentenceSettings(), 24, folder)
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(general))
+    return Predictor(folder)

@@ -15,7 +15,7 @@ import numpy as np
 from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError, require_extra
-from bertlib.models.model_folder import EVAL_LOG_NAME, TRAIN_LOG_NAME
+from bertlib.models.checkpoints import EVAL_LOG_NAME, TRAIN_LOG_NAME
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -93,7 +93,10 @@ class SearchIndex:
 
         self._folder = folder
         self.predictor = self._load_encoder(model, manifest)
-        self._manifest = self._manifest_for(manifest)
+        self._embedder = self.predictor.handler("embed")
+        if manifest and manifest.began_in_format_1:
+            self._embedder = self._embedder.for_first_format()
+        self._manifest = self._migrated(manifest) if manifest else self._new_manifest()
         self.reranker = None
         if own.reranker:
             cross_encoder = Predictor(own.reranker, **self._predictor_options())
@@ -129,6 +132,11 @@ class SearchIndex:
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
             texts = queries[start : start + _QUERIES_AT_ONCE]
             vectors, is_truncated = self._embed(texts, "query")
+            if any(is_truncated) and self.predictor.warns_of_truncation:
+                self.predictor.warns_of_truncation = False
+                console.warn(
+                    "A query is longer than the model reads. Its vector is its beginning's."
+                )
             if settings.approximate:
                 candidates = nearest.approximate(self._clusters, vectors, depth, settings.probes)
             else:
@@ -193,47 +201,37 @@ class SearchIndex:
                 raise UserError(f"The index needs a Predictor with max_seq_length={length}.")
             return model
         options = self._predictor_options() | {"max_seq_length": length}
-        predictor = load_encoder(model, self._folder, manifest, **options)
-        predictor.warns_of_truncation = False
-        return predictor
+        return load_encoder(model, self._folder, manifest, **options)
 
-    def _manifest_for(self, earlier: store.Manifest | None) -> store.Manifest:
-        """The manifest in the newest format. A model that did not make the `earlier` is refused."""
-        predictor, settings = self.predictor, self._settings
-        digest = predictor.digest()
-        tokenizer = _tokenizer_digest(predictor)
-        hub_name = predictor.stored.hub_name if predictor.stored else None
-        if earlier is None:
-            name = predictor.name
-            is_local = os.path.exists(name) or os.path.exists(f"{name}.index")
-            (sample,) = self._embeddings([""], "document", normalize=False)
-            return store.Manifest(
-                model=os.path.abspath(name) if is_local else name,
-                width=len(sample["embedding"]),
-                settings={key: getattr(settings, key) for key in _STORED},
-                hub_name=hub_name,
-                digest=digest,
-                tokenizer=tokenizer,
-                similarity=self._similarity(),
-                allows_unknown_text=settings.allow_unknown_text,
-            )
-        if earlier.fingerprint and self._made_first_format(earlier):
-            earlier = dataclasses.replace(
-                earlier, hub_name=hub_name, digest=digest, tokenizer=tokenizer, fingerprint=None
-            )
-        if earlier.tokenizer != tokenizer or earlier.digest != digest:
-            is_tokenizer = earlier.tokenizer not in (None, tokenizer)
-            other = (
-                "another tokenizer than that"
-                if is_tokenizer
-                else "other weights or settings than those"
-            )
-            raise UserError(
-                f"{self._folder} was built with {other} of {predictor.name}. "
-                f"Give {earlier.hub_name or earlier.model} as it was, or a new --index_dir."
-            )
-        allows = earlier.allows_unknown_text or settings.allow_unknown_text
-        return dataclasses.replace(earlier, allows_unknown_text=allows)
+    def _new_manifest(self) -> store.Manifest:
+        name = self.predictor.name
+        is_local = os.path.exists(name) or os.path.exists(f"{name}.index")
+        (sample,) = self._embeddings([""], "document", normalize=False)
+        return store.Manifest(
+            model=os.path.abspath(name) if is_local else name,
+            width=len(sample["embedding"]),
+            settings={key: getattr(self._settings, key) for key in _STORED},
+            similarity=self._similarity(),
+            allows_unknown_text=self._settings.allow_unknown_text,
+            **_identity(self.predictor),
+        )
+
+    def _migrated(self, manifest: store.Manifest) -> store.Manifest:
+        """The stored manifest in the newest format. A model that did not make it is refused."""
+        identity = _identity(self.predictor)
+        if manifest.fingerprint and self._made_first_format(manifest):
+            manifest = dataclasses.replace(manifest, fingerprint=None, **identity)
+        if manifest.tokenizer not in (None, identity["tokenizer"]):
+            difference = "another tokenizer than that"
+        elif manifest.digest != identity["digest"]:
+            difference = "other weights or settings than those"
+        else:
+            allows = manifest.allows_unknown_text or self._settings.allow_unknown_text
+            return dataclasses.replace(manifest, allows_unknown_text=allows)
+        raise UserError(
+            f"{self._folder} was built with {difference} of {self.predictor.name}. "
+            f"Give {manifest.hub_name or manifest.model} as it was, or a new --index_dir."
+        )
 
     def _made_first_format(self, manifest: store.Manifest) -> bool:
         """Whether the model made this index of format 1.
@@ -253,7 +251,18 @@ class SearchIndex:
         return bool(np.median(np.sum(stored.vectors[rows] * vectors, axis=1)) > 0.95)
 
     def _similarity(self) -> str:
-        return _COSINE
+        """Among vectors of length 1, the dot product and Euclid's distance rank as the cosine."""
+        if self._settings.pooling:
+            return _COSINE
+        own = self._embedder.settings
+        if own.normalize and own.similarity in (_DOT, "euclidean"):
+            return _COSINE
+        if own.similarity not in (_COSINE, _DOT):
+            raise UserError(
+                f"The similarity_fn_name of {self.predictor.name} is {own.similarity}, but an "
+                "index ranks by the cosine or the dot product. Give --pooling to use the cosine."
+            )
+        return own.similarity
 
     def _require_known_text(
         self, stored: store.Documents, source: str, needs_vectors: bool = False
@@ -296,13 +305,15 @@ class SearchIndex:
     def _embeddings(self, texts: Sequence[str], role: str, normalize: bool) -> list[Result]:
         settings = self._settings
         prompt = settings.query_prompt if role == "query" else settings.document_prompt
-        return self.predictor.embed(
+        self.predictor.handler("embed")  # which refuses to run TensorFlow after a fork
+        return self._embedder(
             texts,
             pooling=settings.pooling,
             normalize=normalize,
             prompt_name=role if prompt is None else None,
             prompt=prompt,
             dimensions=settings.dimensions,
+            role=role,
         )
 
     def _ranked(
@@ -352,10 +363,15 @@ def load_encoder(
         ) from error
 
 
-def _tokenizer_digest(predictor: Predictor) -> str:
+def _identity(predictor: Predictor) -> dict[str, Any]:
+    """The keys of a manifest by which it knows its model."""
     tokenizer = predictor.tokenizer
-    facts = [sorted(tokenizer.vocab.items()), bool(tokenizer.do_lower_case)]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    vocabulary = json.dumps([sorted(tokenizer.vocab.items()), bool(tokenizer.do_lower_case)])
+    return {
+        "digest": predictor.digest(),
+        "tokenizer": hashlib.sha256(vocabulary.encode()).hexdigest(),
+        "hub_name": predictor.stored.hub_name if predictor.stored else None,
+    }
 
 
 def _with_stored(

@@ -109,15 +109,3 @@ def near_copies(matrix: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
             if len(group) > 1 and group[0] == start + row:
                 is_free[group] = False
                 yield group
-
-
-class Clusters:
-    """The clusters of a matrix, which are made once and kept at `path`."""
-
-    def __init__(self, matrix: np.ndarray, path: str) -> None:
-        if not files.exists(path):
-            write_clusters(cluster(matrix), path)
-        self._clusters = read_clusters(path)
-
-    def search(self, queries: np.ndarray, count: int, probes: int) -> Iterator[np.ndarray]:
-        return approximate(self._clusters, queries, count, probes)

@@ -64,6 +64,7 @@ class Manifest:
     tokenizer: str | None = None  # a digest of the one in use, which a flag may have replaced
     similarity: str = "cosine"
     allows_unknown_text: bool = False
+    began_in_format_1: bool = False  # whose way to read the model's settings made its vectors
     count: int | None = 0  # of the finished documents; format 1 does not say
     fingerprint: str | None = None  # format 1 alone knows its model by this
 
@@ -80,7 +81,7 @@ def read_manifest(folder: str) -> Manifest | None:
     if not kinds or not all(isinstance(keys.get(key), kind) for key, kind in kinds.items()):
         raise UserError(f"{path} is damaged. Restore it, or build the index in a new folder.")
     if version == 1:
-        keys |= {"count": None, "allows_unknown_text": True}
+        keys |= {"count": None, "allows_unknown_text": True, "began_in_format_1": True}
     names = {field.name for field in dataclasses.fields(Manifest)}
     return Manifest(**{key: value for key, value in keys.items() if key in names})
 

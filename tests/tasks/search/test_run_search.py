@@ -9,7 +9,7 @@ import pytest
 import pytrec_eval
 from helpers import MICRO, refusal, run
 from released_runs import V1
-from searching import CASES, CORPUS, TEXTS, WORDS, cosines, micro, relabelled
+from searching import CASES, CORPUS, TEXTS, WORDS, cosines, micro, relabelled, sentence_model
 from training_helpers import results_of
 
 import run_search
@@ -83,6 +83,27 @@ def test_prompts_and_dimensions_are_kept(model, tmp_path):
     ((hit,),) = SearchIndex(tmp_path, model).search("pear", 1)
     first, second = model.embed(["a pear", f"b {hit['text']}"], normalize=True, dimensions=5)
     assert hit["score"] == pytest.approx(np.dot(first["embedding"], second["embedding"]), abs=1e-5)
+
+
+def test_the_models_own_similarity_is_followed_or_refused(model, tmp_path):
+    dot = sentence_model(tmp_path / "dot", similarity_fn_name="dot")
+    SearchIndex(tmp_path / "index", dot, [*TEXTS, TEXTS[0]])
+    index = SearchIndex(tmp_path / "index", dot)
+    query, *vectors = (row["embedding"] for row in model.embed(["a pear", *TEXTS]))
+    scores = {hit["text"]: hit["score"] for hit in index.search("a pear", 13)[0]}
+    assert [scores[text] for text in TEXTS] == pytest.approx(np.dot(vectors, query), rel=1e-5)
+    assert [[hit["id"] for hit in group] for group in index.duplicates(1)] == [["1", "13"]]
+    other = sentence_model(tmp_path / "other", similarity_fn_name="manhattan")
+    with pytest.raises(ValueError, match=r"similarity_fn_name .* is manhattan"):
+        SearchIndex(tmp_path / "refused", other, TEXTS)
+
+
+def test_a_long_query_is_told_once(model, folder, capsys, monkeypatch):
+    monkeypatch.setattr(model, "warns_of_truncation", True)
+    index = SearchIndex(folder, model)
+    for _ in range(2):
+        index.search("door " * 70)
+    assert capsys.readouterr().err.count("A query is longer than the model reads") == 1
 
 
 def test_hybrid_blends_with_bm25(model, folder):

@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 from helpers import MICRO, ROOT, refusal
 from released_runs import V1
-from searching import CORPUS, TEXTS, cosines, micro
+from searching import CORPUS, TEXTS, cosines, micro, sentence_model
 
 import run_search
-from bertlib.models import hub, sentence_settings
+from bertlib.models import hub
 from bertlib.tasks.search import store
 from run_inference import Predictor
 from run_search import SearchIndex
@@ -90,6 +90,17 @@ def test_format_1_knows_a_saved_model_by_its_vectors(model, tmp_path, monkeypatc
     np.fromfile(path, "<f4")[::-1].tofile(path)  # as other weights would have made them
     with pytest.raises(ValueError, match="was built with other weights"):
         SearchIndex(folder, model)
+
+
+def test_an_index_of_format_1_goes_on_with_the_default_prompt(model, tmp_path):
+    """Format 1 put it before queries and documents, as sentence-transformers does not."""
+    prompted = sentence_model(tmp_path / "model", prompts={"a": "Old "}, default_prompt_name="a")
+    folder = stored_index(1, tmp_path / "index")
+    keys = manifest(folder) | {"fingerprint": prompted.fingerprint()}
+    (folder / store.MANIFEST_NAME).write_text(json.dumps(keys))
+    for corpus in None, CORPUS, None:
+        ((hit,),) = SearchIndex(folder, prompted, corpus).search(TEXTS[3], 1)
+        assert (hit["id"], hit["score"]) == ("d3", pytest.approx(1, abs=1e-6))
 
 
 def test_the_keywords_of_format_1_are_replaced(model, tmp_path):
@@ -285,10 +296,8 @@ def test_a_model_that_has_moved_is_asked_for_and_known(tmp_path):
 
 
 def test_another_tokenizer_or_other_sentence_settings_are_refused(folder, tmp_path):
-    copy = shutil.copytree(MICRO, tmp_path / "model")
-    sentence_settings.write(sentence_settings.SentenceSettings("cls"), 24, copy)
     with pytest.raises(ValueError, match="other weights or settings"):
-        SearchIndex(folder, copy)
+        SearchIndex(folder, sentence_model(tmp_path / "model"))
 
     vocab = shutil.copytree(MICRO, tmp_path / "swapped") / "vocab.txt"
     *first, a, b = vocab.read_text("utf-8").splitlines()
