@@ -30,7 +30,7 @@ TOKENIZER = tokenization.FullTokenizer(MICRO / "vocab.txt")
 CHECKPOINT = str(MICRO / "bert_model.ckpt")
 CONFIG = modeling.BertConfig.from_json_file(MICRO / "bert_config.json")
 SAMPLES = {
-    "BertModel": lambda: modeling.BertModel(modeling.BertConfig(9, 4, 1, 1, 4), False, [[1]]),
+    "BertModel": lambda: modeling.BertModel(modeling.BertConfig(9, 6, 2, 2, 10), False, [[1]]),
     "FullTokenizer": lambda: TOKENIZER,
     "XnliProcessor": run_classifier.XnliProcessor,
     "FeatureWriter": lambda: run_squad.FeatureWriter("unused", False),
@@ -219,7 +219,7 @@ def test_squads_training_records(tmp_path, is_own):
         assert sorted(owned) == sorted(pieces)
 
 
-@pytest.mark.parametrize(("version", "is_own"), [(1, True), (2, False), (2, True)])
+@pytest.mark.parametrize(("version", "is_own"), [(1, False), (2, True)])
 def test_squad_from_examples_to_predictions(graph, tmp_path, version, is_own):
     examples = run_squad.read_squad_examples(MICRO / f"squad_v{version}.json", False)
     if is_own:

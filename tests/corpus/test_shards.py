@@ -2,6 +2,7 @@
 
 import collections
 import errno
+import gzip
 import importlib.util
 import itertools
 import random
@@ -12,12 +13,13 @@ import time
 
 import numpy as np
 import pytest
-from helpers import MICRO, command, read_records, refusal, run, run_process
+from helpers import MICRO, command, refusal, run, run_process
 
 import create_pretraining_data as script
 from bertlib.corpus import reading, records, shards
 from bertlib.corpus.shards import ShardFolder
 from bertlib.data import tfrecords
+from bertlib.frameworks import tf
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 MASK = SPECIAL.index("[MASK]")
@@ -47,6 +49,18 @@ def small_buffers(monkeypatch):
 
 def shard_paths(flags):
     return sorted(flags["output_file"].parent.glob(flags["output_file"].name + "*"))
+
+
+def read_records(*paths):
+    """Each record's features as lists. There are too many here to pass through tf.data."""
+    found = []
+    for path in paths:
+        with tfrecords.Reader(path) as reader:
+            found += [tf.train.Example.FromString(record).features.feature for record in reader]
+    return [
+        {name: list(own.int64_list.value or own.float_list.value) for name, own in row.items()}
+        for row in found
+    ]
 
 
 def contents(flags):
@@ -167,9 +181,7 @@ def test_gzip_shards_hold_the_same_records(flags, tmp_path):
     packed = flags | {"output_file": tmp_path / "packed" / "train", "gzip_output": True}
     run(script, **flags)
     run(script, **packed)
-    assert read_records(*shard_paths(packed), compression="GZIP") == read_records(
-        *shard_paths(flags)
-    )
+    assert list(map(gzip.decompress, contents(packed).values())) == list(contents(flags).values())
 
 
 def test_a_rerun_writes_only_what_is_missing_or_cut_short(flags, tmp_path, capsys):

@@ -27,8 +27,8 @@ TOKENIZERS = REFERENCE / "tokenizers"
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A random BERT of one segment, with RoBERTa's tokenizer."""
-    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = modeling.BertConfig(381, **sizes, intermediate_size=8, type_vocab_size=1)
+    sizes = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = modeling.BertConfig(381, **sizes, intermediate_size=20, type_vocab_size=1)
     tokenizer = FullTokenizer.from_pretrained(TOKENIZERS / "roberta")
     folder = tmp_path_factory.mktemp("bpe")
     run_pretraining.BertPretrainer(config).save_pretrained(folder, tokenizer)

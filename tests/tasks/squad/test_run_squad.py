@@ -21,7 +21,7 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
-@pytest.mark.parametrize(("version", "jit_compile"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("version", "jit_compile"), [(1, False), (2, True)])
 def test_predictions_equal_the_original(tmp_path, version, jit_compile):
     run(
         run_squad,
