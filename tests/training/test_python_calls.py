@@ -21,7 +21,7 @@ import run_pretraining
 import run_squad
 import run_tagger
 import run_translation
-from bertlib.data import text_files
+from bertlib.data import row_choice, text_files
 from bertlib.data.python_data import as_file
 from bertlib.training import run_log
 
@@ -47,9 +47,15 @@ def rows_in(data):
 
 
 def test_a_data_frame_and_then_a_list_in_one_process(capsys):
-    frame, settings = pd.read_csv("data/moods.csv"), settings_of("classifier", "train_file")
+    frame, settings = (
+        pd.read_csv("data/moods.csv"),
+        settings_of("classifier", "train_file", "eval_fraction"),
+    )
+    held = row_choice.split_by_position([None] * len(frame), 0.25, 12345, False)  # as it was then
     states = random.getstate(), np.random.get_state()[1].tolist()
-    assert_like_the_script("classifier", run_classifier.fine_tune(train=frame, **settings))
+    assert_like_the_script(
+        "classifier", run_classifier.fine_tune(train=frame[~held], eval=frame[held], **settings)
+    )
     assert states == (random.getstate(), np.random.get_state()[1].tolist())
 
     rows = frame.to_dict("records")

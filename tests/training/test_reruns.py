@@ -46,7 +46,7 @@ def contents(folder):
 )
 def test_other_training_data_is_refused_and_the_folder_stays(here, capsys, name, file, changes):
     path = here / "data" / file
-    path.write_text(path.read_text().replace("cat", "fox"))
+    path.write_text(path.read_text().replace("cat", "fox").replace("Who owns", "Who has"))
     flags = RUNS[name][1] | {"output_dir": name} | changes
     assert "trained on other data" in refusal(capsys, SCRIPTS[name], **flags)
     assert contents(here / name) == contents(V1 / name)
@@ -61,16 +61,19 @@ def test_another_rate_is_refused_by_a_finished_run_unless_the_original_would_go_
 
 def test_scoring_never_ignores_the_init_checkpoint(here, capsys):
     flags = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "output_dir": "mrpc", "do_eval": True}
-    message = refusal(capsys, run_classifier, init_checkpoint="classifier", **flags)
-    assert "did not start from classifier" in message
     step = int(results_of(V1 / "mrpc")["global_step"])
     message = refusal(
         capsys, run_classifier, init_checkpoint=f"mrpc/model.ckpt-{3 - step}", **flags
     )
     assert f"is that of step {step}" in message
-    for start in "pretraining", f"mrpc/model.ckpt-{step}":
-        run(run_classifier, init_checkpoint=start, **flags)
-        assert results_of(here / "mrpc")["global_step"] == step
+    run(run_classifier, init_checkpoint=f"mrpc/model.ckpt-{step}", **flags)
+    assert results_of(here / "mrpc")["global_step"] == step
+
+    flags = {"train_file": "data/moods.csv", "output_dir": "classifier", "do_eval": True}
+    message = refusal(capsys, run_classifier, init_checkpoint="tagger", **flags)
+    assert "did not start from tagger" in message
+    run(run_classifier, init_checkpoint="pretraining", **flags)
+    assert results_of(here / "classifier") == pytest.approx(results_of(V1 / "classifier"), rel=1e-5)
 
 
 def test_an_embedder_keeps_its_pooling_and_prompts(tmp_path, capsys):

@@ -67,7 +67,7 @@ def test_xla_cannot_merge_the_two_passes():
 def test_the_flag_keeps_the_updates(tmp_path, monkeypatch, jit_compile):
     flags = {"gradient_accumulation_steps": 2, "jit_compile": jit_compile, "num_train_steps": 3}
     calls, call = [], mode.recomputed
-    monkeypatch.setattr(mode, "call", lambda *given: calls.append(1) or call(*given))
+    monkeypatch.setattr(mode, "recomputed", lambda *given: calls.append(1) or call(*given))
     for name, recomputes in (("kept", False), ("again", True)):
         own = pretraining_flags(tmp_path / name, recompute_activations=recomputes, **flags)
         run(run_pretraining, **own)

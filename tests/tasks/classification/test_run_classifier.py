@@ -237,7 +237,12 @@ LEARNING_FLAGS |= {"init_checkpoint": None, "vocab_file": MICRO / "vocab.txt"}
     ],
 )
 def test_a_table_is_learned_and_its_labels_stored(tmp_path, problem_type, labels, metric):
-    rows = [[f"the {word}", label] for word, label in zip(WORDS, labels, strict=True)] * 10
+    # Copies would stay on one side of the split, so each row ends otherwise.
+    rows = [
+        [f"the {word}" + "." * n, label]
+        for n in range(10)
+        for word, label in zip(WORDS, labels, strict=True)
+    ]
     train_file = write_rows(tmp_path / "t.csv", [["Review", "Mood"], *rows], ";")
     columns = {"text_columns": "review", "label_column": "mood", "problem_type": problem_type}
     flags = mrpc_flags(tmp_path, train_file=train_file, eval_fraction=0.2, **LEARNING_FLAGS)

@@ -203,7 +203,7 @@ def test_bad_input_is_refused(data, tmp_path, capsys, changes, named):
 
 def test_a_folder_keeps_its_model_and_its_inputs(data, trained, tmp_path, capsys):
     folder = shutil.copytree(trained, tmp_path / "copy")
-    for change in ({"num_decoder_layers": 2}, {"num_attention_heads": 2}):
+    for change in ({"num_decoder_layers": 3}, {"num_attention_heads": 2}):
         message = refusal(capsys, run_translation, **training_flags(data, folder, **change))
         assert "holds another model" in message and next(iter(change)) in message
     own = write_lines(folder / "translations.txt", ["a b c"])

@@ -180,7 +180,7 @@ def test_a_resumed_run_ends_with_the_same_two_networks(replaced, tmp_path, monke
     shutil.copytree(out, copy := tmp_path / "out")
     for path in copy.glob("model.ckpt-6*"):
         path.unlink()
-    monkeypatch.setattr(reading, "write", None)  # the tokens were kept
+    monkeypatch.setattr(reading, "write_token_stream", None)  # the tokens were kept
     run(run_pretraining, **flags | {"output_dir": copy})
     assert saved_steps(copy) == [3, 6] and log_of(copy) == log_of(out)
     assert_same_tensors(copy, out, 0)

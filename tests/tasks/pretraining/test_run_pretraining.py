@@ -110,10 +110,12 @@ def test_the_originals_recipe_of_short_and_then_long_sequences(tmp_path, capsys)
 def test_an_incomplete_set_of_shards_is_reported(tmp_path, capsys):
     for number in (0, 2):
         shutil.copy(RECORDS, tmp_path / f"part-0000{number}-of-00003")
-    run(
-        run_pretraining,
-        **pretraining_flags(tmp_path, input_file=tmp_path / "part*", num_train_steps=1),
+    # The warning comes before this refusal, which spares the test a training.
+    flags = pretraining_flags(
+        tmp_path, input_file=tmp_path / "part*", gradient_accumulation_steps=3
     )
+    with pytest.raises(SystemExit):
+        run(run_pretraining, **flags)
     assert "1 of 3 are missing (1)" in capsys.readouterr().err
 
 
