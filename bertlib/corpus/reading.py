@@ -347,7 +347,7 @@ def write_token_stream(
     corpus: Sequence[str],
     tokenizer: Tokenizer,
     encoding: str | None,
-    allow_unknown_text: bool = True,
+    allow_unknown_text: bool = False,
 ) -> None:
     """Writes a corpus as one file of token ids, in which [SEP] [CLS] follows each document.
 

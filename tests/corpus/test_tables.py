@@ -102,5 +102,5 @@ def test_a_stream_of_unknown_text_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("Лодка стоит у реки.")
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
     with pytest.raises(UserError, match="a.txt: .*--allow_unknown_text"):
-        reading.write_token_stream(f"{tmp_path}/ids", [f"{tmp_path}/a.txt"], tokenizer, None, False)
+        reading.write_token_stream(f"{tmp_path}/ids", [f"{tmp_path}/a.txt"], tokenizer, None)
     assert not (tmp_path / "ids").exists()
