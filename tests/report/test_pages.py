@@ -32,7 +32,7 @@ def test_intervals_are_those_of_a_share():
 
 
 def test_a_report_of_77_classes(page, tmp_path):
-    labels = [f"<b>class_with_a_long_name_{n:02}" for n in range(77)]
+    labels = [f"<b>balance_not_updated_after_cheque_or_cash_deposit_{n:02}" for n in range(77)]
     rows = [{"text": f"{n} {HOSTILE}", "label": labels[n % 77]} for n in range(154)]
     start, out = save_small_encoder(tmp_path / "start"), tmp_path / "out"
     run_classifier.fine_tune(start, out, rows, rows, num_train_steps=2, eval_steps=1)
@@ -47,24 +47,15 @@ def test_a_report_of_77_classes(page, tmp_path):
     for width in 1280, 420:
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.set_viewport_size({"width": 1000, "height": 800})  # long labels leave room for the rest
+    assert page.locator("#classes .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert page.locator("#errors td").first.bounding_box()["width"] > 200
 
     rare = next(label for label in labels if not any(label in row for row in errors))
     page.select_option("#filter", label=rare)
     assert [row[0] for row in cells(page, "classes")] == [rare]
     for section in "errors", "confusions":
         assert (own := cells(page, section)) and all(rare in row for row in own)
-
-
-def test_long_labels_leave_room_for_the_figures_and_the_texts(page, tmp_path):
-    names = [f"balance_not_updated_after_cheque_or_cash_deposit_{n}" for n in range(2)]
-    rows = [{"text": "the baker " * 9, "label": name} for name in names]
-    start, out = save_small_encoder(tmp_path / "start"), tmp_path / "out"
-    run_classifier.fine_tune(start, out, rows, rows, num_train_steps=1, train_batch_size=2)
-    page.set_viewport_size({"width": 1000, "height": 800})
-    open_alone(page, out / "report.html")
-    assert sorted(row[0] for row in cells(page, "classes")) == names
-    assert page.locator("#classes .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
-    assert page.locator("#errors td").first.bounding_box()["width"] > 200
 
 
 def test_the_taggers_report_marks_entities_in_their_sentences(page, tmp_path, monkeypatch):

@@ -205,8 +205,9 @@ def test_a_large_body_is_refused_before_its_end(url):
         assert connection.getresponse().status == 413
 
 
-def test_a_full_queue_refuses_and_a_client_that_left_is_dropped(monkeypatch):
-    with serving(init_checkpoint=MICRO, max_concurrent_requests=2, auto_truncate=True) as url:
+def test_a_full_queue_refuses_and_a_client_that_left_is_dropped(model, monkeypatch):
+    monkeypatch.setattr(run_server, "_load", lambda _: (model, None))
+    with serving(max_concurrent_requests=2, auto_truncate=True) as url:
         seen, gate, embed = [], threading.Event(), Predictor.embed
 
         def slow(self, texts, **options):
@@ -344,7 +345,7 @@ def test_a_mask_counts_as_one_token(url):
     assert response.status_code == 413 and "has 65 tokens" in response.text
 
 
-def test_reranking_follows_the_relevant_class(classifier, tmp_path):
+def test_reranking_follows_the_relevant_class(classifier, tmp_path, monkeypatch):
     def scores(client):
         ranking = client.post("/rerank", json={"query": "door", "texts": TEXTS}).json()
         return [(entry["index"], entry["score"]) for entry in ranking]
@@ -354,12 +355,13 @@ def test_reranking_follows_the_relevant_class(classifier, tmp_path):
     named = relabelled(tmp_path / "named", ["match", "no_match"])
     assert scores(TestClient(run_server.create_app(init_checkpoint=named))) == of_first
 
-    unusual = relabelled(tmp_path / "unusual", ["keep", "drop"])
-    client = TestClient(run_server.create_app(init_checkpoint=unusual))
+    unusual = Predictor(relabelled(tmp_path / "unusual", ["keep", "drop"]))
+    monkeypatch.setattr(run_server, "_load", lambda _: (unusual, None))
+    client = TestClient(run_server.create_app())
     response = client.post("/rerank", json={"query": "door", "texts": TEXTS})
     assert response.status_code == 424 and "--relevant_label" in response.text
     assert "/rerank" not in client.get("/info").json()["routes"]
-    told = run_server.create_app(init_checkpoint=unusual, relevant_label="keep")
+    told = run_server.create_app(relevant_label="keep")
     assert scores(TestClient(told)) == of_first
 
 

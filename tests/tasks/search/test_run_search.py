@@ -31,6 +31,11 @@ def folder(model, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def loaded_once(monkeypatch):
+    monkeypatch.setattr("bertlib.tasks.search.index.load_encoder", lambda *_, **__: micro())
+
+
 def test_two_commands_search_a_file_of_lines(model, tmp_path, capsys):
     (tmp_path / "notes.txt").write_text("\n".join([TEXTS[0], "", *TEXTS[1:], "a, b\tc"]))
     index = tmp_path / "index"
@@ -63,6 +68,7 @@ def test_scores_equal_trec_evals_with_ties_and_grades():
     )
 
 
+@pytest.mark.usefixtures("loaded_once")
 def test_one_command_indexes_and_scores_the_judged_queries(tmp_path):
     (tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, CORPUS)))
     (tmp_path / "queries.tsv").write_text(f"7\tOld {TEXTS[2]}\n8\tcoins\n9\tunjudged\n")
@@ -117,12 +123,12 @@ def test_hybrid_blends_with_bm25(model, folder):
     assert nothing[0]["score"] == pytest.approx(0.3)
 
 
-def test_a_reranker_orders_the_best_anew(model, folder):
+def test_a_reranker_orders_the_best_anew_by_its_relevant_class(model, folder, tmp_path):
+    cross_encoder = relabelled(tmp_path / "model", ["match", "no_match"])
     (plain,) = SearchIndex(folder, model).search("a pear", 6)
-    index = SearchIndex(folder, model, reranker=V1 / "mrpc", rerank_depth=4)
-    (hits,) = index.search("a pear", 6)
-    verdicts = Predictor(V1 / "mrpc").classify([("a pear", hit["text"]) for hit in plain[:4]])
-    scores = sorted((verdict["probabilities"]["1"] for verdict in verdicts), reverse=True)
+    (hits,) = SearchIndex(folder, model, reranker=cross_encoder, rerank_depth=4).search("a pear", 6)
+    verdicts = Predictor(cross_encoder).classify([("a pear", hit["text"]) for hit in plain[:4]])
+    scores = sorted((verdict["probabilities"]["match"] for verdict in verdicts), reverse=True)
     assert [hit["score"] for hit in hits[:4]] == pytest.approx(scores)
     assert [hit["id"] for hit in hits[4:]] == [hit["id"] for hit in plain[4:]]
 
@@ -218,15 +224,6 @@ def test_a_judged_document_that_is_missing_is_never_found(model, tmp_path, capsy
     assert "lacks" not in capsys.readouterr().err
 
 
-def test_a_reranker_that_names_its_relevant_class_first(model, folder, tmp_path):
-    cross_encoder = relabelled(tmp_path / "model", ["match", "no_match"])
-    (hits,) = SearchIndex(folder, model, reranker=cross_encoder).search("a pear", 12)
-    verdicts = Predictor(cross_encoder).classify([("a pear", hit["text"]) for hit in hits])
-    expected = [verdict["probabilities"]["match"] for verdict in verdicts]
-    assert [hit["score"] for hit in hits] == pytest.approx(expected)
-    assert np.all(np.diff(expected) < 1e-6) and expected[0] > expected[-1]
-
-
 def classifier(labels, **metadata):
     """As much of a Predictor as tells its classes. It gives each class its position."""
     verdict = {"label": labels[0], "probabilities": {name: at for at, name in enumerate(labels)}}
@@ -271,6 +268,7 @@ def test_other_classifiers_are_asked_for_their_relevant_class(labels, metadata):
     assert ranking.Reranker(predictor, labels[1]).scores("a", ["b"]) == [1]
 
 
+@pytest.mark.usefixtures("loaded_once")
 def test_the_command_takes_the_relevant_label(folder, capsys):
     flags = {"index_dir": folder, "query": "a pear", "reranker": V1 / "classifier"}
     assert "trained on single texts" in refusal(capsys, run_search, **flags)
@@ -297,6 +295,7 @@ def test_approximate_search_gives_exact_scores(model, folder):
     assert SearchIndex(folder, model, approximate=True).search(WORDS[:2]) == exact
 
 
+@pytest.mark.usefixtures("loaded_once")
 def test_near_copies_are_grouped_without_chains(model, tmp_path, capsys):
     angles = np.radians([0, 90, 20, 40, 91, 200])
     vectors = np.stack([np.cos(angles), np.sin(angles)], 1)

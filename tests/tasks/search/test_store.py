@@ -263,7 +263,6 @@ def test_damaged_keywords_and_clusters_are_made_again(model, tmp_path):
 @pytest.mark.parametrize("way", ["hybrid", "approximate"])
 def test_a_full_disk_is_named(model, tmp_path, capsys, monkeypatch, way):
     SearchIndex(tmp_path, model, [f"the door {n} near gate {n + 1}" for n in range(400)])
-    monkeypatch.setattr("bertlib.tasks.search.index.Predictor", type("P", (), {}))
     monkeypatch.setattr("bertlib.tasks.search.index.load_encoder", lambda *_, **__: model)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
@@ -307,7 +306,7 @@ def test_another_tokenizer_or_other_sentence_settings_are_refused(folder, tmp_pa
             SearchIndex(folder, swapped)
 
 
-def test_an_index_of_a_hub_model_keeps_to_its_commit(model, tmp_path, monkeypatch):
+def test_an_index_of_a_hub_model_keeps_to_its_commit(tmp_path, monkeypatch):
     first = shutil.copytree(MICRO, tmp_path / ("a" * 40))
     second = shutil.copytree(V1 / "mrpc", tmp_path / ("b" * 40))
     commits = {"maker/model": first, f"maker/model@{first.name}": first}
@@ -315,4 +314,4 @@ def test_an_index_of_a_hub_model_keeps_to_its_commit(model, tmp_path, monkeypatc
     SearchIndex(tmp_path / "index", "maker/model", CORPUS)
     commits["maker/model"] = second
     for name in None, "maker/model":
-        assert found(tmp_path / "index", name) == expected(model, CORPUS)
+        assert SearchIndex(tmp_path / "index", name).predictor.stored.folder == str(first)
