@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -36,7 +37,7 @@ class Source:
     other_heads: dict[str, np.ndarray]  # which only a checkpoint has room for
     tokenizer: Tokenizer | None
     max_seq_length: int
-    sentence: SentenceSettings | None  # of a sentence encoder
+    sentence: SentenceSettings | None  # of an encoder that has some, or of a classifier
 
     @property
     def head(self) -> Head:
@@ -64,7 +65,7 @@ class Source:
         }
         if "transitions" in outputs:  # a CRF's probabilities depend on where the words begin
             del outputs["probabilities"]
-        if self.sentence:
+        if self.sentence and not self.head.weights:
             outputs["embedding"] = _embedding(outputs["sequence_output"], input_mask, self.sentence)
         return outputs
 
@@ -132,7 +133,11 @@ def load(choice: ModelChoice, head: str | None, max_seq_length: int | None = Non
     variables = _stored_variables(loaded)
     other_heads = {} if head else _other_heads(loaded.stored, variables)
 
-    sentence = None if loaded.model.HEAD.weights else _sentence_settings(stored, head)
+    sentence = None
+    if loaded.model.HEAD.name == "classifier":
+        sentence = sentence_settings.read_for_classifier(stored)
+    elif loaded.model.HEAD.name == "encoder":
+        sentence = _sentence_settings(stored, head)
     usual_length = (sentence and sentence.max_length) or flags.get("max_seq_length")
     length = length_limit(choice.config, max_seq_length, usual_length)
     if max_seq_length or usual_length:
@@ -155,7 +160,8 @@ def _sentence_settings(stored: StoredModel, head: str | None) -> SentenceSetting
             return None
         cause = str(error).partition(" Give --pooling")[0]
         raise UserError(f"{cause} To export the encoder alone, give --head=encoder.") from error
-    return settings if sentence_settings.MODULES_NAME in stored.sentence_files() else None
+    has_pooling = any(map(os.path.dirname, stored.sentence_files()))  # in a folder of its own
+    return settings if has_pooling else None
 
 
 def _embedding(tokens: tf.Tensor, mask: tf.Tensor, settings: SentenceSettings) -> tf.Tensor:

@@ -2,8 +2,8 @@
 
 import contextlib
 import fnmatch
+import glob
 import os
-import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -85,20 +85,21 @@ def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
     snapshots, commit = os.path.split(folder)
     if os.path.basename(os.path.dirname(snapshots)) != f"models/{repo}".replace("/", "--"):
         return
-    _fetch(name, commit, patterns)
+    with contextlib.suppress(UserError):  # its message would not name the files
+        _fetch(name, commit, patterns)
+    wanted = list(patterns)
     with _client(name) as client:
         try:
-            client.get_cached_repo_tree(repo, revision=commit)
-            return  # with the list of the model's files, the client has checked them itself
+            listed = [entry.path for entry in client.get_cached_repo_tree(repo, revision=commit)]
+            wanted = [path for pattern in patterns for path in fnmatch.filter(listed, pattern)]
         except client.errors.CachedRepoTreeNotFoundError:  # as when transformers filled the cache
             first = client.try_to_load_from_cache(repo, patterns[0], revision=commit)
-    if first is not None and not isinstance(first, str):  # the hub has said that there is none
-        return
-    cached = [str(path.relative_to(folder)) for path in pathlib.Path(folder).rglob("*")]
-    if missing := [pattern for pattern in patterns if not fnmatch.filter(cached, pattern)]:
+            if first is not None and not isinstance(first, str):  # the hub has said there is none
+                return
+    if missing := [pattern for pattern in wanted if not glob.glob(pattern, root_dir=folder)]:
         raise UserError(
-            f"The hub cannot be reached, and the cached copy of {name} lacks {', '.join(missing)}, "
-            "which the model may have. Run the command once online."
+            f"The cached copy of {name} lacks {', '.join(missing)}, and the hub did not answer. "
+            "Run the command once online."
         )
 
 

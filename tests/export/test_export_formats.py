@@ -150,6 +150,11 @@ def random_text(rng, count):
 )
 def test_saved_model_reads_long_texts_as_in_training(tmp_path, kind, options):
     saved(tmp_path / "model", kind, options)
+    if kind == "multi_label":  # which is also a cross-encoder with a prompt
+        prompts = {"prompts": {"query": "old "}, "default_prompt_name": "query"}
+        add_sentence_settings(
+            tmp_path / "model", ["Transformer"], model_type="CrossEncoder", **prompts
+        )
     folder = export(tmp_path / "model", "saved_model", tmp_path / "1", max_seq_length=16)
     rng = np.random.RandomState(0)
     sizes = [

@@ -10,14 +10,16 @@ import urllib.parse
 
 import numpy as np
 import pytest
+from export_helpers import add_sentence_settings
 from helpers import MICRO, ROOT, refusal, run
-from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from test_huggingface_heads import sharded
 from test_models_on_disk import INPUTS, REFERENCE, hugging_face_folder
 
 import export_model
 import modeling
 import run_classifier
+import run_inference
 from bertlib.errors import UserError
 from bertlib.models import sentence_settings
 from bertlib.models.stored_model import find_model
@@ -117,6 +119,29 @@ def test_pooling_settings_come_from_the_pinned_revision(revisions, hub, tmp_path
     (tmp_path / "exact/1_Pooling").mkdir()
     (tmp_path / "exact/1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     assert sentence_settings.read(find_model("us/bert@v1.0")).pooling == "cls"
+
+
+@pytest.mark.parametrize("filled_by", ["transformers", "an earlier release"])
+def test_half_a_cache_is_not_taken_for_a_model_without_sentence_settings(
+    hub, tmp_path, monkeypatch, filled_by
+):
+    hub.models["bert"] = {"main": add_sentence_settings(hugging_face_folder(tmp_path / "model"))}
+    names = ["config.json", "vocab.txt", "model.safetensors"]
+    if filled_by == "transformers":
+        for name in names:
+            hf_hub_download("us/bert", name)
+    else:
+        snapshot_download("us/bert", allow_patterns=names)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    predictor = run_inference.Predictor("us/bert")
+    with pytest.raises(UserError, match="lacks modules.json, .*Pooling/config.json"):
+        predictor.embed(["a door"])
+    assert len(predictor.embed(["a door"], pooling="mean")[0]["embedding"]) == 24
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    find_model("us/bert")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert sentence_settings.read(find_model("us/bert")).normalize
 
 
 def test_a_cache_that_knows_of_no_sentence_settings_serves_offline(revisions, monkeypatch):

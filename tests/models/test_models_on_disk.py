@@ -7,7 +7,7 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
-from export_helpers import add_sentence_settings, edit_json
+from export_helpers import add_sentence_settings, edit_json, export
 from helpers import EXPECTED, MICRO, ROOT, hub_file, run
 from safetensors.numpy import save_file
 from training_helpers import results_of, tensors
@@ -198,6 +198,19 @@ def test_save_pretrained_keeps_the_length_and_the_sentence_settings(tmp_path):
 
     modeling.BertModel.from_pretrained(MICRO).save_pretrained(tmp_path / "saved", overwrite=True)
     assert find_model(tmp_path / "saved").sentence_files() == []
+
+
+def test_the_units_in_a_folder_of_format_2_are_applied_once(tmp_path):
+    raw = run_classifier.BertClassifier.from_pretrained(MICRO, problem_type="regression")
+    raw.save_pretrained(tmp_path / "run")
+    assert json.loads((tmp_path / "run/bert_record.json").read_text())["format_version"] == 2
+    shutil.copy(ROOT / "tests/models/files/record_2.json", tmp_path / "run/bert_record.json")
+    model = run_classifier.BertClassifier.from_pretrained(tmp_path / "run")
+    model.save_pretrained(tmp_path / "saved")
+    export(tmp_path / "run", "checkpoint", tmp_path / "exported")
+    for name in ("run", "saved", "exported"):
+        scores = run_classifier.BertClassifier.from_pretrained(tmp_path / name)(INPUTS)
+        np.testing.assert_allclose(scores, 50 + 20 * raw(INPUTS), rtol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("keys", [{"score_scale": 0}, {"flags": {"max_seq_length": "128"}}])
