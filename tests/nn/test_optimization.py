@@ -35,8 +35,8 @@ def classifier_without_dropout(monkeypatch):
     return model
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_pretraining_script_takes_the_originals_steps(tmp_path, jit_compile):
+def test_pretraining_script_takes_the_originals_steps(tmp_path):
+    """test_run_pretraining.py holds the steps under XLA to these."""
     names = run_pretraining.pretraining_dataset(
         EXPECTED / "pretraining.tfrecord", 48, 7
     ).element_spec
@@ -54,7 +54,6 @@ def test_pretraining_script_takes_the_originals_steps(tmp_path, jit_compile):
         num_train_steps=10,
         num_warmup_steps=3,
         save_checkpoints_steps=8,
-        jit_compile=jit_compile,
     )
     log = log_of(tmp_path / "out")
     assert [line["step"] for line in log] == list(range(1, 11))

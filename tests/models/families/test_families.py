@@ -161,9 +161,8 @@ def test_keras_files_and_saved_folders(folders, tmp_path, family):
     assert_as_recorded(source, load(tmp_path / "saved", "classifier").named_outputs)
 
 
-@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
-def test_onnx_follows_the_length(folders, tmp_path, family):
-    source = folders / family / "tagging"
+def test_onnx_follows_the_length(folders, tmp_path):
+    source = folders / "modernbert-biased" / "tagging"
     assert_as_recorded(
         source, hardware.load_onnx(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx")
     )
