@@ -196,11 +196,11 @@ class Reranker:
 
 def _relevant_label(predictor: Predictor, labels: list[str]) -> str:
     reads_pairs = _reads_pairs(predictor)
-    remedy = f"Give --relevant_label the one of {listed(labels)} that means relevant."
+    remedy = f"Give --relevant_label the one of {listed(labels)} that means relevant"
     if reads_pairs is False:
         raise UserError(
-            f"{predictor.name} was trained on single texts, and reranking gives it pairs. Choose "
-            f"a cross-encoder. Or, to use it all the same: {remedy}"
+            f"{predictor.name} was trained on single texts, and reranking gives it pairs. "
+            f"{remedy}, or better, choose a cross-encoder."
         )
     keys = {label: _label_key(label) for label in labels}
     others = [label for label in labels if not _IRRELEVANT.fullmatch(keys[label])]
@@ -209,7 +209,7 @@ def _relevant_label(predictor: Predictor, labels: list[str]) -> str:
     match = _RELEVANT.fullmatch(keys[others[0]]) if len(others) == 1 else None
     # A model of unknown training that says "positive" may well judge moods.
     if not match or (match["mood"] and not reads_pairs):
-        raise UserError(f"The classes of {predictor.name} do not tell how to rerank. {remedy}")
+        raise UserError(f"The classes of {predictor.name} do not tell how to rerank. {remedy}.")
     return others[0]
 
 
