@@ -182,7 +182,7 @@ def test_answer_equals_the_original(tmp_path, version):
 def test_a_model_gives_no_answer_only_if_its_card_names_squad_2(tmp_path):
     folder = export(variant(tmp_path / "source", ["cls/squad"]), "huggingface", tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    config.pop(huggingface.OPTIONS_KEY, None)
+    del config[huggingface.FLAGS_KEY]  # which only our own exports have
     (folder / "config.json").write_text(json.dumps(config))
     words = TEXTS[0].split() + TEXTS[2].split()
     pairs = [(question, context) for question in words for context in words]

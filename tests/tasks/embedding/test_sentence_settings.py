@@ -189,3 +189,21 @@ def test_a_cross_encoders_prompt_length_and_sigmoid_are_followed(model_with, pla
 def test_another_activation_is_refused(model_with):
     with pytest.raises(ValueError, match="activation_fn is .*Tanh"):
         Predictor(model_with(cross_encoder("activation.Tanh"))).classify("a")
+
+
+def test_half_a_cache_names_the_missing_files_and_takes_a_pooling(
+    bare, plain, tmp_path, monkeypatch
+):
+    """transformers fetches none of the sentence settings."""
+    commit = "a" * 40
+    shutil.copytree(bare, tmp_path / "models--us--bert" / "snapshots" / commit)
+    (tmp_path / "models--us--bert" / "refs").mkdir()
+    (tmp_path / "models--us--bert" / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    predictor = Predictor("us/bert")
+    with pytest.raises(ValueError, match="lacks modules.json.*Give --pooling"):
+        predictor.embed(TEXTS)
+    results = predictor.embed(TEXTS, pooling="max", prompt_name="query")
+    assert results == plain.embed(TEXTS, pooling="max")
+    assert predictor.max_tokens("classify") == 64
