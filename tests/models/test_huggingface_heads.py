@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from export_helpers import edit_json
+from export_helpers import edit_json, export
 from helpers import MICRO, refusal, run
 from test_models_on_disk import error_of, hugging_face_folder
 
@@ -68,6 +68,11 @@ def test_a_head_that_cannot_be_followed_is_refused_or_replaced(
     fresh = run_classifier.BertClassifier.from_pretrained(tmp_path, num_labels=len(logits))
     assert not fresh.head.output_bias.numpy().any()
     assert cause in capsys.readouterr().err
+
+
+def test_the_encoder_under_a_refused_head_can_be_exported(tmp_path):
+    source = with_head(tmp_path / "model", [1], "BertForMultipleChoice")
+    assert error_of(export(source, "checkpoint", tmp_path / "out", head="encoder")) < 1e-4
 
 
 @pytest.mark.parametrize(
