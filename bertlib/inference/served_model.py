@@ -70,7 +70,7 @@ class Description:
 
 
 def _by_task(models: "Sequence[PretrainedModel]") -> "dict[str, PretrainedModel]":
-    encoder: PretrainedModel = getattr(models[0], "bert", models[0])
+    encoder = models[0].bert if hasattr(models[0], "bert") else models[0]
     encoder.origin = models[0].origin
     return {model.inference_task: model for model in models if model.HEAD.tasks} | {EMBED: encoder}
 
