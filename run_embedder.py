@@ -263,7 +263,7 @@ def _run(settings: Settings) -> dict[str, float]:
                 evaluate = functools.partial(dev.evaluate, run.forward, sizes)
                 validation = Validation(evaluate, f"eval_{dev.main_figure()}")
                 if not run.step:
-                    before[dev.summary()] = figures = evaluate()
+                    before[dev.scoring_key()] = figures = evaluate()
                     shown = ", ".join(f"{key} = {value:.4f}" for key, value in figures.items())
                     console.say(f"Before training: {shown}")
             drawn_from = train.to_draw(_hard_negatives(run, train))
@@ -273,7 +273,7 @@ def _run(settings: Settings) -> dict[str, float]:
             )
 
         if dev and settings.do_eval:
-            earlier = {f"{key}_before": x for key, x in before.get(dev.summary(), {}).items()}
+            earlier = {f"{key}_before": x for key, x in before.get(dev.scoring_key(), {}).items()}
             run.report(dev.evaluate(run.finished_forward(), sizes) | earlier)
         return run.results()
 

@@ -1,6 +1,16 @@
+import gc
+import os
 import shutil
 
 import pytest
+
+# The tests' time goes into tracing and compiling, and hardly any into running the result.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+gc.set_threshold(100_000, 10, 100)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # TensorFlow's million objects, which each full collection would visit
 
 
 @pytest.fixture(scope="session", autouse=True)

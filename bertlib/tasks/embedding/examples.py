@@ -52,8 +52,15 @@ class Examples:
         return len(self._rows)
 
     def summary(self) -> str:
+        """Tells one split from another, in the record of a run."""
         content = repr([self._rows, self.data.labels]).encode()
         return f"{len(self)} examples (checksum {zlib.crc32(content, self.sequences.checksum()):x})"
+
+    def scoring_key(self) -> str:
+        """The same for a dev split, whose figures also depend on any judgements."""
+        if not self.data.judgements:
+            return self.summary()
+        return f"{self.summary()}, judged {zlib.crc32(repr(self.data.judgements).encode()):x}"
 
     def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
         data, sequences = self.data, self.sequences
