@@ -21,7 +21,7 @@ from bertlib.data import files, output_files
 from bertlib.errors import UserError
 from bertlib.models import stored_model
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer import vocabulary
+from bertlib.tokenizer import stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer, adapt
 
 if TYPE_CHECKING:
@@ -318,7 +318,7 @@ def _create_data(settings: Settings) -> None:
         *stored_model.own_files(model.folder),
     ]
     output_files.require_apart(outputs, [*inputs, *model_files], "output_file")
-    tokenizer = model.tokenizer(settings.do_lower_case)
+    tokenizer = _load_tokenizer(model, settings)
     _check_tokenizer(tokenizer, settings.max_seq_length)
     compress = output_file.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
 
@@ -423,6 +423,14 @@ def _find_model(settings: Settings) -> stored_model.StoredModel:
     if not name:
         raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
     return stored_model.find_model(name, weights=False)
+
+
+def _load_tokenizer(model: stored_model.StoredModel, settings: Settings) -> Tokenizer:
+    """A vocab.txt that is given alone has the original's rules, also in a Hugging Face folder."""
+    if settings.init_checkpoint or not (settings.vocab_file or "").endswith(".txt"):
+        return model.tokenizer(settings.do_lower_case)
+    own = stored.read(model.require_vocab(), as_original=True)
+    return tokenization.from_stored(own, model.casing(settings.do_lower_case))
 
 
 def _check_flags(settings: Settings, outputs: list[str]) -> None:

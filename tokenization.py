@@ -291,3 +291,13 @@ def from_stored(files: StoredTokenizer, do_lower_case: bool | None) -> Tokenizer
     wordpiece = FullTokenizer(files.path, bool(do_lower_case))
     wordpiece._follow(files)
     return pipeline.WithAddedTokens(wordpiece) if files.style.added else wordpiece
+
+
+def with_original_rules(tokenizer: Tokenizer) -> Tokenizer:
+    """This tokenizer, but with a literal [SEP] and very long words cut as the original does."""
+    files = getattr(tokenizer, "stored", None)
+    if files is None or not files.has_hub_rules:
+        return tokenizer
+    plain = from_stored(stored.read(files.path, as_original=True), tokenizer.do_lower_case)
+    plain.may_import_tensorflow = tokenizer.may_import_tensorflow
+    return plain

@@ -122,9 +122,10 @@ def _plain_lines(path: str, encoding: str | None) -> Iterator[str]:
         if not (os.path.isfile(path) or files.is_remote(path)):  # a pipe is read only once
             path = files.MemoryFile.holding("\n".join(raw_lines).encode(), path)
         return _table_lines(path, encoding)
-    is_json = "text" in _json_object(sample[0]) or all(map(_json_object, sample))
-    if is_json or extension in _JSON_FILES:
-        return _json_lines(path, lines)
+    first = _json_object(sample[0])
+    if "text" in first or all(map(_json_object, sample)) or extension in _JSON_FILES:
+        key = next((name for name in _TEXT_NAMES if name in first), "text")
+        return _json_lines(path, lines, key)
     return _without_tags(lines)
 
 
@@ -190,14 +191,14 @@ def _without_tags(lines: Iterable[str]) -> Iterator[str]:
                 yield ""
 
 
-def _json_lines(path: str, lines: Iterable[str]) -> Iterator[str]:
-    """Each object's text is a document. A text of null is an empty one."""
+def _json_lines(path: str, lines: Iterable[str], key: str) -> Iterator[str]:
+    """Each object's text, under this key, is a document. A text of null is an empty one."""
     for number, line in enumerate(lines, 1):
-        text = _json_object(line).get("text", 0) if line else None
+        text = _json_object(line).get(key, 0) if line else None
         if not isinstance(text, str | None):
             raise UserError(
                 f"{path}, line {number}: no text is found in {line:.60}. "
-                'Give each line as {"text": "..."}.'
+                f'Give each line as {{"{key}": "..."}}.'
             )
         yield from _document_lines(text or "")
 

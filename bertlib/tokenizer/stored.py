@@ -1,9 +1,11 @@
 """A tokenizer as it lies in a model's folder: vocab.txt alone, or Hugging Face's files."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, Self
 
 from bertlib.data import files, text_files
@@ -89,7 +91,7 @@ class StoredTokenizer:
                 str(token.id): {key: value for key, value in token._asdict().items() if key != "id"}
                 for token in style.added
             }
-        if self._has_hub_rules():
+        if self.has_hub_rules:
             kept_whole = self.whole_tokens or any(token.special for token in style.added)
             settings["split_special_tokens"] = not kept_whole
             settings["max_input_chars_per_word"] = self.max_word_length
@@ -104,10 +106,11 @@ class StoredTokenizer:
         if lower_case is not None and not self.pipeline:
             more_settings["do_lower_case"] = lower_case
         path = os.path.join(folder, SETTINGS)
-        if more_settings or self.style != PLAIN or self._has_hub_rules() or files.exists(path):
+        if more_settings or self.style != PLAIN or self.has_hub_rules or files.exists(path):
             files.write_json(path, self.settings() | more_settings)
 
-    def _has_hub_rules(self) -> bool:
+    @property
+    def has_hub_rules(self) -> bool:
         return bool(self.whole_tokens) or self.max_word_length != _ORIGINAL_WORD_LENGTH
 
 
@@ -123,8 +126,12 @@ def find(folder: str) -> str | None:
     return next((os.path.join(folder, name) for name in order if name in names), None)
 
 
-def read(path: str) -> StoredTokenizer:
-    """A vocabulary, with the settings that lie beside it if it is its folder's own."""
+def read(path: str, as_original: bool = False) -> StoredTokenizer:
+    """A vocabulary, with the settings that lie beside it if it is its folder's own.
+
+    With `as_original`, WordPiece in a Hugging Face folder has the original's rules for odd text,
+    and a vocab.txt counts whatever the tokenizer.json beside it holds.
+    """
     folder, name = os.path.split(path)
     if name.endswith(".model"):
         raise UserError(
@@ -133,27 +140,20 @@ def read(path: str) -> StoredTokenizer:
         )
     if name != VOCAB and not name.endswith(".json"):
         return StoredTokenizer(vocabulary.read_tokens(path), path=path)
-    try:
-        return _interpret(path, _settings(folder))
-    except UserError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise _unknown_form(folder, error) from error
+    with _known_form(folder):
+        return _interpret(path, _settings(folder), as_original)
 
 
 def read_casing(folder: str) -> bool | None:
     """Whether the folder's tokenizer lower-cases, if it says. Refuses one that we cannot follow."""
-    try:
-        settings, pipeline = _settings(folder), _read_object(folder, PIPELINE)
+    with _known_form(folder):
+        settings = _settings(folder)
+        pipeline = _read_object(folder, PIPELINE)
         if not _is_wordpiece(pipeline):
             return library.lowers_case(pipeline)
         if settings["tokenizer_class"] in _PIPELINE_CLASSES.values():
             return None
         return _wordpiece_casing(folder, settings, pipeline)
-    except UserError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise _unknown_form(folder, error) from error
 
 
 def read_max_length(folder: str) -> Any:
@@ -172,8 +172,14 @@ def _read_object(folder: str, name: str) -> Json:
     return content
 
 
-def _unknown_form(folder: str, error: Exception) -> UserError:
-    return _damaged(folder, f"a file has an unknown form ({error!r:.80})")
+@contextlib.contextmanager
+def _known_form(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise _damaged(folder, f"a file has an unknown form ({error!r:.80})") from error
 
 
 def _damaged(folder: str, fault: str) -> UserError:
@@ -255,7 +261,7 @@ def _wordpiece_casing(folder: str, settings: Json, pipeline: Json) -> bool | Non
     return lowers
 
 
-def _interpret(path: str, settings: Json) -> StoredTokenizer:
+def _interpret(path: str, settings: Json, as_original: bool) -> StoredTokenizer:
     folder, name = os.path.split(path)
     class_name = settings["tokenizer_class"]
     pipeline = _read_object(folder, PIPELINE if name == VOCAB else name)
@@ -274,6 +280,8 @@ def _interpret(path: str, settings: Json) -> StoredTokenizer:
         raise _unsupported(folder, f"it is a {class_name}")
 
     by_id = _own_tokens(path, pipeline)
+    if name == VOCAB and not as_original:
+        _require_agreement(path, by_id, pipeline)
     special = _special_tokens(settings, set(by_id.values()), pipeline, class_name)
     added = _added_tokens(folder, settings, pipeline, special, by_id)
     tokens = _by_id(path, by_id | {token.id: token.content for token in added})
@@ -293,27 +301,30 @@ def _interpret(path: str, settings: Json) -> StoredTokenizer:
     if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
         style = style._replace(has_segments=False)
     found = StoredTokenizer(tokens, style, pipeline, class_name, path)
-    return _as_wordpiece(found, settings) if is_wordpiece else found
+    return _as_wordpiece(found, settings, as_original) if is_wordpiece else found
 
 
 def _own_tokens(path: str, pipeline: Json) -> dict[int, str]:
     """The vocabulary by id, without the added tokens."""
-    listed = (pipeline.get("model") or {}).get("vocab")
-    if os.path.basename(path) != VOCAB:
-        if isinstance(listed, dict):
-            return {index: token for token, index in listed.items()}
-        return {index: token for index, (token, _score) in enumerate(pipeline["model"]["vocab"])}
-    by_id = dict(enumerate(vocabulary.read_tokens(path)))
-    for token, index in (listed or {}).items():
+    if os.path.basename(path) == VOCAB:
+        return dict(enumerate(vocabulary.read_tokens(path)))
+    listed = pipeline["model"]["vocab"]
+    if isinstance(listed, dict):
+        return {index: token for token, index in listed.items()}
+    return {index: token for index, (token, _score) in enumerate(listed)}
+
+
+def _require_agreement(path: str, by_id: dict[int, str], pipeline: Json) -> None:
+    listed = (pipeline.get("model") or {}).get("vocab") or {}
+    for token, index in listed.items():
         if by_id.get(index) != token.strip():
             raise UserError(
                 f"{path} and the {PIPELINE} beside it give the id {index!r:.20} to different "
                 "tokens, and transformers reads only the second. Delete the one that is outdated."
             )
-    return by_id
 
 
-def _as_wordpiece(found: StoredTokenizer, settings: Json) -> StoredTokenizer:
+def _as_wordpiece(found: StoredTokenizer, settings: Json, as_original: bool) -> StoredTokenizer:
     """Settles the class, the pair template and the rules under which our own WordPiece runs."""
     folder = os.path.dirname(found.path)
     style, class_name = found.style, found.class_name
@@ -339,7 +350,7 @@ def _as_wordpiece(found: StoredTokenizer, settings: Json) -> StoredTokenizer:
         favours_longer=class_name != _WORDPIECE_CLASSES["bert"] or style.cuts_left,
     )
     wordpiece = StoredTokenizer(found.tokens, style, None, class_name, found.path)
-    if not _follows_transformers(folder, settings):
+    if not _follows_transformers(folder, settings, as_original):
         return wordpiece
 
     whole = [token for token in found.style.added if token.content in SPECIAL]
@@ -354,7 +365,7 @@ def _as_wordpiece(found: StoredTokenizer, settings: Json) -> StoredTokenizer:
     )
 
 
-def _follows_transformers(folder: str, settings: Json) -> bool:
+def _follows_transformers(folder: str, settings: Json, as_original: bool) -> bool:
     """Whether WordPiece has Hugging Face's rules for odd text, and not the original's.
 
     A folder of ours has those that it was trained with, and says so if they are Hugging Face's.
@@ -362,6 +373,8 @@ def _follows_transformers(folder: str, settings: Json) -> bool:
     names = set(files.list_dir(folder))
     if names & _OUR_FILES:
         return "split_special_tokens" in settings
+    if as_original:
+        return False
     if names & {PIPELINE, SETTINGS}:
         return True
     is_googles = "bert_config.json" in names or _GOOGLES_ON_THE_HUB.search(os.path.abspath(folder))

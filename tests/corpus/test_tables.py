@@ -1,6 +1,7 @@
 """A corpus that is a table gives its column of texts, and prose stays prose whatever its commas."""
 
 import gzip
+import json
 import os
 import threading
 from pathlib import Path
@@ -50,6 +51,7 @@ def test_every_command_learns_the_texts_alone(tmp_path):
         ("a.csv", FRAME[["text"]].to_csv(index=False).encode()),
         ("a.csv.gz", gzip.compress(ARTICLES.read_bytes())),
         ("a.parquet", FRAME.to_parquet()),
+        ("a.jsonl", "\n".join(json.dumps({"content": text}) for text in TEXTS).encode()),
         ("a.json", FRAME.to_json(orient="records", indent=1).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 import tokenizers
-from helpers import MICRO, REFERENCE
+from helpers import MICRO, REFERENCE, run
 
+import create_pretraining_data
 from bertlib.models.metadata import ModelMetadata
 from bertlib.tokenizer import fast_wordpiece, stored
-from tokenization import FullTokenizer
+from tokenization import FullTokenizer, with_original_rules
 
 WORDS = (MICRO / "vocab.txt").read_text().splitlines()
 VOCAB = {token: index for index, token in enumerate(WORDS)}
@@ -117,6 +118,23 @@ def test_a_folder_shows_whose_rules_it_has_and_a_copy_keeps_them(
     own.write(copy)
     assert keeps_sep(copy) is expected
     assert stored.read(str(copy / "vocab.txt")).max_word_length == own.max_word_length
+
+
+def test_the_originals_rules_can_be_had_from_a_hub_folder(tmp_path):
+    text = f"The[SEP]boat {'a' * 101}"
+    own = FullTokenizer.from_pretrained(hub_folder(tmp_path))
+    expected = FullTokenizer(MICRO / "vocab.txt").tokenize(text)
+    assert with_original_rules(own).tokenize(text) == expected != own.tokenize(text)
+
+
+def test_the_originals_command_gives_its_records_whatever_lies_by_the_vocabulary(tmp_path):
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text(f"The [MASK] boat.\nIt is [SEP] red.\n\n{'a' * 101}\nThe end.\n")
+    for folder in hub_folder(tmp_path / "hub"), tmp_path:
+        flags = {"input_file": corpus, "output_file": folder / "records"}
+        vocab = shutil.copy(MICRO / "vocab.txt", folder)
+        run(create_pretraining_data, vocab_file=vocab, **flags)
+    assert (tmp_path / "hub" / "records").read_bytes() == (tmp_path / "records").read_bytes()
 
 
 def test_an_added_word_is_not_found_inside_a_special_token(tmp_path):

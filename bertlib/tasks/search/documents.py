@@ -37,7 +37,10 @@ _GRADE = Role(
     by_width={3: [2], 4: [3]},
 )
 
-_TREC_START = re.compile(r"\s*(?:<[^<>]*>\s*){0,3}?<(?:doc|top|topic)[\s>]", re.IGNORECASE)
+# A record's tag is followed by another, or ends its line. A line of prose may begin with one too.
+_TREC_START = re.compile(
+    r"\s*(?:<[^<>]*>\s*){0,3}?<(?:doc|top|topic)(?:\s[^<>]*=[^<>]*>|\s*>\s*?[<\n])", re.IGNORECASE
+)
 _SMART_START = re.compile(r"\s*\.I +\S+\s+\.[A-Z]\s")
 _TREC_RECORD = re.compile(r"<(?:doc|top|topic)(?:\s[^<>]*)?>", re.IGNORECASE)
 _TREC_ID = re.compile(

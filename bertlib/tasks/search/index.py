@@ -236,14 +236,12 @@ class SearchIndex:
     def _made_first_format(self, manifest: store.Manifest) -> bool:
         """Whether the model made this index of format 1.
 
-        Its fingerprint missed the weights of a SavedModel and of a keras-hub task, so for those
-        some stored vectors are compared too, with room for another precision.
+        Its fingerprint missed the tokenizer, and the weights of a SavedModel or a keras-hub task.
+        So some stored vectors are compared too, with room for another precision.
         """
         if manifest.fingerprint != self.predictor.fingerprint():
             return False
-        paths = self.predictor.stored.weight_paths if self.predictor.stored else []
-        is_finished = store.finished_count(self._folder, manifest)
-        if not (is_finished and paths and paths[0].endswith((".pb", ".weights.h5"))):
+        if not store.finished_count(self._folder, manifest):
             return True
         stored = store.Store(self._folder)
         rows, texts = stored.documents.sample(8)

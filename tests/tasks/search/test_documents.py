@@ -32,6 +32,7 @@ def corpus(path, **columns):
         ("It needs a title, text, and more\n", None, {"1": "It needs a title, text, and more"}),
         ("docno,text\n7,a\n", None, {"7": "a"}),
         ("doc_id,text\n7,a\n7,b\n", "none", {"1": "a", "2": "b"}),
+        ("<doc> opens a record\nb\n", None, {"1": "<doc> opens a record", "2": "b"}),
         ("<b>Bold</b> news\n.I said\n", None, {"1": "<b>Bold</b> news", "2": ".I said"}),
         (
             "<doc><docno>a</docno><date>1990</date><hl>Q &amp; A</hl>\n<text><p>x\t< y</p></text>"

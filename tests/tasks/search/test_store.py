@@ -79,13 +79,14 @@ def test_a_stored_index_opens_and_keeps_its_vectors_as_it_grows(model, tmp_path,
     assert manifest(folder)["format_version"] == 2 and "fingerprint" not in manifest(folder)
 
 
-def test_format_1_knows_a_saved_model_by_its_vectors(model, tmp_path, monkeypatch):
-    """Two SavedModels of one shape had the same fingerprint."""
+def test_format_1_knows_its_model_by_its_vectors_too(model, tmp_path):
+    """Two SavedModels of one shape had the same fingerprint, and so had any two vocabularies."""
     folder = stored_index(1, tmp_path / "index")
-    for name in "digest", "fingerprint":
-        monkeypatch.setattr(model, name, Mock(return_value=getattr(model, name)()))
-    monkeypatch.setattr(model.stored, "weight_paths", ["saved_model.pb"])
-    assert len(SearchIndex(folder, model)) == 12
+    vocab = tmp_path / "vocab.txt"
+    lines = (MICRO / "vocab.txt").read_text("utf-8").splitlines()
+    vocab.write_text("\n".join(lines[:5] + lines[:4:-1]), "utf-8")
+    with pytest.raises(ValueError, match="was built with other weights"):
+        SearchIndex(folder, Predictor(MICRO, vocab_file=vocab))
     path = folder / store.VECTORS_NAME
     np.fromfile(path, "<f4")[::-1].tofile(path)  # as other weights would have made them
     with pytest.raises(ValueError, match="was built with other weights"):
