@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from bertlib import console
@@ -23,10 +23,11 @@ _INVISIBLE = " \u200b\u200e\u200f\u2060\ufeff"  # left by pasting, and by joinin
 _SEPARATORS = ",;|"
 NO_LABEL_MARKS = frozenset(["na", "n/a", "#n/a", "<na>", "nan", "null", "-1", "-100"])
 _MOST_FRACTIONS_AS_CLASSES = 21  # half points from 0 to 10
+_NAME_OF_CLASSES = re.compile("(code|class|category|section|version)$|^icd", re.IGNORECASE)
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
 _BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
-_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－＋", "0123456789.,-+")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}  # to ASCII
 _SPACED = re.compile(r"[-+]?[1-9][0-9]{0,2}(\s[0-9]{3})+([.,][0-9]*)?")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]*)?")
@@ -278,22 +279,22 @@ def score(cell: str, decimal_mark: str, place: str) -> float:
     return parse_score(cell, place)
 
 
-def marks_of_no_label(cells: Collection[str]) -> set[str]:
-    """Those of a file's different labels that programs write where a row has none.
-
-    -1 may be a class beside 0 and 1 or other negative numbers, and NA one beside other words.
-    """
-    marks = {cell.casefold() for cell in cells} & NO_LABEL_MARKS
-    others = [cell for cell in cells if cell.casefold() not in marks]
+def marks_of_no_label(counts: Mapping[str, int]) -> set[str]:
+    """Those labels, casefolded, that programs wrote for none. `counts` has each label's rows."""
+    marks = {cell for cell in counts if cell.casefold() in NO_LABEL_MARKS}
+    others = {cell: count for cell, count in counts.items() if cell not in marks}
     if not all(map(is_number, others)):
-        return marks - {"na", "n/a"}
-    if not all(map(str.isdigit, others)):
-        return marks - {"-1", "-100"}
-    if not {"0", "1", "2"} <= set(others):
-        marks.discard("-1")
-    if "100" in others:
-        marks.discard("-100")
-    return marks
+        # Among words, NA and null may be names too, so only a program's own spelling counts.
+        marks &= {"NaN", "nan", "#N/A", "<NA>", "NULL", "-1", "-100"}
+        if all(map(str.isupper, others)):
+            marks.discard("NULL")
+        if "eng" in others:  # among languages' codes, this is Min Nan
+            marks.discard("nan")
+    elif not all(map(str.isdigit, others)) or "100" in others:
+        marks -= {"-1", "-100"}
+    elif not {"0", "1", "2"} <= others.keys() or 10 * counts.get("-1", 0) > min(others.values()):
+        marks.discard("-1")  # the low end of a scale, and not NLI's few pairs without a verdict
+    return {mark.casefold() for mark in marks}
 
 
 def are_scores(counts: Mapping[str, int], column: str, path: str) -> bool:
@@ -305,15 +306,15 @@ def are_scores(counts: Mapping[str, int], column: str, path: str) -> bool:
     are_many = len(cells) > _MOST_FRACTIONS_AS_CLASSES
     if not fractions:
         return are_many and column.casefold() in ("score", "rating", "similarity")
-    if not are_many and len(cells) <= max(2, sum(counts.values()) * 2 / 3):
+    do_repeat = len(cells) <= max(2, sum(counts.values()) * 2 / 3)
+    are_padded = any(re.match(r"0\d", cell) for cell in fractions)  # such as 008.45
+    are_sections = all(re.fullmatch(r"[1-9]\d?\.([1-9]|1\d)", cell) for cell in cells)
+    are_named = _NAME_OF_CLASSES.search(column)
+    if are_padded or (do_repeat and (not are_many or are_sections or are_named)):
         return False
-    are_codes = any(re.match(r"0\d", cell) for cell in fractions)  # such as 008.45
-    are_sections = all(re.fullmatch(r"[1-9]\d*\.[1-9]\d?", cell) for cell in fractions) and any(
-        f"{cell}0" in counts
-        for cell in fractions  # 1.1 and 1.10
-    )
-    are_lists = all("," in cell and set(cell.split(",")) <= counts.keys() for cell in fractions)
-    if are_codes or are_sections or are_lists:
+    may_be_codes = do_repeat and all(re.fullmatch(r"\d{3}(\.\d+)?", cell) for cell in cells)
+    may_be_lists = all("," in cell and set(cell.split(",")) <= counts.keys() for cell in fractions)
+    if may_be_codes or may_be_lists:
         raise UserError(
             f"{path} has {len(cells):,} different labels such as {listed(fractions[:3])}, which "
             "may be scores or classes. Give --problem_type=regression, or classification, or "
@@ -384,15 +385,28 @@ def collect(
 
 
 def _refuse_lists(labels: list[str], places: dict[str, str]) -> None:
+    """Refuses printed lists, and classes with separators if most of those join other classes."""
     names = set(labels)
-    for label in labels:
-        parts = {part.strip() for part in re.split(f"[{_SEPARATORS}]", label)}
-        is_joined = len(parts) > 1 and parts <= names and not is_number(label)
-        if is_joined or len(parse_list(label, places[label]) or ()) > 1:
-            raise UserError(
-                f"{places[label]}: {quoted(label)} looks like several labels. Give "
-                "--problem_type=multi_label, or --problem_type=classification if it is one class."
-            )
+    printed = {label: parse_list(label, places[label]) or [] for label in labels}
+    if all(map(_is_range, printed.values())):
+        return
+    lists = [label for label in labels if len(printed[label]) > 1]
+    parts = {label: re.split(rf"\s*[{_SEPARATORS}]\s*", label) for label in labels}
+    separated = [label for label in labels if len(parts[label]) > 1 and not is_number(label)]
+    joined = [label for label in separated if names.issuperset(parts[label])]
+    if 2 * len(joined) > len(separated):
+        lists += joined
+    if lists:
+        raise UserError(
+            f"{places[lists[0]]}: {quoted(lists[0])} looks like several labels. Give "
+            "--problem_type=multi_label, or --problem_type=classification if it is one class."
+        )
+
+
+def _is_range(items: list[str]) -> bool:
+    """Whether a list is a band of values, such as [18, 25]."""
+    ends = [value for item in items for value in readings(item)[:1]]
+    return len(items) == len(ends) == 2 and ends[0] < ends[1]
 
 
 def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) -> str | None:
@@ -418,7 +432,8 @@ def _find_compound(labels: list[str], places: dict[str, str], is_multi: bool) ->
 
 def _folded(label: str) -> str:
     """What labels share that were probably meant to be one: Good, good. and ｇｏｏｄ."""
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".,;:").strip("'\" ") or label
+    folded = label.translate(_FULL_WIDTH).casefold().rstrip(".,;: ")
+    return re.sub(r"""^(['"])(.+)\1$""", r"\2", folded) or label
 
 
 def _case_conflict(name: str, other: str, place: str) -> UserError:

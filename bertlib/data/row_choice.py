@@ -17,6 +17,7 @@ from bertlib.errors import UserError
 
 GROUPED = "grouped"  # the kind of split that keeps copies of a text on one side
 
+_LABEL_STUDIO_NAMES = ("annotation_id", "annotator", "completed_by", "result")
 _SCORE_BANDS = 10
 _MOST_TOTAL_ROWS = 5
 _TOTAL = re.compile(
@@ -35,10 +36,12 @@ def leave_out_rejected(table: Table) -> None:
         rejected |= _rejected_in_prodigy(table)
     for name in filter(table.has, ("annotations", "completions")):
         rejected |= _undone_in_label_studio(table, name)
-    if table.has("was_cancelled"):
+    if table.has("was_cancelled") and any(map(table.has, _LABEL_STUDIO_NAMES)):
         rejected |= {n for n, cell in _column(table, "was_cancelled") if _is_true(cell)}
     if table.has("annotation_id") and table.has("annotator"):  # Label Studio's flat exports
-        rejected |= {number for number, cell in _column(table, "annotation_id") if not cell}
+        ids = dict(_column(table, "annotation_id"))
+        if any(ids.values()):
+            rejected |= {number for number, cell in ids.items() if not cell}
     if rejected:
         table.left_out |= rejected
         console.say(
@@ -113,6 +116,8 @@ def _is_total(texts: list[str], label: str, scores: np.ndarray) -> bool:
     if not (values and len(scores)):  # a count below classes, or a total in another column
         return is_named and (bool(values) or not label)
     decimals = len(re.sub(r"^.*[.,]|^[^.,]*$", "", label))
+    if not decimals and values[0] in scores:  # such as three stars for "Average."
+        return False
     rounding = 0.51 * 10.0 ** -max(decimals, 1)
     for value in values:
         is_sum = abs(value - scores.sum()) <= rounding + 1e-3 * abs(value)

@@ -103,9 +103,11 @@ class Table(abc.ABC):
 
     def names_for(self, role: Role) -> list[str]:
         """The first of a role's choices that the header has, or else what must be there."""
-        for names in role.choices:
-            if all(map(self.has, names)):
-                return names
+        for key in (name_key, loose_key):
+            present = set(map(key, self.names))
+            for names in role.choices:
+                if present.issuperset(map(key, names)):
+                    return names
         last = role.choices[-1] if role.choices else []
         return last if role.given or all(map(is_column_number, last)) else []
 
@@ -122,7 +124,9 @@ class Table(abc.ABC):
         found = list(role.by_width.get(width, ()))
         if role.content == TEXTS and found and 0 not in found:
             first = self._first_cells(0)
-            if 2 * sum(map(_is_prose, first)) > len(first):
+            # A title of three words may be an id, if the texts beside it are longer.
+            is_shorter = sum(map(len, first)) < sum(map(len, self._first_cells(found[0])))
+            if _are_prose(first, least_words=4 if is_shorter else 3):
                 raise UserError(
                     f"{self.path}: the first column, with {quoted(first[0])}, looks like no id. "
                     f"Give the table a header that names its texts {listed(role.choices[0])}."
@@ -221,13 +225,16 @@ class Table(abc.ABC):
             console.warn(message)
 
 
-def _is_prose(cell: str) -> bool:
-    return cell.count(" ") > 1 or cell.endswith(("?", "？", "؟", "。"))
+def _are_prose(cells: list[str], least_words: int = 3) -> bool:
+    ends = ("?", "？", "؟", "。")
+    sentences = sum(len(cell.split()) >= least_words or cell.endswith(ends) for cell in cells)
+    return 2 * sentences > len(cells)
 
 
 def _are_ids(cells: list[str]) -> bool:
     is_unique = len(set(cells)) == len(cells) > 0
-    return is_unique and all(cells) and 2 * sum(map(_is_prose, cells)) <= len(cells)
+    are_plain = all(cell and not cell.startswith("[") for cell in cells)
+    return is_unique and are_plain and not _are_prose(cells)
 
 
 def as_text(cell: Cell, place: str) -> str:

@@ -358,16 +358,17 @@ class Delimited(Table):
         rows = [line.split(self._delimiter) for line in self._delimiter.join(cells).split("\n")]
         if self.width == 1 or any(len(row) != self.width for row in rows):
             return
-        for column in self.label_columns:
-            known = {_label_kind(row[column]) for _, row in self._sample if column < len(row)}
-            if any(_label_kind(row[column]) not in known for row in rows):
-                return
         finding = (
             f"{self.place(number)}: quotes join {len(rows)} lines into one row, though each looks "
             "like a row itself. If they are rows, give --quoting=none"
         )
-        if self.label_columns:  # each line has a label, so these hardly are the lines of one text
-            raise UserError(f"{finding}, and otherwise --quoting=csv.")
+        for column in self.label_columns:
+            known = {_label_key(row[column]) for _, row in self._sample if column < len(row)}
+            labels = {_label_key(row[column]) for row in rows}
+            if labels <= known:  # so these hardly are the lines of one text
+                raise UserError(f"{finding}, and otherwise --quoting=csv.")
+            if not all(map(is_number, labels)):
+                return
         self.warn_once("joined", f"{finding}.")
 
     def _uneven(self, number: int, cells: list[str]) -> UserError:
@@ -387,8 +388,8 @@ class Delimited(Table):
         )
 
 
-def _label_kind(cell: str) -> str:
-    return "0" if is_number(cell) else tidy_label(cell).casefold()
+def _label_key(cell: str) -> str:
+    return tidy_label(cell).casefold()
 
 
 class _Workbook(Delimited):

@@ -30,6 +30,8 @@ _BATCH_LINES = 1024
 _BATCH_CHARACTERS = 250_000
 _MAX_GZIP_RATIO = 200  # real text packs 3 to 30 times
 _HARMLESS_SIZE = 32 << 20
+_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_BYTE_ORDER_MARKS = tuple("\ufeff".encode(name) for name in ("utf-8", *_WIDE_ENCODINGS))
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet's workbook",
     b"\xd0\xcf\x11\xe0\xa1\xb1": "an Excel or Word document",
@@ -210,24 +212,33 @@ def _encoding_of(path: files.Path, start: bytes, named: str | None) -> str:
             f"--encoding={named} is not a known text encoding. "
             "Examples: utf-8, cp1252, latin-1, gbk, shift_jis."
         ) from error
-    # This reads a byte order mark, or the zero bytes of a first character in UTF-16 or UTF-32.
-    if (marked := json.detect_encoding(start)) != "utf-8":
-        return marked
+    if start.startswith(_BYTE_ORDER_MARKS):
+        return json.detect_encoding(start)
     named = codecs.lookup(named or "utf-8").name
-    if named in ("utf-16", "utf-32"):  # which need a mark, so the flag is for another file
-        named = "utf-8"
-    if named == "utf-8" and 2 * (start.count(b"\n\0") + start.count(b"\0\n")) > start.count(b"\n"):
-        raise UserError(
-            f"{path} has zero bytes at its line ends, as UTF-16 has, but no byte order mark. "
-            "Save it as UTF-8, or give --encoding=utf-16-le or --encoding=utf-16-be."
-        )
+    if named in _WIDE_ENCODINGS:
+        return named
+    if b"\0" in start and (wide := _wide_encoding(start[:_CHARACTERS_AT_ONCE])):
+        return wide
     # One --encoding serves all files of a command, and must not garble those in UTF-8.
-    if not (named.startswith("utf") or start.isascii() or path is STANDARD_INPUT):
+    if not (named.startswith("utf-8") or start.isascii() or path is STANDARD_INPUT):
         with contextlib.suppress(UnicodeError):
             codecs.getincrementaldecoder("utf-8")().decode(start)
             console.warn(f"{path} is valid UTF-8, and is read as that in spite of --encoding.")
             return "utf-8"
+    if named in ("utf-16", "utf-32"):  # which Python reads only after a mark
+        return "utf-8" if start.isascii() and b"\0" not in start else f"{named}-le"
     return named
+
+
+def _wide_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, if that reading has the line ends of these bytes, or is mostly ASCII."""
+    texts = {encoding: start.decode(encoding, "replace") for encoding in _WIDE_ENCODINGS}
+    in_ascii = {name: len(text.encode("ascii", "ignore")) for name, text in texts.items()}
+    best = max(texts, key=lambda name: 0 if "\0" in texts[name] else in_ascii[name])
+    text = texts[best]
+    has_line_ends = 4 * sum(map(text.count, "\r\n")) > sum(map(start.count, b"\r\n"))
+    fits = has_line_ends or 2 * in_ascii[best] > len(text)
+    return best if fits and in_ascii[best] > 1 else None
 
 
 def require_input(path: str) -> None:

@@ -189,8 +189,8 @@ def test_a_stray_quote_swallows_no_rows(load):
         ('text,label\n"x,a\ny",b\nz,a', {}, "line 2", {"quoting": "csv"}, "ba"),
         ("text,label\nx,a\ny,NaN\nz,b", {}, "line 3", {"empty_labels": "skip"}, "ab"),
         ("text,label\nx,0\ny,NA\nz,1", {}, "line 3", {"empty_labels": "skip"}, "01"),
-        ("text,label\nx,0\ny,-1\nz,1\nw,2", {}, "line 3", {"empty_labels": "skip"}, "012"),
-        ("text,label\nx,a\ny,null", {}, "line 3", {"empty_labels": "keep"}, ["a", "null"]),
+        (with_labels([-1, *[0, 1, 2] * 10]), {}, "line 2", {"empty_labels": "skip"}, "012" * 10),
+        ("text,label\nx,a\ny,NULL", {}, "line 3", {"empty_labels": "keep"}, ["a", "NULL"]),
         (
             "text,label\nx,a\ny,a|b\nz,b",
             {},
@@ -607,7 +607,50 @@ def test_many_fractions_are_scores(load):
     assert load(whole.replace("label", "score")).problem_type == "regression"
     assert load(table_of([("x", n % 10 / 2) for n in range(99)])).problem_type == "classification"
     with pytest.raises(UserError, match="scores or classes"):
-        load(table_of([("x", f"1.{n}") for n in range(1, 40)]))
+        load(with_labels([f"{400 + n}.1" for n in range(30)] * 3))
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["-1", "0", "1", "2"],
+        ["-100", "0", "100"],
+        ["null", "alternative"],
+        ["None", "Mild", "Nan"],
+        ["NULL", "SQL"],
+        ["nan", "eng", "cmn"],
+        ["C", "C#", "C++", "yes", "yes?"],
+        ["A", "A'", "5", '5"', "x2", "x²"],
+        ["Food", "Drink", "Food, Drink", "Home, garden", "Arts, crafts"],
+        ["[18, 25]", "[26, 40]"],
+        [f"{chapter}.{section}" for chapter in (1, 2) for section in range(1, 13)],
+        [f"{number:03}.5" for number in range(1, 250, 5)],
+    ],
+    ids=lambda classes: " ".join(classes[:3]),
+)
+def test_classes_that_resemble_faults_stay_classes(load, classes):
+    assert labels(load(with_labels(classes * 3))) == classes * 3
+
+
+def test_fractions_under_a_name_for_classes_are_classes(load):
+    content = with_labels([f"{number * 7}.5" for number in range(30)] * 3)
+    assert load(content).problem_type == "regression"
+    assert len(load(content.replace("label", "code"), label_column="code").labels) == 30
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('text,label\n"It was 1,500\nin all",1\nb,0\n', ["It was 1,500\nin all", "b"]),
+        ("text,label,was_cancelled\na,x,true\nb,y,false\n", ["a", "b"]),
+        ("text,label,annotator,annotation_id\na,x,,\nb,y,,\n", ["a", "b"]),
+        ("text,label,sentence_1,sentence_2\na,x,p,q\nb,y,p,q\n", ["a", "b"]),
+        ("text,label\na,1\nb,3\nc,5\nAverage.,3\nd,5\n", ["a", "b", "c", "Average.", "d"]),
+        ("text,label\na,x\nb,y\ntotal,x\n", ["a", "b", "total"]),
+    ],
+)
+def test_rows_that_resemble_faults_are_read(load, content, expected):
+    assert texts(load(content), "train") == expected
 
 
 SCORES = [(f"text {n}", n % 7 + 0.5) for n in range(30)]  # 100 in all

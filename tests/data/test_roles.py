@@ -63,8 +63,14 @@ def test_queries_with_ids(name, content):
         "when, then\nwhere",
     ],
 )
-def test_queries_without_ids(content):
+def test_queries_without_ids(content, capsys):
     assert read(content, QUERIES) == [("when, then",), ("where",)]
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_a_short_title_may_be_an_id():
+    row = ("which tools were made of flint", "Stone Age tools")
+    assert read(f"{row[1]}\t{row[0]}\n", QUERIES) == [row]
 
 
 @pytest.mark.parametrize(

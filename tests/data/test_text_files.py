@@ -48,6 +48,7 @@ def test_encodings_line_ends_and_gzip(saved, encoding, mark, end):
         (b"a\r\r", ["a", ""]),
         (b"a\rb\nc\n", ["a\rb", "c"]),
         (b"a\r\r\nb\r\r\n", ["a", "b"]),
+        (b"a\0bc def\nghi\n", ["a\0bc def", "ghi"]),
         (b"ab\0\0c\nd\n\0e\n", ["ab\0\0c", "d", "\0e"]),
     ],
 )
@@ -98,11 +99,11 @@ def test_no_encoding_is_advised_that_would_garble_the_file(saved, text, encoding
     assert lines_of(path, encoding=encoding) == [text]
 
 
-def test_utf16_that_nothing_marks_needs_its_flag(saved):
-    path = saved("Привет\nмир\n".encode("utf-16-le"))
-    with pytest.raises(UserError, match="no byte order mark.*--encoding=utf-16-le"):
-        lines_of(path)
-    assert lines_of(path, encoding="utf-16-le") == ["Привет", "мир"]
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("lines", [["Привет", "мир"], ["图书馆", "下雨"]])
+def test_line_ends_show_utf16_without_a_mark(saved, encoding, lines):
+    path = saved("".join(f"{line}\n" for line in lines).encode(encoding))
+    assert lines_of(path) == lines_of(path, encoding=encoding[:6]) == lines
 
 
 def test_the_flag_does_not_garble_a_utf8_file(saved, capsys):

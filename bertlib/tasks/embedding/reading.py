@@ -13,7 +13,7 @@ import numpy as np
 
 from bertlib import console
 from bertlib.data import files, labelled_text, row_choice, table_files
-from bertlib.data.delimited import is_id_name, name_key
+from bertlib.data.delimited import is_id_name, loose_key, name_key
 from bertlib.data.labelled_text import Cell, is_number, tidy_label
 from bertlib.data.table import LABEL, Role, Table, as_text
 from bertlib.data.table import TEXTS as TEXT_CONTENT
@@ -36,21 +36,17 @@ _USUAL_TEXTS = (
 )
 _USUAL_LABELS = {  # by the number of texts
     1: ("label", "category", "class", "intent"),
-    2: (
-        "label",
-        "score",
-        "is_duplicate",
-        "similarity",
-        "labels",
-        "gold_label",
-        "similarity_score",
-        "relatedness_score",
-        "relevance",
-        "grade",
-        "is_similar",
-        "is_paraphrase",
-    ),
+    2: ("label", "score", "is_duplicate", "similarity"),
 }
+# A pair's score may stand under these too, but so may other things, which the cells show.
+_SCORE_NAME = re.compile(
+    r"labels|(gold|similarity|relatedness|relevance)(label|score)?|is(similar|paraphrase|relevant)"
+)
+_DOUBTFUL_NAME = re.compile(
+    r".*(label|score|sim|match|same|dup|relev|relat|paraphr|equiv|entail|correct|judg).*"
+    r"|y|target|class|grade|rating|quality|\d+"
+)
+_MOST_GRADES = 11
 _NEGATIVE = re.compile(r"(hard[ _])?neg(ative)?s?[ _]?\d*")
 _ROW_NUMBER = re.compile(r"|idx|index|unnamed.*")
 _ANSWERS = dict.fromkeys(("yes", "true", "y"), "1") | dict.fromkeys(("no", "false", "n"), "0")
@@ -148,11 +144,7 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
         columns += [
             at for at, name in enumerate(table.names) if _NEGATIVE.fullmatch(name_key(name))
         ]
-    usual_labels = list(_USUAL_LABELS.get(len(columns), ()))
-    if len(columns) == 1 and table.has("labels"):  # which may hold several a row, and so no class
-        cells = _values(table, table.find("labels", "label_column"))
-        if all(cell and not re.search(r"[,;|\[({]", cell) for cell in cells):
-            usual_labels.append("labels")
+    usual_labels = _USUAL_LABELS.get(len(columns), ())
     labels = table.columns(
         Role(LABEL, usual_labels, "label_column", given_label, is_required=False)
     )
@@ -162,16 +154,17 @@ def read_table(path: str, settings: DataSettings, first: TextData | None = None)
             f"{path}: give each column once, and a --label_column only with one or two texts."
         )
     row_choice.leave_out_rejected(table)
+    verdicts = None
+    if settings.label_column != "none":
+        verdicts = _find_verdicts(table, columns) if len(columns) == 2 else None
+        if verdicts is not None:
+            labels = [verdicts]
+        elif not labels:
+            labels = _find_labels(table, columns)
+        table.label_columns = labels
     row_choice.leave_out_totals(table)
-    is_label_ignored = settings.label_column == "none"
-    verdicts = None if is_label_ignored or len(columns) != 2 else _find_verdicts(table, columns)
-    if verdicts is not None:
-        labels = table.label_columns = [verdicts]
-        used += labels
     if not (texts.given and (given_label or labels)):
-        _check_unread_columns(
-            table, used, lacks_scores=len(used) == len(columns) == 2 and not is_label_ignored
-        )
+        _warn_of_unread_columns(table, used + labels)
 
     used = columns + labels
     kind = SCORES if labels else PAIRS
@@ -219,34 +212,55 @@ def _find_verdicts(table: Table, texts: list[int]) -> int | None:
     return None
 
 
-def _check_unread_columns(table: Table, used: list[int], lacks_scores: bool) -> None:
-    """Without their scores, pairs that are marked as unlike would be learned as matches."""
-    unread = []
-    for at in range(table.width):
-        name = table.names[at] if table.names else str(at)
-        is_id = (
-            is_id_name(name) or _ROW_NUMBER.fullmatch(name_key(name)) or at == table.index_column
-        )
-        if at in used or is_id:
+def _find_labels(table: Table, texts: list[int]) -> list[int]:
+    """Labels under a less usual name. Without them, unlike pairs would be learned as matches."""
+    if len(texts) == 1 and table.has("labels"):  # which may hold several a row, and so no class
+        column = table.find("labels", "label_column")
+        values = set(_values(table, column))
+        are_classes = all(cell and not re.search(r"[,;|\[({]", cell) for cell in values)
+        return [column] if are_classes and len(values) > 1 and column not in texts else []
+    if len(texts) != 2:
+        return []
+    names = table.names or [str(at) for at in range(table.width)]
+    second = loose_key(names[texts[1]])
+    doubtful = []
+    for at, name in enumerate(names):
+        if at in texts or at == table.index_column or is_id_name(name):
             continue
-        unread.append(name)
-        if lacks_scores and _may_be_scores(_values(table, at)):
-            raise UserError(
-                f"{table.path}: the column {quoted(name)} may say how alike each pair is. Give it "
-                "as --label_column, or if all pairs belong together, give --label_column=none."
-            )
+        values = {_ANSWERS.get(cell, cell) for cell in _values(table, at) if cell}
+        is_usual = _SCORE_NAME.fullmatch(loose_key(name))
+        if len(values) < 2 or (second in ("pos", "positive") and not (is_usual and "0" in values)):
+            continue
+        are_numbers = all(map(labelled_text.readings, values))
+        if is_usual and are_numbers:
+            return [at]
+        are_counts = len(values) > _MOST_GRADES and all(map(str.isdigit, values))
+        are_two_words = len(values) == 2 and all(map(str.isidentifier, values))
+        if is_usual or _DOUBTFUL_NAME.fullmatch(loose_key(name)):
+            if are_two_words or (are_numbers and not are_counts):
+                doubtful.append(name)
+        # Unlike "answer", names such as "sentence2" do not say that a pair belongs together.
+        elif values == {"0", "1"} and second.endswith(("2", "b")):
+            doubtful.append(name)
+    if doubtful:
+        raise UserError(
+            f"{table.path}: the column {quoted(doubtful[0])} may say how alike each pair is. Give "
+            "it as --label_column, or if all pairs belong together, give --label_column=none."
+        )
+    return []
+
+
+def _warn_of_unread_columns(table: Table, used: list[int]) -> None:
+    unread = []
+    for at, name in enumerate(table.names or map(str, range(table.width))):
+        is_id = is_id_name(name) or _ROW_NUMBER.fullmatch(name_key(name))
+        if at not in used and at != table.index_column and not is_id:
+            unread.append(name)
     if unread:
         console.warn(
             f"{table.path}: not read: {listed(unread)}. If one holds texts, scores or classes, "
             "give --text_columns and --label_column."
         )
-
-
-def _may_be_scores(cells: Iterator[str]) -> bool:
-    """Whether cells are yes and no, or numbers that are not merely counts."""
-    values = {_ANSWERS.get(cell, cell) for cell in cells if cell}
-    are_fractions = all(map(is_number, values)) and not all(map(str.isdigit, values))
-    return len(values) > 1 and (are_fractions or values == {"0", "1"})
 
 
 def _read_rows(
@@ -359,7 +373,8 @@ def _scores(cells: list[tuple[str, str]]) -> list[float]:
 
 def _classes(data: TextData, path: str, settings: DataSettings) -> list[str]:
     cells = [(tidy_label(cell), place) for cell, place in data.labels]
-    if labelled_text.are_scores(Counter(cell for cell, _ in cells), "", path):
+    column = data.names[-1] if data.names else ""
+    if labelled_text.are_scores(Counter(cell for cell, _ in cells), column, path):
         raise UserError(
             f"{path}: the labels are scores, which only pairs of texts can have. Give both texts "
             "as --text_columns, or give --label_column=none."

@@ -90,6 +90,41 @@ def test_a_column_of_labels_is_read_or_refused():
     assert read(unusual, label_column="none")[0] == reading.PAIRS
 
 
+def with_column(header, cells):
+    return f"{header}\n" + "".join(f"text {n},other {n},{cell}\n" for n, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("query,positive,is_verified", "010"),
+        ("query,positive,pos_score", [0.9, 0.8, 0.7]),
+        ("query,positive,relevance", "123"),
+        ("question,answer,is_public", ["true", "false", "true"]),
+        ("question,answer,price", [1.5, 2.25, 3]),
+        ("question,answer,labels", ["rent", "roof", "lift"]),
+        ("text_a,text_b,labels", "111"),
+        ("premise,hypothesis,gold_label", ["entailment"] * 3),
+    ],
+)
+def test_a_column_that_is_no_score_leaves_the_pairs_as_they_are(header, cells):
+    assert read(with_column(header, cells))[::2] == (reading.PAIRS, [1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("sentence1,sentence2,gleich", "010"),
+        ("question,answer,is_correct", "010"),
+        ("text1,text2,rating", "135"),
+        ("text1,text2,labels", ["match", "no_match", "match"]),
+    ],
+)
+def test_a_column_that_may_be_a_score_is_named(header, cells):
+    with pytest.raises(UserError, match=f"'{header.split(',')[2]}' may say how alike"):
+        read(with_column(header, cells))
+
+
 @pytest.mark.parametrize(("small", "large"), [("4.5", "1,250.75"), ("4,5", "1\xa0250,75")])
 def test_scores_with_marked_thousands(small, large):
     assert read(f"text_a\ttext_b\tscore\na\tb\t{large}\na\tc\t{small}\n")[2] == [1250.75, 4.5]
