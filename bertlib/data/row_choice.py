@@ -103,8 +103,8 @@ def leave_out_totals(table: Table) -> None:
     for at, (number, texts, label) in enumerate(last_rows):
         above = np.array(scores[: len(scores) - len(last_rows) + at])
         below = list(last_rows)[at:]
-        are_short = all(len(" ".join(own).split()) <= 4 for _, own, _ in below[1:])
-        if len(above) > 1 and are_short and _is_total(texts, label, above[~np.isnan(above)]):
+        are_notes = all(not cell or len(" ".join(own).split()) <= 4 for _, own, cell in below[1:])
+        if len(above) > 1 and are_notes and _is_total(texts, label, above[~np.isnan(above)]):
             table.left_out.update(number for number, _, _ in below)
             console.say(f"{table.place(number)}: the totals below the table are left out.")
             return
@@ -118,7 +118,7 @@ def _is_total(texts: list[str], label: str, scores: np.ndarray) -> bool:
     decimals = len(re.sub(r"^.*[.,]|^[^.,]*$", "", label))
     if not decimals and values[0] in scores:  # such as three stars for "Average."
         return False
-    rounding = 0.51 * 10.0 ** -max(decimals, 1)
+    rounding = 0.51 * 10.0**-decimals
     for value in values:
         is_sum = abs(value - scores.sum()) <= rounding + 1e-3 * abs(value)
         is_mean = abs(value - scores.mean()) <= rounding

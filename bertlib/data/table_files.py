@@ -19,10 +19,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bertlib import console
-from bertlib.data import delimited, files, object_tables, text_files
+from bertlib.data import delimited, files, text_files
 from bertlib.data.delimited import Hints, Record, filled_width, is_column_number
 from bertlib.data.labelled_text import Cell, is_number, tidy_label
-from bertlib.data.table import ID, LABEL, TEXTS, Role, Table, counted
+from bertlib.data.table import ID, LABEL, TEXTS, JsonArray, JsonLines, Parquet, Role, Table, counted
 from bertlib.errors import UserError, require_extra
 from bertlib.settings import EncodingSettings, setting
 
@@ -105,7 +105,7 @@ def read_table(
     with files.open_to_read(path) as file:
         start = file.read(1024)
     if start.startswith(b"PAR1\x15"):
-        return object_tables.Parquet(path)
+        return Parquet(path)
     if start.startswith(b"PK\x03\x04"):
         return _Workbook(path, options, hints)
 
@@ -117,12 +117,12 @@ def read_table(
         is_array = _JSON_ARRAY.match(start.decode("ascii", "ignore"))
         sample = [] if is_array else _sample(path, read_lines())
         if is_array or _JSON_ARRAY.match("".join(sample)):
-            return object_tables.JsonArray(path, options.encoding)
+            return JsonArray(path, options.encoding)
         is_named_json = extension(path) in (".json", ".jsonl", ".ndjson") and any(
             line.lstrip().startswith(("{", "[")) for line in sample
         )
         if is_named_json or _JSON_OBJECT.match(next(filter(str.strip, sample))):
-            return object_tables.JsonLines(path, read_lines, len(sample))
+            return JsonLines(path, read_lines, len(sample))
     if open_text:
         return open_text(path, read_lines, options, hints)
     return _open_plain(path, read_lines, options, hints, roles, may_be_lines, may_use_spaces)

@@ -664,6 +664,7 @@ SCORES = [(f"text {n}", n % 7 + 0.5) for n in range(30)]  # 100 in all
         [("Yhteensä", 100)],
         [("All of the rows above, added up", 100)],
         [("Average:", 3.33)],
+        [("Total", 100), ("Exported from the survey tool on Monday", "")],
         [("Grand total", "1,234.5")],
         [("", ""), ("Summe", 100), ("Anzahl", 30)],
     ],
@@ -677,6 +678,11 @@ def test_totals_below_a_table_are_no_examples(load, below, problem_type):
 @pytest.mark.parametrize("last", [("Average", 6.5), ("Total mess", 0.5), ("A dear one", 500)])
 def test_a_last_row_that_resembles_totals_is_kept(load, last):
     assert rows(load(table_of([*SCORES, last]), problem_type="regression"))[-1][::2] == last
+
+
+def test_a_rounded_sum_is_a_total(load):
+    content = table_of([*SCORES, ("last", 0.4), ("Sum of all scores", "100")])
+    assert texts(load(content, problem_type="regression"), "train")[-1] == "last"
 
 
 def test_a_count_below_classes_is_no_class(load):

@@ -52,7 +52,7 @@ _ROW_NUMBER = re.compile(r"|idx|index|unnamed.*")
 _ANSWERS = dict.fromkeys(("yes", "true", "y"), "1") | dict.fromkeys(("no", "false", "n"), "0")
 _ID = re.compile(r"[\w.:/#@-]+", re.ASCII)
 _LIST_OF_TEXTS = re.compile(r"""\[\s*\{?['"].*['"}]\s*\]""", re.DOTALL)
-_ENTAILS = {"entailment", "entails", "entailed"}
+_ENTAILS = {"entailment", "entail", "entails", "entailed"}
 _DOES_NOT_ENTAIL = re.compile(r"neutral|contradict\w*|no[nt]?[ _-]?entail\w*")
 _NO_VERDICT = ("", "-", "-1")  # where NLI's annotators disagreed
 
@@ -198,7 +198,8 @@ def _find_verdicts(table: Table, texts: list[int]) -> int | None:
             continue
         verdicts = list(_values(table, column))
         is_label = column in table.label_columns
-        if _ENTAILS.isdisjoint(verdicts) or (set(verdicts) <= _ENTAILS and not is_label):
+        says_nothing = set(verdicts) <= {"neutral", *_NO_VERDICT}
+        if says_nothing or (set(verdicts) <= _ENTAILS and not is_label):
             continue
         if is_label or not table.label_columns:
             return column
@@ -373,6 +374,9 @@ def _scores(cells: list[tuple[str, str]]) -> list[float]:
 
 def _classes(data: TextData, path: str, settings: DataSettings) -> list[str]:
     cells = [(tidy_label(cell), place) for cell, place in data.labels]
+    for cell, place in cells:
+        if cell.startswith("{") and len(labelled_text.parse_list(cell, place) or ()) > 1:
+            raise UserError(f"{place}: {quoted(cell)} is several labels. Give each text one class.")
     column = data.names[-1] if data.names else ""
     if labelled_text.are_scores(Counter(cell for cell, _ in cells), column, path):
         raise UserError(

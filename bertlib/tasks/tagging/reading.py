@@ -16,7 +16,7 @@ from bertlib.data import files, labelled_text, row_choice, table_files
 from bertlib.data.table import Table
 from bertlib.errors import UserError, quoted
 from bertlib.evaluation.entities import OUTSIDE, Entity, Scheme
-from bertlib.tasks.tagging import columns, conll
+from bertlib.tasks.tagging import columns
 from bertlib.tasks.tagging.columns import Columns, Row
 
 WordFinder = Callable[[str], list[tuple[int, int]]]  # the start and end of each word in a text
@@ -249,7 +249,7 @@ class TaggedFile:
         """A word a line, with its predicted tag last. A CoNLL file keeps all its lines."""
         pairs = list(zip(self.sentences, predicted, strict=True))
         table = self.table
-        if isinstance(table, conll.Conll) and self._has_a_word_a_row:
+        if isinstance(table, columns.Conll) and self._has_a_word_a_row:
             lines = list(table.lines)
             for sentence, tags in pairs:
                 for number, tag in zip(sentence.numbers, tags, strict=True):
@@ -296,7 +296,7 @@ def read(
     follow `trained`, which the training file had, or else the headings and cells.
     """
     open_text = functools.partial(
-        conll.open_text,
+        columns.open_text,
         needs_tags=needs_tags,
         has_columns=(word_column, tag_column) != (None, None),
         trained_width=trained.width if trained else 0,

@@ -68,6 +68,7 @@ def test_numbers_that_the_user_names_are_texts():
         ("pairs-nli-labels/numbers.jsonl", [1, 0, 0, 1, 0, 0]),
         ("pairs-nli-labels/gold-label.jsonl", [1, 0, 0, 1, 0, 0]),
         ("text1,text2,label,name\na,b,0,entailment\na,c,1,not_entailment\n", [1, 0]),
+        ("text1,text2,label,name\na,b,0,entail\na,c,2,contradict\n", [1, 0]),
         ("premise,hypothesis,verdict\na,b,ENTAILMENT\na,c,-\na,d,CONTRADICTION\n", [1, 0]),
         (
             "text1,text2,label,name\na,b,2,entailment\na,c,1,neutral\na,d,0,contradiction\n",
@@ -77,6 +78,16 @@ def test_numbers_that_the_user_names_are_texts():
 )
 def test_entailments_are_the_alike_pairs(name, labels):
     assert read(name)[::2] == (reading.SCORES, labels)
+
+
+def test_contradictions_alone_are_no_matches():
+    with pytest.raises(UserError, match="the same label"):
+        read("text1,text2,label,name\na,b,1,neutral\na,c,2,contradiction\n")
+
+
+def test_several_choices_are_no_class():
+    with pytest.raises(UserError, match="line 3: .* is several labels"):
+        read("labels-choices-object/export.csv")
 
 
 def test_a_column_of_labels_is_read_or_refused():
