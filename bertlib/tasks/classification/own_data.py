@@ -394,8 +394,8 @@ class OwnData:
                     continue
                 if label is None:
                     raise UserError(
-                        f"{place}: the label is empty. Fill it in, or give --empty_labels=skip "
-                        "to leave out such rows."
+                        f"{place}: the label is empty, or a mark such as NaN. Fill it in, or give "
+                        "--empty_labels=skip to leave out such rows."
                     )
             if not texts[0]:
                 empty.append(place)
