@@ -142,14 +142,13 @@ def _run(settings: Settings) -> None:
     context = settings.context
     if settings.context_file:
         context = text_files.read_text(settings.context_file, encoding=settings.encoding)
+    reader = text_input.RequestReader(task, settings, context)
     survives_bad_lines = source in text_files.STANDARD_INPUT_PATHS and not is_matrix
     mask = predictor.tokenizer.special.mask
     truncated, maskless, failed = LineCounter(), LineCounter(), LineCounter()
 
     def batches() -> Iterator[list[Result]]:
-        for by_place in text_input.read_requests(
-            source or settings.text or [], task, settings, context
-        ):
+        for by_place in reader.batches(source or settings.text or []):
             requests = list(by_place.values())
             results = _answer_each(serve, requests, list(by_place))
             for index, result in enumerate(results):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bertlib import console
 from bertlib.data import table_files, text_files
 from bertlib.data.delimited import is_id_name, name_key
 from bertlib.data.table import TEXTS, Role
@@ -37,12 +38,12 @@ _OTHER_PAIRS = [
     ),
 ]
 _SINGLES = [["text_a"], ["question"], ["text"], ["sentence"], ["query"]]
-# How the name of a text ends, as in "passage_text" or "Sentence 2".
-_TEXT_NAME = re.compile(
-    r"(^q|text|query|queries|question|passage|doc|document|sentence|paragraph|title|body|content"
-    r"|abstract|answer|premise|hypothesis|anchor|claim|evidence|candidate|prompt|response)"
-    r"s?([ _-]?\d+|[ _-][ab]|_pair)?$"
+# How the name of a pair's half ends, as in "search_query", "passage_text" or "Sentence 2".
+_HALF_NAME = re.compile(
+    r"((^q|query|queries|question|passage|premise|hypothesis|claim|evidence)s?(_text)?"
+    r"|(text|sentence)[ _-]?(\d|[ab]|pair))$"
 )
+_TEXT_NAME = re.compile(r"(text|doc|document|sentence|title|body|content|abstract|answer)s?$")
 _METADATA_NAME = re.compile("label|class|categor|intent|topic|tag|source|author|name|date|time|url")
 # Five words, or a run of a script without spaces.
 _PROSE = re.compile(r"([^\W\d_]+[\W_]*\s+){4}[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{8}")
@@ -122,51 +123,155 @@ def _are_strings(parts: Iterable[Any]) -> bool:
     return all(isinstance(part, str) for part in parts)
 
 
-def read_requests(
-    source: str | list[str], task: str, settings: InputSettings, context: str | None = None
-) -> Iterator[dict[str, Request]]:
-    """Yields batches of what a file, standard input or a list of lines asks, each by its place.
+class RequestReader:
+    """Reads what a task is asked, as its method takes it. `context` is that of all questions."""
 
-    A request is what the task's method takes. `context` is that of all questions.
-    """
-    if len(settings.text_columns or ()) > 2:
-        raise UserError("--text_columns names more than two. Give one text, or a pair.")
-    batches: Iterable[list]
-    if isinstance(source, list):
-        name, batches, input_format = "--text", [source], settings.input_format
-    else:
+    def __init__(self, task: str, settings: InputSettings, context: str | None = None) -> None:
+        if len(settings.text_columns or ()) > 2:
+            raise UserError("--text_columns names more than two. Give one text, or a pair.")
+        self._task = task
+        self._settings = settings
+        self._context = context
+        self._usual_names = _PAIRS + _OTHER_PAIRS + _SINGLES
+        if task in _ONE_TEXT_TASKS:
+            self._usual_names = _PAIRS + _SINGLES
+        self._has_warned = False
+
+    def batches(self, source: str | list[str]) -> Iterator[dict[str, Request]]:
+        """Yields the requests of a file, standard input or a list of texts, each by its place."""
+        settings = self._settings
+        if isinstance(source, list):
+            return self._of_lines("--text", [source], settings.input_format or "text")
         input_format = settings.input_format or _format_by_name(source, settings)
+        is_piped = source in text_files.STANDARD_INPUT_PATHS
         if input_format == "table":
-            yield from _table_requests(source, task, settings, context)
+            return self._of_table("/dev/stdin" if is_piped else source)
+        lines = text_files.read_with_errors(source, settings.encoding)
+        return self._of_lines(
+            text_files.STANDARD_INPUT if is_piped else source, lines, input_format
+        )
+
+    def _of_lines(
+        self, name: str, batches: Iterable[list], input_format: str | None
+    ) -> Iterator[dict[str, Request]]:
+        numbers = itertools.count(1)
+        for lines in batches:
+            first = next((line for line in lines if isinstance(line, str) and line.strip()), None)
+            if first and not input_format:
+                input_format = _format_by_line(name, first, self._settings)
+            requests: dict[str, Request] = {}
+            for line in lines:
+                place = f"{name}, line {next(numbers)}"
+                try:
+                    if isinstance(line, UserError):
+                        raise line
+                    is_json = input_format == "jsonl" and line.strip()
+                    texts = self._json_texts(line, place) if is_json else self._line_texts(line)
+                    requests[place] = self._request(texts, place)
+                except UserError as error:
+                    requests[place] = error
+            yield requests
+
+    def _of_table(self, path: str) -> Iterator[dict[str, Request]]:
+        settings = self._settings
+        given = settings.text_columns or ()
+        role = Role(TEXTS, self._usual_names, flag="text_columns", given=given, by_width={1: [0]})
+        table = table_files.read_table(path, settings.table_options(settings.header), [role])
+        columns = table.columns(role)
+        if table.names and not given:
+            for number, cells in itertools.islice(table.nested_rows(range(len(table.names))), 1):
+                row = dict(zip(table.names, cells, strict=True))
+                self._check_unread(row, table.headings(columns), table.place(number))
+        rows = table.texts(columns)
+        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            if table.width == 1 and not table.names:
+                batch = [(place, self._line_texts(line)) for place, (line,) in batch]
+            yield {place: self._request(texts, place) for place, texts in batch}
+
+    def _line_texts(self, line: str) -> list[str]:
+        if self._task in _ONE_TEXT_TASKS:
+            return [line]
+        if self._task == "answer":
+            return line.split(PAIR_MARK, 1) if self._context is None else [line]
+        return list(split_pair(line))
+
+    def _json_texts(self, line: str, place: str) -> list[str]:
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
+                "Mend the line, or give --input_format=text."
+            ) from error
+        if isinstance(value, dict):
+            row = {name_key(key): cell for key, cell in value.items() if cell is not None}
+            given = self._settings.text_columns
+            choices = [list(map(name_key, given))] if given else self._usual_names
+            numbered = {name for name in ("query", "question") if isinstance(row.get(name), int)}
+            keys = next((keys for keys in choices if row.keys() - numbered >= set(keys)), [])
+            if keys and not given:
+                self._check_unread(row, keys, place)
+            value = [row[key] for key in keys]
+        texts = value if isinstance(value, list) else [value]
+        if len(texts) not in (1, 2) or not _are_strings(texts):
+            raise UserError(
+                f"{place}: no text is found in {line:.60}. Write a string, a list of two, or an "
+                "object with text, with text_a and text_b, or with question and context. "
+                "For other keys, give --text_columns."
+            )
+        return texts
+
+    def _check_unread(self, row: Mapping[str, Any], read: list[str], place: str) -> None:
+        """Refuses to classify half of a pair. Any other text that goes unread is named once."""
+        if self._task not in ("classify", "embed"):
             return
-        name = text_files.STANDARD_INPUT if source in text_files.STANDARD_INPUT_PATHS else source
-        batches = text_files.read_with_errors(source, settings.encoding)
-    numbers = itertools.count(1)
-    for lines in batches:
-        first = next((line for line in lines if isinstance(line, str) and line.strip()), None)
-        if first and not input_format:
-            input_format = _format_by_line(name, first, settings)
-        requests: dict[str, Request] = {}
-        for line in lines:
-            place = f"{name}, line {next(numbers)}"
-            try:
-                if isinstance(line, UserError):
-                    raise line
-                if input_format == "jsonl" and line.strip():
-                    texts = _json_texts(line, place, task, settings.text_columns)
-                else:
-                    texts = _line_texts(line, task, context)
-                requests[place] = _request(texts, place, task, context)
-            except UserError as error:
-                requests[place] = error
-        yield requests
+        for name, cell in row.items():
+            if name in read or not _is_text(name, cell):
+                continue
+            finding = (
+                f"{place}: {quoted(name)} holds a text too, beside {listed(read)}. Name the one "
+                f"or two to read, as in --text_columns={','.join(read)}."
+            )
+            is_pair = any(_HALF_NAME.search(name_key(each)) for each in (name, *read))
+            if self._task == "classify" and len(read) == 1 and is_pair:
+                raise UserError(finding)
+            if not self._has_warned:
+                console.warn(f"{finding} Without that flag, {quoted(name)} is not read.")
+                self._has_warned = True
+
+    def _request(self, texts: list[str], place: str) -> str | Pair:
+        if self._task in _ONE_TEXT_TASKS:
+            if len(texts) > 1:
+                raise UserError(f"{place}: {self._task} takes one text, and not a pair.")
+            return texts[0]
+        if len(texts) == 2:
+            return texts[0], texts[1]
+        if self._task == "answer" and self._context is None and texts[0].strip():
+            raise UserError(
+                f"{place}: the question has no context. Write QUESTION ||| CONTEXT, or give it the "
+                "key or column context, or give --context."
+            )
+        return texts[0], self._context or ""
+
+
+def _is_text(name: str, cell: Any) -> bool:
+    """Whether a cell holds text, and not an id, a label or the like."""
+    key = name_key(name)
+    first = cell[0] if cell and isinstance(cell, list) else cell
+    if not isinstance(first, str) or not re.search(r"[^\W\d_]", first):
+        return False
+    if is_id_name(name) or "label" in key:
+        return False
+    if _HALF_NAME.search(key) or _TEXT_NAME.search(key):
+        return True
+    return not _METADATA_NAME.search(key) and bool(_PROSE.search(first[:200]))
 
 
 def first_pairs(path: str, encoding: str | None, count: int) -> list[Pair]:
     """Reads the first texts or pairs of a --calibration_file, as those of --input_file are read."""
     pairs: list[Pair] = []
     try:
-        for requests in read_requests(path, "embed", InputSettings(encoding=encoding)):
+        for requests in RequestReader("embed", InputSettings(encoding=encoding)).batches(path):
             for request in requests.values():
                 if isinstance(request, UserError):
                     raise request
@@ -184,8 +289,11 @@ def first_pairs(path: str, encoding: str | None, count: int) -> list[Pair]:
 
 
 def is_json(line: str) -> bool:
-    """Whether a file's first line shows it to be JSON, and not prose."""
-    return bool(re.match(r'\s*(\{\s*"|\[\s*\{\s*"|\[\s*".*"\s*\]\s*$|[{[]\s*$)', line))
+    """Whether a file's first line shows it to be JSON. Prose may begin with a bracket too."""
+    string = r'\s*"([^"\\]|\\.)*"\s*'
+    object_start = rf"(\[\s*)?\{{{string}:"
+    whole_list = rf"\[{string}(,{string})*\]$"
+    return bool(re.match(rf"{object_start}|{whole_list}|[{{[]$", line.strip()))
 
 
 def is_header(line: str) -> bool:
@@ -222,98 +330,9 @@ def _format_by_name(path: str, settings: InputSettings) -> str | None:
 def _format_by_line(name: str, line: str, settings: InputSettings) -> str:
     if is_json(line):
         return "jsonl"
-    if settings.text_columns or (is_header(line) and name != "--text"):
+    if settings.text_columns or is_header(line):
         raise UserError(
             f"{name} begins with {quoted(line)}, and may be a table. Give --input_format=table, "
             "or --input_format=text if each line is a text."
         )
     return "text"
-
-
-def _table_requests(
-    path: str, task: str, settings: InputSettings, context: str | None
-) -> Iterator[dict[str, Request]]:
-    given = settings.text_columns or ()
-    role = Role(TEXTS, _usual_names(task), flag="text_columns", given=given, by_width={1: [0]})
-    if path in text_files.STANDARD_INPUT_PATHS:
-        path = "/dev/stdin"
-    table = table_files.read_table(path, settings.table_options(settings.header), [role])
-    columns = table.columns(role)
-    if table.names and not settings.text_columns:
-        for number, cells in itertools.islice(table.nested_rows(range(len(table.names))), 1):
-            row = dict(zip(table.names, cells, strict=True))
-            _require_all_read(row, table.headings(columns), table.place(number), task)
-    rows = table.texts(columns)
-    while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        if table.width == 1 and not table.names:
-            batch = [(place, _line_texts(line, task, context)) for place, (line,) in batch]
-        yield {place: _request(texts, place, task, context) for place, texts in batch}
-
-
-def _usual_names(task: str) -> list[list[str]]:
-    return _PAIRS + _SINGLES if task in _ONE_TEXT_TASKS else _PAIRS + _OTHER_PAIRS + _SINGLES
-
-
-def _line_texts(line: str, task: str, context: str | None) -> list[str]:
-    if task in _ONE_TEXT_TASKS:
-        return [line]
-    if task == "answer":
-        return line.split(PAIR_MARK, 1) if context is None else [line]
-    return list(split_pair(line))
-
-
-def _json_texts(line: str, place: str, task: str, given_keys: list[str] | None) -> list[str]:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
-            "Mend the line, or give --input_format=text."
-        ) from error
-    if isinstance(value, dict):
-        row = {name_key(key): cell for key, cell in value.items() if cell is not None}
-        choices = [list(map(name_key, given_keys))] if given_keys else _usual_names(task)
-        keys = next((keys for keys in choices if row.keys() >= set(keys)), [])
-        if keys and not given_keys:
-            _require_all_read(row, keys, place, task)
-        value = [row[key] for key in keys]
-    texts = value if isinstance(value, list) else [value]
-    if len(texts) not in (1, 2) or not _are_strings(texts):
-        raise UserError(
-            f"{place}: no text is found in {line:.60}. Write a string, a list of two, or an "
-            "object with text, with text_a and text_b, or with question and context. "
-            "For other keys, give --text_columns."
-        )
-    return texts
-
-
-def _require_all_read(row: Mapping[str, Any], read: list[str], place: str, task: str) -> None:
-    """Refuses a row with a further text, which may be the half of a pair that the user meant."""
-    if task in (*_ONE_TEXT_TASKS, "answer"):
-        return
-    for name, cell in row.items():
-        key = name_key(name)
-        if name in read or is_id_name(name) or not (cell and isinstance(cell, str | list)):
-            continue
-        is_named_as_text = _TEXT_NAME.search(key) and "label" not in key
-        may_be_second = len(read) == 1 and isinstance(cell, str) and not _METADATA_NAME.search(key)
-        if is_named_as_text or (may_be_second and _PROSE.search(str(cell)[:200])):
-            raise UserError(
-                f"{place}: {quoted(name)} holds a text too, but only {listed(read)} would be read. "
-                f"Name the one or two to read, as in --text_columns={','.join(read)}."
-            )
-
-
-def _request(texts: list[str], place: str, task: str, context: str | None) -> str | Pair:
-    if task in _ONE_TEXT_TASKS:
-        if len(texts) > 1:
-            raise UserError(f"{place}: {task} takes one text, and not a pair.")
-        return texts[0]
-    if len(texts) == 2:
-        return texts[0], texts[1]
-    if task == "answer" and context is None and texts[0].strip():
-        raise UserError(
-            f"{place}: the question has no context. Write QUESTION ||| CONTEXT, or give it the key "
-            "or column context, or give --context."
-        )
-    return texts[0], context or ""

@@ -245,15 +245,51 @@ def test_both_texts_of_a_json_pair_are_read(micro, tmp_path, capsys, keys, flags
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("q", "boat"), ("search_query", "boat"), ("passages", ["a"]), ("other", PASSAGE)]
-    + [("other", "図書館は駅の近くにあります")],
+    [("q", "boat"), ("search_query", "boat"), ("passages", ["a"]), ("text 2", "a")],
 )
-def test_a_text_that_would_be_dropped_is_named(micro, tmp_path, capsys, key, value):
+def test_half_of_a_pair_is_not_classified(micro, tmp_path, capsys, key, value):
     content = json.dumps({"text": QUERY, key: value})
     results = results_for(tmp_path, capsys, "in.jsonl", content, text_columns="text")
     assert results == micro.classify(QUERY)
     message = refusal(capsys, run_inference, input_file=tmp_path / "in.jsonl", **MODEL)
     assert f"line 1: '{key}' holds a text too" in message and "--text_columns" in message
+
+
+@pytest.mark.parametrize(
+    ("more", "named"),
+    [
+        ({"title": "A boat"}, True),
+        ({"other": PASSAGE}, True),
+        ({"other": "図書館は駅の近くにあります"}, True),
+        ({"_id": "a", "title": "", "source": PASSAGE, "url": "a/b", "question_id": "c"}, False),
+        ({"query": 7, "label_text": "good", "passages": [1, 2]}, False),
+    ],
+)
+def test_a_text_is_read_beside_other_keys(micro, tmp_path, capsys, more, named):
+    (tmp_path / "in.jsonl").write_text((json.dumps({"text": QUERY} | more) + "\n") * 2)
+    run(run_inference, input_file=tmp_path / "in.jsonl", **MODEL)
+    output, messages = capsys.readouterr()
+    assert parsed(output) == micro.classify([QUERY, QUERY])
+    assert messages.count("Warning") == messages.count(f"'{[*more][0]}' is not read") == named
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Hello, text",
+        "text, and more",
+        "[1] A boat",
+        '["Yes," she said, "a boat"]',
+        '{"a"} is a set',
+    ],
+)
+def test_prose_may_begin_as_a_table_or_json_does(micro, tmp_path, capsys, line):
+    assert results_for(tmp_path, capsys, "in.txt", f"{line}\na\n") == micro.classify([line, "a"])
+
+
+def test_a_text_on_the_command_line_is_never_taken_for_json(micro, capsys):
+    run(run_inference, text='{"a": 1}', **MODEL)
+    assert parsed(capsys.readouterr().out) == micro.classify('{"a": 1}')
 
 
 @pytest.mark.parametrize(
@@ -288,7 +324,7 @@ def test_pairs_and_questions_in_a_table(micro, tmp_path, capsys):
     [
         ("in.txt", "id\ttext\n1\ta\n", "--input_format=table"),
         ("in.tsv", "1\tthe boat\n2\tthe river\n", "--text_columns"),
-        ("in.csv", "title,text\na boat,the river\n", "'title' holds a text too"),
+        ("in.csv", "question,other\nwho,it was the old man\n", "'other' holds a text too"),
     ],
 )
 def test_a_table_whose_texts_are_in_doubt_is_refused(micro, tmp_path, capsys, name, content, words):
