@@ -1,6 +1,7 @@
 """A forward pass in TensorFlow."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -35,41 +36,38 @@ class Forward:
         cluster: Cluster | None = None,
         type_vocab_size: int = 2,
     ) -> None:
-        self._shapes = shapes
-        self._batch_size = batch_size
+        self.shapes = shapes
+        self.batch_size = batch_size
+        self._function = function
         self._type_vocab_size = type_vocab_size
         self._cluster = cluster or Cluster(tf.distribute.get_strategy())
-        self._outputs: Callable = lambda batch, is_long: function(
-            batch, Mode(not shapes.is_static, head_by_head=is_long)
-        )
-        if shapes.is_static:
-            self._outputs = tf.function(self._outputs, autograph=False, jit_compile=True)
         self._traces: dict[tuple, Callable] = {}
 
     def with_batch_size(self, batch_size: int) -> Self:
         other = copy.copy(self)  # which shares the traces
-        other._batch_size = batch_size
+        other.batch_size = batch_size
         return other
 
     def rows_at(self, length: int) -> int:
         """How many rows of this length make a batch."""
-        scale = length if self._shapes.is_static else min(self._shapes.max_length, _FULL_ROW)
-        return max(self._batch_size * scale // length, self._cluster.replicas)
+        scale = length if self.shapes.is_static else min(self.shapes.max_length, _FULL_ROW)
+        return max(self.batch_size * scale // length, self._cluster.replicas)
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         sequences.require_segments(bool(np.any(batch.get("segment_ids"))), self._type_vocab_size)
         rows = len(batch["input_ids"])
         own = self._own_part(batch)
         signature = {
-            name: tf.TensorSpec(x.shape if self._shapes.is_fixed else [None] * x.ndim, x.dtype)
+            name: tf.TensorSpec(x.shape if self.shapes.is_fixed else [None] * x.ndim, x.dtype)
             for name, x in own.items()
         }
         is_long = own["input_ids"].shape[1] > _LONG_ROW
         key = (is_long, *signature.items())
         if key not in self._traces:
-            self._traces[key] = tf.function(
-                lambda part: self._on_all_replicas(part, is_long), [signature], autograph=False
-            )
+            # TensorFlow counts the traces of each piece of code, and would warn of those of all
+            # models together. A partial counts as a function of its own.
+            whole = functools.partial(self._on_all_replicas, is_long)
+            self._traces[key] = tf.function(whole, [signature], autograph=False)
         try:
             outputs = {name: v.numpy()[:rows] for name, v in self._traces[key](own).items()}
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
@@ -80,10 +78,10 @@ class Forward:
 
     def _own_part(self, batch: Mapping[str, np.ndarray]) -> Arrays:
         """This worker's rows, at the whole batch's width, so that the outputs can be gathered."""
-        shapes = self._shapes
+        shapes = self.shapes
         replicas = self._cluster.replicas
         rows = len(batch["input_ids"])
-        full_rows = max(rows, self._batch_size) if shapes.is_static else rows
+        full_rows = max(rows, self.batch_size) if shapes.is_static else rows
         full_rows = math.ceil(full_rows / replicas) * replicas
         # Copies of the last row fill the batch.
         own = np.minimum(np.arange(full_rows), rows - 1)[self._cluster.own_rows(full_rows)]
@@ -95,12 +93,14 @@ class Forward:
             part[name] = np.pad(kept, [(0, 0), (0, width - kept.shape[1])])
         return part
 
-    def _on_all_replicas(self, batch: Tensors, is_long: bool) -> Tensors:
+    def _on_all_replicas(self, is_long: bool, batch: Tensors) -> Tensors:
+        mode = Mode(not self.shapes.is_static, head_by_head=is_long)
+        on_replica = functools.partial(lambda part: self._function(part, mode))
+        if self.shapes.is_static:
+            on_replica = tf.function(on_replica, autograph=False, jit_compile=True)
         strategy = self._cluster.strategy
-        on_replica = tf.autograph.experimental.do_not_convert(
-            lambda part: self._outputs(part, is_long)
-        )
-        outputs = strategy.run(on_replica, (self._cluster.split(batch),))
+        as_it_is = tf.autograph.experimental.do_not_convert(lambda part: on_replica(part))
+        outputs = strategy.run(as_it_is, (self._cluster.split(batch),))
         if self._cluster.replicas == 1:
             return outputs
         return {name: strategy.gather(values, axis=0) for name, values in outputs.items()}

@@ -13,10 +13,12 @@ import run_pretraining
 import run_tagger
 from bertlib.errors import UserError
 from bertlib.frameworks import keras
+from bertlib.inference.forward import Forward
 from bertlib.models import huggingface, stored_model, weights
 from bertlib.models.loading import heads_of
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import find_model
+from bertlib.nn.devices import Shapes
 from run_inference import Predictor
 
 CHECKPOINT = MICRO / "bert_model.ckpt"
@@ -218,6 +220,16 @@ def test_nothing_is_traced_again_for_other_lengths(micro, monkeypatch):
     ask(7, 3), ask(70, 20)
     assert micro.classify([]) == micro.embed([]) == micro.fill_mask([]) == micro.answer([]) == []
     assert micro.embed([], normalize=True) == []
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_many_models_in_one_process_get_no_warning_of_retracing(is_static, caplog):
+    shapes = Shapes(8, is_static, False, ("input_ids", "input_mask"))
+    ones = np.ones((1, 8), np.int32)
+    for _ in range(6):
+        forward = Forward(lambda batch, mode: {"twice": 2 * batch["input_ids"]}, shapes, 1)
+        assert (forward({"input_ids": ones, "input_mask": ones})["twice"] == 2).all()
+    assert "retracing" not in caplog.text
 
 
 def test_a_missing_head_or_pooler_is_named(tmp_path):
