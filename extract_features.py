@@ -14,7 +14,8 @@ The word embedding table, and table.vocab.txt:
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -24,7 +25,7 @@ import tokenization
 from bertlib import command, console
 from bertlib.data import files, output_files, table_files, text_files
 from bertlib.errors import UserError, quoted
-from bertlib.hardware import TENSORFLOW, EngineSettings
+from bertlib.hardware import EngineSettings
 from bertlib.inference import batching, converted, text_input
 from bertlib.inference.forward import Forward
 from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
@@ -167,21 +168,15 @@ def _forward(
     length: int,
 ) -> batching.Model:
     """A pass that gives `vectors`: for each token, or with --pooling for each line."""
-    function = functools.partial(token_vectors, layers=layers)
+    function: Callable = token_vectors
+    options: dict[str, Any] = {"layers": layers}
     if settings.pooling:
-        function = functools.partial(text_vectors, pooling=settings.pooling, layers=layers)
-    segments = bert.config.segment_count()
-    if settings.engine == TENSORFLOW:
-        shapes = cluster.shapes(settings, length, bert.HEAD)
-        bound = functools.partial(function, bert)
-        return Forward(bound, shapes, settings.batch_size, cluster, segments)
-    key = converted.cache_key(bert)
-    load = functools.partial(
-        converted.load_function, function.func, lambda: bert, key, settings, **function.keywords
-    )
-    return converted.ConvertedForward(
-        load, settings, tokenizer, segments, length, settings.batch_size
-    )
+        function = text_vectors
+        options["pooling"] = settings.pooling
+    shapes = cluster.shapes(settings, length, bert.HEAD)
+    bound = functools.partial(function, bert, **options)
+    forward = Forward(bound, shapes, settings.batch_size, cluster, bert.config.segment_count())
+    return converted.on_engine(forward, bert, settings, tokenizer, function, **options)
 
 
 def _feature_lines(

@@ -16,6 +16,7 @@ from bertlib.models.metadata import ModelMetadata
 from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.models.stored_model import StoredModel
 from bertlib.nn.pretrained import NEXT_SENTENCE, Head, PretrainedModel
+from bertlib.tasks.embedding.predicting import pool_tokens
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
@@ -66,7 +67,10 @@ class Source:
         if "transitions" in outputs:  # a CRF's probabilities depend on where the words begin
             del outputs["probabilities"]
         if self.sentence and not self.head.weights:
-            outputs["embedding"] = _embedding(outputs["sequence_output"], input_mask, self.sentence)
+            vectors = pool_tokens(outputs["sequence_output"], input_mask, self.sentence.pooling)
+            if self.sentence.normalize:
+                vectors = tf.math.l2_normalize(vectors, axis=1)
+            outputs["embedding"] = vectors[:, : self.sentence.dimensions]
         return outputs
 
     def copy_sentence_files(self, folder: str) -> None:
@@ -162,20 +166,6 @@ def _sentence_settings(stored: StoredModel, head: str | None) -> SentenceSetting
         raise UserError(f"{cause} To export the encoder alone, give --head=encoder.") from error
     has_pooling = any(map(os.path.dirname, stored.sentence_files()))  # in a folder of its own
     return settings if has_pooling else None
-
-
-def _embedding(tokens: tf.Tensor, mask: tf.Tensor, settings: SentenceSettings) -> tf.Tensor:
-    """A sentence encoder's vectors [B, H], from those of the tokens [B, L, H]."""
-    is_real = tf.cast(mask, tf.float32)[:, :, None]
-    if settings.pooling == "cls":
-        vectors = tokens[:, 0]
-    elif settings.pooling == "max":
-        vectors = tf.reduce_max(tf.where(is_real > 0, tokens, tf.float32.min), axis=1)
-    else:
-        vectors = tf.reduce_sum(tokens * is_real, axis=1) / tf.reduce_sum(is_real, axis=1)
-    if settings.normalize:
-        vectors = tf.math.l2_normalize(vectors, axis=1)
-    return vectors[:, : settings.dimensions]
 
 
 def _stored_variables(loaded: loading.Loaded) -> dict[str, keras.Variable]:

@@ -14,7 +14,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,13 +26,13 @@ from bertlib.errors import UserError, require_extra
 from bertlib.hardware import INT8, EngineSettings, Run
 from bertlib.inference import batching, text_input
 from bertlib.inference.batching import Arrays
+from bertlib.models.stored_model import digest_of_files
 from bertlib.tokenizer import sequences
 from bertlib.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
     from bertlib.inference.forward import Forward
     from bertlib.nn.pretrained import PretrainedModel
-    from bertlib.training.settings import PredictionSettings
 
 MODEL_NAME = "model.onnx"
 CONVERTERS = ("onnx", "onnxruntime", "tf2onnx")
@@ -94,17 +94,20 @@ class ConvertedForward:
 def on_engine(
     forward: "Forward",
     model: "PretrainedModel",
-    settings: "PredictionSettings",
+    settings: EngineSettings,
     tokenizer: Tokenizer,
+    function: Callable | None = None,
+    **options: Any,
 ) -> "Forward | ConvertedForward":
-    """Moves a model's `row_outputs`, which `forward` runs in TensorFlow, to the chosen engine."""
+    """Moves to the chosen engine what `forward` runs: `function`, or the model's `row_outputs`."""
     if settings.engine == hardware.TENSORFLOW:
         return forward
-    function = type(model).row_outputs
-    load = functools.partial(load_function, function, lambda: model, cache_key(model), settings)
+    function = function or type(model).row_outputs
+    key = cache_key(model)
+    load = functools.partial(load_function, function, lambda: model, key, settings, **options)
     segment_count = model.config.segment_count()
     return ConvertedForward(
-        load, settings, tokenizer, segment_count, settings.max_seq_length, settings.eval_batch_size
+        load, settings, tokenizer, segment_count, forward.shapes.max_length, forward.batch_size
     )
 
 
@@ -207,10 +210,8 @@ def cache_entry(key: object, write: Callable[[str], None]) -> Path:
             write(draft)
             checksum = Path(draft, _CHECKSUM_NAME)
             checksum.write_text(_checksum(Path(draft)))
-            for path in Path(draft).iterdir():
-                shutil.copymode(
-                    checksum, path
-                )  # onnx keeps the weights private, whatever the umask
+            for path in Path(draft).iterdir():  # onnx keeps weights private, whatever the umask
+                shutil.copymode(checksum, path)
     except OSError as error:
         raise UserError(
             f"The converted model cannot be written to {cache_root()} ({error.strerror}). "
@@ -245,15 +246,6 @@ def digest_of_weights(model: "PretrainedModel") -> str:
     digest = hashlib.sha256()
     for weight in model.weights:
         digest.update(weight.numpy().tobytes())
-    return digest.hexdigest()
-
-
-def digest_of_files(paths: Iterable[files.Path]) -> str:
-    """Hashes the files' contents alone, so that they may be moved."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with files.open_to_read(path) as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 

@@ -319,11 +319,11 @@ class OnnxExport(ServedModel):
         raise UserError(f"{self._path} is an export. Give the model that it was made from.")
 
     def digest(self) -> str:
-        own = converted.digest_of_files([self._path, self._manifest_path])
+        own = stored_model.digest_of_files([self._path, self._manifest_path])
         return hashlib.sha256((own + self.stored.digest()).encode()).hexdigest()
 
     def weights_fingerprint(self) -> str:
-        return converted.digest_of_files([self._path])
+        return stored_model.digest_of_files([self._path])
 
     def _load_graph(
         self, task: str, function: Callable, options: dict[str, Any], samples: list[batching.Arrays]

@@ -114,7 +114,10 @@ class ModelChoice:
         if settings.vocab_file and owner:
             owner = owner.with_vocab(settings.vocab_file)
         self.vocab_file = owner.vocab_file if owner else settings.vocab_file
-        self.stored = stored.read(self.vocab_file) if self.vocab_file else None
+        # The original's command, with its flag and its checkpoint, gets the original's tokens.
+        has_hub_weights = self.source and huggingface.is_weights_file(self.source.weight_paths[0])
+        as_original = bool(settings.vocab_file) and not has_hub_weights
+        self.stored = stored.read(self.vocab_file, as_original) if self.vocab_file else None
         self.tokens = self.stored.tokens if self.stored else None
 
     @functools.cached_property

@@ -52,7 +52,8 @@ def download(name: str, weights: bool) -> str:
         huggingface.read_config(config)  # refuses another kind of model before its weights come
     commit = os.path.basename(folder)
     with contextlib.suppress(UserError):  # offline; what needs these asks again with `add_files`
-        _fetch(name, commit, SENTENCE_FILES)
+        # With every step's config, or the digest would change once another program fetched them.
+        _fetch(name, commit, [*SENTENCE_FILES, "[0-9]*/config.json"])
         if huggingface.answers_questions(folder):
             _fetch(name, commit, [huggingface.CARD_NAME])
 

@@ -14,7 +14,7 @@ from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.models.formats import tensors
 from bertlib.models.formats.tensors import Tensor, Tensors
-from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata
+from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata, read_object
 from bertlib.tokenizer import stored
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ def translate_config(config: dict[str, Any], place: str) -> dict[str, Any]:
 
 def read_config(path: str) -> dict[str, Any]:
     """A config file of either kind, as the content of a bert_config.json."""
-    config = _read_object(path)
+    config = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
+    if not isinstance(config, dict):
+        raise UserError(f'{path} must hold one JSON object, as in {{"vocab_size": 30522}}.')
     return translate_config(config, path) if _is_hugging_face(config, path) else config
 
 
@@ -87,26 +89,13 @@ def _has_weights(folder: str) -> bool:
 
 def has_model_config(folder: str) -> bool:
     """Whether the folder's config.json is a model's. Other tools leave files of that name too."""
-    path = os.path.join(folder, CONFIG_NAME)
     if _has_weights(folder):
-        return files.exists(path)
+        return files.exists(os.path.join(folder, CONFIG_NAME))
     try:
-        keys = _read_object(path).keys()
+        keys = read_object(folder, CONFIG_NAME).keys()
         return "vocab_size" in keys and bool(keys & {"num_attention_heads", "n_heads"})
     except UserError:
         return False
-
-
-def _read_object(path: str) -> dict[str, Any]:
-    content = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
-    if not isinstance(content, dict):
-        raise UserError(f'{path} must hold one JSON object, as in {{"vocab_size": 30522}}.')
-    return content
-
-
-def _read_if_there(folder: str, name: str) -> dict[str, Any]:
-    path = os.path.join(folder, name)
-    return _read_object(path) if files.exists(path) else {}
 
 
 def _is_for(config: dict[str, Any], task: str) -> bool:
@@ -122,13 +111,13 @@ def _head(config: dict[str, Any]) -> str:
 
 def answers_questions(folder: str) -> bool:
     """Whether the folder's config is that of a SQuAD model."""
-    return _head(_read_if_there(folder, CONFIG_NAME)) == "squad"
+    return _head(read_object(folder, CONFIG_NAME)) == "squad"
 
 
 def read_metadata(folder: str, name: str) -> ModelMetadata:
     """The casing, length and head that a folder states. `name` is the model's."""
     place = os.path.join(folder, CONFIG_NAME)
-    config = _read_if_there(folder, CONFIG_NAME)
+    config = read_object(folder, CONFIG_NAME)
     metadata = ModelMetadata(stored.read_casing(folder))
     labels = _read_labels(config, place)
     if labels != _unnamed_labels(len(labels)):
@@ -259,7 +248,7 @@ def shards(path: str) -> list[str]:
     """The files that hold the tensors: those that an index lists, or else the file itself."""
     if not path.endswith(".json"):
         return [path]
-    names = sorted(set(_read_object(path)["weight_map"].values()))
+    names = sorted(set(read_object(*os.path.split(path))["weight_map"].values()))
     for name in names:
         if os.path.isabs(name) or ".." in re.split(r"[/\\]", name):
             raise UserError(f"{path} lists {name!r:.80}, outside its folder. Restore the file.")
@@ -268,7 +257,7 @@ def shards(path: str) -> list[str]:
 
 def open_tensors(path: str) -> Tensors:
     """The tensors of a weights file and its shards, under the original's names."""
-    config = _read_if_there(os.path.dirname(path), CONFIG_NAME)
+    config = read_object(os.path.dirname(path), CONFIG_NAME)
     if os.path.basename(path) in H5_FILES:
         return _open_h5(path, config)
     return _open_safetensors(path, config)

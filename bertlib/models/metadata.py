@@ -26,6 +26,24 @@ _FLAGS_OF_USE = (
 )
 
 
+def read_json(folder: str, name: str) -> Any:
+    """The content of one of a model's JSON files, or None if it has no such file."""
+    path = os.path.join(folder, name)
+    if not files.exists(path):
+        return None
+    return text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
+
+
+def read_object(folder: str, name: str) -> dict[str, Any]:
+    """As `read_json`, for a file of keys. One that is missing has none."""
+    content = read_json(folder, name)
+    if not isinstance(content, dict | None):
+        raise UserError(
+            f"{os.path.join(folder, name)} must hold one JSON object. Restore the file."
+        )
+    return content or {}
+
+
 @dataclasses.dataclass
 class ModelMetadata:
     """The content of bert_record.json. The fields are its keys, and None means unknown."""
@@ -116,7 +134,7 @@ class ModelMetadata:
         path = os.path.join(folder, FILE_NAME)
         if not files.exists(path):
             return None
-        keys = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
+        keys = read_json(folder, FILE_NAME)
         version = keys.pop("format_version", None) if isinstance(keys, dict) else None
         if not isinstance(version, int):
             raise UserError(f"{path} has no format_version. Restore the file, or delete it.")

@@ -11,9 +11,10 @@ import os
 from collections.abc import Iterator
 from typing import Any, Self
 
-from bertlib.data import files, text_files
+from bertlib.data import files
 from bertlib.errors import UserError, listed, quoted
 from bertlib.models import hub, huggingface
+from bertlib.models.metadata import read_json, read_object
 from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Pair
 
@@ -39,9 +40,10 @@ _OWN_LENGTHS = [
 _LENGTHS = [*_CALL_LENGTHS, "query_length", "document_length", *_OWN_LENGTHS]
 # By the last part of their names: keys without effect on the result, and values that are ours.
 _IDLE_KEYS = {
-    "attn_implementation", "backend", "cache_dir", "dtype", "local_files_only", "logits_to_keep",
-    "pad_to_multiple_of", "padding", "return_tensors", "revision", "token", "torch_dtype",
-    "trust_remote_code", "unpad_inputs", "use_fast",
+    "add_pooling_layer", "attn_implementation", "backend", "cache_dir", "device_map", "dtype",
+    "local_files_only", "logits_to_keep", "low_cpu_mem_usage", "pad_to_multiple_of", "padding",
+    "reference_compile", "return_tensors", "revision", "token", "torch_dtype", "trust_remote_code",
+    "unpad_inputs", "use_fast", "use_safetensors",
 }  # fmt: skip
 _OUR_VALUES: dict[str, list] = {
     "add_special_tokens": [True],
@@ -122,15 +124,15 @@ def read(model: StoredModel) -> SentenceSettings:
             hub.add_files(model.name, model.folder, hub.SENTENCE_FILES)
         except UserError as error:
             raise _CannotFollow(str(error).removesuffix(".")) from error
-        modules = _read(model, MODULES_NAME)
+        modules = read_json(model.folder, MODULES_NAME)
         if modules is None or _is_cross_encoder(model):
             return SentenceSettings()
         settings = _with_pooling(model, modules, prompts_of(model))
-        similarity = (_read(model, _GENERAL_NAME) or {}).get("similarity_fn_name")
+        similarity = read_object(model.folder, _GENERAL_NAME).get("similarity_fn_name")
         if similarity in ("dot", "euclidean", "manhattan"):
             settings = dataclasses.replace(settings, similarity=similarity)
         if settings.normalize:
-            step = _read(model, _config_name(modules[2])) or {}
+            step = read_object(model.folder, _config_name(modules[2]))
             for key in ("module_input_name", "module_output_name"):
                 if step.get(key) not in (None, "sentence_embedding"):
                     raise _CannotFollow(f"its Normalize sets {key} to {step[key]!r:.40}")
@@ -138,23 +140,24 @@ def read(model: StoredModel) -> SentenceSettings:
 
 
 def _is_cross_encoder(model: StoredModel) -> bool:
-    general = _read(model, _GENERAL_NAME)
-    return isinstance(general, dict) and general.get("model_type") == "CrossEncoder"
+    return read_object(model.folder, _GENERAL_NAME).get("model_type") == "CrossEncoder"
 
 
 def read_for_classifier(model: StoredModel) -> SentenceSettings:
     """Reads a cross-encoder's prompt, length, casing and activation. Others get the defaults."""
     with _refusing(model, "scores", "Choose another model."):
-        config = _read(model, "config.json") if huggingface.has_model_config(model.folder) else {}
+        config = {}
+        if huggingface.has_model_config(model.folder):
+            config = read_object(model.folder, huggingface.CONFIG_NAME)
         activation = (config.get("sentence_transformers") or {}).get("activation_fn")
         activation = activation or config.get("sbert_ce_default_activation_function")
         settings = SentenceSettings()
-        modules = _read(model, MODULES_NAME)
+        modules = read_json(model.folder, MODULES_NAME)
         if modules is not None and _is_cross_encoder(model):
             if _steps(modules) != ["Transformer"]:
                 raise _CannotFollow(f"its steps are {', '.join(_steps(modules))}")
             settings = _with_encoder(model, modules[0], _prompts(model), _SCORE_VALUES)
-            activation = _read(model, _GENERAL_NAME).get("activation_fn") or activation
+            activation = read_json(model.folder, _GENERAL_NAME).get("activation_fn") or activation
         kind = (activation or "Identity").rpartition(".")[2]
         has_classes = model.metadata.problem_type not in ("regression", "multi_label")
         if kind not in ("Identity", "Sigmoid") or (kind == "Sigmoid" and has_classes):
@@ -184,10 +187,10 @@ def first_format(model: StoredModel, prompts_only: bool = False) -> SentenceSett
         settings = dataclasses.replace(settings, prompts=roles)
         if prompts_only:
             return settings
-        modules = _read(model, MODULES_NAME)
+        modules = read_json(model.folder, MODULES_NAME)
         if modules is None:
             return SentenceSettings()
-        encoder = _read(model, _ENCODER_NAMES[0]) or {}
+        encoder = read_object(model.folder, _ENCODER_NAMES[0])
         return dataclasses.replace(
             _with_pooling(model, modules, settings),
             max_length=int(encoder.get("max_seq_length") or _tokenizer_length(model) or 0) or None,
@@ -236,7 +239,7 @@ def write(settings: SentenceSettings, width: int, folder: str) -> None:
 
 
 def _prompts(model: StoredModel) -> SentenceSettings:
-    general = _read(model, _GENERAL_NAME) or {}
+    general = read_object(model.folder, _GENERAL_NAME)
     prompts = {name: text or "" for name, text in (general.get("prompts") or {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise _CannotFollow(f"the prompts in {_GENERAL_NAME} have an unknown form")
@@ -263,7 +266,7 @@ def _with_pooling(
     steps = _steps(modules)
     if steps not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise _CannotFollow(f"its steps are {', '.join(steps)}")
-    pooling = _read(model, _config_name(modules[1]))
+    pooling = read_json(model.folder, _config_name(modules[1]))
     if pooling is None:
         raise _CannotFollow(f"{_config_name(modules[1])} is missing")
     modes = _pooling_modes(pooling)
@@ -271,7 +274,7 @@ def _with_pooling(
         raise _CannotFollow(f"its pooling is {' and '.join(modes) or 'not named'}")
     if settings.prompt and not pooling.get("include_prompt", True):
         raise _CannotFollow("include_prompt is false, so it leaves its prompt out of the pooling")
-    dimensions = (_read(model, _GENERAL_NAME) or {}).get("truncate_dim")
+    dimensions = read_object(model.folder, _GENERAL_NAME).get("truncate_dim")
     if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
         raise _CannotFollow(f"its truncate_dim is {dimensions!r:.40}")
     return dataclasses.replace(
@@ -291,9 +294,11 @@ def _with_encoder(
         raise _CannotFollow(f"{MODULES_NAME} puts its encoder into {module['path']!r:.40}")
     if module["type"].count(".") == 1:  # a file in the model's folder, and a class
         raise _CannotFollow(f"{MODULES_NAME} names {module['type']:.60}, code of the model's own")
-    name = next((name for name in _ENCODER_NAMES if _read(model, name)), _ENCODER_NAMES[0])
-    keys = dict(_flattened(_read(model, name) or {}))
-    lower_case = bool(keys.pop("do_lower_case", False))
+    filled = (name for name in _ENCODER_NAMES if read_object(model.folder, name))
+    name = next(filled, _ENCODER_NAMES[0])
+    keys = dict(_flattened(read_object(model.folder, name)))
+    # A tokenizer that lower-cases does it better, since it keeps a literal [SEP] whole.
+    lower_case = bool(keys.pop("do_lower_case", False)) and not model.metadata.do_lower_case
     for key, value in keys.items():
         last = key.rpartition(".")[2]
         if key in _LENGTHS:
@@ -328,7 +333,7 @@ def _flattened(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _tokenizer_length(model: StoredModel) -> float | None:
-    return (_read(model, "tokenizer_config.json") or {}).get("model_max_length")
+    return read_object(model.folder, "tokenizer_config.json").get("model_max_length")
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
@@ -338,11 +343,3 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     prefix = "pooling_mode_"
     keys = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
     return [_POOLING_KEYS.get(key, key) for key in keys]
-
-
-def _read(model: StoredModel, name: str) -> Any:
-    """The content of one of the model's JSON files; None if it has no such file."""
-    path = os.path.join(model.folder, name)
-    return (
-        text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE) if files.exists(path) else None
-    )

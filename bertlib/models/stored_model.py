@@ -10,18 +10,18 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import tokenization
 from bertlib import console
 from bertlib.configs import families, model_config
-from bertlib.data import files, text_files
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models import checkpoints, hub, huggingface
 from bertlib.models.formats import keras_preset, model_garden, tensors
 from bertlib.models.metadata import FILE_NAME as METADATA_NAME
-from bertlib.models.metadata import ModelMetadata
+from bertlib.models.metadata import ModelMetadata, read_json
 from bertlib.models.weights import (
     DamagedCheckpoint,
     Weights,
@@ -122,7 +122,7 @@ class StoredModel:
 
     def with_vocab(self, path: str) -> Self:
         """With --vocab_file in place of its own. A bare copy of its own keeps its settings."""
-        given = stored.read(path)
+        given = stored.read(path, as_original=True)
         own = None
         with contextlib.suppress(UserError):  # for which the flag may be the remedy
             own = self.stored_tokenizer()
@@ -152,7 +152,7 @@ class StoredModel:
         if stated is not None and self.metadata.do_lower_case is not None:
             return stated
         vocab_file = vocab_file or self.require_vocab()
-        own = stored.read(vocab_file)
+        own = stored.read(vocab_file, as_original=True)
         if own.pipeline:
             return own.pipeline_casing(flag)
         inferred = vocabulary.looks_lower_cased(own.tokens)
@@ -186,7 +186,7 @@ class StoredModel:
         names = [METADATA_NAME, huggingface.CONFIG_NAME, *stored.FILE_NAMES, *self.sentence_files()]
         paths += self._existing(*names)
         # The model's name or its card may be all that states these two.
-        facts = f"{_digest_of_files(paths)} {self.metadata.do_lower_case}"
+        facts = f"{digest_of_files(paths)} {self.metadata.do_lower_case}"
         if self.metadata.version_2_with_negative:
             facts += " version_2_with_negative"
         return hashlib.sha256(facts.encode()).hexdigest()
@@ -195,10 +195,10 @@ class StoredModel:
         """The hash of the main weight files, by which the first format of index knows its model."""
         path = self.weight_paths[0]
         if files.exists(path + ".index"):
-            return _digest_of_files([path + ".index"])
+            return digest_of_files([path + ".index"])
         names = files.list_dir(self.folder) if path.endswith(".json") else []
         shards = [name for name in names if name.endswith((".safetensors", ".h5"))]
-        return _digest_of_files([path, *self._existing(*shards)])
+        return digest_of_files([path, *self._existing(*shards)])
 
     def sentence_files(self) -> list[str]:
         """The names within the folder of the settings that sentence-transformers reads."""
@@ -208,8 +208,7 @@ class StoredModel:
             return found
         found.append("modules.json")
         with contextlib.suppress(UserError, KeyError, TypeError):  # their reader names the fault
-            path = os.path.join(self.folder, "modules.json")
-            for module in text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE):
+            for module in read_json(self.folder, "modules.json"):
                 name = os.path.normpath(os.path.join(module["path"], "config.json"))
                 if name.split(os.sep)[0] in names and name != "config.json":
                     found.append(name)
@@ -217,12 +216,7 @@ class StoredModel:
 
     def copy_sentence_files(self, folder: str, max_length: int | None = None) -> None:
         """Gives another folder this model's sentence settings, in place of any that it has."""
-        contents = {
-            name: text_files.read_json(
-                os.path.join(self.folder, name), limit=text_files.MAX_CONFIG_SIZE
-            )
-            for name in self.sentence_files()
-        }
+        contents = {name: read_json(self.folder, name) for name in self.sentence_files()}
         remove_sentence_files(folder)
         for name, content in contents.items():
             if max_length and isinstance(content, dict) and "max_seq_length" in content:
@@ -260,7 +254,8 @@ class StoredModel:
             )
 
 
-def _digest_of_files(paths: list[str]) -> str:
+def digest_of_files(paths: Iterable[files.Path]) -> str:
+    """Hashes the files' contents alone, so that they may be moved."""
     digest = hashlib.sha256()
     for path in paths:
         with files.open_to_read(path) as file:

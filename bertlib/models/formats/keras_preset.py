@@ -2,13 +2,14 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bertlib import console
-from bertlib.data import files, text_files
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models.formats import tensors
 from bertlib.models.formats.tensors import Tensors
+from bertlib.models.metadata import read_object
 
 if TYPE_CHECKING:
     from bertlib.models.stored_model import StoredModel
@@ -52,17 +53,9 @@ _LAYERS = {
 def is_in(folder: str) -> bool:
     """Whether the folder's config.json is a preset's."""
     try:
-        return str(_read_json(folder, "config.json").get("module")).startswith("keras_")
+        return str(read_object(folder, "config.json").get("module")).startswith("keras_")
     except UserError:  # other tools leave files of that name too
         return False
-
-
-def _read_json(folder: str, name: str) -> dict[str, Any]:
-    path = os.path.join(folder, name)
-    if not files.exists(path):
-        return {}
-    content = text_files.read_json(path, limit=text_files.MAX_CONFIG_SIZE)
-    return content if isinstance(content, dict) else {}
 
 
 def open_tensors(path: str) -> Tensors:
@@ -78,7 +71,7 @@ def open_tensors(path: str) -> Tensors:
 
     folder = os.path.dirname(path)
     head_path = os.path.join(folder, TASK_WEIGHTS)
-    is_classifier = _read_json(folder, "task.json").get("class_name") in _CLASSIFIERS
+    is_classifier = read_object(folder, "task.json").get("class_name") in _CLASSIFIERS
     if is_classifier and files.exists(head_path):
         head = tensors.in_hdf5(head_path)
         found["output_weights"] = head["layers/dense/vars/0"]
@@ -104,7 +97,7 @@ def describe(model: "StoredModel") -> None:
     if not is_in(folder):
         cause = "no preset's config.json is by it"
         raise tensors.unreadable(model.weight_paths[0], "a Keras weights file", cause)
-    backbone = _read_json(folder, "config.json")
+    backbone = read_object(folder, "config.json")
     if backbone["class_name"] != "BertBackbone":
         raise tensors.unreadable(folder, FORMAT, f"it is a {backbone['class_name']}")
     config = {key: backbone["config"][theirs] for key, theirs in _CONFIG_KEYS.items()}
@@ -117,7 +110,7 @@ def _describe_tokenizer(model: "StoredModel") -> None:
     folder = model.folder
     if files.exists(os.path.join(folder, VOCAB)):
         model.vocab_file = os.path.join(folder, VOCAB)
-    settings = _read_json(folder, "tokenizer.json").get("config", {})
+    settings = read_object(folder, "tokenizer.json").get("config", {})
     for key, usual in _BERT_TOKENIZER.items():
         if settings.get(key, usual) != usual:
             raise tensors.unreadable(folder, FORMAT, f"its tokenizer's {key} is {settings[key]!r}")
@@ -136,11 +129,11 @@ def _describe_tokenizer(model: "StoredModel") -> None:
 
 
 def _describe_task(model: "StoredModel", positions: int) -> None:
-    preprocessor = _read_json(model.folder, "preprocessor.json").get("config", {})
+    preprocessor = read_object(model.folder, "preprocessor.json").get("config", {})
     length = preprocessor.get("sequence_length")
     if length and 3 <= length <= positions:
         model.metadata.flags = {"max_seq_length": length}
-    task = _read_json(model.folder, "task.json")
+    task = read_object(model.folder, "task.json")
     if task.get("class_name") in _CLASSIFIERS:
         if task["config"]["activation"] == "sigmoid":
             model.metadata.problem_type = "multi_label"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+import tokenization
 from bertlib.errors import UserError
 from bertlib.inference import batching, text_input
 from bertlib.inference.batching import Arrays
@@ -18,6 +19,7 @@ from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Sequences
 
 if TYPE_CHECKING:  # a converted model is served without TensorFlow
+    from bertlib.frameworks import tf
     from bertlib.nn.mode import Mode
     from bertlib.nn.pretrained import Tensors
     from modeling import BertModel
@@ -51,15 +53,21 @@ def text_vectors(
         vectors = bert.encode(batch, mode, tf.zeros_like(batch["input_ids"][:, :1]))[:, 0]
     else:
         tokens = token_vectors(bert, batch, mode, layers)["vectors"]
-        is_real = batch["input_mask"][:, :, None] > 0
-        if pooling == "cls":
-            vectors = tokens[:, 0]
-        elif pooling == "max":
-            vectors = tf.reduce_max(tf.where(is_real, tokens, tf.float32.min), axis=1)
-        else:
-            counts = tf.reduce_sum(tf.cast(is_real, tf.float32), axis=1)
-            vectors = tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
+        vectors = pool_tokens(tokens, batch["input_mask"], pooling)
     return {"vectors": tf.cast(vectors, tf.float32)}
+
+
+def pool_tokens(tokens: "tf.Tensor", mask: "tf.Tensor", pooling: str) -> "tf.Tensor":
+    """Gives [B, H] from the tokens' vectors [B, L, H], by "cls", "max" or "mean"."""
+    from bertlib.frameworks import tf
+
+    if pooling == "cls":
+        return tokens[:, 0]
+    is_real = mask[:, :, None] > 0
+    if pooling == "max":
+        return tf.reduce_max(tf.where(is_real, tokens, tf.float32.min), axis=1)
+    counts = tf.reduce_sum(tf.cast(is_real, tf.float32), axis=1)
+    return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
 def _require_pooler(model: StoredModel) -> None:
@@ -102,6 +110,7 @@ class TextEmbedder:
 
     def __init__(self, model: ServedModel) -> None:
         self._model = model
+        self._tokenizer = model.tokenizer
         self._forwards: dict[tuple[str, int], batching.Model] = {}
         self._is_first_format = False
 
@@ -109,6 +118,7 @@ class TextEmbedder:
         """Gives an embedder that makes vectors as those in the first format of index were made."""
         other = TextEmbedder(self._model)
         other._forwards = self._forwards
+        other._tokenizer = tokenization.with_original_rules(self._tokenizer)
         other._is_first_format = True
         return other
 
@@ -161,7 +171,7 @@ class TextEmbedder:
 
         pairs = map(settings.prepare, text_input.as_pairs(texts))
         length = self._model.length(stated=settings.max_length)
-        rows = Sequences.from_texts(pairs, self._model.tokenizer, length)
+        rows = Sequences.from_texts(pairs, self._tokenizer, length)
         if not len(rows):
             return []
         vectors = self._vectors(rows, settings.pooling)

@@ -122,6 +122,18 @@ def test_which_length_counts(model_with, keys, length, role_lengths):
     assert (settings.max_length, settings.role_lengths) == (length, role_lengths)
 
 
+def test_keys_without_effect_change_nothing(model_with, plain):
+    model = model_with(
+        {ENCODER: {"do_lower_case": True, "model_args": {"add_pooling_layer": False}}}
+    )
+    settings = {"do_lower_case": True, "split_special_tokens": False}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    predictor = Predictor(model)
+    whole, cut = vectors(predictor.embed(["A [SEP] boat", "a [sep] boat"]))
+    assert np.abs(whole - cut).max() > 1e-3
+    np.testing.assert_allclose([cut], unit(plain, ["a [sep] boat"]), atol=1e-6)
+
+
 def test_the_similarity_is_read(model_with):
     folder = model_with({GENERAL: {"similarity_fn_name": "dot"}})
     assert sentence_settings.read(find_model(folder)).similarity == "dot"
