@@ -11,11 +11,12 @@ Between layers, a batch is one [T, H] matrix with a row for each token. Two obje
   - A `Layout` knows which sequence and position each token belongs to. Its `from_rows` turns
     [B, L, ...] into [T, ...], and `to_rows` turns that back. It may leave the padding out, which
     saves time and changes no real token's vector.
-  - A `Mode` holds the choices for one pass: whether there is dropout, with which random key, and
-    whether padding is left out. `Mode()` has no dropout, and keeps the padding.
+  - A `Mode` holds the choices for one pass: the key for any dropout, and whether padding is left
+    out, as in training on a CPU. `Mode()` has no dropout, and keeps the padding. `mode.run(f, ...)`
+    and `mode.over_heads(f, ...)` just call `f`, unless the mode is to save memory.
 
-The original's functions, such as `attention_layer`, are imported from here as ever. They are
-written in modeling_functions.py. The layers of BERT's descendants are in modeling_descendants.py.
+The original's functions, such as `attention_layer`, are imported from here, but written in
+modeling_functions.py. The layers of BERT's descendants are in modeling_descendants.py.
 """
 
 import copy
@@ -177,7 +178,7 @@ class BertModel(PretrainedModel):
     def embed(self, inputs: Tensors, mode: Mode) -> tuple[tf.Tensor, Layout]:
         """The first layer's input [T, H], and where its tokens lie."""
         ids, mask, segment_ids = read_inputs(inputs, self.config.length_limit())
-        layout = mode.layout(mask).packed(inputs.get("document_starts"))
+        layout = mode.layout(mask).packed(inputs.get("document_starts"))  # pre-training has those
         words = self.embedding_lookup(layout.from_rows(ids))
         segments = layout.from_rows(segment_ids)
         embedded = self.embedding_postprocessor(words, segments, layout=layout, mode=mode)
@@ -191,10 +192,11 @@ class BertModel(PretrainedModel):
         Where `is_needed` [B, P] is false, the result means nothing.
         """
         embedded, layout = self.embed(inputs, mode)
+        # The last layer looks at all tokens, but computes only these. They lie in a [B, P] grid.
         last_layout = Layout(tf.ones_like(positions))
         if is_needed is not None:
             last_layout = mode.layout(is_needed)
-        last_tokens = last_layout.from_rows(layout.token_at(positions))
+        last_tokens = last_layout.from_rows(layout.token_at(positions))  # their rows in [T, H]
         layers = self.transformer_model(
             embedded, last_tokens, layout=layout, last_layout=last_layout, mode=mode
         )
@@ -236,7 +238,7 @@ class BertModel(PretrainedModel):
                 layer.trainable = False
 
     def freeze_pooler(self) -> None:
-        """Under a head that does not read it, it gets no gradient, and so needs no moments."""
+        """For a head that does not read it. It gets no gradient, and so needs no moments."""
         if self.pooler is not None:
             self.pooler.trainable = False
 
@@ -317,7 +319,7 @@ class EmbeddingLookup(ScopedLayer):
         self.table = self.new_weight("word_embeddings", shape, initializer)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        return self.cast(self.look_up(self.table, ids))
+        return self.cast(self.look_up(self.table, ids))  # to 16 bits, under mixed precision
 
 
 class EmbeddingPostprocessor(ScopedLayer):
@@ -489,8 +491,7 @@ def create_pooler(config: BertConfig, scope: str) -> Dense:
 
 
 def __getattr__(name: str) -> Any:
-    """The functions are built from the layers above, so they are imported on use."""
-    if name not in _FUNCTIONS:
+    if name not in _FUNCTIONS:  # those are built from the layers above, so imported on use
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return pkgutil.resolve_name(f"modeling_functions:{name}")
 

@@ -36,7 +36,8 @@ _BUCKET_STARTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
 
 def add_layers(model: modeling.BertModel) -> None:
     """Gives a model the layers that its config asks for, under the names that BERT's have."""
-    config, scope = model.config, model.scope
+    config = model.config
+    scope = model.scope
     model.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
     model.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
     model.projection = tf.identity
@@ -87,7 +88,8 @@ class EmbeddingPostprocessor(ScopedLayer):
     def __init__(self, config: modeling.BertConfig, scope: str) -> None:
         super().__init__(scope, name="embedding_postprocessor")
         spread, self.scale = _spread_and_scale(config)
-        width, initializer = config.embedding_width(), modeling.create_initializer(spread)
+        width = config.embedding_width()
+        initializer = modeling.create_initializer(spread)
         self.has_segments = config.type_vocab_size > 0
         self.reads_segments = config.segment_count() == config.type_vocab_size
         if self.has_segments:
@@ -165,7 +167,8 @@ class AttentionLayer(modeling.AttentionLayer):
         exponents = np.arange(0, depth, 2, dtype=np.float32) / depth
         frequencies = 1 / np.float32(self.rope_theta) ** exponents
         angles = tf.cast(layout.positions(), tf.float32)[:, None, None] * frequencies  # [T, 1, D/2]
-        cosine, sine = tf.cos(angles), tf.sin(angles)
+        cosine = tf.cos(angles)
+        sine = tf.sin(angles)
         by_head = tf.reshape(tf.cast(tokens, tf.float32), [-1, self.heads, depth])
         x, y = tf.split(by_head, 2, axis=2)
         turned = tf.concat([x * cosine - y * sine, y * cosine + x * sine], axis=2)
@@ -224,7 +227,8 @@ class TransformerModel(modeling.TransformerModel):
     ) -> list[tf.Tensor]:
         outputs: list[tf.Tensor] = []
         for layer in self.stack:
-            from_tokens, from_layout = tokens, layout
+            from_tokens = tokens
+            from_layout = layout
             is_pruned = layer is self.stack[-1] and last_tokens is not None
             if is_pruned:
                 from_tokens = tf.gather(tokens, last_tokens)
@@ -260,13 +264,15 @@ class ModernLayer(ScopedLayer):
 
     def __init__(self, config: modeling.BertConfig, scope: str, index: int) -> None:
         super().__init__(scope)
-        width, inner = config.hidden_size, config.intermediate_size
+        width = config.hidden_size
+        inner = config.intermediate_size
         initializer = modeling.create_initializer(config.initializer_range)
         # What each layer adds starts small, so that the sum does not grow with the depth.
         small = modeling.create_initializer(
             config.initializer_range / (2 * config.num_hidden_layers) ** 0.5
         )
-        attention_bias, mlp_bias = config.option("attention_bias"), config.option("mlp_bias")
+        attention_bias = config.option("attention_bias")
+        mlp_bias = config.option("mlp_bias")
 
         # The first layer's input has just left the embeddings' norm.
         self.attention_norm = LayerNorm.of(config, f"{scope}/attention") if index else None

@@ -67,7 +67,8 @@ def _create_train_op(
     optimizer = _create_keras_optimizer(init_lr, num_train_steps, num_warmup_steps)
     step = tf.compat.v1.train.get_or_create_global_step()
     trainable = tf.compat.v1.trainable_variables()
-    gradients, variables = [], []
+    gradients = []
+    variables = []
     for gradient, variable in zip(tf.gradients(loss, trainable), trainable, strict=True):
         if gradient is not None:
             gradients.append(tf.convert_to_tensor(gradient))
@@ -236,7 +237,8 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
             if gradient is None or variable is None:
                 continue
             variable = variable.value if isinstance(variable, keras.Variable) else variable
-            mean, square = scopes.get_slot(variable, "adam_m"), scopes.get_slot(variable, "adam_v")
+            mean = scopes.get_slot(variable, "adam_m")
+            square = scopes.get_slot(variable, "adam_v")
             gradient = tf.convert_to_tensor(gradient)
             value = tf.identity(variable)
             new_mean, new_square, update = self._adam(
@@ -308,7 +310,9 @@ def _newton_schulz(matrix: tf.Tensor) -> tf.Tensor:
     if matrix.shape[0] > matrix.shape[1]:  # the products are then of the shorter side
         return tf.transpose(_newton_schulz(tf.transpose(matrix)))
     matrix /= tf.norm(matrix) + 1e-12
-    linear, cubic, quintic = 3.4445, -4.775, 2.0315
+    linear = 3.4445
+    cubic = -4.775
+    quintic = 2.0315
     for _ in range(5):
         gram = tf.matmul(matrix, matrix, transpose_b=True)
         matrix = linear * matrix + (cubic * gram + quintic * (gram @ gram)) @ matrix

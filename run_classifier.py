@@ -10,6 +10,21 @@ Your own table:
       --do_train --do_eval
 """
 
+# How a row of MRPC's train.tsv becomes a loss. B = rows in a batch, L = tokens, H = the hidden
+# size, C = labels. `_run`, near the end of this file, takes these steps in order.
+#
+#   1. The header is skipped. A row gives two texts and a label, as `MrpcProcessor` shows.
+#   2. The texts become [CLS] A [SEP] B [SEP] in word pieces, as `convert_single_example` shows.
+#   3. Shuffled rows make a batch: input_ids, input_mask and segment_ids, each [B, L], where L is
+#      the batch's longest row; and label_ids [B].
+#   4. `BertClassifier.logits` takes BERT's pooled output [B, H] through dropout and one dense
+#      layer, to [B, C].
+#   5. `BertClassifier.loss_sums` sums the rows' cross-entropies. The run divides that by B, and
+#      lowers it with the AdamWeightDecayOptimizer of optimization.py.
+#
+# For steps 1 and 2, the script calls what those two names call (`glue.Task.read` and
+# `Tokenizer.frame`), but for all rows at once, and keeps the results in arrays.
+
 import dataclasses
 import functools
 import itertools
@@ -22,7 +37,7 @@ import modeling
 import tokenization
 from bertlib import command, console
 from bertlib.data import files, record_features, tfrecords
-from bertlib.data.python_data import Data, data_settings
+from bertlib.data.python_data import Data
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, PROBLEM_TYPES, REGRESSION
 from bertlib.frameworks import keras, ops, tf
@@ -34,7 +49,7 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head, Tensors
 from bertlib.report import classifier_report
 from bertlib.settings import setting
-from bertlib.tasks.classification import distillation, few_shot, glue, outcome, reports, sources
+from bertlib.tasks.classification import distillation, few_shot, glue, outcome, sources
 from bertlib.tasks.classification.examples import Examples, TrainingRows, read_splits
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
@@ -42,7 +57,8 @@ from bertlib.tf1 import scopes
 from bertlib.tokenizer.interface import adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 from bertlib.training.loop import Validation
-from bertlib.training.run import Outputs, Run
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
 
 
 class Settings(distillation.DistillationSettings):
@@ -87,6 +103,9 @@ class Settings(distillation.DistillationSettings):
 
     def check(self) -> None:
         super().check()
+        for name in sorted(self.given):
+            if name.startswith(("teacher_", "unlabelled_")) and not self.teacher:
+                raise UserError(f"--{name} belongs to distillation. Give --teacher too.")
         if self.frequency_bias and self.class_weights:
             raise UserError("--class_weights makes all labels alike. Drop it or --frequency_bias.")
         if self.few_shot and self.do_train:
@@ -221,28 +240,25 @@ def convert_single_example(
 ) -> InputFeatures:
     """Turns an example into the model's inputs. One without a label gets the first label.
 
-        tokens       [CLS] it rain ##ed [SEP] so wet [SEP]
-        input_mask     1    1   1    1    1    1  1    1    0 0 ...
-        segment_ids    0    0   0    0    0    1  1    1    0 0 ...
-
-    The script's `read_splits` gives every row these features, but pads only when it makes a batch.
+    tokens       [CLS] it rain ##ed [SEP] so wet [SEP]
+    input_mask     1    1   1    1    1    1  1    1    0 0 ...
+    segment_ids    0    0   0    0    0    1  1    1    0 0 ...
     """
     if isinstance(example, PaddingInputExample):
         input_ids, input_mask, segment_ids = np.zeros((3, max_seq_length), int).tolist()
         return InputFeatures(input_ids, input_mask, segment_ids, 0, is_real_example=False)
 
-    tokenizer = adapt(tokenizer)
+    tokenizer = adapt(tokenizer)  # a program may bring a tokenizer of its own
     ids_a, ids_b = tokenizer.encode_batch([example.text_a or "", example.text_b or ""])
     # [CLS] A [SEP] B [SEP], or [CLS] A [SEP]. The longer text loses its end until they fit.
     row = tokenizer.frame(ids_a, ids_b, max_seq_length)
+    second_length = len(row.ids) - row.first_length
     padding = max_seq_length - len(row.ids)
     label_ids = {None: 0} | {label: index for index, label in enumerate(label_list)}
     return InputFeatures(
         input_ids=[*row.ids] + [row.pad_id] * padding,
         input_mask=[1] * len(row.ids) + [0] * padding,
-        segment_ids=[0] * row.first_length
-        + [1] * (len(row.ids) - row.first_length)
-        + [0] * padding,
+        segment_ids=[0] * row.first_length + [1] * second_length + [0] * padding,
         label_id=label_ids[example.label],
     )
 
@@ -335,9 +351,11 @@ class BertClassifier(LabelledModel):
         if problem_type not in PROBLEM_TYPES:
             raise UserError(f"problem_type {problem_type!r} is not in {', '.join(PROBLEM_TYPES)}.")
         self.problem_type = problem_type
-        self.long_texts, self.max_windows = long_texts, max_windows
+        self.long_texts = long_texts
+        self.max_windows = max_windows
         self.thresholds = [float(value) for value in thresholds] if thresholds else None
-        self.score_mean, self.score_scale = score_mean, score_scale
+        self.score_mean = score_mean
+        self.score_scale = score_scale
         self.set_labels(1 if problem_type == REGRESSION else num_labels, labels)
 
         self.bert = modeling.as_encoder(config)
@@ -386,7 +404,7 @@ class BertClassifier(LabelledModel):
         return ops.square(logits - targets)
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
-        """The sum of the rows' losses. Training divides it by the number of rows.
+        """The sum of the rows' losses. Training divides it by the number of "examples".
 
         BERT's recipe needs only `label_ids`. `TrainingRows` adds the rest where flags ask for it.
         """
@@ -457,7 +475,8 @@ class BertClassifier(LabelledModel):
         cls, metadata: ModelMetadata, stored: Weights, given: dict[str, Any]
     ) -> dict[str, Any]:
         if cls.is_in(stored):
-            sources.warn_of_other_layers(stored)
+            has_own_labels = given.keys() & {"labels", "num_labels"}
+            sources.check_other_layers(stored, is_used_as_stored=not has_own_labels)
         arguments = super().stored_arguments(metadata, stored, given)
         if arguments is given:  # the head is to be another
             return given
@@ -528,12 +547,12 @@ _OUTPUTS = Outputs(
     eval=[distillation.COMPARISON_NAME]
     + [
         name.format(suffix)
-        for name in ("eval{}.tf_record", "eval_results{}.txt", *reports.EVAL_NAMES)
+        for name in ("eval{}.tf_record", "eval_results{}.txt", *outcome.EVAL_NAMES)
         for suffix in ("", "_mismatched")
     ],
     predict=[
         name.format(suffix)
-        for name in ("predict{}.tf_record", *reports.PREDICT_NAMES)
+        for name in ("predict{}.tf_record", *outcome.PREDICT_NAMES)
         for suffix in ("", "_mismatched", "_diagnostic")
     ],
 )
@@ -542,17 +561,18 @@ _OUTPUTS = Outputs(
 def _run(settings: Settings) -> dict[str, float]:
     """The recipe: read the data, build the model, train, evaluate and predict."""
     with Run(settings, _OUTPUTS) as run:
-        distillation.keep_lower_layers(run)
-        settings = run.choose_model()
+        if settings.keep_layers:
+            distillation.keep_lower_layers(run)
+        settings = run.choose_model()  # its config, tokenizer and weights are in `run.choice`
 
-        # A GLUE task, a user's tables or a processor, as `convert_single_example` encodes them.
-        source = sources.choose_source(settings, run.choice)
-        run.claim(source.name)
+        source = sources.choose_source(settings, run.choice)  # a GLUE task, tables or a processor
+        run.claim(source.name)  # refuses an output folder that holds another task
         run.metadata.own_data = source.record()
         if settings.calibrate:
             outcome.check_calibrate(run, source.problem_type)
         has_student = settings.do_train or run.choice.is_continued
         teacher = distillation.Teacher(run) if settings.teacher and has_student else None
+        # `dev` and `test` go by the suffix of their outputs: "", and for MNLI also "_mismatched".
         train, dev, test = read_splits(run, source, keeps_texts=teacher is not None)
 
         model = run.load_model(
@@ -567,23 +587,25 @@ def _run(settings: Settings) -> dict[str, float]:
         if train:
             _train(run, model, train, dev.get(""), teacher)
 
-        forward = run.finished_forward()
-        outcome_of = functools.cache(functools.partial(Outcome.of, forward))
+        forward = run.finished_forward()  # from a batch to the model's `row_outputs`
+        dev_outcomes = {}
+        if settings.do_eval or settings.calibrate:
+            dev_outcomes = {suffix: Outcome.of(forward, rows) for suffix, rows in dev.items()}
         calibration = outcome.stored_calibration(run)
         if settings.calibrate:
-            calibration = outcome.calibrate(run, outcome_of(dev[""]))
+            calibration = outcome.calibrate(run, dev_outcomes[""])
 
         for suffix, examples in dev.items():
             if run.is_chief:
                 examples.write(run.path(f"eval{suffix}.tf_record"))
             if settings.do_eval:
-                _report(run, outcome_of(examples).calibrated(calibration), suffix)
+                _report(run, dev_outcomes[suffix].calibrated(calibration), suffix)
 
         for suffix, examples in test.items():
             predicted = Outcome.of(forward.with_batch_size(settings.predict_batch_size), examples)
             if run.is_chief:
                 examples.write(run.path(f"predict{suffix}.tf_record"))
-                reports.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
+                outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
 
         if teacher and run.is_chief:
             teacher.compare(dev.get(""), train)
@@ -615,27 +637,19 @@ def _train(
         raise UserError(f"--{flag} needs classes, but the labels are scores. Leave it out.")
     if settings.few_shot:
         run.settle(**few_shot.defaults(settings, train))
-    else:
-        few_shot.suggest(train)
-    examples = distillation.with_unlabelled(settings, train)
+    examples = train
+    if settings.unlabelled_file:
+        examples = distillation.with_unlabelled(settings, train)
     if examples.texts.has_windows and "gradient_accumulation_steps" not in settings.given:
         rows = settings.train_batch_size // run.cluster.replicas
         run.settle(gradient_accumulation_steps=examples.micro_batches(rows))
 
-    schedule = run.plan(train, dev, count=len(examples))
-    if run.is_chief:
+    schedule = run.plan(train, dev, count=len(examples))  # rows / batch size * epochs steps
+    if run.is_chief:  # the original's file, which training does not read back
         train.write(run.path("train.tf_record"))
 
-    # From zero, a head would spend a short run on learning that most labels seldom apply.
-    wants_frequencies = settings.frequency_bias or (
-        model.problem_type == MULTI_LABEL
-        and "frequency_bias" not in settings.given
-        and not (settings.class_weights or settings.few_shot)
-    )
-    is_new_head = not (run.choice.is_continued or np.any(model.head.output_bias.numpy()))
-    if wants_frequencies and is_new_head:
-        bias = (train.constant_logits() - model.score_mean) / model.score_scale
-        model.head.output_bias.assign(bias)
+    if not run.choice.is_continued:
+        _prepare_head(run, model, train)
 
     validation = Validation()
     if dev:
@@ -646,7 +660,7 @@ def _train(
     if settings.few_shot:
         few_shot.fine_tune(run, model, train, schedule, validation)
         return
-    training_rows = TrainingRows(
+    training_rows = TrainingRows(  # with none of these flags, the examples' own batches
         examples,
         labelled=len(train),
         is_balanced=bool(settings.class_weights),
@@ -656,12 +670,33 @@ def _train(
     run.fine_tune(run.shuffled(training_rows), schedule, validation)
 
 
+def _prepare_head(run: Run[Settings], model: BertClassifier, train: Examples) -> None:
+    """Spares a short run the work of learning how often each label applies, or a score's unit."""
+    settings = run.settings
+    head = model.head
+    if not np.any(head.output_bias.numpy()):  # the head is new
+        wants_frequencies = settings.frequency_bias
+        if model.problem_type == MULTI_LABEL and "frequency_bias" not in settings.given:
+            wants_frequencies = not (settings.class_weights or settings.few_shot)
+        if wants_frequencies:
+            logits = train.constant_logits()
+            head.output_bias.assign((logits - model.score_mean) / model.score_scale)
+    elif model.problem_type == REGRESSION and not settings.task_name:
+        # A trained head has the unit of its own data. A fitted line takes it to that of these rows.
+        pairs = outcome.sample_scores(run.forward, train)
+        predicted, actual = (pairs - model.score_mean) / model.score_scale
+        slope = np.cov(predicted, actual, ddof=0)[0, 1] / (predicted.var() or 1.0)
+        intercept = actual.mean() - slope * predicted.mean()
+        head.output_weights.assign(head.output_weights.numpy() * slope)
+        head.output_bias.assign(head.output_bias.numpy() * slope + intercept)
+
+
 def _report(run: Run[Settings], scored: Outcome, suffix: str) -> None:
     """Writes eval_results.txt, the tables beside it, and the page."""
-    names = [name.format(suffix) for name in reports.EVAL_NAMES]
+    names = [name.format(suffix) for name in outcome.EVAL_NAMES]
     run.report(scored.results(run.settings.eval_batch_size), suffix, beside=names)
     if run.is_chief:
-        reports.write_evaluation(run.folder, suffix, scored)
+        outcome.write_evaluation(run.folder, suffix, scored)
         page = run.path(f"report{suffix}.html")
         classifier_report.write(page, run.model_folder(), scored)
         console.say(f"Wrote {page}, and each row's result to eval_predictions{suffix}.tsv.")
@@ -680,10 +715,11 @@ def fine_tune(
     Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
     setting, as `eval_fraction` implies `do_eval`. The other settings are the flags.
     """
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    if settings.get("eval_fraction"):
-        settings.setdefault("do_eval", True)
-    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+    return _run(
+        Settings.of_call(
+            init_checkpoint, output_dir, settings, train=train, eval=eval, predict=predict
+        )
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

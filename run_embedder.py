@@ -17,7 +17,7 @@ from typing import Any
 import modeling
 from bertlib import command, console
 from bertlib.data import files, text_files
-from bertlib.data.python_data import Data, data_settings
+from bertlib.data.python_data import Data
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
 from bertlib.models import sentence_settings
@@ -31,9 +31,9 @@ from bertlib.settings import setting
 from bertlib.tasks.embedding import contrastive, reading
 from bertlib.tasks.embedding.examples import Examples
 from bertlib.tasks.embedding.predicting import text_vectors
-from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.loop import Validation
-from bertlib.training.run import Outputs, Run
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
 from bertlib.training.settings import OwnTextSettings
 from bertlib.training.steps import Contrastive
 
@@ -63,8 +63,11 @@ class BertEmbedder(TaskModel):
         super().__init__(**kwargs)
         self.bert = modeling.as_encoder(config)
         self.bert.freeze_pooler()
-        self.config, self.pooling = self.bert.config, pooling
-        self.ranks_scores, self.scale, self.sizes = ranks_scores, scale, tuple(sizes)
+        self.config = self.bert.config
+        self.pooling = pooling
+        self.ranks_scores = ranks_scores
+        self.scale = scale
+        self.sizes = tuple(sizes)
         self.finish_building()
 
     def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
@@ -169,13 +172,18 @@ def _require_same_vectors(run: Run[Settings], own: SentenceSettings) -> None:
         )
 
 
-def _prepare_training(run: Run[Settings], own: SentenceSettings, kind: str) -> None:
+def _prepare_training(run: Run[Settings], own: SentenceSettings, data: reading.TextData) -> None:
     """Checks that the flags suit this kind of data, and has the sentence settings stored."""
-    settings, config = run.settings, run.config
+    settings = run.settings
+    config = run.config
+    kind = data.kind
     if settings.hard_negatives and kind != reading.PAIRS:
         raise UserError(f"--hard_negatives needs pairs that belong together, but there are {kind}.")
-    if settings.train_batch_size < 2 and not settings.hard_negatives:
-        console.warn("The loss compares a batch's rows, so raise --train_batch_size.")
+    has_negatives = settings.hard_negatives or any(len(row) > 2 for row in data.rows)
+    if settings.train_batch_size < 2 and not has_negatives:
+        raise UserError(
+            "The loss compares a batch's rows with each other. Raise --train_batch_size."
+        )
     has_dropout = config.hidden_dropout_prob or config.attention_probs_dropout_prob
     if kind == reading.TEXTS and not has_dropout:
         console.say(f"Using a dropout of {_VIEW_DROPOUT}, or a text's two views would be equal.")
@@ -190,7 +198,8 @@ def _hard_negatives(run: Run[Settings], train: Examples) -> list[list[int]]:
     """They are kept, since a resumed run no longer has the model that found them."""
     if not (count := run.settings.hard_negatives):
         return []
-    path, key = run.path(_MINED_NAME), f"{count} for each of {train.summary()}"
+    path = run.path(_MINED_NAME)
+    key = f"{count} for each of {train.summary()}"
     kept = text_files.read_json(path) if run.step and files.exists(path) else None
     if isinstance(kept, dict) and key in kept:
         return kept[key]
@@ -239,10 +248,9 @@ def _run(settings: Settings) -> dict[str, float]:
         train = Examples(train_data, own, run.tokenizer) if train_data else None
         dev = Examples(dev_data, own, run.tokenizer) if dev_data else None
         if train:
-            if not (settings.allow_unknown_text or run.choice.is_continued):
-                texts = [text for row in train.data.rows for text in row]
-                require_known_text(texts, run.tokenizer, settings.train_file or train.data.origin)
-            _prepare_training(run, own, train.data.kind)
+            texts = (text for row in train.data.rows for text in row)
+            run.require_known_text(texts, settings.train_file or train.data.origin)
+            _prepare_training(run, own, train.data)
             train.show(dev, run.tokenizer)
 
         model = run.load_model(
@@ -290,12 +298,10 @@ def fine_tune(
     Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
     setting, as `eval_fraction` implies `do_eval`. `train` may also be a list of texts.
     """
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    if settings.get("eval_fraction"):
-        settings.setdefault("do_eval", True)
+    rows: Any = train
     if isinstance(train, list | tuple):
-        train = [{"text": row} if isinstance(row, str) else row for row in train]
-    return _run(Settings.of(data_settings(settings, train=train, eval=eval)))  # type: ignore
+        rows = [{"text": row} if isinstance(row, str) else row for row in train]
+    return _run(Settings.of_call(init_checkpoint, output_dir, settings, train=rows, eval=eval))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

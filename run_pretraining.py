@@ -7,6 +7,7 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
     --num_train_steps=300 --num_warmup_steps=30
 """
 
+import collections
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ from bertlib.configs.family import TRANSFORM
 from bertlib.corpus import vocab_learning
 from bertlib.corpus.masking import restored_ids
 from bertlib.data import files, record_features
-from bertlib.data.python_data import Files, data_settings
+from bertlib.data.python_data import Files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.models import checkpoints
@@ -40,8 +41,9 @@ from bertlib.tf1 import scopes
 from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import data_order, loop
 from bertlib.training.loop import Batches, Validation
-from bertlib.training.run import Outputs, Run, digest
-from bertlib.training.settings import Schedule, steps_setting
+from bertlib.training.output_folder import Outputs, digest
+from bertlib.training.run import Run
+from bertlib.training.settings import Schedule, default_warmup, steps_setting
 
 _REPEATS_WEIGHT = 2.0
 _WEIGHT_EPSILON = 1e-5  # keeps a batch without masked tokens from dividing by zero
@@ -114,7 +116,8 @@ class MaskedLmHead(ScopedLayer):
 
     def __init__(self, config: modeling.BertConfig, scope: str = "cls/predictions") -> None:
         super().__init__(scope)
-        form, width = config.family.heads["pretraining"], config.embedding_width()
+        form = config.family.heads["pretraining"]
+        width = config.embedding_width()
         inner = f"{scope}/transform" if form.scope != TRANSFORM else form.scope
         self.dense = transform_dense(config, inner, width, form.activation)
         self.norm = LayerNorm.of(config, inner, width)
@@ -174,7 +177,7 @@ class BertPretrainer(TaskModel):
         )
         self.masked_lm = MaskedLmHead(self.config)
         self._word_term = "causal_lm" if objective == "causal_lm" else "masked_lm"
-        self.next_sentence: Any = None
+        self.next_sentence: OutputLayer | None = None
         if recipes.has_next_sentence(self.config):
             self.next_sentence = OutputLayer(
                 "cls/seq_relationship",
@@ -198,7 +201,9 @@ class BertPretrainer(TaskModel):
         if self.objective == "causal_lm":
             return {"next_token_logits": mode.layout(positions).to_rows(word_logits)}
         outputs = {"masked_lm_logits": mode.layout(positions).to_rows(word_logits)}
-        return outputs | ({"next_sentence_logits": next_logits} if self.next_sentence else {})
+        if self.next_sentence:
+            outputs["next_sentence_logits"] = next_logits
+        return outputs
 
     def _logits(
         self,
@@ -221,7 +226,9 @@ class BertPretrainer(TaskModel):
         end = 1 + ops.shape(positions)[1]
         masked = mode.layout(is_masked).from_rows(rows[:, 1:end])  # [masked tokens, H]
         word_logits = self.masked_lm(masked, tf.convert_to_tensor(self.bert.get_embedding_table()))
-        next_logits = self.next_sentence and self.next_sentence(self.bert.pooler(rows[:, 0]))
+        next_logits = None
+        if self.next_sentence and self.bert.pooler:
+            next_logits = self.next_sentence(self.bert.pooler(rows[:, 0]))  # [B, 2]
         return word_logits, next_logits, rows[:, end:]
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
@@ -308,7 +315,8 @@ class ElectraPretrainer(electra.ReplacedTokenDetection):
 
 def _as_next_token_task(batch: Tensors) -> Tensors:
     """The records' text without masks, where each token is to give the one after it."""
-    ids, shift = restored_ids(batch), [[0, 0], [0, 1]]
+    ids = restored_ids(batch)
+    shift = [[0, 0], [0, 1]]  # pads the last column, which has no next token
     starts = batch.get("document_starts", ops.zeros_like(ids))
     has_next = (batch["input_mask"][:, 1:] > 0) & ops.equal(starts[:, 1:], starts[:, :-1])
     return dict(batch) | {
@@ -393,22 +401,26 @@ def input_fn_builder(
 
 def evaluate(model: TaskModel, forward: Callable, batches: Iterable[Tensors]) -> dict[str, float]:
     """The figures for eval_results.txt. `forward` gives a batch's `row_outputs`, as arrays."""
-    sums, weights, losses = [], [], []
+    totals: dict[str, float] = collections.defaultdict(float)  # of the outputs, over all rows
+    counts: dict[str, float] = collections.defaultdict(float)  # what each term is a sum over
+    batch_losses = []
     for batch in batches:
-        sums.append({name: rows.sum() for name, rows in forward(batch).items()})
-        weights.append(model.loss_weights(batch))
-        loss_sums = {term: sums[-1][f"{term}_loss"] for term in weights[-1]}
-        losses.append(model.total_loss(loss_sums, weights[-1]))
-        sums[-1] |= loss_sums
-    results = {"loss": float(np.mean(losses))}
-    for term in weights[0]:
-        weight = sum(float(batch[term]) for batch in weights) or 1.0
+        sums = {name: rows.sum() for name, rows in forward(batch).items()}
+        weights = model.loss_weights(batch)
+        loss_sums = {term: sums[f"{term}_loss"] for term in weights}
+        batch_losses.append(model.total_loss(loss_sums, weights))
+        for name, value in (sums | loss_sums).items():
+            totals[name] += float(value)
+        for term, weight in weights.items():
+            counts[term] += float(weight)
+
+    results = {"loss": float(np.mean(batch_losses))}
+    for term, count in counts.items():
         for name in (f"{term}_loss", f"{term}_accuracy"):
-            results[name] = sum(float(batch[name]) for batch in sums) / weight
+            results[name] = totals[name] / (count or 1.0)
     if "causal_lm_loss" in results:
         results["perplexity"] = float(np.exp(results["causal_lm_loss"]))
-    tallies = {name: sum(float(batch[name]) for batch in sums) for name in model.TALLIES}
-    return results | model.figures(tallies)
+    return results | model.figures({name: totals[name] for name in model.TALLIES})
 
 
 def _choose_vocabulary(run: Run[Settings]) -> None:
@@ -443,19 +455,20 @@ def _choose_vocabulary(run: Run[Settings]) -> None:
             tokenizer_files.StoredTokenizer(tokens).write(os.path.dirname(path))
 
         key = digest(paths, size, settings.do_lower_case, settings.encoding)
-        path = run.kept(f"vocabulary-{key}/{tokenizer_files.VOCAB}", learn)
+        path = run.output.kept(f"vocabulary-{key}/{tokenizer_files.VOCAB}", learn)
     run.settle(vocab_file=path)
 
 
 def _named_sizes(settings: Settings) -> dict[str, Any] | None:
     """The keys of the config that --model_size means under this recipe."""
-    is_fast, size = settings.recipe == "fast", settings.model_size
-    has_model = settings.init_checkpoint or settings.bert_config_file
-    if not size and (
-        has_model or not is_fast or checkpoints.newest_first(settings.output_dir or "")
-    ):
+    is_fast = settings.recipe == "fast"
+    size = settings.model_size
+    if is_fast and not (size or settings.init_checkpoint or settings.bert_config_file):
+        is_continued = checkpoints.newest_first(settings.output_dir or "")
+        size = None if is_continued else "tiny"
+    if not size:
         return None
-    config = vocab_learning.named_config(size or "tiny", 0)  # the vocabulary will give its size
+    config = vocab_learning.named_config(size, 0)  # the vocabulary will give its size
     return recipes.fast_config(config) if is_fast else config
 
 
@@ -486,7 +499,8 @@ def _with_repeats(settings: Settings, batches_from: Batches, steps: int = 0) -> 
 def _schedule(run: Run[Settings], batches: Batches) -> Schedule:
     """A run is timed once. Its steps are stored with its flags, so that it resumes exactly."""
     settings = run.settings
-    steps, minutes = settings.num_train_steps, settings.train_minutes
+    steps = settings.num_train_steps
+    minutes = settings.train_minutes
     if minutes and (earlier_minutes := run.earlier.trained_with("train_minutes")):
         steps = round(run.earlier.trained_with("num_train_steps") * minutes / earlier_minutes)
     elif minutes:
@@ -497,11 +511,14 @@ def _schedule(run: Run[Settings], batches: Batches) -> Schedule:
         train_step = run.train_step(lambda: _create_optimizer(settings))
         steps = loop.steps_in(60 * minutes, train_step, _with_repeats(settings, batches))
 
-    warmup, share = settings.num_warmup_steps, settings.warmup_proportion
-    if "num_warmup_steps" not in settings.given and (minutes or share is not None):
-        warmup = int(steps * (0.1 if share is None else share))
-    elif "num_warmup_steps" not in settings.given and not settings.is_original:
-        warmup = run.earlier.trained_with("num_warmup_steps", min(warmup, steps // 10))
+    warmup = settings.num_warmup_steps
+    if "num_warmup_steps" not in settings.given:
+        if settings.warmup_proportion is not None:
+            warmup = int(steps * settings.warmup_proportion)
+        elif minutes:
+            warmup = int(steps * 0.1)
+        elif not settings.is_original:
+            warmup = default_warmup(warmup, steps, run.earlier)
     return Schedule(max(steps, 1), warmup)
 
 
@@ -551,20 +568,23 @@ def pretrain(
     `train` and `eval` are files of records, and `input_text` and `eval_text` files of raw text.
     Each is a glob or a list, and implies its `do_` setting. The other settings are the flags.
     """
+    data = {"train": _files("input", train, settings), "eval": _files("eval", eval, settings)}
+    return _run(Settings.of_call(init_checkpoint, output_dir, settings, **data))
 
-    def as_files(kind: str, records: Any) -> Files | None:
-        text = settings.pop(f"{kind}_text", None) if records is None else None
-        name, paths = (f"{kind}_file", records) if text is None else (f"{kind}_text", text)
-        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        if paths is not None and not (
-            isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)
-        ):
-            raise UserError("Pre-training reads files of records, or of text as input_text.")
-        return None if paths is None else Files({name: ",".join(map(os.fspath, paths))})
 
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    data = {"train": as_files("input", train), "eval": as_files("eval", eval)}
-    return _run(Settings.of(data_settings(settings, **data)))
+def _files(
+    kind: str, records: record_features.Paths | None, settings: dict[str, Any]
+) -> Files | None:
+    """The flag for these records, or else for the text that it takes out of `settings`."""
+    flag = f"{kind}_text" if records is None else f"{kind}_file"
+    paths = settings.pop(flag, None) if records is None else records
+    if paths is None:
+        return None
+    if not isinstance(paths, list | tuple):
+        paths = [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UserError("Pre-training reads files of records, or of text as input_text.")
+    return Files({flag: ",".join(map(os.fspath, paths))})
 
 
 def main(argv: Sequence[str] | None = None) -> None:

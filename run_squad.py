@@ -21,12 +21,12 @@ import modeling
 import tokenization
 from bertlib import command, console
 from bertlib.data import files, record_features, table_files, tfrecords
-from bertlib.data.python_data import Data, data_settings
+from bertlib.data.python_data import Data
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, ops, tf
 from bertlib.inference import batching
 from bertlib.models.choice import length_limit
-from bertlib.nn.heads import HeadTransform, Tensors, TokenModel
+from bertlib.nn.heads import HeadTransform, TaskModel, Tensors, token_vectors
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
@@ -37,11 +37,12 @@ from bertlib.tasks.squad.predicting import USUAL_LENGTH
 from bertlib.tasks.squad.question_windows import TARGETS, QuestionWindows, Row
 from bertlib.tasks.squad.reading import GivenAnswer, Question
 from bertlib.tf1 import scopes
-from bertlib.tokenizer import characters, vocabulary
+from bertlib.tokenizer import characters
 from bertlib.tokenizer.interface import Tokenizer, adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES, Window, require_segments
 from bertlib.training.loop import Validation
-from bertlib.training.run import Outputs, Run
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
 from bertlib.training.settings import FineTuningSettings
 
 TASK = "squad"
@@ -59,14 +60,27 @@ _OUTPUTS = Outputs(
 
 
 class Settings(FineTuningSettings, EncodingSettings):
-    """The script's flags, and the keywords of `fine_tune`."""
+    """The script's flags, and the keywords of `fine_tune`. --help says what each one means."""
 
-    max_seq_length: int = USUAL_LENGTH
+    # The original's flags and defaults, apart from those for a TPU.
+    bert_config_file: str | None = None
+    vocab_file: str | None = None
+    output_dir: str | None = None
     train_file: str | None = setting(None, "Questions to train on.")
     predict_file: str | None = setting(None, "Questions to answer; scored if they have answers.")
-    eval_file: str | None = setting(None, "For --do_eval and --eval_steps; else --predict_file.")
+    init_checkpoint: str | None = None
+    do_lower_case: bool | None = None  # follows the model
+    max_seq_length: int = USUAL_LENGTH
     doc_stride: int = setting(128, "Tokens from one window to the next.", follows_model=True)
     max_query_length: int = setting(64, "Tokens kept of a question.", follows_model=True)
+    do_train: bool = False
+    do_predict: bool = False
+    train_batch_size: int = 32
+    predict_batch_size: int = 8
+    learning_rate: float = 5e-5
+    num_train_epochs: float = 3.0
+    warmup_proportion: float = 0.1
+    save_checkpoints_steps: int = 1000
     n_best_size: int = setting(20, "Starts and ends tried in a window, and answers listed.")
     max_answer_length: int = setting(30, "Tokens in the longest answer.")
     verbose_logging: bool = setting(False, "Show each question with its predicted answer.")
@@ -76,7 +90,15 @@ class Settings(FineTuningSettings, EncodingSettings):
     null_score_diff_threshold: float = setting(
         0.0, "Give no answer where that outscores the best span by more.", least=-math.inf
     )
-    allow_unknown_text: bool = setting(False, "Train on rows that the vocabulary mostly lacks.")
+
+    # The port's own.
+    eval_file: str | None = setting(None, "For --do_eval and --eval_steps; else --predict_file.")
+
+    @property
+    def is_original(self) -> bool:
+        """The original reads only SQuAD's own layout, and no rows."""
+        path = self.train_file or ""
+        return not (isinstance(path, files.MemoryFile) or table_files.extension(path) in _ROW_FILES)
 
     def check(self) -> None:
         super().check()
@@ -213,7 +235,7 @@ def convert_examples_to_features(
 
 
 @keras.saving.register_keras_serializable("bert")
-class BertQuestionAnswerer(TokenModel):
+class BertQuestionAnswerer(TaskModel):
     """BERT with two scores for each token. Calling it gives start_logits and end_logits [B, L].
 
     `version_2_with_negative` records whether the model may say that there is no answer.
@@ -237,7 +259,10 @@ class BertQuestionAnswerer(TokenModel):
         version_2_with_negative: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(modeling.as_encoder(config), **kwargs)
+        super().__init__(**kwargs)
+        self.bert = modeling.as_encoder(config)
+        self.bert.freeze_pooler()
+        self.config = self.bert.config
         if self.config.is_decoder:
             raise UserError(
                 'This model is causal ("is_decoder"), but the answer head reads the first token '
@@ -253,23 +278,23 @@ class BertQuestionAnswerer(TokenModel):
         return self.row_outputs(inputs, self.bert.keras_mode(training))
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
-        logits = self.head(self.transform(self.token_vectors(batch, mode), mode=mode))  # [B, L, 2]
+        vectors = token_vectors(self.bert, batch, mode)  # [B, L, H]: the last layer's output
+        vectors = self.transform(vectors, mode=mode)  # for BERT, nothing
+        logits = self.head(vectors)  # [B, L, 2]
         return {"start_logits": logits[:, :, 0], "end_logits": logits[:, :, 1]}
 
     def loss_sums(self, batch: Tensors, mode: Mode) -> Tensors:
+        """The sum of the windows' losses. Training divides it by the number of windows."""
         outputs = self.row_outputs(batch, mode)
         is_token = ops.cast(batch["input_mask"], "bool")
-        start_losses, end_losses = (
-            tf.nn.sparse_softmax_cross_entropy_with_logits(
-                batch[f"{side}_positions"],
-                ops.where(is_token, outputs[f"{side}_logits"], _PADDING_LOGIT),
-            )
-            for side in ("start", "end")
-        )
-        return {"windows": ops.sum(start_losses + end_losses) / 2}
 
-    def loss_weights(self, batch: Tensors) -> Tensors:
-        return {"windows": ops.cast(ops.shape(batch["input_ids"])[0], "float32")}
+        def losses(logits: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+            logits = ops.where(is_token, logits, _PADDING_LOGIT)
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(positions, logits)  # [B]
+
+        start_losses = losses(outputs["start_logits"], batch["start_positions"])
+        end_losses = losses(outputs["end_logits"], batch["end_positions"])
+        return {"examples": ops.sum(start_losses + end_losses) / 2}
 
     def head_record(self) -> dict[str, Any]:
         return super().head_record() | {"task": TASK}
@@ -336,7 +361,8 @@ def write_predictions(
     if not version_2_with_negative and any(example.is_impossible for example in all_examples):
         console.warn("Each question will get an answer. Give version_2_with_negative=True.")
     results = {int(result.unique_id): result for result in all_results}
-    rows, logits = [], []
+    rows = []
+    logits = []
     for feature in all_features:
         if (result := results.get(feature.unique_id)) is None:
             raise UserError(f"all_results has none for the feature {feature.unique_id}.")
@@ -441,7 +467,7 @@ def _run(settings: Settings) -> dict[str, float]:
         dev_file = settings.eval_file or settings.predict_file
 
         # Every file is read now, so that none can fail after training.
-        read = functools.cache(functools.partial(_read, settings, run.tokenizer))
+        read = functools.cache(functools.partial(_read, run))
         train = read(settings.train_file, is_training=True) if settings.do_train else None
         dev = read(dev_file) if settings.needs_dev_data else None
         test = read(settings.predict_file) if settings.do_predict else None
@@ -475,25 +501,21 @@ def _run(settings: Settings) -> dict[str, float]:
                 suffix = "" if dev_file == settings.predict_file else "_predict"
                 run.report(decoding.evaluate(test.examples, answers, may_abstain), suffix)
             else:
-                run.set_aside("eval_results_predict.txt")
+                run.output.set_aside("eval_results_predict.txt")
         return run.results()
 
 
-def _read(
-    settings: Settings, tokenizer: Tokenizer, path: str, is_training: bool = False
-) -> QuestionWindows:
+def _read(run: Run[Settings], path: str, is_training: bool = False) -> QuestionWindows:
     """A file's questions in windows. It prints what was understood."""
+    settings = run.settings
     may_abstain = settings.version_2_with_negative
     examples = read_squad_examples(path, is_training, may_abstain, settings.encoding)
-    # SQuAD's own layout is the original's input, which trains on any text.
-    is_table = isinstance(path, files.MemoryFile) or table_files.extension(path) in _ROW_FILES
-    if is_training and is_table and not settings.allow_unknown_text:
-        vocabulary.require_known_text([example.context for example in examples], tokenizer, path)
     if is_training:
+        run.require_known_text((example.context for example in examples), path)
         random.Random(_RECORD_ORDER_SEED).shuffle(examples)
     questions = QuestionWindows(
         examples,
-        tokenizer,
+        run.tokenizer,
         settings.max_seq_length,
         settings.doc_stride,
         settings.max_query_length,
@@ -506,7 +528,7 @@ def _read(
         f"{questions.truncated_questions} truncated to {settings.max_query_length} tokens."
     )
     if is_training:
-        questions.show(tokenizer)
+        questions.show(run.tokenizer)
     else:
         _warn_about_scoring(path, examples, settings.version_2_with_negative)
     return questions
@@ -547,7 +569,7 @@ def _write_answers(run: Run[Settings], questions: QuestionWindows, answers: list
     if run.settings.version_2_with_negative:
         odds_path = run.path(null_odds)
     else:
-        run.set_aside(null_odds)
+        run.output.set_aside(null_odds)
     decoding.write_answers(examples, answers, run.path(predictions), run.path(nbest), odds_path)
     names = _ANSWER_FILES if odds_path else (predictions, nbest)
     console.say(f"Wrote {', '.join(names)} to {run.folder}.")
@@ -569,8 +591,11 @@ def fine_tune(
     Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
     setting. The other settings are the flags.
     """
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+    return _run(
+        Settings.of_call(
+            init_checkpoint, output_dir, settings, train=train, eval=eval, predict=predict
+        )
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

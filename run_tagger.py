@@ -15,7 +15,7 @@ import modeling
 import tokenization
 from bertlib import command, console
 from bertlib.data import files
-from bertlib.data.python_data import Data, data_settings
+from bertlib.data.python_data import Data
 from bertlib.data.table_files import FormSettings
 from bertlib.errors import UserError
 from bertlib.evaluation import entities
@@ -24,7 +24,7 @@ from bertlib.inference import batching
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
-from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, TokenModel
+from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, token_vectors
 from bertlib.nn.layers import OutputLayer, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
@@ -33,9 +33,9 @@ from bertlib.settings import require, setting
 from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.word_windows import Chain
-from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.loop import Validation
-from bertlib.training.run import Outputs, Run
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
 from bertlib.training.settings import LabelSettings
 
 TASK = "tagging"
@@ -65,7 +65,8 @@ class Crf(ScopedLayer):
         def add_word(state: Sequence[tf.Tensor], word: Sequence[tf.Tensor]) -> tuple:
             # Each [B, C]: log of the summed paths into each tag, less the true path's score;
             # the last true tag; this word's true tag, or zeros; and its logits.
-            (paths, last), (true, own) = state, word
+            paths, last = state
+            true, own = word
             arriving = tf.reduce_logsumexp(paths[:, :, None] + transitions, axis=1)
             gain = tf.reduce_sum(true * (own + last @ transitions), axis=1, keepdims=True)
             longer = own + arriving * tf.reduce_sum(last, axis=1, keepdims=True) - gain
@@ -73,13 +74,14 @@ class Crf(ScopedLayer):
             return tf.where(is_word, longer, paths), tf.where(is_word, true, last)
 
         tags = tf.one_hot(label_ids, transitions.shape[0])
-        words = tuple(tf.transpose(values, (1, 0, 2)) for values in (tags, logits))
-        paths, last = tf.foldl(add_word, words, (tf.zeros_like(tags[:, 0]),) * 2)
+        words = tf.transpose(tags, (1, 0, 2)), tf.transpose(logits, (1, 0, 2))  # [L, B, C] each
+        zeros = tf.zeros_like(tags[:, 0])
+        paths, last = tf.foldl(add_word, words, (zeros, zeros))
         return tf.reduce_logsumexp(paths, axis=1) * tf.reduce_sum(last, axis=1)
 
 
 @keras.saving.register_keras_serializable("bert")
-class BertTagger(TokenModel, LabelledModel):
+class BertTagger(LabelledModel):
     """BERT with one dense layer on each token. Calling it gives logits [B, L, num_labels].
 
     `labels` names the outputs, and may stand in for `num_labels`. With `crf`, it also learns
@@ -106,7 +108,10 @@ class BertTagger(TokenModel, LabelledModel):
         crf: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(modeling.as_encoder(config), **kwargs)
+        super().__init__(**kwargs)
+        self.bert = modeling.as_encoder(config)
+        self.bert.freeze_pooler()
+        self.config = self.bert.config
         self.set_labels(num_labels, labels)
         self.transform = HeadTransform(self.config, "tagging", "tagger", _HEAD_DROPOUT)
         shape = (self.num_labels, self.config.hidden_size)
@@ -123,7 +128,7 @@ class BertTagger(TokenModel, LabelledModel):
         return self.logits(inputs, self.bert.keras_mode(training))
 
     def logits(self, inputs: Tensors, mode: Mode, is_needed: tf.Tensor | None = None) -> tf.Tensor:
-        vectors = self.token_vectors(inputs, mode, is_needed)
+        vectors = token_vectors(self.bert, inputs, mode, is_needed)
         return self.head(self.transform(vectors, mode=mode))
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
@@ -279,7 +284,7 @@ def _report(run: Run, outcome: _Outcome, suffix: str = "") -> None:
     """Writes eval_results.txt, and the scores of each kind of entity."""
     table_name = f"eval_entities{suffix}.txt"
     if not outcome.results:
-        run.set_aside(f"eval_results{suffix}.txt", table_name)
+        run.output.set_aside(f"eval_results{suffix}.txt", table_name)
         return
     run.report(outcome.results, suffix, beside=[table_name] if suffix else [table_name, *_REPORTS])
     if run.is_chief:
@@ -308,7 +313,7 @@ def _write_predictions(
             files.write_text(run.path(name), content)
             console.say(f"Wrote {run.path(name)}.")
         else:
-            run.set_aside(name)
+            run.output.set_aside(name)
 
 
 def _run(settings: Settings) -> dict[str, float]:
@@ -332,11 +337,12 @@ def _run(settings: Settings) -> dict[str, float]:
             kind: splits.encode(file, kind != "predict", labels, tokenizer, settings.max_seq_length)
             for kind, file in source.items()
         }
-        train, dev, test = encoded.get("train"), encoded.get("eval"), encoded.get("predict")
+        train = encoded.get("train")
+        dev = encoded.get("eval")
+        test = encoded.get("predict")
         if train:
-            if not (settings.allow_unknown_text or run.choice.is_continued):
-                texts = [" ".join(sentence.words) for sentence in train.file.sentences]
-                require_known_text(texts, tokenizer, train.file.path)
+            texts = (" ".join(sentence.words) for sentence in train.file.sentences)
+            run.require_known_text(texts, train.file.path)
             splits.show(train, dev, labels, tokenizer)
 
         model = run.load_model(BertTagger, labels=labels, crf=settings.crf)
@@ -382,8 +388,11 @@ def fine_tune(
     Each kind of data is a path, a list of dicts, a DataFrame or a Dataset, and implies its `do_`
     setting. The other settings are the flags.
     """
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    return _run(Settings.of(data_settings(settings, train=train, eval=eval, predict=predict)))
+    return _run(
+        Settings.of_call(
+            init_checkpoint, output_dir, settings, train=train, eval=eval, predict=predict
+        )
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

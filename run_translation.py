@@ -10,6 +10,7 @@ In Python, use the class Translator.
 """
 
 import importlib.util
+import itertools
 import math
 import os
 import unicodedata
@@ -23,7 +24,7 @@ import optimization
 import tokenization
 from bertlib import command, console, hardware
 from bertlib.data import files, text_files
-from bertlib.data.python_data import Data, Files, as_file, data_settings
+from bertlib.data.python_data import Data, Files, as_file
 from bertlib.errors import UserError
 from bertlib.hardware import ENGINE_KEYS, TENSORFLOW, EngineSettings
 from bertlib.inference import batching, text_input
@@ -33,8 +34,9 @@ from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.generation import engine_steps, parallel_text
 from bertlib.tasks.generation.parallel_text import EncodedLines, Pairs
 from bertlib.training.loop import Validation
-from bertlib.training.run import Outputs, Run
-from bertlib.training.settings import PredictionSettings, Schedule, steps_setting
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
+from bertlib.training.settings import PredictionSettings, Schedule, default_warmup, steps_setting
 
 TASK = "translation"
 
@@ -50,6 +52,7 @@ _CONFIG_KEYS = (
 _LEAST_WARMUP_FOR_RATE = 1000  # the formula would give a short run far too high a peak
 _NO_BLEU = 'BLEU needs sacreBLEU, which is not installed. In a checkout, run: pip install ".[bleu]"'
 _BLEU_TOKENIZERS = ["13a", "intl", "zh", "char", "none"]  # its others need a download or a package
+_CHECKED_LINES = 10_000
 _TOKENS_A_ROW = 128  # a batch size counts rows of this length, and takes in more short ones
 
 
@@ -66,9 +69,13 @@ class Translator:
         **engine: Any,
     ) -> None:
         """`engine` may give `engine`, `precision` and `calibration_file`, as for a `Predictor`."""
-        self.model, self.tokenizer = model, tokenizer
-        self.beam_size, self.length_penalty, self.batch_size = beam_size, length_penalty, batch_size
-        start_id, self._end_id = map(tokenizer.special_id, ("cls", "sep"))
+        self.model = model
+        self.tokenizer = tokenizer
+        self.beam_size = beam_size
+        self.length_penalty = length_penalty
+        self.batch_size = batch_size
+        start_id = tokenizer.special_id("cls")
+        self._end_id = tokenizer.special_id("sep")
         banned = tokenizer.unwritten_ids(model.config.vocab_size)
         self.generator = modeling_seq2seq.Generator(model, start_id, self._end_id, banned)
         if (settings := EngineSettings.of(engine)).engine != TENSORFLOW:
@@ -90,7 +97,8 @@ class Translator:
 
     def translate_encoded(self, lines: EncodedLines) -> list[str]:
         lines.require_translatable()
-        texts, budget = [""] * len(lines), self.batch_size * _TOKENS_A_ROW
+        texts = [""] * len(lines)
+        budget = self.batch_size * _TOKENS_A_ROW
         with console.progress(int(np.count_nonzero(lines.lengths)), "lines") as bar:
             for numbers in batching.by_length(lines.lengths, lambda length: budget // (length + 1)):
                 sources = [[*lines[number], self._end_id] for number in numbers]
@@ -226,11 +234,11 @@ def _choose_model(run: Run[Settings]) -> Settings:
         f"The model has {sizes['num_hidden_layers']} + {sizes['num_decoder_layers']} layers of "
         f"width {sizes['hidden_size']}, with {run.config.hidden_act}."
     )
-    warmup, rate = settings.num_warmup_steps, settings.learning_rate
+    warmup = settings.num_warmup_steps
+    rate = settings.learning_rate
     least_warmup = 1
     if "num_warmup_steps" not in settings.given:
-        tenth = max(settings.num_train_steps // 10, 1)
-        warmup = run.earlier.trained_with("num_warmup_steps", min(warmup, tenth))
+        warmup = max(default_warmup(warmup, settings.num_train_steps, run.earlier), 1)
         least_warmup = _LEAST_WARMUP_FOR_RATE
     if rate is None:
         rate = 1 / math.sqrt(sizes["hidden_size"] * max(warmup, least_warmup))
@@ -253,7 +261,7 @@ def _translate(
     if results:
         run.report(results, suffix, beside=[name])
     else:
-        run.set_aside(results_name)
+        run.output.set_aside(results_name)
     files.write_text(run.path(name), "".join(f"{text}\n" for text in texts))
     console.say(f"Wrote {run.path(name)}.")
 
@@ -266,6 +274,9 @@ def _run(settings: Settings) -> dict[str, float]:
 
         if settings.do_train:
             _, pairs = _read_pairs(settings, "train", tokenizer)
+            for path in require(settings, "train_source_file", "train_target_file"):
+                lines = text_files.read_lines(path, encoding=settings.encoding)
+                run.require_known_text(itertools.islice(lines, _CHECKED_LINES), path)
             pairs.show(tokenizer)
             run.metadata.train_data = pairs.summary()
         if settings.needs_dev_data:
@@ -334,9 +345,8 @@ def train(
 
     if not isinstance(predict, str | os.PathLike | None):
         (predict,) = parallel_text.read_table(as_file(predict, "predict"), None, ["text"])
-    settings |= {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
-    pairs = {"train": as_files("train", train), "eval": as_files("eval", eval)}
-    return _run(Settings.of(data_settings(settings, **pairs, predict=predict)))
+    data = {"train": as_files("train", train), "eval": as_files("eval", eval), "predict": predict}
+    return _run(Settings.of_call(init_checkpoint, output_dir, settings, **data))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

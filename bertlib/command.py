@@ -18,9 +18,6 @@ from bertlib import console
 from bertlib.errors import Stopped, UserError
 from bertlib.settings import BaseSettings, Declared
 
-# How every script starts and ends: absl's flag syntax, and errors without a traceback.
-
-
 Flags = absl_flags.FlagValues
 Settings = TypeVar("Settings", bound=BaseSettings)
 

@@ -1,7 +1,6 @@
 """TensorFlow and Keras, imported without their start-up noise. Take them from here."""
 
 import contextlib
-import functools
 import os
 import platform
 import re
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 
 from bertlib import console
 
-_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and in WSL
 _NOISE = re.compile(rb"(?m)^(WARNING: All log messages before|[IWE]\d{4} ).*\n")
 
 
@@ -51,17 +49,4 @@ if keras.backend.backend() != "tensorflow":
     )
 
 
-@functools.cache
-def warn_of_unused_gpu() -> None:
-    """TensorFlow's own warning is hidden with its other logs. Asking starts CUDA, so ask late."""
-    is_wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() not in ("", "-1")
-    has_driver = any(map(os.path.exists, _GPU_DRIVER_FILES))
-    if is_wanted and has_driver and not tf.config.list_physical_devices("GPU"):
-        console.warn(
-            "This machine has NVIDIA's driver, but TensorFlow can use no GPU, and runs on the CPU. "
-            'Its CUDA libraries may be missing. In a checkout, run: pip install ".[cuda]". '
-            "TF_CPP_MIN_LOG_LEVEL=0 shows the cause, and CUDA_VISIBLE_DEVICES=-1 chooses the CPU."
-        )
-
-
-__all__ = ["keras", "ops", "tf", "warn_of_unused_gpu"]
+__all__ = ["keras", "ops", "tf"]

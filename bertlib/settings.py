@@ -63,12 +63,15 @@ class Declared(NamedTuple):
         return value
 
     def _in_range(self, value: Any) -> Any:
-        least, most = self.rules.least, self.rules.most
+        least = self.rules.least
+        most = self.rules.most
         least = int(self.kind is int) if least is None else least
         if least == -math.inf and value != value:
             raise self._refusal(value, "a number")
         if least > -math.inf and not (least <= value <= most and value <= sys.float_info.max):
-            limits = f"at least {least}" + f" and at most {most}" * (most < math.inf)
+            limits = f"at least {least}"
+            if most < math.inf:
+                limits += f" and at most {most}"
             raise self._refusal(value, limits)
         return value
 

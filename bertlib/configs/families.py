@@ -369,7 +369,8 @@ def marked(config: Keys) -> Keys:
     The original ignores keys that it does not know, and would run any model as a plain BERT. An
     activation that it does not know makes it stop.
     """
-    mark, activation = _mark_of(config), config.get("hidden_act")
+    mark = _mark_of(config)
+    activation = config.get("hidden_act")
     if mark is None or not isinstance(activation, str):
         return config
     return config | {"hidden_act": f"{mark}/{activation}"}

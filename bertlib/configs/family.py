@@ -173,5 +173,6 @@ def _variables(module: str) -> dict[str, str]:
         return {"weight": module}
     weight, bias = ("gamma", "beta") if module.endswith("LayerNorm") else ("kernel", "bias")
     if module in _OUTPUT_LAYERS:
-        weight, bias = "output_weights", "output_bias"
+        weight = "output_weights"
+        bias = "output_bias"
     return {"weight": f"{module}/{weight}".lstrip("/"), "bias": f"{module}/{bias}".lstrip("/")}

@@ -123,7 +123,8 @@ class _Checker:
         return [key for key in self.added_keys if key.endswith(ending)]
 
     def check_sizes(self) -> None:
-        config, family = self.config, self.family
+        config = self.config
+        family = self.family
         for key, constant in family.constants.items():
             expected = f"{constant!r} in a {family.model_type} model"
             self.require(config.get(key) == constant, key, expected)
@@ -139,7 +140,8 @@ class _Checker:
             most = _MOST_LAYERS if key.endswith("_layers") else _LARGEST_SIZE
             self.require(config[key] <= most, key, f"at most {most:,}")
 
-        width, heads = config["hidden_size"], config["num_attention_heads"]
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
         in_a_layer = width * (4 * width + 2 * config["intermediate_size"])
         count = width * config["vocab_size"] + config["num_hidden_layers"] * in_a_layer
         if count > _MOST_WEIGHTS:
@@ -161,7 +163,8 @@ class _Checker:
                 self.require(self.config[key] < 1, key, "below 1")
 
     def check_positions(self) -> None:
-        config, kind = self.config, self.config["position_embedding_type"]
+        config = self.config
+        kind = self.config["position_embedding_type"]
         kinds = _SEQ2SEQ_POSITION_TYPES if self.is_encoder_decoder else _POSITION_TYPES
         self.require(kind in kinds, "position_embedding_type", " or ".join(map(repr, kinds)))
         if kind == "rotary":
@@ -177,7 +180,8 @@ class _Checker:
             self.require(is_row, "pad_token_id", expected)
 
     def check_choices(self) -> None:
-        config, activation = self.config, self.config["hidden_act"]
+        config = self.config
+        activation = self.config["hidden_act"]
         if activation and not callable(activation):
             expected = f"one of {', '.join(ACTIVATIONS)}"
             self.require(str(activation).lower() in ACTIVATIONS, "hidden_act", expected)
@@ -203,7 +207,8 @@ def differences(first: Keys, second: Keys, keys: tuple[str, ...]) -> str:
     second = OPTIONS | EXTRA_DEFAULTS | second
     found = []
     for key in dict.fromkeys(keys):
-        one, other = first.get(key), second.get(key)
+        one = first.get(key)
+        other = second.get(key)
         if one != other and _spelling(one) != _spelling(other):
             found.append(f"{key} is {one}, not {other}")
     return "; ".join(found)

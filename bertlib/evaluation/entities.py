@@ -14,7 +14,8 @@ OUTSIDE = "O"
 # Begin, Inside, End and Single; Middle, Last and Unit are other schemes' words for the last three.
 _PREFIXED = re.compile(r"([BIESMLU])(?:[-_](.+))?")
 _SUFFIXED = re.compile(r"(.+)[-_]([BIESMLU])")
-_OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
+_OPENING = ("B", "S", "U")
+_CLOSING = ("E", "L", "S", "U")
 
 
 class Entity(NamedTuple):
@@ -115,7 +116,8 @@ def evaluate(
     counters: list[Counter[str]] = [Counter(), Counter(), Counter()]
     agreements: list[bool] = []
     for actual_tags, predicted_tags in zip(actual, predicted, strict=True):
-        wanted, given = set(scheme.entities(actual_tags)), set(scheme.entities(predicted_tags))
+        wanted = set(scheme.entities(actual_tags))
+        given = set(scheme.entities(predicted_tags))
         for counter, group in zip(counters, (wanted, given, wanted & given), strict=True):
             counter.update(entity.kind for entity in group)
         agreements += (a == b for a, b in zip(actual_tags, predicted_tags, strict=True))

@@ -81,14 +81,17 @@ def class_counts(
         return ClassCounts(actual.sum(0), predicted.sum(0), (actual & predicted).sum(0))
     actual, predicted = targets.astype(int).ravel(), scores
     if scores.ndim > 1:
-        predicted, size = scores.argmax(axis=1), scores.shape[1]
+        predicted = scores.argmax(axis=1)
+        size = scores.shape[1]
     groups = (actual, predicted, actual[actual == predicted])
     return ClassCounts(*(np.bincount(ids, minlength=size) for ids in groups))
 
 
 def confusion_rows(targets: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:
     """For each actual class, the counts of rows by predicted class. The whole may be huge."""
-    actual, predicted, size = targets.ravel(), scores.argmax(axis=1), scores.shape[1]
+    actual = targets.ravel()
+    predicted = scores.argmax(axis=1)
+    size = scores.shape[1]
     return (np.bincount(predicted[actual == label], minlength=size) for label in range(size))
 
 
@@ -112,7 +115,9 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
 
 
-_DRAWS, _LEAST_DRAWS, _WORK = 500, 100, 10**7
+_DRAWS = 500
+_LEAST_DRAWS = 100
+_WORK = 10**7
 
 
 def intervals(
@@ -223,9 +228,11 @@ class Reliability(NamedTuple):
     @classmethod
     def of(cls, problem_type: str, targets: np.ndarray, probabilities: np.ndarray) -> Self:
         """Of each row's best class, or with several labels, of every label."""
-        claims, is_true = probabilities.ravel(), targets.ravel()
+        claims = probabilities.ravel()
+        is_true = targets.ravel()
         if problem_type != MULTI_LABEL:
-            claims, is_true = probabilities.max(axis=1), probabilities.argmax(axis=1) == targets
+            claims = probabilities.max(axis=1)
+            is_true = probabilities.argmax(axis=1) == targets
         tenths = np.minimum(claims * _BINS, _BINS - 1).astype(int)
         _, bins, counts = np.unique(tenths, return_inverse=True, return_counts=True)
         return cls(np.bincount(bins, claims) / counts, np.bincount(bins, is_true) / counts, counts)

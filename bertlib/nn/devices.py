@@ -11,7 +11,7 @@ from typing import Any
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.frameworks import tf, warn_of_unused_gpu
+from bertlib.frameworks import tf
 from bertlib.hardware import BFLOAT16, FLOAT32, TENSORFLOW, PrecisionSettings, warn_if_slower_on_cpu
 from bertlib.nn.pretrained import Head
 from bertlib.settings import setting
@@ -56,9 +56,12 @@ class Shapes:
 
 
 _LEAST_BFLOAT16_WIDTH = 256  # in narrower models, a CPU loses more on casts than products gain
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and in WSL
 _LOST_WORKER = (
-    *(tf.errors.UnavailableError, tf.errors.DeadlineExceededError),
-    *(tf.errors.AbortedError, tf.errors.CancelledError),
+    tf.errors.UnavailableError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
 )
 
 
@@ -76,7 +79,8 @@ class Cluster:
     """A tf.distribute strategy, and this process's place in it."""
 
     def __init__(self, strategy: tf.distribute.Strategy, device_type: str = "CPU") -> None:
-        self.strategy, self.device_type = strategy, device_type
+        self.strategy = strategy
+        self.device_type = device_type
         self.replicas: int = strategy.num_replicas_in_sync
         local_ids: list[int] = []
         strategy.experimental_distribute_values_from_function(
@@ -88,7 +92,8 @@ class Cluster:
         self.is_chief = self.worker == 0
 
     def shapes(self, settings: DeviceSettings, max_length: int, head: Head) -> Shapes:
-        is_tpu, compiles = self.device_type == "TPU", settings.jit_compile
+        is_tpu = self.device_type == "TPU"
+        compiles = settings.jit_compile
         compiles = self.device_type == "GPU" if compiles is None else compiles
         return Shapes(max_length, compiles or is_tpu, is_tpu, head.token_inputs)
 
@@ -111,7 +116,7 @@ class Cluster:
             return batch
         parts = {name: tf.split(values, self.local_replicas) for name, values in batch.items()}
 
-        def part(context: Any) -> dict[str, tf.Tensor]:
+        def part(context: tf.distribute.experimental.ValueContext) -> dict[str, tf.Tensor]:
             index = context.replica_id_in_sync_group % self.local_replicas
             return {name: values[index] for name, values in parts.items()}
 
@@ -160,8 +165,21 @@ def one_device(settings: DeviceSettings) -> Cluster:
     return Cluster(tf.distribute.get_strategy(), _device_type(settings))
 
 
+@functools.cache
+def _warn_of_unused_gpu() -> None:
+    """TensorFlow's own warning is hidden with its other logs. Asking starts CUDA, so ask late."""
+    is_wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() not in ("", "-1")
+    has_driver = any(map(os.path.exists, _GPU_DRIVER_FILES))
+    if is_wanted and has_driver and not tf.config.list_physical_devices("GPU"):
+        console.warn(
+            "This machine has NVIDIA's driver, but TensorFlow can use no GPU, and runs on the CPU. "
+            'Its CUDA libraries may be missing. In a checkout, run: pip install ".[cuda]". '
+            "TF_CPP_MIN_LOG_LEVEL=0 shows the cause, and CUDA_VISIBLE_DEVICES=-1 chooses the CPU."
+        )
+
+
 def _device_type(settings: DeviceSettings) -> str:
-    warn_of_unused_gpu()
+    _warn_of_unused_gpu()
     if tf.config.get_visible_devices("GPU"):
         return "GPU"
     if getattr(settings, "engine", TENSORFLOW) == TENSORFLOW:  # the others warn for themselves
@@ -239,7 +257,8 @@ def _tpu_strategy(settings: DeviceSettings) -> tf.distribute.Strategy:
             "--gcp_project. Or leave out --use_tpu."
         ) from error
     strategy = tf.distribute.TPUStrategy(resolver)
-    asked, cores = settings.num_tpu_cores, strategy.num_replicas_in_sync
+    asked = settings.num_tpu_cores
+    cores = strategy.num_replicas_in_sync
     if "num_tpu_cores" in settings.given and asked != cores:
         console.warn(f"--num_tpu_cores is {asked}, but all {cores} cores of the TPU are used.")
     return strategy

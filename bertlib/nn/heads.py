@@ -51,27 +51,6 @@ class TaskModel(PretrainedModel):
         return next(iter(self.HEAD.tasks), None)
 
 
-class TokenModel(TaskModel):
-    """Its head reads every token, and not the pooled output."""
-
-    def __init__(self, encoder: "BertModel", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.bert = encoder
-        self.config = encoder.config
-        self.bert.freeze_pooler()
-
-    def token_vectors(
-        self, inputs: Tensors, mode: Mode, is_needed: tf.Tensor | None = None
-    ) -> tf.Tensor:
-        """The last layer's output [B, L, H].
-
-        An unpadded mode computes it only where `is_needed` [B, L], by default at all real tokens.
-        """
-        _, mask, _ = read_inputs(inputs, self.config.length_limit())
-        positions = Layout(mask).row_positions()
-        return self.bert.encode(inputs, mode, positions, mask if is_needed is None else is_needed)
-
-
 class LabelledModel(TaskModel):
     """Its head is an output layer with a row for each label: `HEAD.weights` names its two parts."""
 
@@ -164,6 +143,18 @@ def transform_dense(config: "BertConfig", scope: str, width: int, activation: st
         config.activation(activation),
         config.option("classifier_bias"),
     )
+
+
+def token_vectors(
+    bert: "BertModel", inputs: Tensors, mode: Mode, is_needed: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The last layer's output [B, L, H].
+
+    An unpadded mode computes it only where `is_needed` [B, L], by default at all real tokens.
+    """
+    _, mask, _ = read_inputs(inputs, bert.config.length_limit())
+    positions = Layout(mask).row_positions()
+    return bert.encode(inputs, mode, positions, mask if is_needed is None else is_needed)
 
 
 def text_vector(bert: "BertModel", inputs: Tensors, mode: Mode) -> tf.Tensor:

@@ -17,7 +17,8 @@ _SUSPECT_WORDS = 2000
 def columns(names: Sequence[str], positions: Sequence[int]) -> str:
     """Columns by their names, or where they have none, by their numbers."""
     shown = (quoted(name) if name else str(at) for name, at in zip(names, positions, strict=True))
-    return f"column{'s' * (len(positions) > 1)} {', '.join(shown)}"
+    noun = "columns" if len(positions) > 1 else "column"
+    return f"{noun} {', '.join(shown)}"
 
 
 def label_counts(counts: Mapping[str, int]) -> str:

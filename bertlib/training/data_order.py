@@ -77,7 +77,8 @@ class RecordCounts:
     """Counts and checks each file once. The output folder keeps the counts for a resumed run."""
 
     def __init__(self, folder: str, settings: str) -> None:
-        self._path, self._settings = os.path.join(folder, COUNTS_NAME), settings
+        self._path = os.path.join(folder, COUNTS_NAME)
+        self._settings = settings
         self._known: dict[str, list] = {}
         with contextlib.suppress(UserError):  # then the files are counted again
             self._known = text_files.read_json(self._path).get(settings, {})
@@ -193,7 +194,8 @@ def _read_block(reader: tfrecords.Reader) -> list[PlacedRecord]:
 
 class _BlockReader:
     def __init__(self, source: RecordFile, reader: tfrecords.Reader) -> None:
-        self._source, self._reader = source, reader
+        self._source = source
+        self._reader = reader
         self._offsets = [0]  # of the blocks that have been reached so far
 
     def size_of(self, block: int) -> int:

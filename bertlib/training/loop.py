@@ -16,6 +16,7 @@ from bertlib.errors import Stopped, UserError
 from bertlib.frameworks import tf
 from bertlib.models.checkpoints import LoopState
 from bertlib.training.run_log import NoLog, RunLog
+from bertlib.training.settings import Schedule, TrainingSettings
 from bertlib.training.steps import StepResult, TrainStep
 
 # Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
@@ -32,30 +33,44 @@ class Validation(NamedTuple):
     metric: str | None = None
     prepare: Callable[[], None] = lambda: None  # sets what gradients do not, before any use
 
+    def as_asked(self, settings: TrainingSettings) -> "Validation":
+        """With the metric that --best_metric names, and without any where nothing is evaluated."""
+        if not settings.eval_steps:
+            return self._replace(metric=None)
+        asked = settings.values().get("best_metric")
+        if not asked:
+            return self
+        # It takes one evaluation to know the names, which is better spent before training.
+        names = list(self.evaluate())
+        for name in asked, f"eval_{asked}":
+            if name in names:
+                return self._replace(metric=name)
+        raise UserError(f"--best_metric is {asked}. Give one of {', '.join(names)}.")
+
 
 @dataclasses.dataclass
 class Loop:
-    """Trains from `step` to `last_step`. `save` is given the step, and the tensors to store."""
+    """Trains from `step` to the schedule's end. `save` is given the step, and tensors to store."""
 
+    settings: TrainingSettings
     train_step: TrainStep
     validation: Validation
     state: LoopState
-    save: Callable[[int, dict[str, Any]], None]
+    save: Callable[[int, dict[str, tf.Tensor]], None]
     step: int
-    last_step: int
-    eval_steps: int
-    save_checkpoints_steps: int
-    patience: int
+    schedule: Schedule
 
     def is_over(self) -> bool:
-        has_stalled = 0 < self.patience <= self.state.evaluations_since_best
-        return self.step >= self.last_step or has_stalled
+        patience = getattr(self.settings, "early_stopping_patience", 0)
+        has_stalled = 0 < patience <= self.state.evaluations_since_best
+        return self.step >= self.schedule.steps or has_stalled
 
-    def run(self, batches_from: Batches, log: RunLog | NoLog) -> None:
+    def run(self, batches_from: Batches) -> None:
+        settings = self.settings
         is_alone = self.train_step.cluster.workers == 1
         saved_step = self.step
         with (
-            log,
+            self._start_log() as log,
             _deferred_signals() as signals,
             contextlib.closing(batches_from(self.step)) as batches,
         ):
@@ -72,26 +87,39 @@ class Loop:
                 self.step += 1
                 log.add_step(self.step, self._checked(result))
 
-                if self.eval_steps and (
-                    self._is_due(self.eval_steps) or self.step == self.last_step
-                ):
+                is_last = self.step == self.schedule.steps
+                if settings.eval_steps and (self._is_due(settings.eval_steps) or is_last):
                     log.add_evaluation(self.step, self._evaluate())
 
                 # Several workers must stop at one step, so they go by a signal that all saw.
                 must_stop = result.must_stop or (bool(signals) and is_alone)
                 is_best = self.step == self.state.best_step
-                if (
-                    self._is_due(self.save_checkpoints_steps)
-                    or is_best
-                    or must_stop
-                    or self.is_over()
-                ):
+                is_due = self._is_due(settings.save_checkpoints_steps)
+                if is_due or is_best or must_stop or self.is_over():
                     self._save(log)
                     saved_step = self.step
                     must_stop |= bool(signals) and is_alone  # one may have come since
                 if must_stop:
                     console.say(f"Stopped and saved at step {self.step}. The same command goes on.")
                     raise Stopped(signals[0] if signals else signal.SIGTERM)
+        if self.step < self.schedule.steps:
+            metric = self.validation.metric
+            console.say(f"Stopped early at step {self.step}: {metric} no longer improves.")
+
+    def _start_log(self) -> RunLog | NoLog:
+        cluster = self.train_step.cluster
+        steps, warmup = self.schedule
+        where = f"{cluster.replicas} {cluster.device_type} device(s)"
+        console.say(f"Training from step {self.step} to step {steps} on {where}.")
+        if warmup > steps:
+            console.warn(
+                f"The warm-up of {warmup} steps outlasts the run's {steps}, so the learning rate "
+                "never reaches its peak. Lower --num_warmup_steps, to a tenth of the steps."
+            )
+        if not cluster.is_chief:
+            return NoLog()
+        folder = self.settings.output_dir or ""
+        return RunLog(folder, self.step, steps, self.settings.train_batch_size)
 
     def _is_due(self, every: int) -> bool:
         return bool(every) and self.step % every == 0
@@ -145,7 +173,9 @@ def steps_in(seconds: float, train_step: TrainStep, batches_from: Batches) -> in
     with contextlib.closing(batches_from(0)) as batches:
         for step in range(_UNTIMED_STEPS):
             train_step(next(batches), step)
-        start, count, is_over = time.monotonic(), 0, False
+        start = time.monotonic()
+        count = 0
+        is_over = False
         while not is_over:  # which all workers learn at the same step
             count += 1
             is_late = time.monotonic() - start > trial_seconds

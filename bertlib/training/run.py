@@ -3,35 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-import glob
-import hashlib
-import itertools
-import os
 import random
-import re
-import tempfile
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 import optimization
 from bertlib import console
-from bertlib.data import files, output_files
+from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import keras
+from bertlib.hardware import TENSORFLOW
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.models import checkpoints, loading, metadata, stored_model, weights
+from bertlib.models import checkpoints, loading, stored_model, weights
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.nn import devices
 from bertlib.nn.heads import TaskModel
+from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.training import data_order
 from bertlib.training.loop import Batches, Loop, Validation
-from bertlib.training.run_log import NoLog, RunLog
+from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.settings import (
     SHAPE_THE_WEIGHTS,
     FineTuningSettings,
@@ -45,25 +41,9 @@ Settings = TypeVar("Settings", bound=TrainingSettings, covariant=True)
 Model = TypeVar("Model", bound=TaskModel)
 MakeOptimizer = Callable[[], optimization.AdamWeightDecayOptimizer]
 
-EARLIER_RESULTS = "earlier_results"
-
-_START_ANEW = (
+START_ANEW = (
     "Choose a new --output_dir. To start from that model, give its folder as --init_checkpoint."
 )
-_TRAINING_FILES = (
-    checkpoints.LIST_NAME,
-    metadata.FILE_NAME,
-    checkpoints.TRAIN_LOG_NAME,
-    checkpoints.EVAL_LOG_NAME,
-)
-
-
-class Outputs(NamedTuple):
-    """The names of the files that a script writes for each action."""
-
-    train: Sequence[str] = ()
-    eval: Sequence[str] = ("eval_results.txt",)
-    predict: Sequence[str] = ()
 
 
 class Split(Protocol):
@@ -84,8 +64,9 @@ class Batchable(Protocol):
 class Run(contextlib.ExitStack, Generic[Settings]):
     """Enter it, then call `choose_model`, `claim`, `load_model`, and `fine_tune` or `train`.
 
+    It keeps the model that it loads, and trains that one on its `loss_sums`.
     While it is entered, no other run trains in the output folder. If that folder has a
-    checkpoint, the run goes on from there. Of several workers, only the chief writes.
+    checkpoint, the run goes on from there, unless the command asks for another model.
     """
 
     cluster: devices.Cluster
@@ -102,8 +83,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self.metadata = ModelMetadata()  # what is set here is stored with the first checkpoint
         self.earlier = ModelMetadata()  # that of the run which this one continues
         self.companions: list[Callable[[], None]] = []  # write further files that describe it
-        self._outputs = outputs
-        self._inputs = _input_paths(settings)
+        self.output = OutputFolder(settings, outputs)
         self._results: dict[str, float] = {}
         self._step = 0
         self._loop: Loop | None = None
@@ -112,13 +92,10 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self._is_described = False
 
     def __enter__(self) -> Self:
-        written = self._outputs._replace(train=(*self._outputs.train, *_TRAINING_FILES))
-        for action, names in written._asdict().items():
-            if getattr(self.settings, f"do_{action}", False):
-                for name in names:
-                    output_files.require_apart([self.path(name)], self._inputs, "output_dir")
         with contextlib.ExitStack() as stack:
             self.cluster = stack.enter_context(devices.connect(self.settings))
+            self.output.is_chief = self.is_chief
+            stack.callback(self.output.close)
             if self.settings.do_train and self.is_chief:
                 stack.enter_context(files.training_lock(self.folder))
                 checkpoints.remove_unfinished(self.folder)
@@ -161,20 +138,26 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             raise self.another_task(f"{self.earlier.task}, not {task}")
         self.metadata.task = task
 
-    def another_task(self, reason: str) -> UserError:
-        return UserError(f"{self.folder} holds a model for another task ({reason}). {_START_ANEW}")
-
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = self.choice.tokenizer()
         self.metadata.do_lower_case = tokenizer.do_lower_case
         return tokenizer
 
+    def require_known_text(
+        self, texts: Iterable[str], name: str, tokenizer: Tokenizer | None = None
+    ) -> None:
+        """Refuses to begin training on a user's texts, if the model cannot read most of them."""
+        settings = self.settings
+        if not (settings.is_original or settings.allow_unknown_text or self.choice.is_continued):
+            vocabulary.require_known_text(list(texts), tokenizer or self.tokenizer, name)
+
     # The model.
 
     def load_model(self, model_class: type[Model], **arguments: Any) -> Model:
         """Builds the model, with the folder's weights, or the initial ones, or random ones."""
-        settings, cluster = self.settings, self.cluster
+        settings = self.settings
+        cluster = self.cluster
         parts = cluster.replicas * settings.gradient_accumulation_steps
         if settings.do_train and settings.train_batch_size % parts:
             raise UserError(
@@ -191,7 +174,8 @@ class Run(contextlib.ExitStack, Generic[Settings]):
                 model = self._resume(model_class, arguments)
             else:
                 model = self._start(model_class, arguments)
-        if len(set(steps := cluster.from_each_worker(self.step))) > 1:
+        steps = cluster.from_each_worker(self.step)
+        if len(set(steps)) > 1:
             raise UserError(
                 f"The workers found checkpoints of different steps: {steps}. "
                 "Give all of them the same --output_dir, on storage that they share."
@@ -207,7 +191,8 @@ class Run(contextlib.ExitStack, Generic[Settings]):
     def _start(self, model_class: type[Model], arguments: dict[str, Any]) -> Model:
         do_train = self.settings.do_train
         if self.choice.source is None:
-            model, untrained = model_class(config=self.config, **arguments), "the whole model"
+            model = model_class(config=self.config, **arguments)
+            untrained = "the whole model"
             console.say("No --init_checkpoint is given, so all weights start at random.")
         else:
             loaded = loading.load_model(
@@ -218,7 +203,8 @@ class Run(contextlib.ExitStack, Generic[Settings]):
                     f"The head of {loaded.stored.path} was trained for other labels than this task "
                     "has. Give the task that it was trained for, or --do_train to replace the head."
                 )
-            model, untrained = loaded.model, weights.summarize(loaded.untrained)
+            model = loaded.model
+            untrained = weights.summarize(loaded.untrained)
             self.metadata.initial_weights = loaded.stored.digest()
             console.say(f"Loaded {self.settings.init_checkpoint}.")
             if loaded.replaced:
@@ -226,10 +212,10 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             if untrained and do_train:
                 console.say(f"Newly initialized: {untrained}.")
         if untrained and not do_train:
-            console.warn(
-                f"Untrained, with random weights: {untrained}. "
-                "The results mean nothing until the model is trained with --do_train."
-            )
+            finding = f"Untrained, with random weights: {untrained}."
+            if not self.settings.is_original:
+                raise UserError(f"{finding} Give a trained model, or add --do_train.")
+            console.warn(f"{finding} The results mean nothing until it is trained with --do_train.")
         return model
 
     def _resume(self, model_class: type[Model], arguments: dict[str, Any]) -> Model:
@@ -247,54 +233,36 @@ class Run(contextlib.ExitStack, Generic[Settings]):
                 self._stored_moments = {name: stored.read(name) for name in names}
 
         loaded = loading.load_model(
-            self.choice.output, model_class, self.config, read_progress, False, **arguments
+            self.choice.output,
+            model_class,
+            self.config,
+            read_progress,
+            calibrated=False,
+            **arguments,
         )
         self._require_same_start()
         unused = " in place of --init_checkpoint" if self.settings.init_checkpoint else ""
         console.say(f"Loaded {loaded.stored.path}{unused}.")
         return loaded.model
 
-    def _require_same_start(self) -> None:
-        """Refuses to pass off one model's run as that of another of the same size."""
-        name, initial = self.settings.init_checkpoint, self.choice.initial
-        if not (name and self.earlier.flags):  # the original records no start
-            return
-        is_same_name = self.earlier.trained_with("init_checkpoint") == name
-        if initial is None:  # it lies in the output folder
-            prefix = name.removesuffix(".index")
-            is_other_step = checkpoints.step_of(prefix) not in (None, self.step)
-            is_ignored = is_other_step and files.exists(f"{prefix}.index")
-            if is_ignored and not (self.settings.do_train or is_same_name):
-                raise UserError(
-                    f"--init_checkpoint is {name}, but the model of {self.folder} is that of step "
-                    f"{self.step}. To use the first, choose a new --output_dir."
-                )
-            return
-        given = initial.read(Weights.digest)
-        if given in (self.earlier.initial_weights, self.choice.output.read(Weights.digest)):
-            self.metadata.initial_weights = given  # it may be a copy of the run's own checkpoint
-            return
-        if not is_same_name or checkpoints.step_of(initial.weight_paths[0]) is None:
-            raise UserError(
-                f"{self.folder} holds another model: its run did not start from {initial.name}. "
-                "Choose a new --output_dir, or leave out --init_checkpoint to use that run."
-            )
-        console.warn(f"{initial.name} has changed since this run started from it.")
-
     def finished_forward(self) -> Forward | converted.ConvertedForward:
         """`forward` on the --engine, for a model that is trained no further."""
+        if not isinstance(self.settings, PredictionSettings) or self.settings.engine == TENSORFLOW:
+            return self.forward
         return converted.on_engine(self.forward, self.model, self.settings, self.tokenizer)
 
     # Training.
 
     def shuffled(self, examples: Batchable) -> Batches:
         """Full batches of examples in memory, in a new order for each epoch."""
-        size, seed = self.settings.train_batch_size, self.settings.random_seed
-        own = self.cluster.own_rows(size)
-        return lambda step: (
-            examples.batch(rows[own])
-            for rows in data_order.shuffled_rows(len(examples), size, seed, step)
-        )
+        size = self.settings.train_batch_size
+        seed = self.settings.random_seed
+
+        def batches(first_step: int) -> Generator[Mapping[str, np.ndarray]]:
+            for rows in data_order.shuffled_rows(len(examples), size, seed, first_step):
+                yield examples.batch(rows[self.cluster.own_rows(size)])
+
+        return batches
 
     def plan(
         self: "Run[FineTuningSettings]", train: Split, dev: Split | None, count: int | None = None
@@ -307,14 +275,6 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         if self.step >= schedule.steps or not self.settings.is_original:
             self._require_same_data()
         return schedule
-
-    def _require_same_data(self) -> None:
-        old_data, data = self.earlier.train_data, self.metadata.train_data
-        if old_data not in (None, data):
-            raise UserError(
-                f"{self.folder} holds a model that was trained on other data, or on texts that "
-                f"were cut otherwise: {old_data}, and now {data}. {_START_ANEW}"
-            )
 
     def fine_tune(
         self: "Run[FineTuningSettings]",
@@ -366,94 +326,33 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self, train_step: TrainStep, batches: Batches, schedule: Schedule, validation: Validation
     ) -> None:
         """Trains to the schedule's end, and leaves the model at its best checkpoint, if any."""
-        settings, last_step = self.settings, schedule.steps
-        has_steps_left = self.step < last_step
-        patience = 0
-        if isinstance(settings, PredictionSettings):
-            patience = settings.early_stopping_patience
-            if settings.best_metric and has_steps_left:
-                validation = _choosing_by(settings.best_metric, validation)
-        metric = validation.metric if settings.eval_steps else None
-        if has_steps_left:
+        settings = self.settings
+        if self.step < schedule.steps:
+            validation = validation.as_asked(settings)
+            metric = validation.metric
             self._state.compare_by(metric, self.metadata.dev_data if metric else None)
-        loop = self._loop = Loop(
-            train_step,
-            validation,
-            self._state,
-            self._save,
-            self.step,
-            last_step,
-            settings.eval_steps,
-            settings.save_checkpoints_steps,
-            patience,
-        )
+        loop = Loop(settings, train_step, validation, self._state, self._save, self.step, schedule)
+        self._loop = loop
 
         if loop.is_over():
-            self._keep_finished(
-                "it stopped early" if has_steps_left else f"the last step is {last_step}"
-            )
+            self._keep_finished(schedule)
         else:
-            self._announce(schedule)
-            self.metadata = self.metadata.updated(
-                self.model.head_record()
-                | {"task": self.metadata.task, "flags": settings.values(), "last_step": last_step}
-            )
-            log: RunLog | NoLog = NoLog()
-            if self.is_chief:
-                log = RunLog(self.folder, self.step, last_step, settings.train_batch_size)
-            loop.run(batches, log)
-            if self.step < last_step:
-                console.say(f"Stopped early at step {self.step}: {metric} no longer improves.")
-                if self.is_chief:
-                    dataclasses.replace(self.metadata, last_step=self.step).write(self.folder)
+            if changes := self._all_changes():
+                console.say(f"Changed since the last run: {changes}.")
+            own = {"task": self.metadata.task, "flags": settings.values()}
+            self.metadata = self.metadata.updated(self.model.head_record() | own)
+            self.metadata.last_step = schedule.steps
+            loop.run(batches)
+            if self.step < schedule.steps and self.is_chief:  # it stopped early, and is finished
+                dataclasses.replace(self.metadata, last_step=self.step).write(self.folder)
             console.say(f"Saved {checkpoints.prefix_of(self.folder, self.step)}.")
-        self._step, self._loop = loop.step, None  # which frees the optimizer's moments
+        self._step = loop.step
+        self._loop = None  # which frees the optimizer's moments
         self._use_best_checkpoint()
-
-    def _changes(self, names: Container[str] | None = None) -> list[str]:
-        """How these settings, or any, differ from those of the earlier training, in words."""
-        before = self.earlier.flags or {}
-        return [
-            f"--{name} from {before[name]} to {value}"
-            for name, value in sorted(self.settings.of_training().items())
-            if before.get(name, value) != value and (names is None or name in names)
-        ]
-
-    def _keep_finished(self, why: str) -> None:
-        """A finished run is trained no further, so it must be the one that the command asks for."""
-        self._require_same_data()
-        changes = "; ".join(self._changes(self.settings.given & SHAPE_THE_WEIGHTS))
-        if changes and not self.settings.is_original:
-            raise UserError(
-                f"{self.folder} holds a finished run, so these changes would have no effect: "
-                f"{changes}. {_START_ANEW}"
-            )
-        console.say(
-            f"Nothing was trained: {self.folder} is already at step {self.step}, and {why}. "
-            "To train afresh, choose a new --output_dir."
-        )
-        if changes := "; ".join(filter(None, [changes, self.choice.changed_dropout()])):
-            console.warn(f"Changed since that training, and so without effect: {changes}.")
-
-    def _announce(self, schedule: Schedule) -> None:
-        where = f"{self.cluster.replicas} {self.cluster.device_type} device(s)"
-        console.say(f"Training from step {self.step} to step {schedule.steps} on {where}.")
-        changes = [*self._changes(), self.choice.changed_dropout()]
-        old_data, data = self.earlier.train_data, self.metadata.train_data
-        if old_data not in (None, data):
-            changes.append(f"the training data from {old_data} to {data}")
-        if any(changes):
-            console.say(f"Changed since the last run: {'; '.join(filter(None, changes))}.")
-        if schedule.warmup > schedule.steps:
-            console.warn(
-                f"The warm-up of {schedule.warmup} steps outlasts the run's {schedule.steps}, so "
-                "the learning rate never reaches its peak. Lower --num_warmup_steps, to a tenth "
-                "of the steps."
-            )
 
     def _save(self, step: int, tensors: Mapping[str, Any]) -> None:
         if not self._is_described:
-            self.set_aside(*self._outputs.eval, *self._outputs.predict)  # of the earlier weights
+            self.output.set_aside_results()
             config = self.config.to_dict()
             stored_model.write_description(self.folder, config, self.choice.stored, self.metadata)
             for write in self.companions:
@@ -473,103 +372,109 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             self.choice.output.weight_paths = checkpoints.for_inference(self.folder)
             self.choice.output.read(load)
 
-    # The output folder.
+    # A command never passes off the folder's model as the one that it asks for.
+
+    def another_task(self, reason: str) -> UserError:
+        return UserError(f"{self.folder} holds a model for another task ({reason}). {START_ANEW}")
+
+    def _require_same_start(self) -> None:
+        """Refuses to pass off one model's run as that of another of the same size."""
+        name = self.settings.init_checkpoint
+        initial = self.choice.initial
+        if not (name and self.earlier.flags):  # the original records no start
+            return
+        is_same_name = self.earlier.trained_with("init_checkpoint") == name
+        if initial is None:  # it lies in the output folder
+            prefix = name.removesuffix(".index")
+            is_other_step = checkpoints.step_of(prefix) not in (None, self.step)
+            is_ignored = is_other_step and files.exists(f"{prefix}.index")
+            if is_ignored and not (self.settings.do_train or is_same_name):
+                raise UserError(
+                    f"--init_checkpoint is {name}, but the model of {self.folder} is that of step "
+                    f"{self.step}. To use the first, choose a new --output_dir."
+                )
+            return
+        given = initial.read(Weights.digest)
+        if given in (self.earlier.initial_weights, self.choice.output.read(Weights.digest)):
+            self.metadata.initial_weights = given  # it may be a copy of the run's own checkpoint
+            return
+        if not is_same_name or checkpoints.step_of(initial.weight_paths[0]) is None:
+            raise UserError(
+                f"{self.folder} holds another model: its run did not start from {initial.name}. "
+                "Choose a new --output_dir, or leave out --init_checkpoint to use that run."
+            )
+        console.warn(f"{initial.name} has changed since this run started from it.")
+
+    def _require_same_data(self) -> None:
+        old_data = self.earlier.train_data
+        if old_data not in (None, self.metadata.train_data):
+            raise UserError(
+                f"{self.folder} holds a model that was trained on other data, or on texts that "
+                f"were cut otherwise: {old_data}, and now {self.metadata.train_data}. {START_ANEW}"
+            )
+
+    def _keep_finished(self, schedule: Schedule) -> None:
+        self._require_same_data()
+        settings = self.settings
+        changes = settings.changes_since(self.earlier, settings.given & SHAPE_THE_WEIGHTS)
+        if changes and not settings.is_original:
+            raise UserError(
+                f"{self.folder} holds a finished run, so these changes would have no effect: "
+                f"{'; '.join(changes)}. {START_ANEW}"
+            )
+        why = f"the last step is {schedule.steps}"
+        if self.step < schedule.steps:
+            why = "it stopped early"
+        console.say(
+            f"Nothing was trained: {self.folder} is already at step {self.step}, and {why}. "
+            "To train afresh, choose a new --output_dir."
+        )
+        if dropout := self.choice.changed_dropout():
+            changes.append(dropout)
+        if changes:
+            console.warn(
+                f"Changed since that training, and so without effect: {'; '.join(changes)}."
+            )
+
+    def _all_changes(self) -> str:
+        """How this training differs from the one that it continues, in words."""
+        changes = self.settings.changes_since(self.earlier)
+        if dropout := self.choice.changed_dropout():
+            changes.append(dropout)
+        old_data = self.earlier.train_data
+        if old_data not in (None, self.metadata.train_data):
+            changes.append(f"the training data from {old_data} to {self.metadata.train_data}")
+        return "; ".join(changes)
+
+    # Results.
 
     def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return self.output.path(name)
 
     def model_folder(self) -> str:
         """Where the model lies that the run ends with."""
-        is_here = self.settings.do_train or not self.choice.initial or self.choice.is_continued
-        return (self.folder if is_here else self.choice.require_initial().folder).rstrip("/")
-
-    def kept(self, name: str, write: Callable[[str], None]) -> str:
-        """The local path of a file with a digest in its name, which is written if it is missing.
-
-        It is kept for a resumed run. Other workers, and runs in a bucket, use temporary files.
-        """
-        path, is_local = self.path(name), not files.is_remote(self.folder)
-        if is_local and files.exists(path):
-            return path
-        if is_local and self.is_chief:
-            files.remove_link(self.path(name.partition("/")[0]))
-            outdated = re.compile(re.sub(r"[0-9a-f]{16}", "[0-9a-f]{16}", re.escape(name)))
-            for other in filter(outdated.fullmatch, files.list_dir(self.folder)):
-                files.remove(self.path(other))
-        else:
-            path = os.path.join(self.enter_context(tempfile.TemporaryDirectory()), name)
-        write(path)
-        return path
+        if self.choice.initial and not (self.settings.do_train or self.choice.is_continued):
+            return self.choice.initial.folder.rstrip("/")
+        return self.folder.rstrip("/")
 
     def report(
         self, results: Mapping[str, Any], suffix: str = "", beside: Sequence[str] = ()
     ) -> None:
         """Writes and shows eval_results.txt. Call it before writing the reports `beside` that."""
         self._results |= {f"{key}{suffix}": float(value) for key, value in results.items()}
-        if not self.is_chief:
-            return
-        name = f"eval_results{suffix}.txt"
-        lines: dict[str, Any] = {key: np.float32(value) for key, value in results.items()}
-        lines["global_step"] = self.step
-        text = "".join(f"{key} = {value!s}\n" for key, value in sorted(lines.items()))
-        if files.exists(path := self.path(name)) and files.read_bytes(path) != text.encode():
-            self.set_aside(name, *beside)
-        files.write_text(path, text)
-        figures = ", ".join(f"{key} = {value:.4f}" for key, value in sorted(results.items()))
-        console.say(f"Wrote {path}: {figures}")
+        if self.is_chief:
+            self.output.write_results(f"eval_results{suffix}.txt", results, self.step, beside)
 
     def results(self) -> dict[str, float]:
         """All that has been reported."""
         return self._results | {"global_step": self.step}
 
-    def set_aside(self, *names: str) -> None:
-        """Moves results that no longer hold into a numbered folder. Records are simply redone."""
-        inputs = set(map(os.path.realpath, self._inputs))
-        stale = [
-            name
-            for name in sorted(set(names).intersection(files.list_dir(self.folder)))
-            if not name.endswith(".tf_record") and os.path.realpath(self.path(name)) not in inputs
-        ]
-        if not stale or not self.is_chief:
-            return
-        places = (self.path(os.path.join(EARLIER_RESULTS, str(n))) for n in itertools.count(1))
-        place = next(place for place in places if not files.exists(place))
-        files.make_dirs(place)
-        for name in stale:
-            files.publish(self.path(name), os.path.join(place, name))
-        console.say(f"Moved the earlier {', '.join(stale)} to {place}.")
-
-
-def digest(paths: Sequence[str], *settings: object) -> str:
-    """For the name of a kept file. It changes with any of the files or settings."""
-    stamps = [(os.path.abspath(path), files.size_and_time(path)) for path in paths]
-    return hashlib.sha256(repr((stamps, settings)).encode()).hexdigest()[:16]
-
-
-def _input_paths(settings: TrainingSettings) -> list[str]:
-    """Every file that a setting may name, alone, in a list or by a glob."""
-    return [
-        path
-        for name, value in settings.values().items()
-        if name.endswith(("_file", "_text")) and isinstance(value, str)
-        for part in (value, *value.split(","))
-        for path in (part, *glob.glob(part))
-    ]
-
-
-def _choosing_by(asked: str, validation: Validation) -> Validation:
-    """It takes one evaluation to know the metrics' names, which is better spent before training."""
-    names = list(validation.evaluate())
-    for name in asked, f"eval_{asked}":
-        if name in names:
-            return validation._replace(metric=name)
-    raise UserError(f"--best_metric is {asked}. Give one of {', '.join(names)}.")
-
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Keras seeds Python's and NumPy's generators too, which belong to the calling program."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     keras.utils.set_random_seed(seed % 2**32)
     try:
         yield

@@ -48,7 +48,9 @@ class Progress:
     """A bar on a terminal. Elsewhere, a plain line now and then."""
 
     def __init__(self, first_step: int, last_step: int, batch_size: int) -> None:
-        self._first_step, self._last_step, self._batch_size = first_step, last_step, batch_size
+        self._first_step = first_step
+        self._last_step = last_step
+        self._batch_size = batch_size
         self._bar = tqdm(
             total=last_step,
             initial=first_step,
@@ -82,7 +84,7 @@ class Progress:
         self._bar.close()
 
 
-class NoLog(contextlib.nullcontext):
+class NoLog(contextlib.AbstractContextManager):
     """Of several workers, only the chief keeps a log."""
 
     def add_step(self, step: int, values: Mapping[str, float]) -> None: ...
@@ -90,6 +92,8 @@ class NoLog(contextlib.nullcontext):
     def add_evaluation(self, step: int, results: Mapping[str, float]) -> None: ...
 
     def flush(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None: ...
 
 
 class _Summaries:
@@ -121,8 +125,9 @@ class RunLog(contextlib.AbstractContextManager):
         self._last_step = last_step
         self._train_log = _JsonLines(os.path.join(folder, TRAIN_LOG_NAME), first_step)
         self._eval_log = _JsonLines(os.path.join(folder, EVAL_LOG_NAME), first_step)
-        self._eval_folder = eval_folder = os.path.join(folder, "eval")
-        self._train_summaries, self._eval_summaries = _Summaries(folder), _Summaries(eval_folder)
+        self._eval_folder = os.path.join(folder, "eval")
+        self._train_summaries = _Summaries(folder)
+        self._eval_summaries = _Summaries(self._eval_folder)
         self._progress = Progress(first_step, last_step, batch_size)
         self._flush_seconds = _REMOTE_FLUSH_SECONDS if files.is_remote(folder) else _FLUSH_SECONDS
         self._flushed_at = 0.0

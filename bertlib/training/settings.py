@@ -1,11 +1,15 @@
 """The settings that the training scripts share."""
 
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple, Self
 
 from bertlib import console
+from bertlib.data import files
+from bertlib.data.python_data import Data, Files, data_settings
 from bertlib.errors import UserError
 from bertlib.hardware import INT8, EngineSettings
 from bertlib.models.choice import LengthSettings, ModelChoice, length_limit
+from bertlib.models.metadata import ModelMetadata
 from bertlib.nn.devices import DeviceSettings
 from bertlib.settings import require, setting
 
@@ -26,7 +30,8 @@ SHAPE_THE_WEIGHTS = {
     "warmup_proportion", "decay_proportion", "layerwise_lr_decay", "freeze_layers",
     "class_weights", "label_smoothing", "frequency_bias", "few_shot", "teacher", "teacher_weight",
     "teacher_temperature", "unlabelled_file", "hard_negatives", "similarity_scale", "objective",
-    "masked_lm_prob", "do_whole_word_mask", "repeats_proportion",
+    "masked_lm_prob", "do_whole_word_mask", "repeats_proportion", "matryoshka_dims",
+    "dynamic_masking", "neighbour_bias", "hidden_dropout_prob",
 }  # fmt: skip
 
 
@@ -59,6 +64,23 @@ class TrainingSettings(DeviceSettings, LengthSettings):
     gradient_accumulation_steps: int = setting(1, "Split each batch in this many, to save memory.")
     recompute_activations: bool = setting(False, "Run each layer twice, to save memory.")
     eval_steps: int = setting(0, "Evaluate every so many training steps; 0 for never.", least=0)
+    allow_unknown_text: bool = setting(
+        False, "Train though the model cannot read most of the text."
+    )
+
+    @classmethod
+    def of_call(
+        cls,
+        init_checkpoint: files.Path | None,
+        output_dir: files.Path | None,
+        keywords: dict[str, Any],
+        **data: Data | Files | None,
+    ) -> Self:
+        """The settings of a call from Python. Each kind of `data` implies its `do_` setting."""
+        keywords = keywords | {"init_checkpoint": init_checkpoint, "output_dir": output_dir}
+        if keywords.get("eval_fraction"):
+            keywords.setdefault("do_eval", True)
+        return cls.of(data_settings(keywords, **data))
 
     @property
     def needs_dev_data(self) -> bool:
@@ -90,10 +112,10 @@ class TrainingSettings(DeviceSettings, LengthSettings):
         starts_anew = self.do_train and not choice.is_continued
         changes = {}
         for field in self.declared():
-            name, own = field.name, getattr(self, field.name)
             if not field.rules.follows_model:
                 continue
-            value = own
+            name = field.name
+            value = own = getattr(self, name)
             if name not in self.given and (name in _OWN_TO_A_MODEL or not self.bert_config_file):
                 if name == "max_seq_length":
                     value = min(own, choice.config.length_limit())
@@ -106,10 +128,25 @@ class TrainingSettings(DeviceSettings, LengthSettings):
                 length_limit(choice.config, value)
         return changes
 
-    def of_training(self) -> dict[str, Any]:
-        """The settings that bear on training, by name."""
-        values = self.values()
-        return {name: values[name] for name in values.keys() - _LEAVE_TRAINING_ALONE}
+    def changes_since(
+        self, earlier: ModelMetadata, names: Container[str] | None = None
+    ) -> list[str]:
+        """How these settings, or all that bear on training, differ from a run's, in words."""
+        before = earlier.flags or {}
+        if names is None:
+            names = before.keys() - _LEAVE_TRAINING_ALONE
+        return [
+            f"--{name} from {before[name]} to {value}"
+            for name, value in sorted(self.values().items())
+            if name in names and before.get(name, value) != value
+        ]
+
+
+def default_warmup(usual: int, steps: int, earlier: ModelMetadata) -> int:
+    """At most a tenth of the run. A run that is continued keeps its own, if that can end."""
+    tenth = min(usual, steps // 10)
+    own = earlier.trained_with("num_warmup_steps", tenth)
+    return own if own < steps or earlier.trained_with("num_train_steps") == steps else tenth
 
 
 class PredictionSettings(TrainingSettings, EngineSettings):
@@ -163,10 +200,6 @@ class FineTuningSettings(PredictionSettings):
 
 class OwnTextSettings(FineTuningSettings):
     """For a script that trains on a user's own texts."""
-
-    allow_unknown_text: bool = setting(
-        False, "Train though the model cannot read most of the text."
-    )
 
     @property
     def is_original(self) -> bool:

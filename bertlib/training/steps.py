@@ -27,6 +27,21 @@ class StepResult(NamedTuple):
     figures: dict[str, float]  # the model's own, for the log
 
 
+class _Layer(NamedTuple):
+    """The weights that are updated together: a transformer layer's, or others of the same rate."""
+
+    names: tuple[str, ...]  # such as ("layer_3",)
+    share_of_rate: float
+
+
+class _Update(NamedTuple):
+    gradient: tf.Tensor
+    variable: tf.Variable
+    mean: tf.Variable  # Adam's moments
+    square: tf.Variable
+    name: str
+
+
 def traced(function: Callable, compiled: bool = False) -> Callable:
     return tf.function(function, autograph=False, jit_compile=compiled)
 
@@ -53,13 +68,18 @@ class TrainStep:
         recomputes: bool = False,
         layer_decay: float = 1.0,
     ) -> None:
-        self.model, self._optimizer = model, optimizer
-        self.cluster, self._shapes = cluster, shapes
-        self._seed, self._micro_batches, self._recomputes = seed, micro_batches, recomputes
-        self._variables, self._layer_decay = model.trainable_variables, layer_decay
+        self.model = model
+        self.cluster = cluster
+        self._optimizer = optimizer
+        self._shapes = shapes
+        self._seed = seed
+        self._micro_batches = micro_batches
+        self._recomputes = recomputes
+        self._layer_decay = layer_decay
+        self._variables = model.trainable_variables
         self.scales_loss = model.compute_dtype == "float16"
         self._compiled_gradients = traced(self._gradients, compiled=True)
-        self._compiled_updates: dict[tuple, Callable] = {}
+        self._compiled_updates: dict[_Layer | None, Callable] = {}
         self._compiled_norm = traced(self._norm, compiled=True)
         self._function: Callable | None = None
 
@@ -67,9 +87,10 @@ class TrainStep:
         self, batch: Mapping[str, Any], step: int, loss_scale: float = 1.0, must_stop: bool = False
     ) -> StepResult:
         if self._function is None:
-            scalars = [tf.TensorSpec((), dtype) for dtype in (tf.int64, tf.float32, tf.float32)]
             specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in batch.items()}
-            self._function = tf.function(self._on_all_replicas, [specs, *scalars], autograph=False)
+            number = tf.TensorSpec((), tf.float32)
+            signature = [specs, tf.TensorSpec((), tf.int64), number, number]
+            self._function = tf.function(self._on_all_replicas, signature, autograph=False)
         values = self._function(batch, step, loss_scale, float(must_stop)).numpy().tolist()
         norm, rate, stops, loss, *tallies = values
         figures = self.model.figures(dict(zip(self.model.TALLIES, tallies, strict=True)))
@@ -77,17 +98,19 @@ class TrainStep:
 
     def moments(self) -> dict[str, keras.Variable]:
         """The optimizer's variables, by their names in a checkpoint."""
-        return {
-            checkpoint_name(variable) + suffix: moment
-            for variable in self._variables
-            for suffix, moment in zip(
-                MOMENT_SUFFIXES, self._optimizer.moments(variable), strict=True
-            )
-        }
+        named = {}
+        for variable in self._variables:
+            moments = self._optimizer.moments(variable)
+            for suffix, moment in zip(MOMENT_SUFFIXES, moments, strict=True):
+                named[checkpoint_name(variable) + suffix] = moment
+        return named
 
-    def _on_all_replicas(self, batch: Tensors, *scalars: tf.Tensor) -> tf.Tensor:
-        strategy, parts = self.cluster.strategy, self.cluster.split(self._shapes.trim(batch))
-        results = strategy.run(self._on_replica, (parts, *scalars))
+    def _on_all_replicas(
+        self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
+    ) -> tf.Tensor:
+        strategy = self.cluster.strategy
+        parts = self.cluster.split(self._shapes.trim(batch))
+        results = strategy.run(self._on_replica, (parts, step, loss_scale, must_stop))
         return strategy.experimental_local_results(results)[0]
 
     @tf.autograph.experimental.do_not_convert
@@ -108,7 +131,7 @@ class TrainStep:
         if self._micro_batches == 1:
             return gradients_of(batch, weights, self._key(step, 0), loss_scale)
 
-        def add_micro_batch(index: tf.Tensor, sums: Any) -> tuple[tf.Tensor, Any]:
+        def add_micro_batch(index: tf.Tensor, sums: tuple) -> tuple[tf.Tensor, tuple]:
             micro_batch = self._micro_batch(batch, index)
             parts = gradients_of(micro_batch, weights, self._key(step, index), loss_scale)
             return index + 1, tf.nest.map_structure(tf.add, sums, parts)
@@ -118,15 +141,17 @@ class TrainStep:
             [tf.zeros(variable.shape) for variable in self._variables],
         )
         # One at a time, since the point is to hold only one micro-batch's activations.
-        return tf.while_loop(
+        _, sums = tf.while_loop(
             lambda index, _: index < self._micro_batches,
             add_micro_batch,
             (0, zeros),
             parallel_iterations=1,
-        )[1]
+        )
+        return sums
 
     def _key(self, step: tf.Tensor, index: tf.Tensor | int) -> tf.Tensor:
-        return make_key(tf.constant([self._seed % 2**31, self._seed // 2**31 % 2**31]), step, index)
+        high, low = divmod(self._seed % 2**62, 2**31)
+        return make_key(tf.constant([low, high]), step, index)
 
     def _mode(self, dropout_key: tf.Tensor) -> Mode:
         return Mode(not self._shapes.is_static, dropout_key, recomputes=self._recomputes)
@@ -164,13 +189,16 @@ class TrainStep:
         layers = collections.defaultdict(list)
         for gradient, variable in zip(gradients, self._variables, strict=True):
             name = checkpoint_name(variable)
-            state = [x.value for x in (variable, *self._optimizer.moments(variable))]
-            entry = gradient, *state, _LAYER.sub("layer_0", name)
-            layers[self._share_of_rate(name), *_LAYER.findall(name)].append(entry)
+            layer = _Layer(tuple(_LAYER.findall(name)), self._share_of_rate(name))
+            mean, square = self._optimizer.moments(variable)
+            unnumbered = _LAYER.sub("layer_0", name)
+            update = _Update(gradient, variable.value, mean.value, square.value, unnumbered)
+            layers[layer].append(update)
 
         def apply() -> None:
-            for layer, entries in layers.items():
-                self._compiled_update(layer)(entries, norm, rate * layer[0], step, loss_scale)
+            for layer, updates in layers.items():
+                own_rate = rate * layer.share_of_rate
+                self._compiled_update(layer)(updates, norm, own_rate, step, loss_scale)
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
@@ -178,22 +206,25 @@ class TrainStep:
             apply()
         return norm
 
-    def _compiled_update(self, layer: tuple) -> Callable:
+    def _compiled_update(self, layer: _Layer) -> Callable:
         """On one device, all layers share a function, and XLA compiles for only one of them.
 
         Under a strategy, a trace keeps the variables of its first call, so each layer has its own.
         """
-        key = layer if tf.distribute.has_strategy() else ()
+        key = layer if tf.distribute.has_strategy() else None
         if key not in self._compiled_updates:
             self._compiled_updates[key] = traced(self._update_layer, compiled=True)
         return self._compiled_updates[key]
 
     def _share_of_rate(self, name: str) -> float:
         """The head has the whole rate. The embeddings count as a layer below the first."""
-        layer = re.match(r"bert/(?:embeddings|encoder/layer_(\d+))", name)
-        if self._layer_decay == 1 or not layer:
+        if name.startswith("bert/embeddings"):
+            index = -1
+        elif layer := re.match(r"bert/encoder/layer_(\d+)", name):
+            index = int(layer[1])
+        else:
             return 1.0
-        return self._layer_decay ** (self.model.config.num_hidden_layers - int(layer[1] or -1))
+        return self._layer_decay ** (self.model.config.num_hidden_layers - index)
 
     def _unscaled(self, gradient: tf.Tensor, loss_scale: tf.Tensor) -> tf.Tensor:
         return gradient / loss_scale if self.scales_loss else gradient
@@ -202,9 +233,14 @@ class TrainStep:
         return tf.linalg.global_norm([self._unscaled(each, loss_scale) for each in gradients])
 
     def _update_layer(
-        self, entries: list, norm: tf.Tensor, rate: tf.Tensor, step: tf.Tensor, scale: tf.Tensor
+        self,
+        updates: list[_Update],
+        norm: tf.Tensor,
+        rate: tf.Tensor,
+        step: tf.Tensor,
+        scale: tf.Tensor,
     ) -> None:
-        for gradient, variable, mean, square, name in entries:
+        for gradient, variable, mean, square, name in updates:
             (clipped,) = self._optimizer.clip([self._unscaled(gradient, scale)], norm)
             self._optimizer.update(clipped, variable, mean, square, name, rate, step)
 
@@ -225,7 +261,8 @@ def own_part(
     little padding. `slots` says where each row belongs.
     """
     by_length = np.argsort(sequences.lengths[rows], kind="stable")
-    slots = by_length.reshape(-1, cluster.replicas).T.ravel()[cluster.own_rows(len(rows))]
+    by_replica = by_length.reshape(-1, cluster.replicas).T  # dealt in turn, like cards
+    slots = by_replica.ravel()[cluster.own_rows(len(rows))]
     own = {"slots": slots.astype(np.int32), "targets": targets[slots].astype(np.float32)}
     return sequences.batch(rows[slots]) | own
 
@@ -247,7 +284,9 @@ class GradCacheStep(TrainStep):
         if self._micro_batches > 1 or self._shapes.is_static:
             loss, upstream = self._loss(self._first_pass(batch, step), batch, loss_scale)
             batch = {**batch, "upstream": upstream}
-            return loss, super()._accumulate(batch, weights, step, loss_scale)[1]
+            _, gradients = super()._accumulate(batch, weights, step, loss_scale)
+            return loss, gradients
+        # The rows are sorted by length, so the first half has less padding on its own.
         count = batch["input_ids"].shape[0]
         halves = [slice(count // 2), slice(count // 2, count)] if count > 1 else [slice(1)]
         parts = [self._shapes.trim({k: v[rows] for k, v in batch.items()}) for rows in halves]
@@ -264,7 +303,9 @@ class GradCacheStep(TrainStep):
         return self._shapes.trim(super()._micro_batch(batch, index))
 
     def _first_pass(self, batch: Tensors, step: tf.Tensor) -> tf.Tensor:
-        vectors_of = traced(self._vectors, True) if self._shapes.is_static else self._vectors
+        vectors_of = self._vectors
+        if self._shapes.is_static:
+            vectors_of = traced(self._vectors, compiled=True)
 
         def add(index: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
             vectors = vectors_of(self._micro_batch(batch, index), self._key(step, index))
@@ -280,18 +321,21 @@ class GradCacheStep(TrainStep):
         self, vectors: tf.Tensor, batch: Tensors, loss_scale: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """This replica's share of the whole batch's loss, and its own vectors' gradients."""
-        replicas, slots = self.cluster.replicas, batch["slots"]
-        whole, targets = sum_over_replicas(
-            [
-                tf.scatter_nd(slots[:, None], own, [slots.shape[0] * replicas, own.shape[1]])
-                for own in (vectors, batch["targets"])
-            ]
-        )
+        replicas = self.cluster.replicas
+        slots = batch["slots"]
+
+        def placed(rows: tf.Tensor) -> tf.Tensor:
+            """In the global batch, with zeros for the other replicas' rows."""
+            return tf.scatter_nd(slots[:, None], rows, [slots.shape[0] * replicas, rows.shape[1]])
+
+        whole, targets = sum_over_replicas([placed(vectors), placed(batch["targets"])])
         with tf.GradientTape() as tape:
             tape.watch(whole)
             loss = self._contrastive.loss(whole, targets)
         upstream = tf.gather(tf.convert_to_tensor(tape.gradient(loss, whole)), slots)
-        return loss[None] / replicas, upstream * loss_scale if self.scales_loss else upstream
+        if self.scales_loss:
+            upstream *= loss_scale
+        return loss[None] / replicas, upstream
 
     def _gradients(
         self, batch: Tensors, weights: Tensors, dropout_key: tf.Tensor, loss_scale: tf.Tensor

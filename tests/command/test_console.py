@@ -9,8 +9,9 @@ import sys
 import pytest
 from helpers import ROOT
 
-from bertlib import console, frameworks
+from bertlib import console
 from bertlib.data import output_files
+from bertlib.nn import devices
 
 HOSTILE = "a\x1b]0;b\x07\r\x08\x7f\x9b2J\u202eé"
 PROGRAM = """
@@ -65,10 +66,10 @@ def test_control_characters_are_shown_and_not_obeyed(capsys):
     ],
 )
 def test_a_gpu_that_goes_unused_is_named(monkeypatch, capsys, has_driver, visible, gpus, warns):
-    monkeypatch.setattr(frameworks, "_GPU_DRIVER_FILES", [__file__] * has_driver)
+    monkeypatch.setattr(devices, "_GPU_DRIVER_FILES", [__file__] * has_driver)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(frameworks.tf.config, "list_physical_devices", lambda _: gpus)
-    frameworks.warn_of_unused_gpu.__wrapped__()
+    monkeypatch.setattr(devices.tf.config, "list_physical_devices", lambda _: gpus)
+    devices._warn_of_unused_gpu.__wrapped__()
     assert ('pip install ".[cuda]"' in capsys.readouterr().err) == warns
 
 

@@ -62,9 +62,13 @@ def test_another_head_named_output_weights(tmp_path, changes):
     assert not np.array_equal(fresh.head.output_weights.numpy(), TRAINED["output_weights"])
 
 
-def test_an_unknown_layer_beside_the_head_is_named(tmp_path, capsys):
-    run_inference.Predictor(saved(tmp_path, TRAINED | {"dense/kernel": np.ones((24, 24), "f4")}))
+def test_an_unknown_layer_is_named_and_refused_if_it_may_feed_the_head(tmp_path, capsys):
+    run_inference.Predictor(saved(tmp_path, TRAINED | {"dense/kernel": np.ones((24, 3), "f4")}))
     assert "also has dense/kernel, which is not run" in capsys.readouterr().err
+    saved(tmp_path, TRAINED | {"dense/kernel": np.ones((24, 24), "f4")})
+    with pytest.raises(ValueError, match="also has dense/kernel.*Fine-tune"):
+        run_inference.Predictor(tmp_path)
+    run_classifier.BertClassifier.from_pretrained(tmp_path, num_labels=2)
 
 
 @pytest.mark.parametrize(

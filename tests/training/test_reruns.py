@@ -15,6 +15,8 @@ import run_pretraining
 import run_squad
 import run_tagger
 import run_translation
+from bertlib.models.metadata import ModelMetadata
+from bertlib.training.settings import default_warmup
 
 SCRIPTS = {
     "classifier": run_classifier,
@@ -103,6 +105,41 @@ def test_text_that_the_model_cannot_read_is_refused(tmp_path, capsys, script):
     assert "multilingual-MiniLM" in message and "--allow_unknown_text" in message
     # With the flag it reaches the next refusal, which spares this test a training.
     assert "make no step" in refusal(capsys, script, allow_unknown_text=True, **flags)
+
+
+class JapaneseProcessor(run_classifier.DataProcessor):
+    def get_labels(self):
+        return ["good", "bad"]
+
+    def get_train_examples(self, data_dir):
+        return [run_classifier.InputExample(0, "この部屋は広い", label="good")]
+
+
+def test_a_processors_text_and_a_translations_must_be_readable_too(here, capsys):
+    flags = {"init_checkpoint": "pretraining", "output_dir": "new", "do_train": True}
+    message = refusal(capsys, run_classifier, processor=f"{__name__}:JapaneseProcessor", **flags)
+    assert "JapaneseProcessor: the model cannot read" in message
+
+    target = here / "data" / "target.txt"
+    target.write_text("この部屋は広い\n" * len(target.read_text().splitlines()), "utf-8")
+    flags = RUNS["translation"][1] | {"output_dir": "new"}
+    assert "target.txt: the model cannot read" in refusal(capsys, run_translation, **flags)
+
+
+def test_what_could_give_only_random_results_is_refused(here, capsys):
+    flags = {"init_checkpoint": "pretraining", "train_file": "data/moods.csv", "output_dir": "new"}
+    message = refusal(capsys, run_classifier, do_eval=True, eval_fraction=0.3, **flags)
+    assert "Untrained, with random weights" in message
+    message = refusal(capsys, run_embedder, do_train=True, train_batch_size=1, **flags)
+    assert "Raise --train_batch_size" in message
+
+
+@pytest.mark.parametrize(
+    "earlier_warmup, steps, warmup", [(10000, 200, 10000), (10000, 400, 40), (20, 400, 20)]
+)
+def test_a_run_that_is_lengthened_gets_out_of_its_warm_up(earlier_warmup, steps, warmup):
+    earlier = ModelMetadata(flags={"num_warmup_steps": earlier_warmup, "num_train_steps": 200})
+    assert default_warmup(10000, steps, earlier) == warmup
 
 
 def test_a_short_run_from_text_warms_up_and_one_from_records_keeps_its_numbers(tmp_path):

@@ -15,8 +15,8 @@ from bertlib import console
 from bertlib.data import files, table_files
 from bertlib.data.labelled_text import Row
 from bertlib.data.table import TEXTS, Role
-from bertlib.errors import UserError, listed
-from bertlib.evaluation.metrics import Calibration
+from bertlib.errors import UserError, listed, quoted
+from bertlib.evaluation.metrics import CLASSIFICATION, Calibration, confusion_rows
 from bertlib.hardware import ENGINES, PRECISIONS
 from bertlib.inference.predictor import Predictor
 from bertlib.models import metadata, stored_model
@@ -25,12 +25,15 @@ from bertlib.models.weights import Weights
 from bertlib.settings import setting
 from bertlib.tasks.classification import glue, own_data
 from bertlib.tasks.classification.examples import Examples, SoftLabels
-from bertlib.tasks.classification.outcome import Outcome
+from bertlib.tasks.classification.outcome import Outcome, fitted_to
 from bertlib.tasks.classification.sources import Source, SourceSettings
-from bertlib.training.run import Run, digest
+from bertlib.training.output_folder import digest
+from bertlib.training.run import START_ANEW, Run
 
 COMPARISON_NAME = "distillation.tsv"
 
+_TAUGHT_BY = "teacher_logits"  # a key of the metadata
+_ROWS_BY_CHANCE = 10  # that another order of the classes may gain
 _CHUNK_ROWS = 2048
 _WARM_UP_ROWS = 32
 _ROWS_WITHOUT_DEV = 512
@@ -45,17 +48,12 @@ class DistillationSettings(SourceSettings):
     teacher_precision: str | None = setting(None, "By default --precision.", choices=PRECISIONS)
     keep_layers: int | None = setting(None, "Start from only so many lower layers of the model.")
 
-    def check(self) -> None:
-        super().check()
-        for name in sorted(self.given):
-            if name.startswith(("teacher_", "unlabelled_")) and not self.teacher:
-                raise UserError(f"--{name} belongs to distillation. Give --teacher too.")
-
 
 def keep_lower_layers(run: Run[DistillationSettings]) -> None:
     """For --keep_layers, cuts --init_checkpoint down into the output folder, to start from that."""
-    settings, count = run.settings, run.settings.keep_layers
-    if not count or (not settings.init_checkpoint and metadata.ModelMetadata.read(run.folder)):
+    settings = run.settings
+    count = settings.keep_layers or 0
+    if not settings.init_checkpoint and metadata.ModelMetadata.read(run.folder):
         return
     if settings.bert_config_file or not settings.init_checkpoint:
         raise UserError("--keep_layers needs --init_checkpoint, and no --bert_config_file.")
@@ -82,14 +80,15 @@ def keep_lower_layers(run: Run[DistillationSettings]) -> None:
         )
 
     name = f"first_layers-{digest([], found.read(Weights.digest), count)}/{metadata.FILE_NAME}"
-    run.settle(init_checkpoint=os.path.dirname(run.kept(name, write)))
+    run.settle(init_checkpoint=os.path.dirname(run.output.kept(name, write)))
 
 
 class Teacher:
     """The finished classifier that --teacher names."""
 
     def __init__(self, run: Run[DistillationSettings]) -> None:
-        settings, self._run = run.settings, run
+        self._run = run
+        settings = run.settings
         self._predictor = Predictor(
             settings.teacher or "",
             engine=settings.teacher_engine or settings.engine,
@@ -100,10 +99,24 @@ class Teacher:
 
     def soft_labels(self, examples: Examples) -> SoftLabels:
         """Its logits for the examples. They are computed once, and kept for a resumed run."""
-        rows, source = examples.rows, examples.source
+        run = self._run
+        rows = examples.rows
+        source = examples.source
+        texts = (f"{row.text_a} {row.text_b or ''}" for row in rows)
+        run.require_known_text(
+            texts, f"--teacher={run.settings.teacher}", self._predictor.tokenizer
+        )
         key = hashlib.sha256(repr([self._predictor.digest(), source.labels]).encode())
         for row in rows:
             key.update(repr((row.text_a, row.text_b)).encode())
+
+        name = f"teacher_logits-{key.hexdigest()[:16]}.npy"
+        if run.earlier.other.get(_TAUGHT_BY, name) != name:
+            raise UserError(
+                f"{run.folder} holds a student of another teacher, or of other unlabelled texts. "
+                + START_ANEW
+            )
+        run.metadata.other[_TAUGHT_BY] = name
 
         def write(path: str) -> None:
             parts = []
@@ -113,9 +126,10 @@ class Teacher:
             with files.atomic_write(path) as file:
                 np.save(file, np.concatenate(parts))
 
-        logits = np.load(self._run.kept(f"teacher_logits-{key.hexdigest()[:16]}.npy", write))
-        settings = self._run.settings
-        return SoftLabels(logits, settings.teacher_weight, settings.teacher_temperature)
+        logits = np.load(run.output.kept(name, write))
+        if source.problem_type == CLASSIFICATION:
+            _require_same_order(examples, logits, self._predictor)
+        return SoftLabels(logits, run.settings.teacher_weight, run.settings.teacher_temperature)
 
     def compare(self, dev: Examples | None, train: Examples | None) -> None:
         """Runs the teacher and the folder's model alike, from raw text, and writes a table."""
@@ -148,16 +162,39 @@ def _logits(predictor: Predictor, rows: Sequence[Row], source: Source) -> np.nda
     return logits[:, _columns(names, source, predictor.name)] if source.labels else logits
 
 
+def _require_same_order(examples: Examples, logits: np.ndarray, teacher: Predictor) -> None:
+    """Numbers count the teacher's classes in its order, but the rows may show that they do not."""
+    labels = examples.source.labels
+    names = teacher.handler("classify").labels
+    if not names or sorted(names) == sorted(labels) or not all(map(str.isdecimal, labels)):
+        return
+    is_labelled = np.array([row.label is not None for row in examples.rows])
+    confusion = np.array(list(confusion_rows(examples.targets[is_labelled], logits[is_labelled])))
+    usual = confusion.argmax(axis=1)  # for each label, the teacher's commonest answer
+    fits_otherwise = confusion.max(axis=1).sum() > 2 * confusion.trace() + _ROWS_BY_CHANCE
+    if fits_otherwise and len(set(usual)) > 1:
+        wrong = np.flatnonzero(usual != np.arange(len(labels)))[0]
+        raise UserError(
+            f"{teacher.name} has its classes in another order than the data: it takes most rows of "
+            f"{quoted(labels[wrong])} for {quoted(labels[usual[wrong]])}. "
+            f"Give the data the teacher's labels, {listed(names)}."
+        )
+
+
 def _trial(predictor: Predictor, examples: Examples) -> list[str]:
     """A model's score, its size and its speed."""
-    rows, source, classify = examples.rows, examples.source, predictor.handler("classify")
+    rows = examples.rows
+    source = examples.source
+    classify = predictor.handler("classify")
     _logits(predictor, rows[:_WARM_UP_ROWS], source)
     start = time.perf_counter()
     outcome = Outcome.of_logits(examples, _logits(predictor, rows, source))
     rate = len(rows) / (time.perf_counter() - start)
     if classify.thresholds:
         order = _columns(classify.labels, source, predictor.name)
-        outcome = outcome.calibrated(Calibration(None, [classify.thresholds[at] for at in order]))
+        thresholds = [classify.thresholds[at] for at in order]
+        rows_fitted = fitted_to(predictor.stored.metadata) if predictor.stored else None
+        outcome = outcome.calibrated(Calibration(None, thresholds, rows_fitted))
     score = outcome.figures()[source.metrics[0]]
 
     parameters = math.nan  # of an ONNX export
@@ -188,8 +225,7 @@ def _columns(names: Sequence[str], source: Source, teacher: str) -> list[int]:
 
 def with_unlabelled(settings: DistillationSettings, train: Examples) -> Examples:
     """The training rows, and after them those of --unlabelled_file."""
-    if not (path := settings.unlabelled_file):
-        return train
+    path = settings.unlabelled_file or ""
     count = 1 if train.rows[0].text_b is None else 2
     trained = (train.source.record() or {}).get("columns", {}).get("text_names", ())
     usual = [names for names in (trained, *own_data.USUAL_TEXTS) if len(names) == count]

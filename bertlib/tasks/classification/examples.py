@@ -5,7 +5,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +13,22 @@ from bertlib import console
 from bertlib.data.labelled_text import Row
 from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION, scores_of
+from bertlib.models import sentence_settings
+from bertlib.models.choice import length_limit
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.tasks import overview
 from bertlib.tasks.classification.long_texts import EncodedTexts
 from bertlib.tasks.classification.sources import Source, SourceSettings, TableSource
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import require_segments
-from bertlib.tokenizer.vocabulary import require_known_text
 from bertlib.training.run import Run
 
 _WINDOWS_AT_ONCE = 64
 _CHECKED_ROWS = 1000
+_FEW_ROWS = 20  # of the median class
+
+Target = int | float | list[int]  # a class, a score, or several labels
 
 
 class Examples:
@@ -36,10 +41,11 @@ class Examples:
         encode: Callable[[Iterable], EncodedTexts],
         keeps_rows: bool = True,
     ) -> None:
-        self.source, self._encode = source, encode
+        self.source = source
+        self._encode = encode
         self.rows: list[Row] = []
         self._label_ids = {label: index for index, label in enumerate(source.labels)}
-        targets: list[Any] = []
+        targets: list[Target] = []
         self._longest = 0, ""  # a text's words, and its place
 
         def texts() -> Iterator[tuple[str, str | None]]:
@@ -57,7 +63,7 @@ class Examples:
         if source.problem_type == MULTI_LABEL:
             self.targets = np.zeros((len(targets), len(source.labels)), np.int8)
             for index, ids in enumerate(targets):
-                self.targets[index, ids] = 1
+                self.targets[index, np.array(ids, int)] = 1
         else:
             self.targets = np.array(targets, "f4" if source.problem_type == REGRESSION else "i4")
 
@@ -65,10 +71,16 @@ class Examples:
         """Other rows, encoded in the same way."""
         return Examples(rows, self.source, self._encode)
 
-    def _target(self, row: Row) -> Any:
+    def sample_texts(self) -> Iterator[str]:
+        """Texts from all over a training split, which is read again for them."""
+        every = max(len(self) // _CHECKED_ROWS, 1)
+        for row in itertools.islice(self.source.splits("train")[""], None, None, every):
+            yield f"{row.text_a} {row.text_b or ''}"
+
+    def _target(self, row: Row) -> Target:
         """A row to predict gets the first label, or none, or zero."""
         if self.source.problem_type == REGRESSION:
-            return row.label or 0.0
+            return row.label if isinstance(row.label, int | float) else 0.0
         if self.source.problem_type == MULTI_LABEL:
             labels = row.label if isinstance(row.label, tuple) else ()
             return [self._label_id(label, row) for label in labels]
@@ -124,7 +136,9 @@ class Examples:
 
     def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
         """Prints what was understood of this training split, and any sign of a misread file."""
-        source, counts, targets = self.source, self.label_counts(), self.targets
+        source = self.source
+        targets = self.targets
+        counts = self.label_counts()
         facts = [("Rows", f"{len(self):,}" + (f", and {len(dev):,} to evaluate on" if dev else ""))]
         facts.append(("Columns", source.describe_columns()))
         if counts:
@@ -170,6 +184,19 @@ def _check_held_out(source: Source, tokenizer: Tokenizer, trained: ModelMetadata
         )
 
 
+def _cross_encoder_settings(run: Run[SourceSettings]) -> SentenceSettings | None:
+    """A finished model reads texts with its own prompt, casing and length, as in a Predictor.
+
+    Training uses none of them, and so its folder states none.
+    """
+    if run.settings.do_train or run.choice.is_continued or not run.choice.source:
+        return None
+    own = sentence_settings.read_for_classifier(run.choice.source)
+    if own.max_length and "max_seq_length" not in run.settings.given:
+        run.settle(max_seq_length=length_limit(run.config, None, own.max_length))
+    return own
+
+
 class Splits(NamedTuple):
     """The examples that a command needs. A task may have several of a kind, each with a suffix."""
 
@@ -183,14 +210,15 @@ def read_splits(run: Run[SourceSettings], source: Source, keeps_texts: bool = Fa
 
     With `keeps_texts`, the training examples hold their rows' texts too.
     """
+    own = _cross_encoder_settings(run)
     settings = run.settings
-    encode = functools.partial(
-        EncodedTexts,
-        tokenizer=run.tokenizer,
-        length=settings.max_seq_length,
-        long_texts=settings.long_texts,
-        max_windows=settings.max_windows,
-    )
+
+    def encode(pairs: Iterable[tuple[str, str | None]]) -> EncodedTexts:
+        if own:
+            pairs = (own.prepare((text_a, text_b or "")) for text_a, text_b in pairs)
+        return EncodedTexts(
+            pairs, run.tokenizer, settings.max_seq_length, settings.long_texts, settings.max_windows
+        )
 
     def read(kind: str, keeps_rows: bool) -> dict[str, Examples]:
         splits = {}
@@ -211,13 +239,14 @@ def read_splits(run: Run[SourceSettings], source: Source, keeps_texts: bool = Fa
     dev = read("dev", True) if settings.needs_dev_data else {}
     test = read("test", bool(settings.keep_columns)) if settings.do_predict else {}
     if train:
-        if not (settings.is_original or settings.allow_unknown_text or run.choice.is_continued):
-            rows = source.splits("train")[""]
-            every = max(len(train) // _CHECKED_ROWS, 1)
-            sample = itertools.islice(rows, None, None, every)
-            texts = [f"{row.text_a} {row.text_b or ''}" for row in sample]
-            require_known_text(texts, run.tokenizer, settings.train_file or "")
+        run.require_known_text(train.sample_texts(), settings.train_file or source.name)
         train.show(dev.get(""), run.tokenizer)
+        counts = list(train.label_counts().values())
+        if counts and np.median(counts) <= _FEW_ROWS and not settings.values().get("few_shot"):
+            console.say(
+                f"A typical class has only {np.median(counts):g} rows. --few_shot, from a sentence "
+                "encoder such as sentence-transformers/all-MiniLM-L6-v2, usually does much better."
+            )
     return Splits(train, dev, test)
 
 
@@ -246,7 +275,8 @@ class TrainingRows:
         return len(self.examples)
 
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        problem_type, texts = self.examples.source.problem_type, self.examples.texts
+        problem_type = self.examples.source.problem_type
+        texts = self.examples.texts
         labels = self.examples.targets[rows]
         extras = {}
         if self.is_balanced:
@@ -270,7 +300,8 @@ class TrainingRows:
     @functools.cached_property
     def _counts(self) -> np.ndarray:
         """[C]: the labelled rows that have each label."""
-        targets, source = self.examples.targets[: self.labelled], self.examples.source
+        targets = self.examples.targets[: self.labelled]
+        source = self.examples.source
         if source.problem_type == MULTI_LABEL:
             return targets.sum(axis=0)
         return np.bincount(targets, minlength=len(source.labels))
@@ -284,7 +315,8 @@ class TrainingRows:
 
     def _smoothed(self, labels: np.ndarray) -> np.ndarray:
         """[B, C]."""
-        targets, choices = labels, 2
+        targets = labels
+        choices = 2
         if self.examples.source.problem_type == CLASSIFICATION:
             choices = len(self._counts)
             targets = labels[:, None] == np.arange(choices)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertlib import console
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.frameworks import tf
@@ -23,7 +22,6 @@ from bertlib.training.steps import Contrastive
 if TYPE_CHECKING:
     from run_classifier import BertClassifier
 
-_FEW_ROWS = 20  # of the median class
 _EPOCHS = 5.0
 _LEAST_STEPS = 40
 _GAIN = 0.1  # so small that the activation after it is nearly linear
@@ -37,16 +35,6 @@ def defaults(settings: FineTuningSettings, train: Examples) -> dict[str, Any]:
     epochs = max(_EPOCHS, _LEAST_STEPS * settings.train_batch_size / len(train))
     recipe = {"optimizer": "adamw", "learning_rate": 1e-4, "num_train_epochs": epochs}
     return {name: value for name, value in recipe.items() if name not in settings.given}
-
-
-def suggest(train: Examples) -> None:
-    """Points to --few_shot where the classes have few rows."""
-    counts = list(train.label_counts().values())
-    if counts and (median := np.median(counts)) <= _FEW_ROWS:
-        console.say(
-            f"A typical class has only {median:g} rows. --few_shot, from a sentence encoder such "
-            "as sentence-transformers/all-MiniLM-L6-v2, usually does much better with so few."
-        )
 
 
 def fine_tune(
@@ -80,6 +68,7 @@ def fine_tune(
 
 def _fit_head(model: "BertClassifier", head_inputs: Forward, train: Examples) -> None:
     dense = model.transform.dense or model.bert.pooler
+    assert dense is not None  # a family without a pooler has a layer in its place
     dense.kernel.assign(_GAIN * np.eye(*dense.kernel.shape, dtype=np.float32))
     if dense.bias is not None:  # a ReLU would drop half of the values
         is_relu = model.config.family.heads["classifier"].activation == "relu"

@@ -35,7 +35,8 @@ MEMBERS = {
 
 def write_submission(path: str, output_dirs: Mapping[str, str]) -> list[str]:
     """Packs the predictions in each task's folder, and returns the names that are missing."""
-    content, missing = io.BytesIO(), []
+    content = io.BytesIO()
+    missing = []
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
         for member, (task_name, suffix) in MEMBERS.items():
             source = os.path.join(output_dirs.get(task_name, ""), f"test_predictions{suffix}.tsv")
@@ -233,7 +234,8 @@ def _take_over(new: Run, earlier: dict[str, Run], out_dir: str) -> None:
                 f"extra flags {old.extra_flags}. Give the same again, or another OUT_DIR."
             )
         if has_work and is_same_folder:
-            new.seconds, new.is_finished = old.seconds, old.is_finished
+            new.seconds = old.seconds
+            new.is_finished = old.is_finished
 
 
 def _execute(current: Run, script: str, out_dir: str) -> bool:
@@ -310,7 +312,8 @@ def _report(out_dir: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    own, extra = arguments[:end], arguments[end + 1 :]
+    own = arguments[:end]
+    extra = arguments[end + 1 :]
     cli.run(__doc__, Settings, lambda settings: run(settings, extra), own)
 
 

@@ -1,6 +1,7 @@
 """The rows that stand for a text which is longer than the model, and their common verdict."""
 
 import array
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -29,18 +30,21 @@ class EncodedTexts:
         long_texts: str = TRUNCATE,
         max_windows: int = MAX_WINDOWS,
     ) -> None:
-        tokenizer, facts = adapt(tokenizer), array.array("q")
+        tokenizer = adapt(tokenizer)
+        facts = array.array("q")  # for each text: its rows, its tokens, and whether any is lost
 
         def cut(a: Ids, b: Ids) -> list[tuple[Ids, Ids]]:
             room = length - tokenizer.special_count(bool(b))
-            parts, is_cut = [(a, b)], len(a) + len(b) > room
+            parts = [(a, b)]
+            is_cut = len(a) + len(b) > room
             if is_cut and room > 1 and long_texts == HEAD_TAIL:
                 kept_a, kept_b = fit_pair(len(a), len(b), room)
                 parts = [(_head_and_tail(a, kept_a), _head_and_tail(b, kept_b))]
             elif is_cut and room > 0 and long_texts == WINDOWS:
                 long, short = (a, b) if len(a) >= len(b) else (b, a)
                 beside = short[: room // 2]
-                windows = list(_windows(long, size := room - len(beside), max_windows))
+                size = room - len(beside)
+                windows = list(_windows(long, size, max_windows))
                 parts = [(w, beside) if long is a else (beside, w) for w in windows]
                 is_cut = len(beside) < len(short) or len(windows) * size < len(long)
             facts.extend((len(parts), len(a) + len(b), is_cut))
@@ -83,6 +87,7 @@ def _head_and_tail(ids: Ids, count: int) -> Ids:
 def _windows(ids: Ids, size: int, most: int) -> Iterator[Ids]:
     """Evenly spread from the start to the end. They overlap by a quarter, if `most` allows."""
     last = max(len(ids) - size, 0)
-    count = min(-(-last // (size - size // 4)) + 1, most)
+    stride = size - size // 4
+    count = min(math.ceil(last / stride) + 1, most)
     for start in np.linspace(0, last, count).round().astype(int):
         yield ids[start : start + size]

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from bertlib import console
 from bertlib.configs.family import TRANSFORM
@@ -44,7 +44,7 @@ class SourceSettings(own_data.TableSettings, LabelSettings):
 
     @property
     def is_original(self) -> bool:
-        return not self.train_file
+        return not (self.train_file or self.eval_file or self.predict_file or self.processor)
 
     def check(self) -> None:
         super().check()
@@ -52,7 +52,7 @@ class SourceSettings(own_data.TableSettings, LabelSettings):
             raise UserError("--keep_columns is for your own tables. Leave it out.")
 
 
-class Source:
+class Source(Protocol):
     """Where the examples come from, and what they are labelled with."""
 
     name: str
@@ -74,13 +74,17 @@ class Source:
 
 class _GlueSource(Source):
     def __init__(self, settings: SourceSettings, name: str) -> None:
-        self._settings, self._task = settings, glue.find_task(name)
-        self.name, self.labels = self._task.name, self._task.labels
-        self.problem_type, self.metrics = self._task.problem_type, self._task.metrics
+        self._settings = settings
+        self._task = glue.find_task(name)
+        self.name = self._task.name
+        self.labels = self._task.labels
+        self.problem_type = self._task.problem_type
+        self.metrics = self._task.metrics
         require(settings, "data_dir")
 
     def splits(self, kind: str) -> dict[str, Iterable[Row]]:
-        folder, language = self._settings.data_dir or "", self._settings.xnli_language
+        folder = self._settings.data_dir or ""
+        language = self._settings.xnli_language
         return {
             split.suffix: self._task.read(
                 split, folder, language=language, encoding=self._settings.encoding
@@ -89,7 +93,7 @@ class _GlueSource(Source):
         }
 
 
-class TableSource(own_data.OwnData, Source):
+class TableSource(own_data.OwnData):
     def __init__(self, settings: SourceSettings, trained: ModelMetadata, task: str | None) -> None:
         head = {
             key: value
@@ -105,12 +109,13 @@ class TableSource(own_data.OwnData, Source):
 
 class _ProcessorSource(Source):
     def __init__(self, settings: SourceSettings, name: str) -> None:
-        self._processor, self._data_dir = _load_processor(name), settings.data_dir
+        self._processor = _load_processor(name)
+        self._data_dir = settings.data_dir
         self._class_name = name.rpartition(":")[2]
         self.name = self._class_name
         self.problem_type = settings.problem_type or CLASSIFICATION
         self.metrics = tuple(metrics.KEYS[self.problem_type])
-        self.labels = ()
+        self.labels: tuple[str, ...] = ()
         if self.problem_type != REGRESSION:
             self.labels = tuple(map(str, self._call("get_labels")))
             if not self.labels or len(set(self.labels)) < len(self.labels):
@@ -127,11 +132,12 @@ class _ProcessorSource(Source):
 
     def _rows(self, kind: str) -> Iterator[Row]:
         for example in self._call(f"get_{kind}_examples", self._data_dir):
-            label, place = example.label, f"{self._class_name}, {kind} example {example.guid}"
+            label = example.label
+            place = f"{self._class_name}, {kind} example {example.guid}"
             if kind == "test":
                 label = None
             elif self.problem_type == MULTI_LABEL:
-                label = tuple(map(str, label))
+                label = (label,) if isinstance(label, str) else tuple(map(str, label))
             elif self.problem_type == REGRESSION:
                 label = parse_score(str(label), place)
             else:
@@ -139,7 +145,7 @@ class _ProcessorSource(Source):
             yield Row(example.text_a, example.text_b, label, place)
 
 
-def _load_processor(name: str) -> Any:
+def _load_processor(name: str) -> object:
     module_name, _, class_name = name.rpartition(":")
     if not module_name:
         raise UserError(f"--processor is {name!r}. Write it as module:Class.")
@@ -217,7 +223,8 @@ def head_size(stored: Weights) -> int | None:
 
     Forks of the original give the name output_weights to any head, also one that reads each token.
     """
-    pooler, shapes = "bert/pooler/dense/kernel", stored.shapes
+    pooler = "bert/pooler/dense/kernel"
+    shapes = stored.shapes
     matrix, bias = (shapes.get(name, ()) for name in HEAD_WEIGHTS)
     width = shapes.get("bert/encoder/layer_0/output/dense/kernel", matrix)[1:]
     if len(bias) != 1 or matrix != (*bias, *width):
@@ -231,13 +238,24 @@ def head_size(stored: Weights) -> int | None:
     return None if (skips_pooler and HEAD_WEIGHTS[0] in trained) or has_crf else bias[0]
 
 
-def warn_of_other_layers(stored: Weights) -> None:
-    if others := [
+def check_other_layers(stored: Weights, is_used_as_stored: bool) -> None:
+    """A fork's head may have layers of its own. Without one that fed it, its classes are wrong."""
+    others = [
         name
         for name in stored.model_names()
         if name.endswith("/kernel") and not name.startswith(("bert/", "cls/"))
-    ]:
-        console.warn(
-            f"{stored.path} also has {weights.summarize(others)}, which is not run. If that lay "
-            "between the pooler and output_weights, the classes mean nothing."
+    ]
+    if not others:
+        return
+    finding = (
+        f"{stored.path} also has {weights.summarize(others)}, which is not run. If that lay "
+        "between the pooler and output_weights, the classes mean nothing."
+    )
+    width = stored.shapes[HEAD_WEIGHTS[0]][1]
+    fitting = [name for name in others if stored.shapes[name][-1] == width and "bert/" not in name]
+    if fitting and is_used_as_stored:
+        raise UserError(
+            f"{finding} Fine-tune the model again. For its encoder alone, use export_model.py "
+            "with --format=checkpoint --head=encoder."
         )
+    console.warn(finding)

@@ -1,11 +1,10 @@
 """Contrastive training: which texts make up a batch, and the losses on their cosines."""
 
 import collections
-import itertools
 from collections.abc import Generator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bertlib.frameworks import tf
 from bertlib.tokenizer.sequences import Sequences
@@ -13,7 +12,9 @@ from bertlib.training import data_order, steps
 from bertlib.training.loop import Batches
 from bertlib.training.run import Run
 
-POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
+POSITIVE = 1
+NEGATIVE = 0
+IGNORED = -1
 SCALE = 20.0  # of a cosine, to make it a logit
 
 _NEVER = -1e9
@@ -38,7 +39,8 @@ def cosent_loss(vectors: tf.Tensor, targets: tf.Tensor, scale: float = SCALE) ->
     The pairs' first texts come first, then their second ones. `targets` [N, 1] are the scores.
     """
     first, second = tf.split(tf.math.l2_normalize(vectors, axis=1), 2)
-    logits, scores = scale * tf.reduce_sum(first * second, axis=1), tf.split(targets[:, 0], 2)[0]
+    logits = scale * tf.reduce_sum(first * second, axis=1)
+    scores, _ = tf.split(targets[:, 0], 2)
     excess = tf.where(scores[:, None] < scores, logits[:, None] - logits, _NEVER)
     return tf.reduce_logsumexp(tf.concat([[0.0], tf.reshape(excess, [-1])], 0))
 
@@ -46,7 +48,7 @@ def cosent_loss(vectors: tf.Tensor, targets: tf.Tensor, scale: float = SCALE) ->
 # Which texts make up a contrastive batch, and what each is to the others.
 #
 # Each kind of data has a length, and `draw(examples, random)`, which gives the numbers of the texts
-# and a row of targets for each, as `losses` reads them.
+# and a row of targets for each, as the losses above read them.
 
 
 Drawn = tuple[np.ndarray, np.ndarray]
@@ -61,7 +63,8 @@ class Pairs:
     """
 
     def __init__(self, examples: Sequence[Sequence[int]], identities: np.ndarray) -> None:
-        self.examples, self._identities = examples, identities
+        self.examples = examples
+        self._identities = identities
         self.related: dict[int, set[int]] = collections.defaultdict(set)
         for pair in examples:
             query, positive = identities[list(pair[:2])].tolist()
@@ -73,12 +76,15 @@ class Pairs:
         return len(self.examples)
 
     def draw(self, examples: np.ndarray, random: np.random.RandomState) -> Drawn:
-        chosen, count = [], self._negative_count
-        for query, positive, *negatives in (self.examples[at] for at in examples):
+        count = self._negative_count
+        chosen = []
+        for example in examples:
+            query, positive, *negatives = self.examples[example]
             # Copies of the positive fill up, since a copy is ignored.
-            filled = [*random.permutation(negatives), *[positive] * count]
+            filled = list(random.permutation(negatives)) + [positive] * count
             chosen.append([query, positive, *filled[:count]])
-        rows, size = np.array(chosen, np.int64).T.ravel(), len(examples)
+        rows = np.array(chosen, np.int64).T.ravel()  # all queries, then all positives, and so on
+        size = len(examples)
         queries, candidates = np.split(self._identities[rows], [size])
         first_places: dict[int, int] = {}
         for place, text in enumerate(candidates.tolist(), size):
@@ -94,7 +100,8 @@ class Pairs:
 
 class Scored:
     def __init__(self, examples: Sequence[Sequence[int]], scores: Sequence[float]) -> None:
-        self._pairs, self._scores = np.array(examples), np.array(scores, np.float32)
+        self._pairs = np.array(examples)
+        self._scores = np.array(scores, np.float32)
 
     def __len__(self) -> int:
         return len(self._pairs)
@@ -109,9 +116,11 @@ class Classes:
     `identities` are equal for equal texts.
     """
 
-    def __init__(self, texts: np.ndarray, labels: Any, identities: np.ndarray) -> None:
-        self._texts, self._identities = texts, identities
-        self._classes = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    def __init__(self, texts: np.ndarray, labels: ArrayLike, identities: np.ndarray) -> None:
+        self._texts = texts
+        self._identities = identities
+        _, classes = np.unique(np.asarray(labels), axis=0, return_inverse=True)
+        self._classes = classes.ravel()
         ends = np.cumsum(np.bincount(self._classes))
         self._members = np.split(np.argsort(self._classes, kind="stable"), ends)
 
@@ -126,7 +135,8 @@ class Classes:
 
     def draw(self, examples: np.ndarray, random: np.random.RandomState) -> Drawn:
         both = [*examples, *(self._partner(example, random) for example in examples)]
-        identities, classes = self._identities[both], self._classes[both]
+        identities = self._identities[both]
+        classes = self._classes[both]
         targets = np.where(identities[:, None] == identities, IGNORED, NEGATIVE)
         targets[classes[:, None] == classes] = POSITIVE
         np.fill_diagonal(targets, IGNORED)
@@ -138,8 +148,8 @@ def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> 
 
     def batches(first_step: int) -> Generator[dict[str, np.ndarray], None, None]:
         order = data_order.shuffled_rows(len(data), size, seed, first_step)
-        for step, examples in zip(itertools.count(first_step), order):
-            drawn = data.draw(examples, data_order.generator(seed, step, 0))
-            yield steps.own_part(sequences, *drawn, run.cluster)
+        for step, examples in enumerate(order, first_step):
+            rows, targets = data.draw(examples, data_order.generator(seed, step, 0))
+            yield steps.own_part(sequences, rows, targets, run.cluster)
 
     return batches

@@ -32,19 +32,26 @@ class Examples:
     def __init__(self, data: TextData, own: SentenceSettings, tokenizer: Tokenizer) -> None:
         self.data = data
         numbers: dict[tuple[str, str], int] = {}
-        first, later = map(own.named_prompt, ("query", "document"))
+        query_prompt = own.named_prompt("query")
+        document_prompt = own.named_prompt("document")
 
         def number(prompt: str, text: str) -> int:
             return numbers.setdefault((prompt, text), len(numbers))
 
         self._rows = [
-            [number(first, row[0]), *(number(later, text) for text in row[1:])] for row in data.rows
+            [number(query_prompt, query)] + [number(document_prompt, text) for text in documents]
+            for query, *documents in data.rows
         ]
         # By id, what a query is searched among.
-        self._corpus = {name: number(later, text) for name, text in (data.corpus or {}).items()}
-        self._corpus = self._corpus or {str(n): n for row in self._rows for n in row[1:]}
+        if data.corpus:
+            self._corpus = {key: number(document_prompt, text) for key, text in data.corpus.items()}
+        else:
+            self._corpus = {str(text): text for row in self._rows for text in row[1:]}
+        # A text has the same identity under either prompt.
         firsts: dict[str, int] = {}
-        self._identities = np.array([firsts.setdefault(key[1], n) for key, n in numbers.items()])
+        self._identities = np.array(
+            [firsts.setdefault(text, n) for (_, text), n in numbers.items()]
+        )
         texts = (own.with_prompt(prompt).prepare((text, "")) for prompt, text in numbers)
         self.sequences = Sequences.from_texts(texts, tokenizer, own.max_length or 0)
 
@@ -63,7 +70,8 @@ class Examples:
         return f"{self.summary()}, judged {zlib.crc32(repr(self.data.judgements).encode()):x}"
 
     def show(self, dev: "Examples | None", tokenizer: Tokenizer) -> None:
-        data, sequences = self.data, self.sequences
+        data = self.data
+        sequences = self.sequences
         held_out = f", and {len(dev):,} to evaluate on, from {dev.data.origin}" if dev else ""
         facts = [("Rows", f"{len(self):,} {data.kind}{held_out}"), ("From", data.origin)]
         if data.kind == CLASSES:
@@ -80,14 +88,17 @@ class Examples:
     def to_draw(
         self, mined: Sequence[list[int]] = ()
     ) -> contrastive.Pairs | contrastive.Scored | contrastive.Classes:
-        rows, labels = self._rows, self.data.labels
+        rows = self._rows
+        labels = self.data.labels
         if self.data.kind == SCORES:
             return contrastive.Scored(rows, labels)
         if self.data.kind == CLASSES:
             texts = np.array(rows)[:, 0]
             return contrastive.Classes(texts, labels, self._identities[texts])
-        rows = [row * 2 for row in rows] if self.data.kind == TEXTS else rows
-        rows = [row + more for row, more in zip(rows, mined, strict=True)] if mined else rows
+        if self.data.kind == TEXTS:  # each is its own positive
+            rows = [[text, text] for (text,) in rows]
+        if mined:
+            rows = [row + negatives for row, negatives in zip(rows, mined, strict=True)]
         return contrastive.Pairs(rows, self._identities)
 
     def _vectors(self, forward: batching.Model) -> np.ndarray:
@@ -108,9 +119,10 @@ class Examples:
             itself = self._corpus.get(self.data.own_documents.get(given[0], ""))
             near = near[corpus[near] != itself]
             texts, cosines = nearest.best_first(corpus[near], vectors[corpus[near]] @ query)
-            limit, known = query @ vectors[row[1]], related[self._identities[row[0]]]
+            positive_cosine = query @ vectors[row[1]]
+            known = related[self._identities[row[0]]]
             is_free = np.array([text not in known for text in self._identities[texts]])
-            first = np.count_nonzero(cosines[is_free] >= limit)
+            first = np.count_nonzero(cosines[is_free] >= positive_cosine)
             mined.append(texts[is_free][: first + count][-count:].tolist())
         return mined
 
@@ -123,7 +135,8 @@ class Examples:
 
     def evaluate(self, forward: batching.Model, sizes: Sequence[int] = ()) -> dict[str, float]:
         vectors = self._vectors(forward)
-        figures, main = self._figures(vectors), self.main_figure()
+        figures = self._figures(vectors)
+        main = self.main_figure()
         figures |= {f"{main}_dim_{size}": self._figures(vectors[:, :size])[main] for size in sizes}
         return {f"eval_{name}": value for name, value in figures.items()}
 
@@ -135,19 +148,21 @@ class Examples:
         if self.data.kind == SCORES:
             figures = metrics.evaluate(metrics.REGRESSION, (), self.data.labels, cosines)
             return {name: figures[f"eval_{name}"] for name in ("spearman", "pearson")}
-        wins = [own[0] > own[1:].max() for own in cosines if len(own) > 1 and not self.data.corpus]
-        triplets = {"triplet_accuracy": float(np.mean(wins))} if wins else {}
-        return triplets | self._retrieval(vectors)
+        figures = self._retrieval(vectors)
+        wins = [own[0] > own[1:].max() for own in cosines if len(own) > 1]
+        if wins and not self.data.corpus:
+            figures["triplet_accuracy"] = float(np.mean(wins))
+        return figures
 
     def _neighbour_accuracy(self, vectors: np.ndarray) -> float:
         """How often the nearest other text has the same class."""
         classes = collections.defaultdict(set)
         for (text,), label in zip(self._rows, self.data.labels, strict=True):
             classes[text].add(label)
-        right = [
-            any(classes[text] & classes[other] for other in near[near != text][:1].tolist())
-            for text, near in enumerate(nearest.exact(vectors, vectors, 2))
-        ]
+        right = []
+        for text, near in enumerate(nearest.exact(vectors, vectors, 2)):
+            others = near[near != text].tolist()
+            right.append(bool(others and classes[text] & classes[others[0]]))
         return float(np.mean(right))
 
     def _retrieval(self, vectors: np.ndarray) -> dict[str, float]:
@@ -155,8 +170,10 @@ class Examples:
         judged: dict[str, dict[str, int]] = collections.defaultdict(dict)
         for texts, row in zip(self.data.rows, self._rows, strict=True):
             judged[texts[0]][str(row[1])] = 1
-        names, texts_at = list(self._corpus), np.array(list(self._corpus.values()))
-        matrix, run = vectors[texts_at], {}
+        names = list(self._corpus)
+        texts_at = np.array(list(self._corpus.values()))
+        matrix = vectors[texts_at]
+        run = {}
         found = nearest.exact(matrix, vectors[list(queries.values())], retrieval.DEPTH + 1)
         for (query, text), near in zip(queries.items(), found, strict=True):
             if not self.data.corpus and str(text) not in judged[query]:  # it would find itself

@@ -20,7 +20,8 @@ from bertlib.inference.batching import Arrays
 from bertlib.settings import EncodingSettings, setting
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.training import data_order
-from bertlib.training.run import Run, digest
+from bertlib.training.output_folder import digest
+from bertlib.training.run import Run
 from bertlib.training.settings import TrainingSettings, steps_setting
 
 
@@ -39,7 +40,9 @@ class RecordRows:
     def __init__(
         self, paths: Sequence[str], run: Run, max_seq_length: int, max_predictions: int
     ) -> None:
-        self._paths, self._run, config = paths, run, run.config
+        self._paths = paths
+        self._run = run
+        config = run.config
         self._features = features(max_seq_length, max_predictions)
         self._settings = (
             f"{max_seq_length} tokens, {max_predictions} masked, {config.vocab_size} ids"
@@ -91,7 +94,8 @@ class RecordRows:
             record_features.check_range(records, name, batch[name], limit, meaning)
             batch[name] = batch[name].astype(np.int32)
         is_token = np.take_along_axis(batch["input_mask"], batch["masked_lm_positions"], axis=1)
-        if (is_misplaced := ((batch["masked_lm_weights"] != 0) > is_token).any(axis=1)).any():
+        is_misplaced = ((batch["masked_lm_weights"] != 0) & (is_token == 0)).any(axis=1)
+        if is_misplaced.any():
             row = int(is_misplaced.argmax())
             raise UserError(
                 f"{record_features.place_of(records[row])}: a masked position lies in the "
@@ -114,12 +118,14 @@ class TextRows:
 
     def __init__(self, ids: np.ndarray, tokenizer: Tokenizer, length: int, segments: int) -> None:
         """`ids` are a token stream."""
-        self._ids, self._room = ids, length - 2
-        self._cls, self._sep = tokenizer.special_id("cls"), tokenizer.special_id("sep")
+        self._ids = ids
+        self._room = length - 2
+        self._cls = tokenizer.special_id("cls")
+        self._sep = tokenizer.special_id("sep")
         self._ends = [tokenizer.vocab[mark] for mark in _SENTENCE_ENDS if mark in tokenizer.vocab]
         self._separators = [self._sep] * tokenizer.style.separators
         self._second_segment = int(tokenizer.style.has_segments and segments > 1)
-        self.count = -(-len(ids) // self._room)
+        self.count = math.ceil(len(ids) / self._room)
         self.description = f"{len(ids)} tokens"
 
     def shuffled(self, size: int, own_rows: slice, seed: int, first_step: int) -> Iterator[Arrays]:
@@ -137,15 +143,15 @@ class TextRows:
         starts = numbers * self._room + (passes * _SHIFT % 1 * self._room).astype(int)
         texts = self._ids[(starts[:, None] + np.arange(self._room)) % len(self._ids)]
         ids = np.pad(texts.astype(np.int32), [(0, 0), (1, 1)])
-        ids[:, 0], ids[:, -1] = self._cls, self._sep
+        ids[:, 0] = self._cls
+        ids[:, -1] = self._sep
         segment_ids = np.zeros_like(ids)
         may_cut = np.isin(ids[:, :-4], self._ends) & (ids[:, 1:-3] != self._sep)
-        for row, segments, places, turn in zip(ids, segment_ids, may_cut, numbers + passes):  # noqa: B905
-            if turn % 2 and len(places := np.flatnonzero(places)):
-                cut = places[turn // 2 % len(places)] + 1
-                row[cut:-1] = [*self._separators, *row[cut : -1 - len(self._separators)]]
-                second = itertools.takewhile(self._cls.__ne__, row[cut + 1 :].tolist())
-                segments[cut + 1 :][: len(list(second))] = self._second_segment
+        for index, turn in enumerate(numbers + passes):
+            sentence_ends = np.flatnonzero(may_cut[index])
+            if turn % 2 and len(sentence_ends):
+                cut = sentence_ends[turn // 2 % len(sentence_ends)] + 1
+                self._make_pair(ids[index], segment_ids[index], cut)
         columns = np.arange(ids.shape[1], dtype=np.int32)
         return {
             "input_ids": ids,
@@ -154,6 +160,15 @@ class TextRows:
             "document_starts": np.maximum.accumulate(columns * (ids == self._cls), axis=1),
             "next_sentence_labels": np.zeros_like(ids[:, :1]),
         }
+
+    def _make_pair(self, ids: np.ndarray, segment_ids: np.ndarray, cut: int) -> None:
+        """Puts [SEP] into a row at `cut`. The second segment runs from there to any next [CLS]."""
+        kept = ids[cut : -1 - len(self._separators)].tolist()
+        ids[cut:-1] = self._separators + kept
+        start = cut + 1
+        next_documents = np.flatnonzero(ids[start:] == self._cls)
+        end = start + next_documents[0] if len(next_documents) else len(ids)
+        segment_ids[start:end] = self._second_segment
 
 
 OBJECTIVES = ["mlm_nsp", "mlm", "causal_lm", "electra"]
@@ -186,9 +201,6 @@ class DataSettings(TrainingSettings, EncodingSettings):
         choices=OBJECTIVES,
         follows_model=True,
     )
-    allow_unknown_text: bool = setting(
-        False, "Train though the model cannot read most of the text."
-    )
     dynamic_masking: bool = setting(False, "Mask records afresh on each pass, as text always is.")
     do_whole_word_mask: bool = setting(False, "When masking afresh, mask whole words.")
     masked_lm_prob: float = setting(0.15, "When masking afresh, the share to mask.", most=1)
@@ -207,7 +219,9 @@ class DataSettings(TrainingSettings, EncodingSettings):
 
     @property
     def eval_flag(self) -> str:
-        return "eval_text" if self.eval_text else "eval_file" if self.eval_file else self.train_flag
+        if self.eval_text:
+            return "eval_text"
+        return "eval_file" if self.eval_file else self.train_flag
 
     def paths(self, flag: str) -> list[str]:
         return files.expand_globs(getattr(self, flag), flag)
@@ -224,13 +238,11 @@ class DataSettings(TrainingSettings, EncodingSettings):
             raise UserError(
                 "--eval_steps follows the loss on held-out data. Give --eval_file or --eval_text."
             )
-        for flag in filter(self.values().get, (self.train_flag, self.eval_flag)):
-            for path in self.paths(flag):
-                if (
-                    flag.endswith("_text")
-                    and os.path.isfile(path)
-                    and tfrecords.holds_records(path)
-                ):
+        for flag in self.train_flag, self.eval_flag:
+            if not getattr(self, flag):
+                continue
+            for path in filter(os.path.isfile, self.paths(flag)):
+                if flag.endswith("_text") and tfrecords.holds_records(path):
                     other = flag.replace("_text", "_file")
                     raise UserError(f"{path} holds records. Give it as --{other}.")
 
@@ -242,7 +254,8 @@ class PretrainingData:
     """
 
     def __init__(self, run: Run[DataSettings], widens: bool) -> None:
-        self._run, self._widens = run, widens
+        self._run = run
+        self._widens = widens
         self._settings = settings = run.settings
         is_electra = settings.objective == "electra"
         masks_afresh = bool(settings.dynamic_masking or settings.input_text or is_electra)
@@ -271,14 +284,16 @@ class PretrainingData:
                     pass
 
     def _rows(self, flag: str) -> RecordRows | TextRows:
-        run, settings = self._run, self._settings
-        paths, length = settings.paths(flag), settings.max_seq_length
+        run = self._run
+        settings = self._settings
+        paths = settings.paths(flag)
+        length = settings.max_seq_length
         if flag.endswith("_file"):
             return RecordRows(paths, run, length, settings.max_predictions_per_seq)
         tokenizer = run.tokenizer
         stored = run.choice.require_tokens()
         rules = stored.tokens, stored.pipeline, tokenizer.style
-        path = run.kept(
+        path = run.output.kept(
             f"{flag}-{digest(paths, rules, tokenizer.do_lower_case, settings.encoding)}.ids",
             lambda to: reading.write_token_stream(
                 to, paths, tokenizer, settings.encoding, settings.allow_unknown_text
@@ -301,10 +316,8 @@ class PretrainingData:
 
     def held_out(self) -> Iterator[Arrays]:
         """The masks follow neither the seed nor the size of a batch, so that all runs compare."""
-        batches, rng = (
-            self._held_out.in_order(self._settings.eval_batch_size),
-            np.random.RandomState(0),
-        )
+        batches = self._held_out.in_order(self._settings.eval_batch_size)
+        rng = np.random.RandomState(0)
         for batch in itertools.islice(batches, self._settings.max_eval_steps):
             if self._eval_masker:
                 draws = rng.random_sample((*batch["input_ids"].shape, 3)).astype(np.float32)
@@ -316,7 +329,8 @@ class PretrainingData:
         size, seed = self._settings.train_batch_size, self._settings.random_seed
         own_rows = self._run.cluster.own_rows(size)
         batches = self._train.shuffled(size, own_rows, seed, first_step)
-        first, failures = next(batches), []
+        first = next(batches)
+        failures = []
 
         def numbered() -> Iterator[tuple[int, Arrays]]:
             try:
@@ -348,7 +362,8 @@ class PretrainingData:
         return np.log(counts / counts.sum()).astype(np.float32)
 
     def warn_of_passes(self, steps: int) -> None:
-        if (passes := steps * self._settings.train_batch_size / self._train.count) > _MANY_PASSES:
+        passes = steps * self._settings.train_batch_size / self._train.count
+        if passes > _MANY_PASSES:
             console.warn(
                 f"{steps:,} steps make {passes:,.0f} passes over the {self._train.description}, so "
                 "the model may learn them by heart. Give more text, or fewer steps."

@@ -8,7 +8,7 @@ from typing import Any
 
 from bertlib.corpus.masking import restored_ids
 from bertlib.frameworks import keras, ops, tf
-from bertlib.nn.heads import Tensors, TokenModel, cross_entropy
+from bertlib.nn.heads import TaskModel, Tensors, cross_entropy, token_vectors
 from bertlib.nn.layers import Dense, FreshTruncatedNormal, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.tasks.pretraining import repeats
@@ -31,7 +31,7 @@ def generator_config(config: BertConfig, fraction: float) -> dict[str, Any]:
     )
 
 
-class ReplacedTokenDetection(TokenModel):
+class ReplacedTokenDetection(TaskModel):
     """`bert` is the discriminator. The generator shares its embeddings, and has names of its own,
     so that any other model reads the checkpoint as that of the discriminator alone.
     """
@@ -47,16 +47,20 @@ class ReplacedTokenDetection(TokenModel):
         **kwargs: Any,
     ) -> None:
         """`stack` and `word_head` are the generator's, and `small` is their config."""
-        super().__init__(bert, **kwargs)
-        width, initializer = (
-            bert.config.hidden_size,
-            FreshTruncatedNormal(0, small.initializer_range),
-        )
-        self.generator_stack, self.generator_head, self.projection = stack, word_head, None
+        super().__init__(**kwargs)
+        self.bert = bert
+        self.bert.freeze_pooler()
+        self.config = bert.config
+        width = bert.config.hidden_size
+        initializer = FreshTruncatedNormal(0, small.initializer_range)
+        self.generator_stack = stack
+        self.generator_head = word_head
+        self.projection = None
         if small.embedding_width() != small.hidden_size:
             shape = (small.embedding_width(), small.hidden_size)
             self.projection = Dense("generator/projection", shape, initializer)
-        scope, activation = "discriminator_predictions", small.activation("gelu")
+        scope = "discriminator_predictions"
+        activation = small.activation("gelu")
         self.transform = Dense(f"{scope}/dense", (width, width), initializer, activation)
         self.verdict = Dense(f"{scope}/dense_1", (width, 1), initializer)
         self.finish_building()
@@ -75,20 +79,23 @@ class ReplacedTokenDetection(TokenModel):
         words = self.bert.embedding_lookup(layout.from_rows(batch["input_ids"]))
         segments = layout.from_rows(batch["segment_ids"])
         tokens = self.bert.embedding_postprocessor(words, segments, layout=layout, mode=mode)
-        *_, tokens = self.generator_stack(
+        layers = self.generator_stack(
             self.projection(tokens) if self.projection else tokens,
             masked.from_rows(layout.token_at(batch["masked_lm_positions"])),
             layout=layout,
             last_layout=masked,
             mode=mode,
         )
-        return self.generator_head(tokens, tf.convert_to_tensor(self.bert.get_embedding_table()))
+        embedding_table = tf.convert_to_tensor(self.bert.get_embedding_table())
+        return self.generator_head(layers[-1], embedding_table)
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> dict[str, tf.Tensor]:
         """For each row, the sums of its losses and its counts."""
-        weights, is_token = batch["masked_lm_weights"], ops.cast(batch["input_mask"], "float32")
+        weights = batch["masked_lm_weights"]
+        word_ids = batch["masked_lm_ids"]
+        is_token = ops.cast(batch["input_mask"], "float32")
         masked = mode.layout(weights != 0)
-        logits, word_ids = self.generator_logits(batch, mode), batch["masked_lm_ids"]
+        logits = self.generator_logits(batch, mode)
         guesses = masked.to_rows(ops.argmax(logits, axis=-1))  # [B, P]
         word_losses = masked.to_rows(cross_entropy(masked.from_rows(word_ids), logits))
 
@@ -97,7 +104,7 @@ class ReplacedTokenDetection(TokenModel):
         is_replaced = ops.cast(refilled != restored_ids(batch), "float32")
 
         seen = {**batch, "input_ids": refilled}
-        vectors = self.token_vectors(seen, mode)
+        vectors = token_vectors(self.bert, seen, mode)
         layout = mode.layout(batch["input_mask"])
         scores = self.verdict(self.transform(layout.from_rows(vectors), mode=mode))[:, 0]
         scores = layout.to_rows(ops.cast(scores, "float32"))  # [B, L]

@@ -16,7 +16,8 @@ from modeling import BertConfig
 
 def fast_defaults(config: BertConfig, is_fresh: bool, objective: str) -> dict[str, Any]:
     """Wider models need lower rates, and trained ones much lower."""
-    width, is_two_way = config.hidden_size, objective != "causal_lm"
+    width = config.hidden_size
+    is_two_way = objective != "causal_lm"
     # Without a start at the neighbours, the side task would take all heads for itself.
     is_ready = config.position_embedding_type == "rotary" and config.option("attention_bias")
     return {
@@ -71,9 +72,13 @@ def check_objective(objective: str, config: BertConfig, known: list = OBJECTIVES
 
 def defaults(settings: DataSettings, config: BertConfig, is_fresh: bool) -> dict[str, Any]:
     """The objective, and the recipe's values for the flags that were not given."""
-    objective, is_fast = settings.objective, settings.recipe == "fast"
-    lack = "raw text has no sentence pairs" if settings.reads_text else ""
-    lack = lack if has_next_sentence(config) else "only BERT has a next sentence head"
+    objective = settings.objective
+    is_fast = settings.recipe == "fast"
+    lack = ""  # why there can be no next sentence loss
+    if not has_next_sentence(config):
+        lack = "only BERT has a next sentence head"
+    elif settings.reads_text:
+        lack = "raw text has no sentence pairs"
     if objective == "mlm_nsp" and "objective" in settings.given:
         if lack:
             raise UserError(f"Give --objective=mlm, as {lack}.")
@@ -87,7 +92,8 @@ def defaults(settings: DataSettings, config: BertConfig, is_fresh: bool) -> dict
 
 
 def warn_of_mismatch(settings: DataSettings, choice: ModelChoice) -> None:
-    objective, trained_for = settings.objective, choice.metadata.trained_with("objective")
+    objective = settings.objective
+    trained_for = choice.metadata.trained_with("objective")
     if settings.do_train:
         if choice.config.is_decoder and objective != "causal_lm":
             console.warn(
@@ -121,9 +127,11 @@ def _biases(heads: int, width: int, theta: float) -> np.ndarray:
     """[query or key, heads, 2, pairs], for the pairs of columns that turn together."""
     pairs = width // heads // 2
     count = max(pairs // 2, 1)  # the slow half of the pairs stays free, to compare distant tokens
-    size = (np.arange(pairs) < count) * (_PEAK * (2 * pairs) ** 0.5 / count) ** 0.5
+    size = np.zeros(pairs)
+    size[:count] = (_PEAK * (2 * pairs) ** 0.5 / count) ** 0.5
     biases = np.zeros((2, heads, 2, pairs), np.float32)
     for head, offset in enumerate(_OFFSETS[:heads]):
         angles = offset * theta ** (-np.arange(pairs) / pairs)
-        biases[0, head], biases[1, head, 0] = size * [np.cos(angles), np.sin(angles)], size
+        biases[0, head] = size * np.cos(angles), size * np.sin(angles)
+        biases[1, head, 0] = size
     return biases

@@ -53,7 +53,8 @@ def loss_weights(batch: Tensors) -> dict[str, tf.Tensor]:
 
 def row_losses(batch: Tensors, asked: Questions, vectors: tf.Tensor) -> tf.Tensor:
     """Each row's sum. `vectors` [B, Q, H] are those at the questions' positions."""
-    ids, is_token = batch["input_ids"], batch["input_mask"] > 0
+    ids = batch["input_ids"]
+    is_token = batch["input_mask"] > 0
     starts = batch.get("document_starts", tf.zeros_like(ids))
     is_same = (ids[:, _ASKED, None] == ids[:, None]) & (starts[:, _ASKED, None] == starts[:, None])
     recurs = tf.reduce_sum(tf.cast(is_same & is_token[:, None], tf.int32), axis=2) > 1

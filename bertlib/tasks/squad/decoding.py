@@ -101,7 +101,8 @@ def decode(
     null_of_row = [NO_ANSWER] * len(rows)
     for number, outputs in logits:
         row = rows[number]
-        starts, ends = outputs["start_logits"], outputs["end_logits"]
+        starts = outputs["start_logits"]
+        ends = outputs["end_logits"]
         context = examples[row.example_index].context
         spans = _ranked_spans(row, context, starts, ends, n_best_size, max_answer_length)
         best_of_row[number] = _first_distinct(spans, n_best_size)

@@ -85,7 +85,9 @@ def prepare_for_crf(train: TaggedFile, labels: Sequence[str]) -> None:
             f"{train.path} has {len(labels):,} tags, and --crf takes at most {MOST_TAGS_OF_CRF}. "
             "Leave it out."
         )
-    scheme, usual, changed = Scheme(labels), usual_spellings(labels), 0
+    scheme = Scheme(labels)
+    usual = usual_spellings(labels)
+    changed = 0
     by_parts = {scheme.split(usual[label]): label for label in labels}
     for sentence in train.sentences:
         for kind, start, _ in scheme.entities(sentence.tags):
@@ -153,7 +155,9 @@ def encode(
 
 def show(train: Split, dev: Split | None, labels: Sequence[str], tokenizer: Tokenizer) -> None:
     """Prints what was understood of the training file, and any sign that it was misread."""
-    file, windows, columns = train.file, train.windows, train.file.columns
+    file = train.file
+    windows = train.windows
+    columns = train.file.columns
     counts = Counter(tag for sentence in file.sentences for tag in sentence.tags)
     entity_counts = _entity_counts(file, labels)
     word_column = overview.columns([columns.word_name], [columns.word])

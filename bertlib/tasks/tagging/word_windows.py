@@ -4,15 +4,17 @@ import bisect
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from bertlib.evaluation.entities import Scheme
 from bertlib.inference import batching
-from bertlib.tokenizer import sequences
+from bertlib.tokenizer import interface, sequences
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences
+
+Value = TypeVar("Value")
 
 NO_LABEL = -1
 
@@ -25,23 +27,30 @@ class Chain:
     def __init__(self, transitions: np.ndarray, labels: Sequence[str]) -> None:
         may_follow = Scheme(labels).may_follow
         edges = [None, *labels]  # None stands before and after a sentence
-        barred = _BARRED * ~np.array([[may_follow(a, b) for b in edges] for a in edges])
-        self._steps, self._first, self._last = barred[1:, 1:], barred[0, 1:], barred[1:, 0]
+        is_valid = [[may_follow(before, after) for after in edges] for before in edges]
+        penalties = np.where(is_valid, 0.0, _BARRED)
+        self._steps = penalties[1:, 1:]
+        self._first = penalties[0, 1:]
+        self._last = penalties[1:, 0]
         self._transitions = transitions.astype(np.float64)
 
     def best(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Viterbi's tags [N] for `logits` [N, C], and their probabilities among valid taggings."""
-        scores, steps = logits.astype(np.float64), self._transitions + self._steps
+        steps = self._transitions + self._steps
+        scores = logits.astype(np.float64)
         scores[0] += self._first
         scores[-1] += self._last
         ahead = _paths(scores, steps, np.maximum)
         tags = [ahead[-1].argmax()]
         for paths in ahead[-2::-1]:
             tags.append((paths + steps[:, tags[-1]]).argmax())
+        tags.reverse()
+
+        # The forward-backward algorithm. Both directions count a word's own score.
         forward = _paths(scores, steps, np.logaddexp)
-        through = forward + _paths(scores[::-1], steps.T, np.logaddexp)[::-1] - scores
-        own = through[np.arange(len(tags)), tags[::-1]]
-        return np.array(tags[::-1]), np.exp(own - np.logaddexp.reduce(forward[-1]))
+        backward = _paths(scores[::-1], steps.T, np.logaddexp)[::-1]
+        through = (forward + backward - scores)[np.arange(len(tags)), tags]
+        return np.array(tags), np.exp(through - np.logaddexp.reduce(forward[-1]))
 
     def loss(self, logits: np.ndarray, tags: np.ndarray) -> float:
         """-log p of these tags among all taggings, as in training."""
@@ -84,13 +93,14 @@ class WordWindows:
         self.long_sentences = 0
         size = max_seq_length - tokenizer.special_count()
 
-        def id_rows() -> Iterator[Any]:
+        def id_rows() -> Iterator[interface.Row]:
             for first_word, words in zip(self.sentence_starts, sentences, strict=False):
                 ids = [piece for word in words for piece in pieces_of[word]]
                 firsts = [0, *itertools.accumulate(len(pieces_of[word]) for word in words)]
                 self.long_sentences += len(ids) > size
                 for window in sequences.slide(len(ids), size, max(size // 2, 1)):
-                    low, high = (bisect.bisect_left(firsts, edge) for edge in window[:2])
+                    low = bisect.bisect_left(firsts, window.start)  # the words that begin in it
+                    high = bisect.bisect_left(firsts, window.end)
                     places = np.array(firsts[low:high], int) - window.start
                     owned = np.flatnonzero(window.owns[places])
                     if len(owned):  # not so in the middle of a very long word
@@ -108,7 +118,8 @@ class WordWindows:
 
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         label_ids = np.full((len(rows), self.sequences.max_length), NO_LABEL, np.int32)
-        for index, row in enumerate(self.rows[number] for number in rows):
+        for index, number in enumerate(rows):
+            row = self.rows[number]
             label_ids[index, row.positions] = self.label_ids[row.words]
         return self.sequences.batch(rows) | {"label_ids": label_ids}
 
@@ -117,7 +128,7 @@ class WordWindows:
         checksum = zlib.crc32(self.label_ids.tobytes(), self.sequences.checksum())
         return f"{self.word_count} words in {len(self)} windows (checksum {checksum:08x})"
 
-    def by_sentence(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+    def by_sentence(self, values: Sequence[Value]) -> list[Sequence[Value]]:
         """Cuts a value for each word into those of each sentence."""
         return [values[start:end] for start, end in itertools.pairwise(self.sentence_starts)]
 

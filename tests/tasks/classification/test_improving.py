@@ -3,6 +3,7 @@
 import collections
 import csv
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -169,6 +170,13 @@ def test_the_unit_and_offset_of_scores_do_not_matter(start, tmp_path):
         run_classifier.fine_tune(init_checkpoint, tmp_path / folder, predict=rows)
         np.testing.assert_allclose(np.loadtxt(tmp_path / folder / "test_results.tsv"), actual, 1e-5)
 
+    # The export's head gives about 1000. Scores of another unit start from what it has learned.
+    rows = [{"text": t, "label": 3 - 0.01 * x} for t, x in zip(TEXTS, expected, strict=True)]
+    settings = ONE_STEP | {"problem_type": "regression"}
+    run_classifier.fine_tune(tmp_path / "hf", tmp_path / "more", rows, predict=rows, **settings)
+    again = np.loadtxt(tmp_path / "more" / "test_results.tsv")
+    np.testing.assert_allclose(again, 3 - 0.01 * expected, atol=1e-4)
+
 
 def test_thresholds_reach_the_predictor_and_the_export(start, tmp_path):
     labels, out = np.array([*"abcdef"]), tmp_path / "out"
@@ -189,6 +197,9 @@ def test_thresholds_reach_the_predictor_and_the_export(start, tmp_path):
     assert honest != pytest.approx(f1_score(targets, scores > thresholds, average="micro"))
     assert results_of(out)["eval_f1"] == pytest.approx(honest)
     assert run_classifier.fine_tune(None, out, eval=rows)["eval_f1"] == pytest.approx(honest)
+    run_classifier.fine_tune(None, out, eval=rows, teacher=out)
+    for model in table_of(out / "distillation.tsv"):
+        assert float(model["eval_f1"]) == pytest.approx(honest, abs=1e-4)
 
     expected = [labels[row].tolist() for row in scores > thresholds]
     written = [row["prediction"] for row in table_of(out / "test_predictions.tsv")]
@@ -263,6 +274,15 @@ def test_a_student_of_few_layers_resumes_without_running_its_teacher(
     run_classifier.fine_tune(start, out, ROWS, **settings)
     assert_same_tensors(out / "model.ckpt-40", tmp_path / "model.ckpt-40")
 
+    (tmp_path / "more.txt").write_text("a door\n")
+    other = shutil.copytree(trained, tmp_path / "other")
+    (other / "vocab.txt").write_text((trained / "vocab.txt").read_text().replace("pear", "peach"))
+    for change in {"teacher": other}, {"unlabelled_file": tmp_path / "more.txt"}:
+        with pytest.raises(UserError, match="student of another teacher, or of other unlabelled"):
+            run_classifier.fine_tune(
+                start, out, ROWS, **settings | change | {"num_train_steps": 50}
+            )
+
 
 def test_a_teacher_with_other_labels_is_refused(trained, start, tmp_path):
     rows = [row | {"label": row["label"][:2]} for row in ROWS]
@@ -270,6 +290,10 @@ def test_a_teacher_with_other_labels_is_refused(trained, start, tmp_path):
         run_classifier.fine_tune(start, tmp_path, rows, teacher=trained, **QUICK)
     with pytest.raises(UserError, match="no finished classifier"):
         run_classifier.fine_tune(start, tmp_path, ROWS, teacher=start, **QUICK)
+    numbers = {"door": "1", "river": "0", "storm": "2"}  # the teacher has door first
+    rows = [row | {"label": numbers[row["label"]]} for row in ROWS * 10]
+    with pytest.raises(UserError, match="another order .* rows of '0' for '1'"):
+        run_classifier.fine_tune(start, tmp_path, rows, teacher=trained, **QUICK)
 
 
 def test_each_layer_has_its_share_of_the_rate(start, tmp_path):

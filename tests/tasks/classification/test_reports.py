@@ -1,8 +1,9 @@
 import numpy as np
 from helpers import EXPECTED
 
-from bertlib.tasks.classification import reports
-from bertlib.training.run import Outputs, Run
+from bertlib.tasks.classification import outcome
+from bertlib.training.output_folder import Outputs
+from bertlib.training.run import Run
 from bertlib.training.settings import TrainingSettings
 
 
@@ -20,13 +21,13 @@ def test_eval_results_are_the_originals(tmp_path):
 
 def test_test_results_are_the_originals(tmp_path):
     original = EXPECTED / "test_results.tsv"
-    reports.write_predictions(tmp_path, "", "classification", ["0", "1"], np.loadtxt(original))
+    outcome.write_predictions(tmp_path, "", "classification", ["0", "1"], np.loadtxt(original))
     assert (tmp_path / "test_results.tsv").read_bytes() == original.read_bytes()
 
 
 def test_labels_never_become_formulas(tmp_path):
     labels = ["=1+1", "-1", "@a", '"b']
-    reports.write_predictions(tmp_path, "_x", "classification", labels, [[0.7, 0.1, 0.2, 0]])
+    outcome.write_predictions(tmp_path, "_x", "classification", labels, [[0.7, 0.1, 0.2, 0]])
     assert table(tmp_path / "test_predictions_x.tsv") == [
         ["row", "prediction", "'=1+1", "-1", "'@a", '"""b"'],
         ["0", "'=1+1", "0.7", "0.1", "0.2", "0.0"],
@@ -34,15 +35,15 @@ def test_labels_never_become_formulas(tmp_path):
 
 
 def test_predictions_of_scores_and_of_several_labels(tmp_path):
-    reports.write_predictions(tmp_path, "", "regression", (), [[-0.1], [4.25]])
+    outcome.write_predictions(tmp_path, "", "regression", (), [[-0.1], [4.25]])
     assert table(tmp_path / "test_predictions.tsv")[1:] == [["0", "-0.1"], ["1", "4.25"]]
-    reports.write_predictions(tmp_path, "", "multi_label", "abc", [[0.9, 0.1, 0.6], [0.1] * 3])
+    outcome.write_predictions(tmp_path, "", "multi_label", "abc", [[0.9, 0.1, 0.6], [0.1] * 3])
     assert [row[1] for row in table(tmp_path / "test_predictions.tsv")[1:]] == ["a,c", ""]
 
 
 def test_class_report(tmp_path):
     scores = np.eye(2)[[0, 1, 1, 1]]
-    text = reports.write_class_report(tmp_path, "", "classification", "ny", [0, 0, 0, 1], scores)
+    text = outcome.write_class_report(tmp_path, "", "classification", "ny", [0, 0, 0, 1], scores)
     assert table(tmp_path / "eval_classes.tsv")[1:] == [
         ["n", "1.0000", "0.3333", "0.5000", "3"],
         ["y", "0.3333", "1.0000", "0.5000", "1"],
@@ -54,5 +55,5 @@ def test_class_report(tmp_path):
 def test_class_report_of_several_labels(tmp_path):
     targets = np.array([1] * 1 + [0] * 2 + [1] * 3 + [0] * 4)[:, None]
     scores = np.array([0.9] * 3 + [0.1] * 7)[:, None]
-    reports.write_class_report(tmp_path, "", "multi_label", ["a"], targets, scores)
+    outcome.write_class_report(tmp_path, "", "multi_label", ["a"], targets, scores)
     assert table(tmp_path / "eval_confusion.tsv")[1] == ["a", "1", "2", "3", "4"]

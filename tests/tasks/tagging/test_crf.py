@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import refusal, run
 from scipy import special
-from training_helpers import log_of, save_small_encoder, tensors
+from training_helpers import assert_same_tensors, log_of, save_small_encoder, tensors
 
 import export_model
 import run_tagger
@@ -80,6 +80,17 @@ def test_a_tagger_with_a_crf_learns_and_is_served(data, tmp_path, capsys):
     assert found[0][0]["probability"] == pytest.approx(found[1][0]["probability"], abs=1e-5)
     flags = {"init_checkpoint": data[1], "format": "huggingface", "output_dir": tmp_path / "hf"}
     assert "no tagger with a CRF" in refusal(capsys, export_model, **flags)
+
+
+def test_xla_trains_the_same_crf(data, tmp_path, monkeypatch):
+    """There the rows are padded, and the CRF runs over the padding too."""
+    monkeypatch.setattr(run_tagger, "_HEAD_DROPOUT", 0.0)
+    start, _, train, _ = data
+    settings = {"crf": True, "train_batch_size": 3, "num_train_steps": 2, "learning_rate": 1e-3}
+    for name, jit_compile in ("plain", False), ("xla", True):
+        run_tagger.fine_tune(start, tmp_path / name, train, jit_compile=jit_compile, **settings)
+    assert tensors(tmp_path / "xla")["cls/tagger/transitions"].any()
+    assert_same_tensors(tmp_path / "plain", tmp_path / "xla", 1e-5)
 
 
 def test_weighted_and_smoothed_tags(data, monkeypatch):
