@@ -30,6 +30,7 @@ _ROWS_AT_ONCE = 1024
 _PAIRS = [["text_a", "text_b"], ["text", "text_b"], ["text", "text_pair"], ["question", "context"]]
 _OTHER_PAIRS = [
     ["premise", "hypothesis"],
+    ["sentence_a", "sentence_b"],
     *([f"{name}1", f"{name}2"] for name in ("sentence", "question", "text")),
     *(
         [query, passage]
@@ -40,10 +41,12 @@ _OTHER_PAIRS = [
 _SINGLES = [["text_a"], ["question"], ["text"], ["sentence"], ["query"]]
 # How the name of a pair's half ends, as in "search_query", "passage_text" or "Sentence 2".
 _HALF_NAME = re.compile(
-    r"((^q|query|queries|question|passage|premise|hypothesis|claim|evidence)s?(_text)?"
+    r"((^q|query|queries|question|passage|premise|hypothesis|claim|evidence|anchor)s?(_text)?"
     r"|(text|sentence)[ _-]?(\d|[ab]|pair))$"
 )
-_TEXT_NAME = re.compile(r"(text|doc|document|sentence|title|body|content|abstract|answer)s?$")
+_TEXT_NAME = re.compile(
+    r"(text|doc|document|sentence|title|body|content|abstract|answer|response|candidate)s?$"
+)
 _METADATA_NAME = re.compile("label|class|categor|intent|topic|tag|source|author|name|date|time|url")
 # Five words, or a run of a script without spaces.
 _PROSE = re.compile(r"([^\W\d_]+[\W_]*\s+){4}[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{8}")
@@ -177,6 +180,10 @@ class RequestReader:
         given = settings.text_columns or ()
         role = Role(TEXTS, self._usual_names, flag="text_columns", given=given, by_width={1: [0]})
         table = table_files.read_table(path, settings.table_options(settings.header), [role])
+        if table.width == 1 and settings.header is None and not table.names_for(role):
+            has_no_header = settings.delimiter == "none" or any(map(_is_sentence, table.names))
+            if has_no_header and os.path.isfile(path):  # a pipe cannot be read again
+                table = table_files.read_table(path, settings.table_options(header=False), [role])
         columns = table.columns(role)
         if table.names and not given:
             for number, cells in itertools.islice(table.nested_rows(range(len(table.names))), 1):
@@ -226,7 +233,7 @@ class RequestReader:
         if self._task not in ("classify", "embed"):
             return
         for name, cell in row.items():
-            if name in read or not _is_text(name, cell):
+            if name in read or not _is_text(name, cell, read):
                 continue
             finding = (
                 f"{place}: {quoted(name)} holds a text too, beside {listed(read)}. Name the one "
@@ -254,7 +261,7 @@ class RequestReader:
         return texts[0], self._context or ""
 
 
-def _is_text(name: str, cell: Any) -> bool:
+def _is_text(name: str, cell: Any, read: list[str]) -> bool:
     """Whether a cell holds text, and not an id, a label or the like."""
     key = name_key(name)
     first = cell[0] if cell and isinstance(cell, list) else cell
@@ -264,7 +271,8 @@ def _is_text(name: str, cell: Any) -> bool:
         return False
     if _HALF_NAME.search(key) or _TEXT_NAME.search(key):
         return True
-    return not _METADATA_NAME.search(key) and bool(_PROSE.search(first[:200]))
+    is_for_query = list(map(name_key, read)) == ["query"]  # whose other half may be short
+    return not _METADATA_NAME.search(key) and (is_for_query or bool(_PROSE.search(first[:200])))
 
 
 def first_pairs(path: str, encoding: str | None, count: int) -> list[Pair]:
@@ -318,13 +326,26 @@ def _format_by_name(path: str, settings: InputSettings) -> str | None:
     if settings.given & {"delimiter", "header", "quoting"}:
         return "table"
     if extension in (".csv", ".tsv") and os.path.isfile(path) and not settings.text_columns:
-        # Files of plain lines have such names too. Their commas and bars separate no cells.
         lines = list(itertools.islice(text_files.read_lines(path, encoding=settings.encoding), 20))
-        has_header = any(is_header(line) or [name_key(line)] in _SINGLES for line in lines)
-        is_plain = extension == ".tsv" or any(PAIR_MARK in line for line in lines)
-        if is_plain and not has_header and not any("\t" in line for line in lines):
+        if _are_plain([line for line in lines if line.strip()], extension):
             return "text"
     return "table" if extension in _TABLE_EXTENSIONS else None
+
+
+def _are_plain(lines: list[str], extension: str) -> bool:
+    """Whether a file that is named as a table holds a text on each line."""
+    if any(is_header(line) or [name_key(line)] in _SINGLES or "\t" in line for line in lines):
+        return False
+    if extension == ".tsv" or not lines or any(PAIR_MARK in line for line in lines):
+        return True
+    has_cells = any(re.search(r'[,;|]\S|^".*"$', line) for line in lines)
+    all_have_marks = all(re.search("[,;|]", line) for line in lines)
+    return _is_sentence(lines[0]) and not has_cells and not all_have_marks
+
+
+def _is_sentence(text: str) -> bool:
+    """Whether a text is too long for a column's name."""
+    return len(text.split()) > 2 or bool(_PROSE.search(text))
 
 
 def _format_by_line(name: str, line: str, settings: InputSettings) -> str:

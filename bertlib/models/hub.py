@@ -89,6 +89,7 @@ def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
     with contextlib.suppress(UserError):  # its message would not name the files
         _fetch(name, commit, patterns)
     wanted = list(patterns)
+    doubt = ""
     with _client(name) as client:
         try:
             listed = [entry.path for entry in client.get_cached_repo_tree(repo, revision=commit)]
@@ -97,10 +98,11 @@ def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
             first = client.try_to_load_from_cache(repo, patterns[0], revision=commit)
             if first is not None and not isinstance(first, str):  # the hub has said there is none
                 return
+            doubt = " (if the model has any)"
     if missing := [pattern for pattern in wanted if not glob.glob(pattern, root_dir=folder)]:
         raise UserError(
-            f"The cached copy of {name} lacks {', '.join(missing)}, and the hub did not answer. "
-            "Run the command once online."
+            f"The cached copy of {name} lacks {', '.join(missing)}{doubt}, and the hub did not "
+            "answer. Run the command once online."
         )
 
 

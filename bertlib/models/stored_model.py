@@ -219,8 +219,8 @@ class StoredModel:
         contents = {name: read_json(self.folder, name) for name in self.sentence_files()}
         remove_sentence_files(folder)
         for name, content in contents.items():
-            if max_length and isinstance(content, dict) and "max_seq_length" in content:
-                content["max_seq_length"] = max_length
+            if max_length:
+                _replace_lengths(content, max_length)
             files.write_json(os.path.join(folder, name), content)
 
     def _weight_files(self) -> list[str]:
@@ -252,6 +252,16 @@ class StoredModel:
                 f"The training in {self.name} is unfinished: it has reached step {step} of "
                 f"{planned}. Its own command, run again, finishes it."
             )
+
+
+def _replace_lengths(settings: object, length: int) -> None:
+    """sentence-transformers takes a length from any of several keys, some of them nested."""
+    if not isinstance(settings, dict):
+        return
+    for key, value in settings.items():
+        if value and key in ("max_seq_length", "model_max_length", "max_length"):
+            settings[key] = length
+        _replace_lengths(value, length)
 
 
 def digest_of_files(paths: Iterable[files.Path]) -> str:

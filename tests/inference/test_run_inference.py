@@ -299,6 +299,7 @@ def test_a_text_on_the_command_line_is_never_taken_for_json(micro, capsys):
         ("in.csv", "\ufeffText;Label\r\na, the;x\r\nboat;y\r\n", {}),
         ("in.csv", 'text\n"a, the"\nboat\n', {}),
         ("in.tsv", "a, the\nboat\n", {}),
+        ("in.csv", "a, the\nboat\n", {"delimiter": "none"}),
         ("in.tsv", "1\ta, the\n2\tboat\n", {"text_columns": "1"}),
         ("in.csv", "a, the\nboat\n", {"input_format": "text"}),
         ("in.txt", "id\ttext\n1\ta, the\n2\tboat\n", {"input_format": "table"}),
@@ -309,6 +310,22 @@ def test_a_text_on_the_command_line_is_never_taken_for_json(micro, capsys):
 def test_a_table_gives_a_result_for_each_row(micro, tmp_path, capsys, name, content, flags):
     results = results_for(tmp_path, capsys, name, content, **flags)
     assert results == micro.classify(["a, the", "boat"])
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("the old man\n\na boat\n", ["the old man", "", "a boat"]),
+        (
+            "well, the man\nyes, a boat, too\nriver\n",
+            ["well, the man", "yes, a boat, too", "river"],
+        ),
+        ('"well, the man"\na boat\n', ["well, the man", "a boat"]),
+        ("", []),
+    ],
+)
+def test_a_csv_file_of_bare_texts_loses_none(micro, tmp_path, capsys, content, texts):
+    assert results_for(tmp_path, capsys, "in.csv", content) == micro.classify(texts)
 
 
 def test_pairs_and_questions_in_a_table(micro, tmp_path, capsys):
@@ -322,6 +339,8 @@ def test_pairs_and_questions_in_a_table(micro, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
+        ("in.jsonl", '{"query": "who", "hit": "a man"}', "'hit' holds a text too"),
+        ("in.csv", "id, the review\n1, a boat\n", "--text_columns"),
         ("in.txt", "id\ttext\n1\ta\n", "--input_format=table"),
         ("in.tsv", "1\tthe boat\n2\tthe river\n", "--text_columns"),
         ("in.csv", "question,other\nwho,it was the old man\n", "'other' holds a text too"),

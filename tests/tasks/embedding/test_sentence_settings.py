@@ -122,6 +122,15 @@ def test_which_length_counts(model_with, keys, length, role_lengths):
     assert (settings.max_length, settings.role_lengths) == (length, role_lengths)
 
 
+@pytest.mark.parametrize(
+    "keys", [{"max_seq_length": 6}, {"processing_kwargs": {"text": {"max_length": 6}}}, {}]
+)
+def test_an_export_has_the_length_that_it_was_given(model_with, tmp_path, keys):
+    flags = {"head": "encoder", "max_seq_length": 9}
+    folder = export(model_with({ENCODER: keys}), "checkpoint", tmp_path / "out", **flags)
+    assert Predictor(folder).max_tokens("embed") == 9
+
+
 def test_keys_without_effect_change_nothing(model_with, plain):
     model = model_with(
         {ENCODER: {"do_lower_case": True, "model_args": {"add_pooling_layer": False}}}
