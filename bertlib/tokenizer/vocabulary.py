@@ -104,7 +104,7 @@ def require_known_text(texts: Sequence[str], tokenizer: "Tokenizer", source: str
     unreadable = [
         text
         for text, ids in zip(sample, tokenizer.encode_batch(sample), strict=True)
-        if unknown_id in ids and _is_unreadable(text, tokenizer)
+        if unknown_id in ids and is_unreadable(text, tokenizer)
     ]
     share = sum(map(len, unreadable)) / max(sum(map(len, sample)), 1)
     if share > 0.5:
@@ -116,8 +116,8 @@ def require_known_text(texts: Sequence[str], tokenizer: "Tokenizer", source: str
         )
 
 
-def _is_unreadable(text: str, tokenizer: "Tokenizer") -> bool:
-    """Counts characters and not tokens, since one unknown token may stand for a whole sentence."""
+def is_unreadable(text: str, tokenizer: "Tokenizer") -> bool:
+    """Whether much of a text falls to the unknown token, of which one may stand for a sentence."""
     tokens, starts, ends = tokenizer.tokenize_with_offsets(text)
     lost = "".join(
         text[start:end]

@@ -141,6 +141,11 @@ class _Records(Table):
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
         for number, name, text in self._read():
+            if not name.strip():
+                raise UserError(
+                    f"{self.place(number)}: this record in TREC's form has no id. Give it a "
+                    "<DOCNO>, or a topic a <num>. If each line is a text, give --delimiter=none."
+                )
             cells = [name.strip(), " ".join(text.split())]
             yield number, [cells[column] for column in columns]
 

@@ -23,7 +23,7 @@ from bertlib.models import metadata
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import setting
 from bertlib.tasks.search import documents, nearest, ranking, store
-from bertlib.tokenizer.vocabulary import require_known_text
+from bertlib.tokenizer.vocabulary import is_unreadable, require_known_text
 
 RUN_NAME = "run.trec"
 RESULTS_NAME = "eval_results.txt"
@@ -186,8 +186,20 @@ class SearchIndex:
         matrix = self._store.vectors
         if self._manifest.similarity == _DOT:
             matrix = nearest.normalized(matrix)
-        groups = nearest.near_copies(matrix, threshold)
+        groups: list[np.ndarray] = []
+        for rows in nearest.near_copies(matrix, threshold):
+            groups += [rows] if self._manifest.allows_unknown_text else self._true_copies(rows)
         return [self._hits(rows, matrix[rows] @ matrix[rows[0]]) for rows in groups]
+
+    def _true_copies(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Texts that the model cannot read all look alike to it, so those must be equal too."""
+        texts = [text for _, text in self._store.documents.at(rows)]
+        unreadable = {text for text in set(texts) if is_unreadable(text, self.predictor.tokenizer)}
+        groups: dict[str | None, list[int]] = {}
+        for row, text in zip(rows, texts, strict=True):
+            must_be_equal = text in unreadable or texts[0] in unreadable
+            groups.setdefault(text if must_be_equal else None, []).append(row)
+        return [np.array(group) for group in groups.values() if len(group) > 1]
 
     def _predictor_options(self) -> dict[str, Any]:
         return {key: getattr(self._settings, key) for key in (*ENGINE_KEYS, "batch_size")}

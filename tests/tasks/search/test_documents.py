@@ -62,6 +62,11 @@ def test_a_corpus_keeps_its_own_ids(name, text_columns, ids, first):
     assert (list(texts), texts[ids[0]]) == (ids, first)
 
 
+def test_a_tagged_record_without_an_id_is_refused(saved):
+    with pytest.raises(ValueError, match="line 1: this record in TREC's form has no id"):
+        corpus(saved("<DOC>\n<TEXT>a</TEXT>\n</DOC>\n"))
+
+
 def test_a_data_frame_keeps_its_index_as_ids():
     frame = pd.DataFrame({"id": ["rent", "yard"], "text": ["a", "b"]}).set_index("id")
     assert corpus(as_file(frame, "corpus")) == {"rent": "a", "yard": "b"}

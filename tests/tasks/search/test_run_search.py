@@ -191,6 +191,12 @@ def test_a_corpus_that_the_model_cannot_read_is_refused(model, tmp_path):
             use_of_vectors()
 
 
+def test_a_few_texts_that_the_model_cannot_read_are_copies_only_if_equal(model, tmp_path):
+    corpus = [*TEXTS, "ฝน", "แมว", "ข้าว", "แมว", TEXTS[0].upper()]
+    groups = SearchIndex(tmp_path, model, corpus).duplicates(1)
+    assert [[hit["id"] for hit in group] for group in groups] == [["1", "17"], ["14", "16"]]
+
+
 def test_a_query_does_not_find_itself_when_it_is_scored(model, tmp_path):
     case = CASES / "qrels-own-id"
     index = SearchIndex(tmp_path, model, case / "corpus.jsonl", hybrid=True, keyword_weight=1)

@@ -104,6 +104,18 @@ def test_an_index_of_format_1_goes_on_with_the_default_prompt(model, tmp_path):
         assert (hit["id"], hit["score"]) == ("d3", pytest.approx(1, abs=1e-6))
 
 
+def test_an_index_of_format_1_goes_on_with_the_originals_tokens(model, tmp_path):
+    """Format 1 cut a literal [SEP] into pieces, also for a model from Hugging Face."""
+    hub_model = shutil.copytree(MICRO, tmp_path / "model")
+    (hub_model / "tokenizer_config.json").write_text("{}")
+    keeps_sep = Predictor(hub_model)
+    assert "[SEP]" in keeps_sep.tokenizer.tokenize("a [SEP]")
+    folder = stored_index(1, tmp_path / "index")
+    grown = [*CORPUS, {"_id": "e", "title": "New [SEP]", "text": "a lantern"}]
+    for corpus in grown, None:
+        assert found(folder, keeps_sep, corpus) == expected(model, grown)
+
+
 def test_the_keywords_of_format_1_are_replaced(model, tmp_path):
     folder = stored_index(1, tmp_path / "index")
     (folder / "keywords-english-12").mkdir()
