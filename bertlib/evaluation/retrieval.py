@@ -1,4 +1,7 @@
-"""Scores of rankings, as trec_eval computes them, and its format of a run."""
+"""Exact retrieval by the inner product, and its scores as trec_eval computes them.
+
+A matrix of vectors is read in blocks, so it may be larger than memory.
+"""
 
 import math
 import re
@@ -8,10 +11,68 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from bertlib.errors import UserError
+
 Judgements = Mapping[str, Mapping[str, int]]  # by query and then by document: the grade
 Run = Mapping[str, Mapping[str, float]]  # the same, with the score
 
 DEPTH = 100
+MOST_ROWS_TO_GROUP = 500_000  # each is compared with each
+BLOCK_ROWS = 16_384
+_BLOCK_QUERIES = 512
+
+
+def normalized(vectors: np.ndarray) -> np.ndarray:
+    """The vectors, each scaled to length 1."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """Where the highest scores lie along the last axis, in no set order."""
+    count = min(count, scores.shape[-1])
+    return np.argpartition(scores, -count, axis=-1)[..., -count:]
+
+
+def exact(matrix: np.ndarray, queries: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    """For each query, the numbers of its `count` nearest rows, in no set order."""
+    for first in range(0, len(queries), _BLOCK_QUERIES):
+        part = queries[first : first + _BLOCK_QUERIES]
+        rows: np.ndarray = np.empty((len(part), 0), np.int64)
+        scores: np.ndarray = np.empty((len(part), 0), np.float32)
+        for start in range(0, len(matrix), BLOCK_ROWS):
+            cosines = part @ matrix[start : start + BLOCK_ROWS].T
+            best = largest(cosines, count)
+            rows = np.hstack([rows, best + start])
+            scores = np.hstack([scores, np.take_along_axis(cosines, best, 1)])
+            kept = largest(scores, count)
+            rows = np.take_along_axis(rows, kept, 1)
+            scores = np.take_along_axis(scores, kept, 1)
+        yield from rows
+
+
+def best_first(rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorts rows and their scores. Of equal scores, the earlier row comes first."""
+    order = np.lexsort([rows, -scores])
+    return rows[order], scores[order]
+
+
+def near_copies(matrix: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
+    """Groups of rows, each within the threshold of its first. So no chain links unlike rows."""
+    if len(matrix) > MOST_ROWS_TO_GROUP:
+        raise UserError(
+            f"The index has {len(matrix):,} documents, and near copies are sought among at most "
+            f"{MOST_ROWS_TO_GROUP:,}. Index a part of the corpus."
+        )
+    is_free = np.ones(len(matrix), bool)
+    size = 256
+    for start in range(0, len(matrix), size):
+        # Rounding may leave equal vectors with a cosine just under 1.
+        is_near = matrix[start : start + size] @ matrix[start:].T >= threshold - 1e-6
+        for row in np.flatnonzero(np.count_nonzero(is_near, axis=1) > 1):
+            group = start + np.flatnonzero(is_near[row] & is_free[start:])
+            if len(group) > 1 and group[0] == start + row:
+                is_free[group] = False
+                yield group
 
 
 def _ranked(scores: Mapping[str, float]) -> list[str]:

@@ -22,7 +22,7 @@ from bertlib.inference.text_input import Result, require_positive
 from bertlib.models import metadata
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import setting
-from bertlib.tasks.search import documents, nearest, ranking, store
+from bertlib.tasks.search import documents, ranking, store
 from bertlib.tokenizer.vocabulary import is_unreadable, require_known_text
 
 RUN_NAME = "run.trec"
@@ -111,9 +111,9 @@ class SearchIndex:
         if own.approximate:
             self._clusters = stored.derived(
                 store.CLUSTERS_NAME.format(count=len(self)),
-                lambda: nearest.cluster(stored.vectors),
-                nearest.write_clusters,
-                nearest.read_clusters,
+                lambda: ranking.cluster(stored.vectors),
+                ranking.write_clusters,
+                ranking.read_clusters,
             )
 
     def __len__(self) -> int:
@@ -138,9 +138,9 @@ class SearchIndex:
                     "A query is longer than the model reads. Its vector is its beginning's."
                 )
             if settings.approximate:
-                candidates = nearest.approximate(self._clusters, vectors, depth, settings.probes)
+                candidates = ranking.approximate(self._clusters, vectors, depth, settings.probes)
             else:
-                candidates = nearest.exact(self._store.vectors, vectors, depth)
+                candidates = retrieval.exact(self._store.vectors, vectors, depth)
             for at, rows in enumerate(candidates):
                 rows, scores = self._ranked(texts[at], vectors[at], rows, depth)
                 hits = self._reranked(texts[at], self._hits(rows[:needed], scores[:needed]))
@@ -185,9 +185,9 @@ class SearchIndex:
         self._require_known_text(self._store.documents, self._folder, needs_vectors=True)
         matrix = self._store.vectors
         if self._manifest.similarity == _DOT:
-            matrix = nearest.normalized(matrix)
+            matrix = retrieval.normalized(matrix)
         groups: list[np.ndarray] = []
-        for rows in nearest.near_copies(matrix, threshold):
+        for rows in retrieval.near_copies(matrix, threshold):
             groups += [rows] if self._manifest.allows_unknown_text else self._true_copies(rows)
         return [self._hits(rows, matrix[rows] @ matrix[rows[0]]) for rows in groups]
 
@@ -309,7 +309,7 @@ class SearchIndex:
         results = self._embeddings(texts, role, normalize=is_cosine)
         vectors = np.array([result["embedding"] for result in results], np.float32)
         if is_cosine:
-            vectors = nearest.normalized(vectors)  # a model may cut its vectors afterwards
+            vectors = retrieval.normalized(vectors)  # a model may cut its vectors afterwards
         return vectors, [result["truncated"] for result in results]
 
     def _embeddings(self, texts: Sequence[str], role: str, normalize: bool) -> list[Result]:
@@ -332,14 +332,14 @@ class SearchIndex:
         """The nearest `rows` and their scores, best first. A hybrid search adds BM25's best."""
         matrix = self._store.vectors
         if not self._settings.hybrid:
-            return nearest.best_first(rows, matrix[rows] @ vector)
+            return retrieval.best_first(rows, matrix[rows] @ vector)
         bm25_scores = self._bm25.scores(query)
-        matches = nearest.largest(bm25_scores, depth)
+        matches = retrieval.largest(bm25_scores, depth)
         rows = np.union1d(rows, matches[bm25_scores[matches] > 0])
         scores = matrix[rows] @ vector
         if len(rows):
             scores = ranking.blend(scores, bm25_scores[rows], self._settings.keyword_weight)
-        return nearest.best_first(rows, scores)
+        return retrieval.best_first(rows, scores)
 
     def _hits(self, rows: np.ndarray, scores: np.ndarray) -> list[Result]:
         both = zip(self._store.documents.at(rows), scores.tolist(), strict=True)

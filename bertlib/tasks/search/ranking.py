@@ -1,21 +1,24 @@
-"""The ways to rank beyond the cosine: BM25, its blend with the cosine, and a cross-encoder."""
+"""The ways to rank beyond the exact cosine: BM25, FAISS's clusters, and a cross-encoder."""
 
 import itertools
+import math
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bertlib.data import files
 from bertlib.errors import UserError, listed, quoted
+from bertlib.evaluation import retrieval
 from bertlib.inference.predictor import Predictor
 from bertlib.settings import BaseSettings, setting
 from bertlib.tasks.search import store
 
 if TYPE_CHECKING:
     import bm25s
+    import faiss
 
 NO_LANGUAGE = "none"
 RANKING_NEEDS = {
@@ -25,6 +28,7 @@ RANKING_NEEDS = {
     "probes": "approximate",
 }
 
+_ROWS_PER_CLUSTER = 40  # to learn its centre from
 
 # A single digit or letter is a word too, since it may be all that tells two texts apart.
 _ASCII_WORD = re.compile(r"\w+")
@@ -159,6 +163,45 @@ def blend(cosines: np.ndarray, bm25_scores: np.ndarray, weight: float) -> np.nda
     """A weighted mean of the two, each scaled from 0 to 1 over these candidates."""
     first, second = ((x - x.min()) / (np.ptp(x) or 1) for x in (cosines, bm25_scores))
     return (1 - weight) * first + weight * second
+
+
+def cluster(matrix: np.ndarray) -> "faiss.Index":
+    """FAISS's inverted file over 8-bit copies of the rows, in about √N clusters."""
+    import faiss
+
+    count = max(min(math.isqrt(len(matrix)), len(matrix) // _ROWS_PER_CLUSTER), 1)
+    index: Any = faiss.index_factory(matrix.shape[1], f"IVF{count},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.cp.min_points_per_centroid = 1  # or it warns of a small corpus
+    sample = np.random.RandomState(0).permutation(len(matrix))[: _ROWS_PER_CLUSTER * count]
+    index.train(matrix[np.sort(sample)])
+    for start in range(0, len(matrix), retrieval.BLOCK_ROWS):
+        index.add(matrix[start : start + retrieval.BLOCK_ROWS])
+    return index
+
+
+def write_clusters(clusters: "faiss.Index", path: str) -> None:
+    import faiss
+
+    with files.atomic_write(path) as file:
+        file.write(faiss.serialize_index(clusters).data)  # its own writers hide an error's cause
+
+
+def read_clusters(path: str) -> "faiss.Index":
+    import faiss
+
+    return faiss.read_index(path)
+
+
+def approximate(
+    clusters: "faiss.Index", queries: np.ndarray, count: int, probes: int
+) -> Iterator[np.ndarray]:
+    """As `retrieval.exact`, but a query looks only into its `probes` nearest clusters."""
+    import faiss
+
+    parameters = faiss.SearchParametersIVF()
+    parameters.nprobe = probes
+    _, found = clusters.search(queries, min(count, clusters.ntotal), params=parameters)
+    return (rows[rows >= 0] for rows in found)
 
 
 class Reranker:

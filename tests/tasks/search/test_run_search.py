@@ -15,7 +15,7 @@ from training_helpers import results_of
 import run_search
 from bertlib.evaluation import retrieval
 from bertlib.models.metadata import ModelMetadata
-from bertlib.tasks.search import nearest, ranking
+from bertlib.tasks.search import ranking
 from run_inference import Predictor
 from run_search import SearchIndex
 
@@ -285,14 +285,14 @@ def test_the_command_takes_the_relevant_label(folder, capsys):
 
 
 def test_exact_search_over_blocks_and_faiss_agree_with_sorting(monkeypatch):
-    monkeypatch.setattr(nearest, "_BLOCK_ROWS", 64)
-    monkeypatch.setattr(nearest, "_BLOCK_QUERIES", 3)
-    vectors = nearest.normalized(np.random.RandomState(0).randn(500, 16).astype(np.float32))
+    monkeypatch.setattr(retrieval, "BLOCK_ROWS", 64)
+    monkeypatch.setattr(retrieval, "_BLOCK_QUERIES", 3)
+    vectors = retrieval.normalized(np.random.RandomState(0).randn(500, 16).astype(np.float32))
     expected = list(map(set, np.argsort(-vectors[:7] @ vectors.T)[:, :5]))
-    assert list(map(set, nearest.exact(vectors, vectors[:7], 5))) == expected
-    clusters = nearest.cluster(vectors)
+    assert list(map(set, retrieval.exact(vectors, vectors[:7], 5))) == expected
+    clusters = ranking.cluster(vectors)
     for probes, finds_all in (99, True), (1, False):
-        found = map(set, nearest.approximate(clusters, vectors[:7], 20, probes))
+        found = map(set, ranking.approximate(clusters, vectors[:7], 20, probes))
         assert all(map(set.issubset, expected, found)) == finds_all
 
 
@@ -305,7 +305,7 @@ def test_approximate_search_gives_exact_scores(model, folder):
 def test_near_copies_are_grouped_without_chains(model, tmp_path, capsys):
     angles = np.radians([0, 90, 20, 40, 91, 200])
     vectors = np.stack([np.cos(angles), np.sin(angles)], 1)
-    groups = nearest.near_copies(vectors, math.cos(math.radians(25)))
+    groups = retrieval.near_copies(vectors, math.cos(math.radians(25)))
     assert [group.tolist() for group in groups] == [[0, 2], [1, 4]]
     SearchIndex(tmp_path, model, [*TEXTS, TEXTS[3].upper()])
     run(run_search, index_dir=tmp_path, duplicates=True, duplicate_threshold=1)
