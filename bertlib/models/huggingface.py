@@ -36,7 +36,7 @@ WEIGHT_FILES = (*SAFETENSORS_FILES, *H5_FILES)
 
 _HEADS = {"TokenClassification": "tagging", "QuestionAnswering": "squad"}
 _MOST_LABELS = 1_000_000
-_SQUAD_2 = re.compile(r"squad[-_ ]?v?2", re.IGNORECASE)
+_SQUAD_2 = re.compile(r"squad[-_ ]?v?2(?![1-9]|0\d)", re.IGNORECASE)  # but no squad_2024
 # A path in a tf_model.h5 starts with a group and the model's name, which vary.
 _H5_NAMES = {
     rf"(?:.*/)?{pattern}:0": name
@@ -227,15 +227,14 @@ def _read_length(folder: str, config: dict[str, Any]) -> int | None:
 
 def _learned_squad_2(folder: str, name: str) -> bool:
     """transformers has no key for it, so the data sets on the model's card tell, or its name."""
-    import yaml
-
     path = os.path.join(folder, CARD_NAME)
-    card = files.read_bytes(path) if files.exists(path) else b""
-    try:
-        header = yaml.safe_load(card.split(b"---")[1])
-        return bool(_SQUAD_2.search(str(header["datasets"])))
-    except (yaml.YAMLError, LookupError, TypeError):  # a card need not have a header
-        return bool(_SQUAD_2.search(os.path.basename(name.partition("@")[0].rstrip("/"))))
+    card = files.read_bytes(path).decode("utf-8-sig", "replace") if files.exists(path) else ""
+    header = card.split("---")[1] if card.lstrip().startswith("---") else ""
+    datasets = re.search(r"(?ms)^datasets:(.*?)(^\w|\Z)", header)  # up to the next key
+    if datasets and re.search(r"\w", datasets[1]):
+        return bool(_SQUAD_2.search(datasets[1]))
+    own_name = os.path.basename(name.partition("@")[0].rstrip("/"))
+    return bool(_SQUAD_2.search(f"{own_name} {os.path.basename(os.path.abspath(folder))}"))
 
 
 def is_weights_file(path: str) -> bool:

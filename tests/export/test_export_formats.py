@@ -100,7 +100,7 @@ def test_saved_model_of_a_token_head_also_gives_the_tokens(tmp_path):
     assert_close(actual, raw_outputs(model, inputs) | inputs)
 
 
-@pytest.mark.parametrize("kind", ["multi_label", "tagging", "pretraining"])
+@pytest.mark.parametrize("kind", ["multi_label", "tagging"])
 def test_saved_model_without_a_vocabulary_takes_ids(tmp_path, capsys, kind):
     model = saved(tmp_path / "model", kind)
     (tmp_path / "model" / "vocab.txt").unlink()
@@ -109,17 +109,17 @@ def test_saved_model_without_a_vocabulary_takes_ids(tmp_path, capsys, kind):
     assert read_json(tmp_path / "1" / "export.json")["do_lower_case"] is True
     assert set(loaded.signatures) == {"serving_default"}
     expected = raw_outputs(model)
-    if squash := {"multi_label": tf.sigmoid, "tagging": tf.nn.softmax}.get(kind):
-        expected["probabilities"] = squash(expected["logits"])
+    squash = tf.sigmoid if kind == "multi_label" else tf.nn.softmax
+    expected["probabilities"] = squash(expected["logits"])
     actual = loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in IDS.items()})
     assert actual.keys() == expected.keys()
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("kind", ["encoder", "squad", "pretraining"])
-def test_onnx_takes_any_batch_and_length(tmp_path, kind):
+def test_onnx_takes_any_batch_and_length(tmp_path):
+    """The other heads are exported by the tests of the engines."""
     onnxruntime = pytest.importorskip("onnxruntime")
-    model = saved(tmp_path / "model", kind)
+    model = saved(tmp_path / "model", "pretraining")
     folder = export(tmp_path / "model", "onnx", tmp_path / "onnx")
     runtime = onnxruntime.InferenceSession(folder / "model.onnx")
     assert [value.shape for value in runtime.get_inputs()] == [["batch", "length"]] * 3

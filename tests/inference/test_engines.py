@@ -227,14 +227,17 @@ def test_calibration_reads_the_users_texts_and_reports(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("gelu", ["FastGelu", "Gelu"])
-def test_the_graph_is_in_the_forms_that_are_fused(gelu, empty_cache, tmp_path):
-    config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
-    model = modeling.BertModel(config | {"exact_gelu": gelu == "Gelu", "num_hidden_layers": 2})
+def test_the_graph_is_in_the_forms_that_are_fused(gelu, request, tmp_path):
+    model = MICRO  # whose graph other tests have converted
+    if gelu == "Gelu":
+        config = modeling.BertConfig.from_json_file(MICRO / "bert_config.json").to_dict()
+        model = modeling.BertModel(config | {"exact_gelu": True, "num_hidden_layers": 2})
+    cache = request.getfixturevalue("own_cache" if model is MICRO else "empty_cache")
     predictor = Predictor(model, engine="onnxruntime", vocab_file=MICRO / "vocab.txt")
     predictor.embed("a")
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
-    onnxruntime.InferenceSession(next(empty_cache.glob("*/model.onnx")), options)
+    onnxruntime.InferenceSession(next(cache.glob("*/model.onnx")), options)
     graph = onnx.load(tmp_path / "o.onnx", load_external_data=False).graph
     ops = collections.Counter(node.op_type for node in graph.node)
     layers = predictor.config.num_hidden_layers

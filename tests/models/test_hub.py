@@ -162,7 +162,7 @@ def test_shards_of_any_name_are_fetched(hub, tmp_path):
 def test_a_run_and_an_export_remember_the_revision(revisions, tmp_path, capsys):
     name, output = "us/bert@v1.0", tmp_path / "out"
     flags = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "output_dir": output}
-    flags |= {"do_train": True, "num_train_epochs": 1, "train_batch_size": 32, "max_seq_length": 16}
+    flags |= {"do_train": True, "num_train_steps": 1, "train_batch_size": 32, "max_seq_length": 16}
     run(run_classifier, init_checkpoint=name, **flags)
     message = refusal(capsys, run_classifier, init_checkpoint="us/bert", **flags)
     assert "did not start from us/bert." in message

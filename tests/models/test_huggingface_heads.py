@@ -118,6 +118,9 @@ def test_a_classifier_at_its_full_length_is_scored_at_that_length(tmp_path, caps
         ("model-squad2", "---\ndatasets: squad\n---\nBetter than squad_v2.", None),
         ("model-squad2", "No header.", True),
         ("model", "No header.", None),
+        ("squad_2024", "", None),
+        ("bert-squad2", "---\ndatasets: []\nlicense: mit\n---\n", True),
+        ("model", "---\r\ndatasets:\r\n  - squad\r\ntags:\r\n- squad_v2\r\n---\r\n", None),
     ],
 )
 def test_a_model_for_squad_2_is_known_by_its_card_or_name(tmp_path, name, card, may_abstain):

@@ -233,3 +233,14 @@ def test_the_digest_follows_the_files_and_not_their_place(tmp_path):
         path.write_text(path.read_text() + " ")
         digests.append(find_model(folder).digest())
     assert len(set(digests)) == 1 + len(read) == 8
+
+
+def test_the_originals_flags_give_the_originals_tokens_beside_a_converted_tokenizer(tmp_path):
+    folder = shutil.copytree(MICRO, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", do_lower_case=True)
+
+    def tokens(**flags):
+        return run_inference.Predictor(folder, **flags).tokenizer.tokenize("[SEP]")
+
+    assert tokens() == ["[SEP]"]
+    assert tokens(vocab_file=folder / "vocab.txt") == ["[", "s", "##e", "##p", "]"]
