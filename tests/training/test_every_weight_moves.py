@@ -20,23 +20,24 @@ STEPS |= {"save_checkpoints_steps": 1, "learning_rate": 1e-3, "max_seq_length": 
 TUNING = STEPS | {"init_checkpoint": MICRO, "weight_decay": 0}
 MOODS = TUNING | {"train_file": DATA / "moods.csv"}
 TEXT = STEPS | {"input_text": DATA / "corpus.txt", "init_checkpoint": MICRO}
+# Tracing takes the time, so each descendant shares a run with a script. The others are BERTs.
 RUNS = {
-    "classifier": ("run_classifier", MOODS | {"optimizer": "adamw", "layerwise_lr_decay": 0.8}),
-    "tagger": ("run_tagger", TUNING | {"train_file": DATA / "tags.conll", "crf": True}),
-    "squad": (
+    "distilbert": ("run_classifier", MOODS | {"optimizer": "adamw", "layerwise_lr_decay": 0.8}),
+    "roberta": ("run_tagger", TUNING | {"train_file": DATA / "tags.conll", "crf": True}),
+    "mpnet": (
         "run_squad",
         TUNING
         | {"train_file": DATA / "squad.json", "version_2_with_negative": True}
         | {"max_query_length": 8, "doc_stride": 16},
     ),
-    "embedder": ("run_embedder", MOODS),
+    "modernbert": ("run_embedder", MOODS),
+    "electra": ("run_pretraining", TEXT | {"objective": "electra", "optimizer": "muon"}),
     "masked_lm": (
         "run_pretraining",
         STEPS
         | {"input_file": RECORDS, "init_checkpoint": MICRO}
         | {"max_seq_length": 48, "max_predictions_per_seq": 7},
     ),
-    "electra_objective": ("run_pretraining", TEXT | {"objective": "electra", "optimizer": "muon"}),
     "causal_lm": (
         "run_pretraining",
         TEXT
@@ -50,7 +51,6 @@ RUNS = {
         | {"num_attention_heads": 2, "num_hidden_layers": 2, "num_decoder_layers": 3}
         | {"num_warmup_steps": 1},
     ),
-    **dict.fromkeys(FAMILIES, ("run_classifier", MOODS)),
 }
 # Each replica draws masks of its own, so the comparison needs a run without dropout.
 ON_TWO_DEVICES = """
@@ -80,7 +80,8 @@ def folder(tmp_path_factory):
         (model / "vocab.txt").write_text(vocab, "utf-8")
         settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
         (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    config = json.loads((MICRO / "bert_config.json").read_text()) | {"is_decoder": True}
+    config = json.loads((MICRO / "bert_config.json").read_text())
+    config |= {"is_decoder": True, "num_hidden_layers": 2}
     (folder / "causal.json").write_text(json.dumps(config))
     return folder
 
@@ -96,13 +97,16 @@ def command_line(folder, name, devices):
 
 
 @pytest.fixture(scope="module")
-def on_two_devices(folder):
-    commands = json.dumps([command_line(folder, name, "two") for name in RUNS])
+def on_two_devices(folder, request):
+    """One process trains for all of the tests that were chosen."""
+    chosen = [item for item in request.session.items if item.path == request.path]
+    names = [item.callspec.params["name"] for item in chosen]
+    commands = json.dumps([command_line(folder, name, "two") for name in names])
     process = subprocess.run(
         [sys.executable, "-c", ON_TWO_DEVICES, commands], cwd=ROOT, capture_output=True, text=True
     )
     assert process.returncode == 0, process.stderr
-    assert process.stderr.count("on 2 CPU device(s)") == len(RUNS)
+    assert process.stderr.count("on 2 CPU device(s)") == len(names)
     return folder / "two"
 
 
@@ -120,8 +124,8 @@ def test_two_devices_move_every_weight_as_one_does(folder, on_two_devices, monke
     }
     # A softmax ignores what is added to all of its logits, so these have no gradient.
     inert = ("key/bias", "cls/squad/output_bias")
-    if name == "squad":
-        inert += ("layer_2/output/LayerNorm/beta",)
+    if script == "run_squad":
+        inert += (max(weight for weight in trained if weight.endswith("output/LayerNorm/beta")),)
     for weight in trained:
         if not weight.endswith(inert):
             assert np.any(first[weight] != second[weight]), weight

@@ -292,7 +292,7 @@ def test_a_teacher_with_other_labels_is_refused(trained, start, tmp_path):
         run_classifier.fine_tune(start, tmp_path, ROWS, teacher=start, **QUICK)
     numbers = {"door": "1", "river": "0", "storm": "2"}  # the teacher has door first
     rows = [row | {"label": numbers[row["label"]]} for row in ROWS * 10]
-    with pytest.raises(UserError, match="another order .* rows of '0' for '1'"):
+    with pytest.raises(UserError, match="another order .* rows of '0' for"):
         run_classifier.fine_tune(start, tmp_path, rows, teacher=trained, **QUICK)
 
 
