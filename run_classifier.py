@@ -47,7 +47,7 @@ from bertlib.nn.heads import HeadTransform, LabelledModel, text_vector
 from bertlib.nn.layers import OutputLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head, Tensors
-from bertlib.report import classifier_report
+from bertlib.report import dev_report
 from bertlib.settings import setting
 from bertlib.tasks.classification import distillation, few_shot, glue, outcome, sources
 from bertlib.tasks.classification.examples import Examples, TrainingRows, read_splits
@@ -698,7 +698,7 @@ def _report(run: Run[Settings], scored: Outcome, suffix: str) -> None:
     if run.is_chief:
         outcome.write_evaluation(run.folder, suffix, scored)
         page = run.path(f"report{suffix}.html")
-        classifier_report.write(page, run.model_folder(), scored)
+        dev_report.write_classifier(page, run.model_folder(), scored)
         console.say(f"Wrote {page}, and each row's result to eval_predictions{suffix}.tsv.")
 
 

@@ -28,7 +28,7 @@ from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, token_vector
 from bertlib.nn.layers import OutputLayer, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
-from bertlib.report import tagger_report
+from bertlib.report import dev_report
 from bertlib.settings import require, setting
 from bertlib.tasks.tagging import reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
@@ -297,7 +297,7 @@ def _write_page(
 ) -> None:
     words, page = map(run.path, _REPORTS)
     files.write_text(words, file.as_conll(outcome.tags))
-    tagger_report.write(page, run.model_folder(), file, outcome.tags, scheme)
+    dev_report.write_tagger(page, run.model_folder(), file, outcome.tags, scheme)
     console.say(f"Wrote {page}, and each word's tags to {_REPORTS[0]}.")
 
 

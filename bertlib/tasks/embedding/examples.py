@@ -12,7 +12,6 @@ from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.tasks import overview
 from bertlib.tasks.embedding import contrastive
 from bertlib.tasks.embedding.reading import CLASSES, PAIRS, SCORES, TEXTS, TextData
-from bertlib.tasks.search import nearest
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences
 
@@ -109,16 +108,16 @@ class Examples:
 
         One that ranks before it may well be a positive that nobody has marked.
         """
-        vectors = nearest.normalized(self._vectors(forward))
+        vectors = retrieval.normalized(self._vectors(forward))
         related = contrastive.Pairs(self._rows, self._identities).related
         corpus = np.unique(list(self._corpus.values()))
         queries = vectors[[row[0] for row in self._rows]]
-        found = nearest.exact(vectors[corpus], queries, _MINING_DEPTH)
+        found = retrieval.exact(vectors[corpus], queries, _MINING_DEPTH)
         mined = []
         for row, given, query, near in zip(self._rows, self.data.rows, queries, found, strict=True):
             itself = self._corpus.get(self.data.own_documents.get(given[0], ""))
             near = near[corpus[near] != itself]
-            texts, cosines = nearest.best_first(corpus[near], vectors[corpus[near]] @ query)
+            texts, cosines = retrieval.best_first(corpus[near], vectors[corpus[near]] @ query)
             positive_cosine = query @ vectors[row[1]]
             known = related[self._identities[row[0]]]
             is_free = np.array([text not in known for text in self._identities[texts]])
@@ -141,7 +140,7 @@ class Examples:
         return {f"eval_{name}": value for name, value in figures.items()}
 
     def _figures(self, vectors: np.ndarray) -> dict[str, float]:
-        vectors = nearest.normalized(vectors)
+        vectors = retrieval.normalized(vectors)
         if self.data.kind == CLASSES:
             return {"neighbour_accuracy": self._neighbour_accuracy(vectors)}
         cosines = [vectors[row[1:]] @ vectors[row[0]] for row in self._rows]
@@ -160,7 +159,7 @@ class Examples:
         for (text,), label in zip(self._rows, self.data.labels, strict=True):
             classes[text].add(label)
         right = []
-        for text, near in enumerate(nearest.exact(vectors, vectors, 2)):
+        for text, near in enumerate(retrieval.exact(vectors, vectors, 2)):
             others = near[near != text].tolist()
             right.append(bool(others and classes[text] & classes[others[0]]))
         return float(np.mean(right))
@@ -174,7 +173,7 @@ class Examples:
         texts_at = np.array(list(self._corpus.values()))
         matrix = vectors[texts_at]
         run = {}
-        found = nearest.exact(matrix, vectors[list(queries.values())], retrieval.DEPTH + 1)
+        found = retrieval.exact(matrix, vectors[list(queries.values())], retrieval.DEPTH + 1)
         for (query, text), near in zip(queries.items(), found, strict=True):
             if not self.data.corpus and str(text) not in judged[query]:  # it would find itself
                 near = near[self._identities[texts_at[near]] != self._identities[text]]
