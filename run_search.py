@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from bertlib import command, console
 from bertlib.data import output_files, text_files
+from bertlib.data.table import counted
 from bertlib.errors import UserError
 from bertlib.inference.text_input import Result
 from bertlib.settings import require, require_effect, setting
@@ -83,7 +84,7 @@ def _run(settings: Settings) -> None:
     (folder,) = require(settings, "index_dir")
     index = SearchIndex(folder, settings.init_checkpoint, settings.corpus_file, **options)
     if settings.corpus_file:
-        console.say(f"{folder} holds {len(index):,} documents.")
+        console.say(f"{folder} holds {counted(len(index), 'document')}.")
 
     if settings.qrels_file:
         rows = [{"id": name, "text": text} for name, text in queries.items()]
@@ -92,7 +93,7 @@ def _run(settings: Settings) -> None:
         console.say(f"Wrote {RUN_NAME} and {RESULTS_NAME} to {settings.output_dir}: {shown}")
     elif settings.duplicates:
         groups = index.duplicates(settings.duplicate_threshold)
-        console.say(f"Found {len(groups):,} groups of near copies.")
+        console.say(f"Found {counted(len(groups), 'group')} of near copies.")
         _write(settings.output_file, index, [{"group": group} for group in groups])
     elif queries:
         answers = index.answers(list(queries.values()), settings.top_k)

@@ -17,6 +17,7 @@ from bertlib import console
 from bertlib.corpus import reading
 from bertlib.corpus.reading import Document
 from bertlib.data import files, tfrecords
+from bertlib.data.table import counted
 from bertlib.errors import UserError
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -233,8 +234,8 @@ class Summary:
         """Prints the counts, and warns of what they show to be wrong."""
         unknown = self.unknown_tokens / self.text_tokens
         console.say(
-            f"{destination}: {_counted(self.instances, 'instance')} from "
-            f"{_counted(self.documents, 'document')}. Padding is "
+            f"{destination}: {counted(self.instances, 'instance')} from "
+            f"{counted(self.documents, 'document')}. Padding is "
             f"{1 - self.filled_positions / self.positions:.1%} of the positions, and [UNK] is "
             f"{unknown:.2%} of the text's tokens."
         )
@@ -262,7 +263,3 @@ class Summary:
                 f"{lone:.0%} of the text is in documents of one sentence, which has no true next "
                 f"sentence. Leave blank lines only between documents. {remedy}"
             )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

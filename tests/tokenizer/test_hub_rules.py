@@ -9,6 +9,7 @@ import tokenizers
 from helpers import MICRO, REFERENCE, run
 
 import create_pretraining_data
+from bertlib.models.choice import ModelChoice, ModelSettings
 from bertlib.models.metadata import ModelMetadata
 from bertlib.tokenizer import fast_wordpiece, stored
 from tokenization import FullTokenizer, with_original_rules
@@ -135,6 +136,15 @@ def test_the_originals_command_gives_its_records_whatever_lies_by_the_vocabulary
         vocab = shutil.copy(MICRO / "vocab.txt", folder)
         run(create_pretraining_data, vocab_file=vocab, **flags)
     assert (tmp_path / "hub" / "records").read_bytes() == (tmp_path / "records").read_bytes()
+
+
+def test_a_vocab_file_with_a_checkpoint_counts_whatever_lies_by_it(tmp_path):
+    folder = hub_folder(shutil.copytree(MICRO, tmp_path / "converted"))
+    (folder / "vocab.txt").write_text("\n".join([*WORDS[:-1], "zebra"]))
+    flags = {"init_checkpoint": folder / "bert_model.ckpt", "vocab_file": folder / "vocab.txt"}
+    tokenizer = ModelChoice(ModelSettings.of(flags)).tokenizer()
+    expected = FullTokenizer(folder / "vocab.txt").tokenize("zebra [SEP]")
+    assert tokenizer.tokenize("zebra [SEP]") == expected and expected[0] == "zebra"
 
 
 def test_an_added_word_is_not_found_inside_a_special_token(tmp_path):
