@@ -1,5 +1,0 @@
-"""This now lives in dev_report.py."""
-
-from bertlib.report.dev_report import write_classifier as write
-
-__all__ = ["write"]
