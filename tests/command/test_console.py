@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import MICRO, ROOT
 
 from bertlib import console
 from bertlib.data import output_files
@@ -75,7 +75,8 @@ def test_a_gpu_that_goes_unused_is_named(monkeypatch, capsys, has_driver, visibl
 
 def test_a_users_own_module_that_hides_ours_is_named(tmp_path):
     (tmp_path / "tokenization.py").write_text("")
-    arguments = [sys.executable, "-m", "create_pretraining_data"]
+    arguments = [sys.executable, "-m", "create_pretraining_data", "--output_file=out"]
+    arguments += [f"--input_file={MICRO / 'corpus.txt'}", f"--vocab_file={MICRO / 'vocab.txt'}"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
