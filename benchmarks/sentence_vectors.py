@@ -111,13 +111,14 @@ def search(job: Job) -> None:
     """Random vectors have no clusters, and so are the worst case for the approximate search."""
     import numpy as np
 
-    from bertlib.tasks.search import nearest, store
+    from bertlib.evaluation import retrieval
+    from bertlib.tasks.search import ranking, store
     from bertlib.tasks.search.documents import Document
 
     generator, folder = np.random.default_rng(0), job["folder"]
 
     def draw(texts: Any) -> np.ndarray:
-        return nearest.normalized(generator.standard_normal((len(texts), WIDTH), np.float32))
+        return retrieval.normalized(generator.standard_normal((len(texts), WIDTH), np.float32))
 
     if job["way"] == "storing":
         manifest = store.Manifest(model="", width=WIDTH, settings={}, digest="", tokenizer="")
@@ -128,15 +129,15 @@ def search(job: Job) -> None:
     matrix, queries, path = store.Store(folder).vectors, draw(range(256)), f"{folder}/faiss"
     if job["way"] == "clustering":
         measuring.report(
-            seconds=measuring.seconds(lambda: nearest.write_clusters(nearest.cluster(matrix), path))
+            seconds=measuring.seconds(lambda: ranking.write_clusters(ranking.cluster(matrix), path))
         )
-    clusters = nearest.read_clusters(path) if job["way"] == "approximate" else None
+    clusters = ranking.read_clusters(path) if job["way"] == "approximate" else None
 
     def find(part: np.ndarray) -> list[np.ndarray]:
         return list(
-            nearest.approximate(clusters, part, 100, 32)
+            ranking.approximate(clusters, part, 100, 32)
             if clusters
-            else nearest.exact(matrix, part, 100)
+            else retrieval.exact(matrix, part, 100)
         )
 
     one = statistics.median(measuring.seconds(lambda: find(queries[:1])) for _ in range(9))

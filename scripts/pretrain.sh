@@ -16,7 +16,7 @@ shift 2
 : "${HELD_OUT:=}"   # text to evaluate on
 : "${MODEL_SIZE:=tiny}"
 : "${VOCAB_SIZE:=8000}"
-: "${LOWER_CASE:=true}"
+: "${LOWER_CASE:=}" # true or false; by default as the text's script allows
 : "${STEPS:=4000}"
 : "${MINUTES:=}" # in place of STEPS
 
@@ -29,7 +29,7 @@ fi
 if [ "$RECIPE" != bert ]; then
   show_and_run run_pretraining.py "--recipe=$RECIPE" "--input_text=$corpus" \
     ${HELD_OUT:+"--eval_text=$HELD_OUT"} "--output_dir=$out/model" --do_train --do_eval \
-    "--model_size=$MODEL_SIZE" "--vocab_size=$VOCAB_SIZE" "--do_lower_case=$LOWER_CASE" \
+    "--model_size=$MODEL_SIZE" "--vocab_size=$VOCAB_SIZE" ${LOWER_CASE:+"--do_lower_case=$LOWER_CASE"} \
     "${duration[0]}" ${LENGTH:+"--max_seq_length=$LENGTH"} \
     ${LEARNING_RATE:+"--learning_rate=$LEARNING_RATE"} "$@"
   exit
@@ -48,7 +48,7 @@ lengths=("--max_seq_length=$LENGTH" "--max_predictions_per_seq=$(((LENGTH * 15 +
 
 # The vocabulary takes a while to learn, so a stamp tells whether it is the one asked for.
 learning=("--input_file=$corpus" "--vocab_size=$VOCAB_SIZE" "--model_size=$MODEL_SIZE"
-  "--initializer_range=$INITIALIZER_RANGE" "--do_lower_case=$LOWER_CASE")
+  "--initializer_range=$INITIALIZER_RANGE" ${LOWER_CASE:+"--do_lower_case=$LOWER_CASE"})
 stamp=$out/vocabulary/.learned
 if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "${learning[*]}" ]; then
   show_and_run build_vocab.py "${learning[@]}" "--output_dir=$out/vocabulary"

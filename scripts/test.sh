@@ -4,4 +4,5 @@ set -euo pipefail
 EXTRAS=dev
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
-exec "$PYTHON" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"
+exec "$PYTHON" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile \
+  --no-loadscope-reorder "$@"

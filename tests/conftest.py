@@ -6,7 +6,20 @@ import pytest
 
 # The tests' time goes into tracing and compiling, and hardly any into running the result.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "false")  # or it copies the graph before each pass
 gc.set_threshold(100_000, 10, 100)
+
+
+def pytest_collection_modifyitems(items):
+    """The folders with the longest tests go first, so that no process ends long after another."""
+    first = ["training", "releases", "inference", "tasks", "models", "nn", "export"]
+
+    def rank(item):
+        return min(
+            (first.index(part) for part in item.path.parts[-3:-1] if part in first), default=9
+        )
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():

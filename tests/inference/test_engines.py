@@ -90,12 +90,6 @@ def pooled(pooling):
     return Predictor(MICRO).embed(TEXTS, pooling)
 
 
-@pytest.fixture(autouse=True)
-def strict_converter(monkeypatch):
-    """tf2onnx otherwise copies the graph before each of its passes, to skip one that fails."""
-    monkeypatch.setenv("TF2ONNX_CATCH_ERRORS", "false")
-
-
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "cache"))
