@@ -69,7 +69,7 @@ def test_any_form_of_a_corpus_gives_its_documents(tmp_path, name, content):
     assert stream_of(tmp_path / name).tolist() == [n for d in documents for n in (*d, SEP, CLS)]
 
 
-@pytest.mark.parametrize("bad", ['{"content": "A cat."}', '{"text": 3}', '{"text": "A', "[", "# a"])
+@pytest.mark.parametrize("bad", ['{"id": 7}', '{"text": 3}', '{"text": "A', "[", "# a"])
 @pytest.mark.parametrize(("name", "line"), [("a.jsonl", 1), ("a.JSON", 1), ("wiki_00", 2)])
 def test_a_bad_row_of_json_is_named(tmp_path, bad, name, line):
     (tmp_path / name).write_text('{"text": "A cat."}\n' * (line - 1) + bad)
@@ -80,7 +80,7 @@ def test_a_bad_row_of_json_is_named(tmp_path, bad, name, line):
 def test_a_null_text_is_skipped_and_json_without_text_is_refused(tmp_path):
     (path := tmp_path / "rows").write_text('{"text": null}\n{"text": "A cat."}')
     assert stream_of(path).tolist() == [*TOKENIZER.encode_batch(["A cat."])[0], SEP, CLS]
-    path.write_text('{"content": "A cat."}')
+    path.write_text('{"id": 7}')
     with pytest.raises(ValueError, match="line 1: no text is found"):
         stream_of(path)
 
