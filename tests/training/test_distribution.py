@@ -170,7 +170,8 @@ def test_two_workers_agree_with_one_on_electra_muon_and_in_batch_negatives(tmp_p
     flags = pretraining_flags(tmp_path, NO_DROPOUT, **OPTIONS, **own)
     run(run_pretraining, **flags | {"output_dir": tmp_path / "alone"})
     embedder = {"init_checkpoint": tmp_path / "alone", "train_file": MICRO / "MRPC" / "train.tsv"}
-    embedder |= {"text_columns": "3,4", "header": True, "hard_negatives": 1, "do_train": True}
+    embedder |= {"text_columns": "3,4", "label_column": "none", "header": True}
+    embedder |= {"hard_negatives": 1, "do_train": True}
     embedder |= {"train_batch_size": 8, "num_train_steps": 3, "eval_fraction": 0.3, "do_eval": True}
     run(run_embedder, output_dir=tmp_path / "one", **embedder)
     embedder |= {"output_dir": tmp_path / "two", "gradient_accumulation_steps": 2}
