@@ -26,6 +26,30 @@ def pytest_collection_finish():
     gc.freeze()  # TensorFlow's million objects, which each full collection would visit
 
 
+@pytest.fixture(scope="module", autouse=True)
+def less_compiling(request):
+    """Optimizing a graph and compiling the update take 40% of a short run, and change no logic.
+
+    A module with the mark `as_shipped` has both. Those hold the numbers of every script.
+    """
+    if request.node.get_closest_marker("as_shipped"):
+        yield
+        return
+    from bertlib.frameworks import tf
+    from bertlib.training import steps
+
+    traced = steps.traced
+
+    def trace(function, compiled=False):
+        return traced(function, compiled and function.__name__ not in ("_norm", "_update_layer"))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steps, "traced", trace)
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+        yield
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Converted models stay out of the user's cache."""

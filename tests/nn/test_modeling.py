@@ -15,6 +15,8 @@ import run_pretraining
 from bertlib.frameworks import keras, tf
 from bertlib.nn.mode import Mode, dropout, make_key
 
+pytestmark = pytest.mark.as_shipped
+
 PRETRAINING = dict(np.load(EXPECTED / "pretraining.npz"))
 CLASSIFIER = dict(np.load(EXPECTED / "classifier.npz"))
 TOKEN_NAMES = ("input_ids", "input_mask", "segment_ids")

@@ -13,6 +13,8 @@ from bertlib.frameworks import keras, tf
 from bertlib.nn.devices import Cluster, Shapes
 from bertlib.training.steps import TrainStep
 
+pytestmark = pytest.mark.as_shipped
+
 PRETRAINING = dict(np.load(EXPECTED / "pretraining.npz"))
 CLASSIFIER = dict(np.load(EXPECTED / "classifier.npz"))
 TOKEN_NAMES = ("input_ids", "input_mask", "segment_ids")

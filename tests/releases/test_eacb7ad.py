@@ -15,6 +15,8 @@ from released_runs import assert_same_answers
 
 from run_search import SearchIndex
 
+pytestmark = pytest.mark.as_shipped
+
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 TOLERANCE = 1e-6
 # A solver fits the head of --few_shot, and where it stops depends on the processor's rounding.

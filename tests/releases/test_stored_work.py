@@ -20,6 +20,8 @@ import run_squad  # noqa: F401
 import run_tagger  # noqa: F401
 import run_translation  # noqa: F401
 
+pytestmark = pytest.mark.as_shipped
+
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 
 

@@ -29,6 +29,8 @@ from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.nn import devices
 
+pytestmark = pytest.mark.as_shipped
+
 OPTIONS = {"dynamic_masking": True, "do_eval": True, "eval_batch_size": 5, "max_eval_steps": 3}
 TWO_DEVICES = """
 import json, sys

@@ -12,6 +12,8 @@ from helpers import MICRO, ROOT, as_flags
 from released_runs import V1
 from training_helpers import RECORDS, assert_same_tensors, tensors
 
+pytestmark = pytest.mark.as_shipped
+
 DATA = V1 / "data"
 FAMILIES = ("distilbert", "electra", "modernbert", "mpnet", "roberta")
 # The first step has the whole learning rate, and the second shows the moments at work.

@@ -26,6 +26,8 @@ from bertlib.errors import UserError
 from bertlib.models import checkpoints
 from bertlib.training import run_log
 
+pytestmark = pytest.mark.as_shipped
+
 OPTIONS = {
     "num_train_steps": 12,  # more than one pass over the records
     "save_checkpoints_steps": 3,

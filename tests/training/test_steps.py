@@ -13,6 +13,8 @@ from bertlib.frameworks import keras, tf
 from bertlib.nn import devices, mode
 from bertlib.nn.mode import Mode
 
+pytestmark = pytest.mark.as_shipped
+
 SIZES = modeling.BertConfig(30, 8, 2, 2, 12, initializer_range=0.3).to_dict()
 MASK = (np.arange(9) < np.array([[9], [4]])).astype(np.int32)
 IDS = np.arange(18, dtype=np.int32).reshape(2, 9) + 3
