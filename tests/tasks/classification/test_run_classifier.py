@@ -224,8 +224,13 @@ def test_mnli_has_its_mismatched_and_diagnostic_sets(tmp_path, capsys):
 
 WORDS = ["baker", "gate", "river", "map"]
 TABLE_FLAGS = {"task_name": None, "data_dir": None, "do_train": True, "do_eval": True}
-LEARNING_FLAGS = TABLE_FLAGS | {"num_train_epochs": 100, "learning_rate": 2e-3, "max_seq_length": 16}
-LEARNING_FLAGS |= {"init_checkpoint": None, "vocab_file": MICRO / "vocab.txt"}
+LEARNING_FLAGS = TABLE_FLAGS | {
+    "init_checkpoint": None,
+    "vocab_file": MICRO / "vocab.txt",
+    "num_train_epochs": 100,
+    "learning_rate": 2e-3,
+    "max_seq_length": 16,
+}
 
 
 @pytest.mark.parametrize(
