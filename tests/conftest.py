@@ -7,6 +7,8 @@ import pytest
 # The tests' time goes into tracing and compiling, and hardly any into running the result.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "false")  # or it copies the graph before each pass
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # each core has a process of its own
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000, 10, 100)
 
 
@@ -48,6 +50,16 @@ def less_compiling(request):
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         yield
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+@pytest.fixture
+def graph_optimizer():
+    """For a test that needs the last digit of what another process computed."""
+    from bertlib.frameworks import tf
+
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    yield
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,8 +12,6 @@ from helpers import MICRO, ROOT, as_flags
 from released_runs import V1
 from training_helpers import RECORDS, assert_same_tensors, tensors
 
-pytestmark = pytest.mark.as_shipped
-
 DATA = V1 / "data"
 FAMILIES = ("distilbert", "electra", "modernbert", "mpnet", "roberta")
 # The first step has the whole learning rate, and the second shows the moments at work.
@@ -60,6 +58,7 @@ import importlib, json, sys
 from bertlib.frameworks import tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # for speed
 import modeling
 modeling.Mode.dropout = lambda self, values, rate, site: values
 for script, flags in json.loads(sys.argv[1]):

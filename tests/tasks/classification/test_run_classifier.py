@@ -104,7 +104,7 @@ def test_a_run_leaves_five_checkpoints_logs_and_its_description(out):
     assert losses[6] == pytest.approx(log_of(out)[-1]["loss"])
 
 
-def test_the_folder_alone_is_enough(out, tmp_path):
+def test_the_folder_alone_is_enough(out, tmp_path, graph_optimizer):
     expected = results_of(out)
     run(run_classifier, output_dir=out, data_dir=MICRO / "MRPC", do_eval=True)
     assert results_of(out) == expected
@@ -227,7 +227,8 @@ TABLE_FLAGS = {"task_name": None, "data_dir": None, "do_train": True, "do_eval":
 LEARNING_FLAGS = TABLE_FLAGS | {
     "init_checkpoint": None,
     "vocab_file": MICRO / "vocab.txt",
-    "num_train_epochs": 100,
+    "train_batch_size": 32,
+    "num_train_epochs": 150,
     "learning_rate": 2e-3,
     "max_seq_length": 16,
 }

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 from helpers import MICRO, refusal, run
-from training_helpers import results_of, saved_steps
+from training_helpers import results_of, saved_steps, write_config
 
 import run_tagger
 from bertlib.errors import UserError
@@ -29,18 +29,20 @@ def write_sentences(path, count, seed):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tagger")
+    folder, config_folder = tmp_path_factory.mktemp("tagger"), tmp_path_factory.mktemp("config")
     run(
         run_tagger,
         *("--do_train", "--do_eval"),
-        init_checkpoint=MICRO,
-        train_file=write_sentences(folder / "train.conll", 80, seed=1),
-        eval_file=write_sentences(folder / "dev.conll", 10, seed=2),
+        # New weights learn surely. The stored ones are large and random, and may not.
+        bert_config_file=write_config(config_folder, num_hidden_layers=2, initializer_range=0.1),
+        vocab_file=MICRO / "vocab.txt",
+        train_file=write_sentences(folder / "train.conll", 320, seed=1),
+        eval_file=write_sentences(folder / "dev.conll", 60, seed=2),
         output_dir=folder,
         max_seq_length=16,
         train_batch_size=16,
-        learning_rate=5e-3,
-        num_train_epochs=100,
+        learning_rate=3e-3,
+        num_train_epochs=15,
         eval_steps=40,
         early_stopping_patience=2,
     )
@@ -93,7 +95,7 @@ def test_other_tags_replace_the_head(trained, tmp_path, capsys):
         init_checkpoint=trained,
         output_dir=tmp_path / "out",
         max_seq_length=16,
-        freeze_layers=3,
+        freeze_layers=2,
         **flags,
     )
     assert "is replaced" in capsys.readouterr().err
