@@ -115,6 +115,31 @@ class JapaneseProcessor(run_classifier.DataProcessor):
         return [run_classifier.InputExample(0, "この部屋は広い", label="good")]
 
 
+class TopicProcessor(run_classifier.DataProcessor):
+    first_label = "pets"
+
+    def get_labels(self):
+        return ["pets", "food"]
+
+    def get_train_examples(self, data_dir):
+        return [
+            run_classifier.InputExample(0, "the cat", label=self.first_label),
+            run_classifier.InputExample(1, "a dog", label=["pets", "food"]),
+        ]
+
+
+def test_a_processors_corrected_labels_are_other_data(here, capsys, monkeypatch):
+    flags = {"init_checkpoint": "pretraining", "output_dir": "new", "do_train": True}
+    flags |= {"processor": f"{__name__}:TopicProcessor", "problem_type": "multi_label"}
+    flags |= {"max_seq_length": 16, "train_batch_size": 2, "num_train_epochs": 1}
+    run(run_classifier, **flags)
+    rows = run_classifier.classifier_dataset("new/train.tf_record", 16, "multi_label", 2)
+    assert [row["label_ids"].numpy().tolist() for row in rows] == [[1, 0], [1, 1]]
+
+    monkeypatch.setattr(TopicProcessor, "first_label", "food")
+    assert "trained on other data" in refusal(capsys, run_classifier, **flags)
+
+
 def test_a_processors_text_and_a_translations_must_be_readable_too(here, capsys):
     flags = {"init_checkpoint": "pretraining", "output_dir": "new", "do_train": True}
     message = refusal(capsys, run_classifier, processor=f"{__name__}:JapaneseProcessor", **flags)

@@ -296,6 +296,15 @@ def test_a_teacher_with_other_labels_is_refused(trained, start, tmp_path):
         run_classifier.fine_tune(start, tmp_path, rows, teacher=trained, **QUICK)
 
 
+def test_a_teacher_that_cannot_read_the_text_is_refused(trained, start, tmp_path):
+    vocab = shutil.copytree(trained, tmp_path / "teacher") / "vocab.txt"
+    tokens = enumerate(vocab.read_text("utf-8").splitlines())
+    lines = (token if token.startswith("[") else f"unused{number}" for number, token in tokens)
+    vocab.write_text("\n".join(lines) + "\n", "utf-8")
+    with pytest.raises(UserError, match="--teacher=.*cannot read"):
+        run_classifier.fine_tune(start, tmp_path / "out", ROWS, teacher=vocab.parent, **QUICK)
+
+
 def test_each_layer_has_its_share_of_the_rate(start, tmp_path):
     settings = {"num_train_steps": 1, "layerwise_lr_decay": 0.5, "weight_decay": 0.0}
     run_classifier.fine_tune(start, tmp_path, ROWS, **QUICK | settings)

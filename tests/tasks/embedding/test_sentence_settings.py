@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from export_helpers import export, saved
 
+import run_classifier
 from bertlib.models import sentence_settings
 from bertlib.models.stored_model import find_model
 from run_inference import Predictor
@@ -205,6 +206,13 @@ def test_a_cross_encoders_prompt_length_and_sigmoid_are_followed(model_with, pla
     score = plain.classify([("the a", "a the")])[0]["score"]
     expected = {"score": score, "probability": 1 / (1 + np.exp(-score)), "truncated": True}
     assert result == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_classifier_reads_as_a_cross_encoder_does(model_with, plain, tmp_path):
+    model, rows = model_with(cross_encoder("activation.Sigmoid")), [{"a": "a", "b": LONG}]
+    run_classifier.fine_tune(model, tmp_path / "out", predict=rows, text_columns="a,b")
+    score = plain.classify([("the a", "a the")])[0]["score"]
+    assert np.loadtxt(tmp_path / "out" / "test_results.tsv") == pytest.approx(score, abs=1e-5)
 
 
 def test_another_activation_is_refused(model_with):
