@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from bertlib.errors import UserError
 from bertlib.frameworks import ops, tf
-from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, ScopedLayer
+from bertlib.nn.layers import Dense, FreshTruncatedNormal, LayerNorm, OutputLayer, ScopedLayer
 from bertlib.nn.layout import Layout, read_inputs
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import PretrainedModel, Tensors
@@ -54,6 +54,9 @@ class TaskModel(PretrainedModel):
 class LabelledModel(TaskModel):
     """Its head is an output layer with a row for each label: `HEAD.weights` names its two parts."""
 
+    bert: "BertModel"
+    transform: "HeadTransform"
+    head: OutputLayer
     problem_type: str
 
     def set_labels(self, num_labels: int | None, labels: Sequence[str] | None) -> None:

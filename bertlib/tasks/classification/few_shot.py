@@ -1,7 +1,7 @@
 """From a few rows a class: contrastive training, and then a linear head, as in SetFit."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from bertlib.frameworks import tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
-from bertlib.nn.heads import Tensors, summary_vector, text_vector
+from bertlib.nn.heads import LabelledModel, Tensors, summary_vector, text_vector
 from bertlib.nn.mode import Mode
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.embedding import contrastive
@@ -18,9 +18,6 @@ from bertlib.training.loop import Validation
 from bertlib.training.run import Run
 from bertlib.training.settings import FineTuningSettings, Schedule
 from bertlib.training.steps import Contrastive
-
-if TYPE_CHECKING:
-    from run_classifier import BertClassifier
 
 _EPOCHS = 5.0
 _LEAST_STEPS = 40
@@ -38,7 +35,7 @@ def defaults(settings: FineTuningSettings, train: Examples) -> dict[str, Any]:
 
 
 def fine_tune(
-    run: Run, model: "BertClassifier", train: Examples, schedule: Schedule, validation: Validation
+    run: Run, model: LabelledModel, train: Examples, schedule: Schedule, validation: Validation
 ) -> None:
     """Trains only the encoder, on the vector that the head is built on.
 
@@ -66,7 +63,7 @@ def fine_tune(
     )
 
 
-def _fit_head(model: "BertClassifier", head_inputs: Forward, train: Examples) -> None:
+def _fit_head(model: LabelledModel, head_inputs: Forward, train: Examples) -> None:
     dense = model.transform.dense or model.bert.pooler
     assert dense is not None  # a family without a pooler has a layer in its place
     dense.kernel.assign(_GAIN * np.eye(*dense.kernel.shape, dtype=np.float32))

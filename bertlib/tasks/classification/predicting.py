@@ -1,7 +1,7 @@
 """The label, the labels or the score of raw text."""
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -15,12 +15,17 @@ from bertlib.models import sentence_settings
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
 if TYPE_CHECKING:
+    from bertlib.frameworks import tf
     from bertlib.nn.mode import Mode
     from bertlib.nn.pretrained import Tensors
-    from run_classifier import BertClassifier
 
 
-def _scores(model: "BertClassifier", batch: "Tensors", mode: "Mode") -> "Tensors":
+class _Classifier(Protocol):
+    def logits(self, inputs: "Tensors", mode: "Mode") -> "tf.Tensor": ...
+    def scores(self, logits: "tf.Tensor") -> "tf.Tensor": ...
+
+
+def _scores(model: _Classifier, batch: "Tensors", mode: "Mode") -> "Tensors":
     logits = model.logits(batch, mode)
     return {"logits": logits, "probabilities": model.scores(logits)}
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from bertlib.tokenizer.interface import Row
 from bertlib.tokenizer.sequences import Sequences
 
 if TYPE_CHECKING:  # a converted model is served without TensorFlow
+    from bertlib.nn.layers import ScopedLayer
     from bertlib.nn.mode import Mode
     from bertlib.nn.pretrained import Tensors
-    from run_pretraining import BertPretrainer
+    from modeling import BertModel
 
 MAX_NEW_TOKENS = 10_000
 
@@ -29,7 +30,12 @@ _MASKS_AT_ONCE = 128
 _TEXTS_AT_ONCE = 64
 
 
-def _word_logits(model: "BertPretrainer", batch: "Tensors", mode: "Mode") -> "Tensors":
+class _LanguageModel(Protocol):
+    bert: "BertModel"
+    masked_lm: "ScopedLayer"
+
+
+def _word_logits(model: _LanguageModel, batch: "Tensors", mode: "Mode") -> "Tensors":
     from bertlib.frameworks import tf
 
     layout = mode.layout(tf.ones_like(batch["positions"]))
