@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
 import filelock
@@ -336,27 +336,67 @@ def _is_hidden(match: str, pattern: str) -> bool:
     return any(name.startswith(".") and not wanted.startswith(".") for name, wanted in parts)
 
 
+def _matches(pattern: str) -> list[str]:
+    if exists(pattern):
+        matches = [pattern]
+    elif is_remote(pattern):
+        matches = [m for m in _gfile("glob", pattern) if not _is_hidden(m, pattern)]
+    else:
+        matches = glob.glob(os.path.expanduser(pattern))
+    matches = [m for m in matches if not os.path.basename(m).startswith(TEMPORARY_PREFIX)]
+    return sorted(match for match in matches if not is_dir(match))
+
+
+def _required_matches(pattern: str, flag: str) -> list[str]:
+    if matches := _matches(pattern):
+        return matches
+    if is_dir(pattern):
+        inside = os.path.join(pattern, "*")
+        raise UserError(f"--{flag}: {pattern} is a folder. For its files, give '{inside}'.")
+    raise UserError(f"--{flag}: no file matches {pattern}. Check the path.")
+
+
 def expand_globs(patterns: str, flag: str) -> list[str]:
     """The files that comma-separated globs match, each glob's in sorted order."""
     paths = []
     for pattern in filter(None, patterns.split(",")):
-        if exists(pattern):
-            matches = [pattern]
-        elif is_remote(pattern):
-            matches = [m for m in _gfile("glob", pattern) if not _is_hidden(m, pattern)]
-        else:
-            matches = glob.glob(os.path.expanduser(pattern))
-        matches = [m for m in matches if not os.path.basename(m).startswith(TEMPORARY_PREFIX)]
-        matches = [match for match in matches if not is_dir(match)]
-        if not matches and is_dir(pattern):
-            inside = os.path.join(pattern, "*")
-            raise UserError(f"--{flag}: {pattern} is a folder. For its files, give '{inside}'.")
-        if not matches:
-            raise UserError(f"--{flag}: no file matches {pattern}. Check the path.")
-        paths += sorted(matches)
+        paths += _required_matches(pattern, flag)
     if not paths:
         raise UserError(f"--{flag} is empty. Give a file, or globs with commas between them.")
     return paths
+
+
+def training_files(train_file: str, eval_file: str | None, predict_file: str | None) -> list[str]:
+    """The files that --train_file names, each once: one, or paths and globs between commas."""
+    if exists(train_file) or not re.search(r"[,*?\[]", train_file):
+        return [train_file]
+    flags = {"eval_file": eval_file, "predict_file": predict_file}
+    others = {os.path.realpath(path): flag for flag, path in flags.items() if path}
+    paths: dict[str, str] = {}
+    pieces = train_file.split(",")
+    while pieces:
+        # A name may have commas of its own, so the longest one that fits is taken.
+        names = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        name = next(filter(_matches, names), pieces[0])
+        del pieces[: name.count(",") + 1]
+        if not _matches(name):
+            name = name.strip()
+        for path in _required_matches(name, "train_file") if name else ():
+            real_path = os.path.realpath(path)
+            if real_path in others and not exists(os.path.expanduser(name)):
+                raise UserError(
+                    f"--train_file: {name} also matches the --{others[real_path]}, {path}. "
+                    "Narrow the pattern, or name the training files with commas between them."
+                )
+            paths.setdefault(real_path, path)
+    if not paths:
+        raise UserError("--train_file is empty. Give a file, or several with commas between them.")
+    return list(paths.values())
+
+
+def described(paths: Sequence[str]) -> str:
+    """One file or several, as the subject of a message."""
+    return paths[0] if len(paths) == 1 else f"{paths[0]} (with {len(paths) - 1:,} more)"
 
 
 def training_lock(folder: str) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Which rows of a table are no examples, and which examples --eval_fraction holds out."""
+"""Which rows of a table are no examples, and which examples are held out."""
 
 import base64
 import collections
@@ -17,8 +17,15 @@ from bertlib.errors import UserError
 
 GROUPED = "grouped"  # the kind of split that keeps copies of a text on one side
 
+Example = tuple[Sequence[str], Label]  # its texts and its label
+
 _LABEL_STUDIO_NAMES = ("annotation_id", "annotator", "completed_by", "result")
 _SCORE_BANDS = 10
+_USUAL_SHARE = 0.1
+_SHARE_OF_SMALL_TABLE = 0.2
+_MOST_HELD_OUT = 1000
+_LEAST_ROWS = 400  # of a table that can spare some
+_LEAST_ROWS_A_CLASS = 20  # of its median class
 _MOST_TOTAL_ROWS = 5
 _TOTAL = re.compile(
     r"\W*(grand |sub)?(totals?|sum|average|avg|mean|median|count|overall|summe|gesamt\w*|mittelwert"
@@ -139,8 +146,44 @@ class Split(NamedTuple):
     record: dict[str, Any]
 
 
+class NoSplit(UserError):
+    """No rows can be held out, or none would be left."""
+
+
+def automatic_share(labels: Sequence[Label], needs_dev: bool = False) -> tuple[float, str]:
+    """The share of these rows to hold out, and the reason. A small table spares none unasked."""
+    sizes = collections.Counter(name for label in labels for name in _classes(label))
+    median = np.median(list(sizes.values())) if sizes else np.inf
+    most = _MOST_HELD_OUT / len(labels)
+    if len(labels) < _LEAST_ROWS:
+        lack = f"there are only {counted(len(labels), 'row')}"
+    elif median < _LEAST_ROWS_A_CLASS:
+        lack = f"a typical label has only {counted(int(median), 'row')}"
+    elif most < _USUAL_SHARE:
+        return most, "enough to choose and score the model"
+    else:
+        return _USUAL_SHARE, "a tenth, to choose and score the model"
+    if needs_dev:
+        return min(most, _SHARE_OF_SMALL_TABLE), f"the command needs some, though {lack}"
+    return 0, lack
+
+
+def automatic_split(
+    examples: Sequence[Example], seed: int, needs_dev: bool, stratify: bool | None = None
+) -> tuple[Split | None, str]:
+    """Holds out the `automatic_share`, if it can. The line says what was chosen, and why."""
+    fraction, reason = automatic_share([label for _, label in examples], needs_dev)
+    if not fraction:
+        return None, f"none: {reason}"
+    try:
+        chosen = split(examples, fraction, {}, "", seed=seed, stratify=stratify)
+    except NoSplit:
+        return None, "none: copies of a text stay together, and each label keeps a row to train on"
+    return chosen, f"{chosen.is_held_out.sum():,} of {len(examples):,} rows: {reason}"
+
+
 def split(
-    examples: Iterable[tuple[Sequence[str], Label]],
+    examples: Iterable[Example],
     fraction: float,
     stored: Mapping[str, Any],
     path: str,
@@ -291,18 +334,23 @@ def add_to_checksum(checksum: int, text: str, suffix: str = "") -> int:
 
 def require_both_sides(is_held_out: np.ndarray, fraction: float, path: str) -> None:
     if is_held_out.all() or not is_held_out.any():
-        raise UserError(
+        raise NoSplit(
             f"--eval_fraction={fraction} holds out {is_held_out.sum()} of the {len(is_held_out)} "
             f"rows of {path}, since copies of a text stay together and each class keeps a row to "
             "train on. Choose a share that leaves rows on both sides, or give --eval_file."
         )
 
 
+def require_share(fraction: float | None) -> None:
+    if fraction is not None and not 0 <= fraction < 1:
+        raise UserError(f"--eval_fraction is {fraction}. Give a share below 1, such as 0.1.")
+
+
 def require_unseen(fraction: float, earlier: float) -> None:
     """`earlier` is the share that was held out when the model was trained."""
     if fraction > earlier:
         raise UserError(
-            f"The model was trained with --eval_fraction={earlier}, so it has seen rows that "
+            f"The model was trained with --eval_fraction={earlier:g}, so it has seen rows that "
             f"--eval_fraction={fraction} would score it on. Give an --eval_file, or train in a new "
             "--output_dir."
         )

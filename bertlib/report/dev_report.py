@@ -177,7 +177,7 @@ def _unmatched(
                 for other in sorted(theirs)
                 if other.start < end and start < other.end
             )
-            place = os.path.basename(file.table.place(sentence.numbers[start]))
+            place = os.path.basename(sentence.place(start))
             yield Line([text, kind, "; ".join(instead), place], [kinds.index(kind)])
 
 

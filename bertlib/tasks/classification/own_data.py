@@ -112,9 +112,26 @@ class Columns(NamedTuple):
 
 
 class OwnData:
-    """The tables that the settings name. `stored` is the `record()` of an earlier training."""
+    """The tables that the settings name.
 
-    def __init__(self, settings: TableSettings, stored: dict[str, Any] | None, seed: int) -> None:
+    Args:
+        settings: The flags.
+        stored: The `record()` of an earlier training.
+        seed: Draws the held-out rows.
+        is_automatic: Whether to choose what the flags leave open. `choices` then tells what was
+            chosen, as pairs of a topic and a line with the choice and its reason.
+        needs_dev: Whether even a small table must give up rows to evaluate on.
+    """
+
+    def __init__(
+        self,
+        settings: TableSettings,
+        stored: dict[str, Any] | None,
+        seed: int,
+        is_automatic: bool = False,
+        needs_dev: bool = False,
+    ) -> None:
+        self.choices: list[tuple[str, str]] = []
         self._settings = settings
         self._stored = stored or {}
         self.problem_type: str = self._setting("problem_type") or CLASSIFICATION
@@ -136,10 +153,6 @@ class OwnData:
         self._options = settings.table_options(settings.header)
         self._label_case = self._setting("label_case")
         self._eval_fraction = self._choose_eval_fraction()
-        if settings.stratify and not self._eval_fraction:
-            raise UserError(
-                "--stratify shapes a held-out part. Give --eval_fraction too, and no --eval_file."
-            )
         self._seed = seed or 0
         self._is_split_by_position = "split_seed" in self._stored  # as earlier releases did
         self._open = functools.cache(self._open_table)
@@ -149,6 +162,25 @@ class OwnData:
             self._survey_labels()
         self.metrics: tuple[str, ...] = metrics.KEYS[self.problem_type]
         self.labels: tuple[str, ...] = self._find_labels()
+        is_new = self.has("train") and not ("columns" in self._stored or self._stored.get("labels"))
+        if is_automatic and is_new and not settings.eval_file and settings.eval_fraction is None:
+            self._hold_out_automatically(needs_dev)
+        if settings.stratify and not self._eval_fraction:
+            raise UserError(
+                "--stratify shapes a held-out part. Give --eval_fraction too, and no --eval_file."
+            )
+
+    def _hold_out_automatically(self, needs_dev: bool) -> None:
+        split, choice = row_choice.automatic_split(
+            list(self._examples("train")), self._seed, needs_dev, self._settings.stratify
+        )
+        self.choices.append(("Held out", choice))
+        if split:
+            self._split = split
+            self._eval_fraction = split.record["eval_fraction"]
+
+    def _examples(self, kind: str) -> Iterator[row_choice.Example]:
+        return (((row.text_a, row.text_b or ""), row.label) for row in self._matched(kind))
 
     def has(self, kind: str) -> bool:
         """Whether there are rows for "train", "dev" or "test"."""
@@ -249,7 +281,7 @@ class OwnData:
     @functools.cached_property
     def _split(self) -> row_choice.Split:
         return row_choice.split(
-            (((row.text_a, row.text_b or ""), row.label) for row in self._matched("train")),
+            self._examples("train"),
             self._eval_fraction or 0,
             self._stored,
             self._open("train")[0].path,
@@ -289,8 +321,7 @@ class OwnData:
 
     def _choose_eval_fraction(self) -> float | None:
         fraction, earlier = self._settings.eval_fraction, self._stored.get("eval_fraction")
-        if fraction is not None and not 0 <= fraction < 1:
-            raise UserError(f"--eval_fraction is {fraction}. Give a share below 1, such as 0.1.")
+        row_choice.require_share(fraction)
         if fraction and self._settings.eval_file:
             console.warn("--eval_fraction is ignored, since there is an --eval_file.")
             return earlier

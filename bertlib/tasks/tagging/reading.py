@@ -217,39 +217,45 @@ class _SpanTagger:
 class Sentence:
     """The words that are tagged together."""
 
+    table: Table
     words: list[str]
     tags: list[str]  # empty in an untagged file
     numbers: list[int]  # of each word's line or row
     text: str | None = None  # if the words were found in one
     offsets: Sequence[tuple[int, int]] = ()  # of the words in that text
 
+    def place(self, word: int = 0) -> str:
+        """Where the word with this index stands, for a message."""
+        return self.table.place(self.numbers[word])
+
 
 @dataclasses.dataclass(frozen=True)
 class TaggedFile:
-    """A file's sentences, which can be written again with predicted tags."""
+    """A file's sentences, which can be written again with predicted tags.
 
+    If they are from several files, `table` and `columns` are those of the first.
+    """
+
+    path: str
     table: Table
     sentences: list[Sentence]
     columns: Columns
-
-    @property
-    def path(self) -> str:
-        return self.table.path
+    is_whole: bool = True  # whether the sentences are those of `table`, no more and no fewer
 
     def tag_places(self) -> dict[str, str]:
         """Each tag in the file, with the place where it first occurs."""
         places: dict[str, str] = {}
         for sentence in self.sentences:
-            for tag, number in zip(sentence.tags, sentence.numbers, strict=False):
+            for word, tag in enumerate(sentence.tags):
                 if tag not in places:
-                    places[tag] = self.table.place(number)
+                    places[tag] = sentence.place(word)
         return places
 
     def as_conll(self, predicted: Sequence[Sequence[str]]) -> str:
         """A word a line, with its predicted tag last. A CoNLL file keeps all its lines."""
         pairs = list(zip(self.sentences, predicted, strict=True))
         table = self.table
-        if isinstance(table, columns.Conll) and self._has_a_word_a_row:
+        if isinstance(table, columns.Conll) and self.is_whole and self._has_a_word_a_row:
             lines = list(table.lines)
             for sentence, tags in pairs:
                 for number, tag in zip(sentence.numbers, tags, strict=True):
@@ -282,7 +288,7 @@ class TaggedFile:
 
 
 def read(
-    path: files.Path,
+    paths: files.Path | list[str],
     needs_tags: bool,
     find_words: WordFinder,
     options: table_files.Options,
@@ -292,9 +298,33 @@ def read(
 ) -> TaggedFile:
     """Reads CoNLL, a table of words or sentences, texts with spans, or raw text.
 
-    `find_words` cuts a text into words. The columns count from 0, and those that are not given
-    follow `trained`, which the training file had, or else the headings and cells.
+    A list of files, each of any form, is read as one. `find_words` cuts a text into words. The
+    columns count from 0, and those that are not given follow `trained`, which the training file
+    had, or else the headings and cells.
     """
+    parts = []
+    for path in paths if isinstance(paths, list) else [os.fspath(paths)]:
+        part = _read_file(path, needs_tags, find_words, options, word_column, tag_column, trained)
+        if part.table.names and not trained:  # later files may have its headings in any order
+            trained = part.columns
+        parts.append(part)
+    return dataclasses.replace(
+        parts[0],
+        path=files.described([part.path for part in parts]),
+        sentences=[sentence for part in parts for sentence in part.sentences],
+        is_whole=len(parts) == 1,
+    )
+
+
+def _read_file(
+    path: str,
+    needs_tags: bool,
+    find_words: WordFinder,
+    options: table_files.Options,
+    word_column: int | None,
+    tag_column: int | None,
+    trained: Columns | None,
+) -> TaggedFile:
     open_text = functools.partial(
         columns.open_text,
         needs_tags=needs_tags,
@@ -303,7 +333,7 @@ def read(
     )
     # Without a known header, the first row is looked at below.
     options = dataclasses.replace(options, header=False)
-    table = table_files.read_table(os.fspath(path), options, columns.ROLES, open_text=open_text)
+    table = table_files.read_table(path, options, columns.ROLES, open_text=open_text)
     rows = _all_rows(table)
     if needs_tags:
         row_choice.leave_out_rejected(table)
@@ -317,7 +347,7 @@ def read(
         raise UserError(
             f"{path} holds hardly any words in column {chosen.word}. Check --word_column."
         )
-    file = TaggedFile(table, sentences, chosen)
+    file = TaggedFile(table.path, table, sentences, chosen)
     if needs_tags and (place := file.tag_places().get("")):
         raise UserError(f"{place}: the tag is empty. Add it.")
     return file
@@ -370,13 +400,13 @@ def _sentences(
                     "--tag_column."
                 )
             tags = _texts(tags, table, number) if has_tags else []
-            yield Sentence(_texts(words, table, number), tags, [number] * len(words))
+            yield Sentence(table, _texts(words, table, number), tags, [number] * len(words))
     else:
         for block in columns.sentences(table, rows, chosen):
             numbers = [number for number, _ in block]
             words = _texts([cells[chosen.word] for _, cells in block], table, numbers[0])
             tags = [cells[chosen.tag] for _, cells in block] if has_tags else []
-            yield Sentence(words, _texts(tags, table, numbers[0]), numbers)
+            yield Sentence(table, words, _texts(tags, table, numbers[0]), numbers)
 
 
 def _with_lists(table: Table, rows: list[Row], column: int) -> list[Any]:
@@ -444,5 +474,5 @@ def _from_texts(
             tagger.note("row(s) have no annotation, and are read as having no entities", row.place)
         tags = tagger.tags(row) if annotations else []
         words = [row.text[start:end] for start, end in row.words]
-        yield Sentence(words, tags, [number] * len(words), row.text, row.words)
+        yield Sentence(table, words, tags, [number] * len(words), row.text, row.words)
     tagger.report()

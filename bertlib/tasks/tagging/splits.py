@@ -1,10 +1,13 @@
-"""A tagger's labels and encoded files, and what was understood of them."""
+"""A tagger's labels, held-out sentences and encoded files, and what was understood of them."""
 
+import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertlib import console
+from bertlib.data import row_choice
 from bertlib.data.labelled_text import is_number
 from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.entities import OUTSIDE, Scheme, usual_spelling, usual_spellings
@@ -78,6 +81,59 @@ def for_training(
     return tuple(sorted(places, key=lambda tag: (tag != OUTSIDE, tag)))
 
 
+class HeldOut(NamedTuple):
+    train: TaggedFile
+    dev: TaggedFile | None
+    record: dict[str, Any]  # for a later command's `stored`
+    choice: str  # what was chosen and why; empty if a flag or the record had settled it
+
+
+def hold_out(
+    file: TaggedFile,
+    stored: dict[str, Any] | None,
+    seed: int,
+    fraction: float | None,
+    needs_dev: bool,
+) -> HeldOut:
+    """Parts a training file, with each kind of entity in proportion and copies on one side.
+
+    Args:
+        file: Its labels should be taken before, since a rare tag may be held out.
+        stored: The `record` of the training that is continued or scored, whose split then holds.
+        seed: Draws the sentences.
+        fraction: The share to hold out. None leaves it to `row_choice.automatic_share`.
+        needs_dev: Whether even a small file must give up sentences to evaluate on.
+    """
+    row_choice.require_share(fraction)
+    if stored is not None:
+        earlier = stored.get("eval_fraction", 0)
+        row_choice.require_unseen(fraction or 0, earlier)
+        fraction = earlier if fraction is None else fraction
+    split, choice = None, ""
+    if fraction is None:
+        split, choice = row_choice.automatic_split(_examples(file), seed, needs_dev)
+    elif fraction:
+        split = row_choice.split(_examples(file), fraction, stored or {}, file.path, seed=seed)
+    if not split:
+        return HeldOut(file, None, {"eval_fraction": 0}, choice)
+
+    def part(is_chosen: Iterable[bool]) -> TaggedFile:
+        sentences = list(itertools.compress(file.sentences, is_chosen))
+        return dataclasses.replace(file, sentences=sentences, is_whole=False)
+
+    return HeldOut(part(~split.is_held_out), part(split.is_held_out), split.record, choice)
+
+
+def _examples(file: TaggedFile) -> list[row_choice.Example]:
+    """Each sentence's text, and its kinds of entities as its labels."""
+    scheme = Scheme(file.tag_places())
+    examples: list[row_choice.Example] = []
+    for sentence in file.sentences:
+        kinds = {entity.kind for entity in scheme.entities(sentence.tags)}
+        examples.append(([" ".join(sentence.words)], tuple(sorted(kinds))))
+    return examples
+
+
 def prepare_for_crf(train: TaggedFile, labels: Sequence[str]) -> None:
     """A CRF opens an entity only with B-, so it must not be taught IOB1's I-."""
     if len(labels) > MOST_TAGS_OF_CRF:
@@ -148,8 +204,7 @@ def encode(
     longest = max(file.sentences, key=lambda sentence: len(sentence.words))
     remedy = "If it is several, put a blank line after each, or add a column sentence_id."
     if longest.text is None:
-        place = file.table.place(longest.numbers[0])
-        overview.check_length(len(longest.words), place, "sentence", remedy)
+        overview.check_length(len(longest.words), longest.place(), "sentence", remedy)
     return Split(file, windows, has_tags)
 
 
