@@ -10,13 +10,16 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.data.delimited import is_column_number, is_id_name, loose_key, name_key
 from bertlib.data.labelled_text import Cell, parse_list
 from bertlib.errors import UserError, listed, quoted, require_extra
+
+if TYPE_CHECKING:
+    import pyarrow
 
 TEXTS = "texts"
 LABEL = "label"
@@ -60,6 +63,13 @@ class Role:
         return [[name.strip() for name in self.given]] if self.given else self.usual_sets
 
 
+class Formatted(NamedTuple):
+    """A workbook's number or date, with the format in which it is shown."""
+
+    value: Any
+    number_format: str
+
+
 class Table(abc.ABC):
     """An open table. `table_files.read_table` gives one for any kind of file."""
 
@@ -83,6 +93,10 @@ class Table(abc.ABC):
     def nested_rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Any]]]:
         """As `rows`, but lists and objects may be nested, and texts keep their outer spaces."""
         return self.rows(columns)
+
+    def own_rows(self) -> Iterator[tuple[int, list[Any] | dict[str, Any]]]:
+        """Each row whole, with the file's own types and spaces. JSON's rows are its objects."""
+        return self.nested_rows(range(self.width))
 
     def texts(self, columns: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
         """Each row's place, and its cells as strings. A list is refused, and a null is empty."""
@@ -365,6 +379,11 @@ def _pairs(row: Any, place: str) -> _Pairs:
     )
 
 
+def _typed(row: Any) -> dict[str, Any]:
+    """A row that `_pairs` has accepted, as the json module reads it."""
+    return row if isinstance(row, dict) else {"text": row[0], **row[1]}
+
+
 class JsonLines(_Objects):
     """An object on each line. The keys are those of the first `sampled` lines."""
 
@@ -381,6 +400,11 @@ class JsonLines(_Objects):
                 row = _parse(line, self.path, number, "Write one whole object in each line.")
                 yield number, _pairs(row, self.place(number))
 
+    def own_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(self._read_lines(), 1):
+            if (line := line.lstrip("\ufeff")).strip():
+                yield number, _typed(json.loads(line))
+
 
 class JsonArray(_Objects):
     """One array of objects, which is held in memory."""
@@ -389,8 +413,8 @@ class JsonArray(_Objects):
 
     def __init__(self, path: str, encoding: str | None) -> None:
         super().__init__(path)
-        text = text_files.read_text(path, encoding=encoding)
-        self._rows = _parse(text, path, 1, "Mend the file there.")
+        self._text = text_files.read_text(path, encoding=encoding)
+        self._rows = _parse(self._text, path, 1, "Mend the file there.")
         if not self._rows:
             raise UserError(f"{path} is empty. Check that it is the right file.")
         self._find_names(None)
@@ -398,6 +422,9 @@ class JsonArray(_Objects):
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
         for number, row in enumerate(self._rows, 1):
             yield number, _pairs(row, self.place(number))
+
+    def own_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return enumerate(map(_typed, json.loads(self._text)), 1)
 
 
 class Parquet(_Objects):
@@ -463,6 +490,12 @@ class Parquet(_Objects):
                 yield number, row.items()
         except self._faults as error:
             raise self._damaged(error) from error
+
+    def own_rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return ((number, dict(pairs)) for number, pairs in self._objects([]))
+
+    def as_arrow(self) -> "pyarrow.Table":
+        return self._file.read(use_threads=False)
 
     def _damaged(self, error: Exception) -> UserError:
         return UserError(f"{self.path}: the Parquet file is damaged ({error}). Copy it again.")

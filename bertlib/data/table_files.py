@@ -22,7 +22,18 @@ from bertlib import console
 from bertlib.data import delimited, files, text_files
 from bertlib.data.delimited import Hints, Record, filled_width, is_column_number
 from bertlib.data.labelled_text import Cell, is_number, tidy_label
-from bertlib.data.table import ID, LABEL, TEXTS, JsonArray, JsonLines, Parquet, Role, Table, counted
+from bertlib.data.table import (
+    ID,
+    LABEL,
+    TEXTS,
+    Formatted,
+    JsonArray,
+    JsonLines,
+    Parquet,
+    Role,
+    Table,
+    counted,
+)
 from bertlib.errors import UserError, require_extra
 from bertlib.settings import EncodingSettings, setting
 
@@ -33,6 +44,8 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 # Alone in a first line, these are a note's heading rather than a column's name.
 _HEADINGS = ("contents", "content", "body", "abstract", "passage", "document", "title")
 _ID_AND_TEXT = re.compile(r"(?P<id>[\w-]*\d[\w-]*)(?P<mark>[,;|:])(?P<text>.+)", re.ASCII)
+# How a workbook stores a control character, and an underscore that would begin such an escape.
+_ESCAPED = re.compile("_x(00[01][0-9A-F]|005F|FFF[EF])_")
 
 LineReader = Callable[[], Iterator[str]]  # each call starts again at the top
 
@@ -273,11 +286,26 @@ class Delimited(Table):
         lines = itertools.islice(self._read_lines(), first - 1, None)
         return delimited.split(lines, self._delimiter, quote, self.path, first, keeps_spaces)
 
-    def unstripped(self, column: int) -> dict[int, str]:
+    def _spaced_records(self) -> Iterator[Record]:
         _, top = next(self._records(None, keeps_spaces=True))
         is_padded = all(cell.startswith(" ") for cell in top[1:])  # as in "id, text, spans"
-        records = self._records(self._quote, keeps_spaces=not is_padded)
+        return self._records(self._quote, keeps_spaces=not is_padded)
+
+    def unstripped(self, column: int) -> dict[int, str]:
+        records = self._spaced_records()
         return {number: cells[column] for number, cells in records if column < len(cells)}
+
+    def own_rows(self) -> Iterator[tuple[int, list[Any]]]:
+        records = self._spaced_records()
+        for number, cells in self.rows(range(self.width)):
+            spaced: list[str] = []
+            for at, spaced in records:
+                if at >= number:
+                    break
+                if len(spaced) >= self.width and not filled_width(spaced):
+                    yield at, [""] * self.width  # no example, but it keeps the rows in their places
+            spaced = spaced[: self.width]
+            yield number, spaced if [cell.strip() for cell in spaced] == cells else cells
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
         records = self._records(self._quote)
@@ -398,12 +426,30 @@ class _Workbook(Delimited):
     unit = "row"
 
     def __init__(self, path: str, options: Options, hints: Hints) -> None:
-        self._cells = _read_sheet(path)
+        self._values = _read_sheet(path)
+        self._cells = [list(map(_cell_text, row)) for row in self._values]
         options = dataclasses.replace(options, delimiter=",", quoting=False)
         super().__init__(path, lambda: map(_csv_line, self._cells), options, hints)
 
     def _records(self, quote: str | None, keeps_spaces: bool = False) -> Iterator[Record]:
         return enumerate(self._cells[self._first_line - 1 :], self._first_line)
+
+    def own_rows(self) -> Iterator[tuple[int, list[Any]]]:
+        for number, _ in super().own_rows():
+            yield number, self._values[number - 1][: self.width]
+
+
+def _cell_value(cell: Any) -> Any:
+    if isinstance(cell.value, str):
+        return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), cell.value)
+    if cell.value is None or cell.number_format == "General":
+        return cell.value
+    return Formatted(cell.value, cell.number_format)
+
+
+def _cell_text(value: Any) -> str:
+    value = value.value if isinstance(value, Formatted) else value
+    return "" if value is None else str(value)
 
 
 def _csv_line(cells: list[str]) -> str:
@@ -412,7 +458,7 @@ def _csv_line(cells: list[str]) -> str:
     return " ".join(line.getvalue().splitlines())
 
 
-def _read_sheet(path: str) -> list[list[str]]:
+def _read_sheet(path: str) -> list[list[Any]]:
     require_extra(f"{path}: a workbook", "tables", "openpyxl")
     import openpyxl
 
@@ -424,8 +470,8 @@ def _read_sheet(path: str) -> list[list[str]]:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state them wrongly
-                rows = [["" if cell is None else str(cell) for cell in row] for row in sheet.values]
-                if any(map(any, rows)):
+                rows = [list(map(_cell_value, row)) for row in sheet.rows]
+                if any(_cell_text(value) for row in rows for value in row):
                     break
     except Exception as error:  # a damaged file fails in zipfile, in the XML parser, or anywhere
         raise UserError(
@@ -434,5 +480,5 @@ def _read_sheet(path: str) -> list[list[str]]:
         ) from error
     if len(sheets) > 1:
         console.warn(f"{path} has {len(sheets)} sheets, and only {sheet.title!r} is read.")
-    width = max(map(filled_width, rows), default=0)
-    return [row[:width] + [""] * (width - len(row)) for row in rows]
+    width = max((filled_width(list(map(_cell_text, row))) for row in rows), default=0)
+    return [row[:width] + [None] * (width - len(row)) for row in rows]

@@ -255,6 +255,9 @@ class OwnData:
                 record |= self._split.record
         return record
 
+    def table_to_predict(self) -> Table:
+        return self._open("test")[0]
+
     def describe_columns(self) -> str:
         table, columns = self._open("train")
         texts = overview.columns(table.headings(columns.texts), columns.texts)
@@ -416,6 +419,8 @@ class OwnData:
                     "read. If it does, join those cells to it.",
                 )
             del cells[len(used) :]
+            if kind == "test":  # where a null is an empty text, which gets no answer
+                cells = ["" if cell is None else cell for cell in cells]
             texts = [_text(cell, place) for cell in cells[:text_count]]
             label = None
             if columns.labels:
