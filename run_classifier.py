@@ -11,7 +11,7 @@ Your own table:
 """
 
 # How a row of MRPC's train.tsv becomes a loss. B = rows in a batch, L = tokens, H = the hidden
-# size, C = labels. `_run`, near the end of this file, takes these steps in order.
+# size, C = labels. `classify`, near the end of this file, takes these steps in order.
 #
 #   1. The header is skipped. A row gives two texts and a label, as `MrpcProcessor` shows.
 #   2. The texts become [CLS] A [SEP] B [SEP] in word pieces, as `convert_single_example` shows.
@@ -28,7 +28,7 @@ Your own table:
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ from bertlib.nn.pretrained import POOLER, Head, Tensors
 from bertlib.report import dev_report
 from bertlib.settings import setting
 from bertlib.tasks.classification import distillation, few_shot, glue, outcome, sources
-from bertlib.tasks.classification.examples import Examples, TrainingRows, read_splits
+from bertlib.tasks.classification.examples import Examples, Splits, TrainingRows, read_splits
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tf1 import scopes
@@ -542,7 +542,7 @@ def convert_examples_to_features(
     ]
 
 
-_OUTPUTS = Outputs(
+OUTPUTS = Outputs(
     train=["train.tf_record"],
     eval=[distillation.COMPARISON_NAME]
     + [
@@ -559,57 +559,65 @@ _OUTPUTS = Outputs(
 
 
 def _run(settings: Settings) -> dict[str, float]:
-    """The recipe: read the data, build the model, train, evaluate and predict."""
-    with Run(settings, _OUTPUTS) as run:
-        if settings.keep_layers:
-            distillation.keep_lower_layers(run)
-        settings = run.choose_model()  # its config, tokenizer and weights are in `run.choice`
+    with Run(settings, OUTPUTS) as run:
+        return classify(run)
 
-        source = sources.choose_source(settings, run.choice)  # a GLUE task, tables or a processor
-        run.claim(source.name)  # refuses an output folder that holds another task
-        run.metadata.own_data = source.record()
-        if settings.calibrate:
-            outcome.check_calibrate(run, source.problem_type)
-        has_student = settings.do_train or run.choice.is_continued
-        teacher = distillation.Teacher(run) if settings.teacher and has_student else None
-        # `dev` and `test` go by the suffix of their outputs: "", and for MNLI also "_mismatched".
-        train, dev, test = read_splits(run, source, keeps_texts=teacher is not None)
 
-        model = run.load_model(
-            BertClassifier,
-            labels=source.labels,
-            problem_type=source.problem_type,
-            long_texts=settings.long_texts,
-            max_windows=settings.max_windows,
-            **_score_units(run, train),
-        )
+def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> dict[str, float]:
+    """The recipe: read the data, build the model, train, evaluate and predict.
 
-        if train:
-            _train(run, model, train, dev.get(""), teacher)
+    A sweep gives a `read` that keeps the encoded examples for its next run.
+    """
+    settings = run.settings
+    if settings.keep_layers:
+        distillation.keep_lower_layers(run)
+    settings = run.choose_model()  # its config, tokenizer and weights are in `run.choice`
 
-        forward = run.finished_forward()  # from a batch to the model's `row_outputs`
-        dev_outcomes = {}
-        if settings.do_eval or settings.calibrate:
-            dev_outcomes = {suffix: Outcome.of(forward, rows) for suffix, rows in dev.items()}
-        calibration = outcome.stored_calibration(run)
-        if settings.calibrate:
-            calibration = outcome.calibrate(run, dev_outcomes[""])
+    source = sources.choose_source(settings, run.choice)  # a GLUE task, tables or a processor
+    run.claim(source.name)  # refuses an output folder that holds another task
+    run.metadata.own_data = source.record()
+    if settings.calibrate:
+        outcome.check_calibrate(run, source.problem_type)
+    has_student = settings.do_train or run.choice.is_continued
+    teacher = distillation.Teacher(run) if settings.teacher and has_student else None
+    # `dev` and `test` go by the suffix of their outputs: "", and for MNLI also "_mismatched".
+    train, dev, test = read(run, source, keeps_texts=teacher is not None)
 
-        for suffix, examples in dev.items():
-            if run.is_chief:
-                examples.write(run.path(f"eval{suffix}.tf_record"))
-            if settings.do_eval:
-                _report(run, dev_outcomes[suffix].calibrated(calibration), suffix)
+    model = run.load_model(
+        BertClassifier,
+        labels=source.labels,
+        problem_type=source.problem_type,
+        long_texts=settings.long_texts,
+        max_windows=settings.max_windows,
+        **_score_units(run, train),
+    )
 
-        for suffix, examples in test.items():
-            predicted = Outcome.of(forward.with_batch_size(settings.predict_batch_size), examples)
-            if run.is_chief:
-                examples.write(run.path(f"predict{suffix}.tf_record"))
-                outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
+    if train:
+        _train(run, model, train, dev.get(""), teacher)
 
-        if teacher and run.is_chief:
-            teacher.compare(dev.get(""), train)
-        return run.results()
+    forward = run.finished_forward()  # from a batch to the model's `row_outputs`
+    dev_outcomes = {}
+    if settings.do_eval or settings.calibrate:
+        dev_outcomes = {suffix: Outcome.of(forward, rows) for suffix, rows in dev.items()}
+    calibration = outcome.stored_calibration(run)
+    if settings.calibrate:
+        calibration = outcome.calibrate(run, dev_outcomes[""])
+
+    for suffix, examples in dev.items():
+        if run.writes_records:
+            examples.write(run.path(f"eval{suffix}.tf_record"))
+        if settings.do_eval:
+            _report(run, dev_outcomes[suffix].calibrated(calibration), suffix)
+
+    for suffix, examples in test.items():
+        predicted = Outcome.of(forward.with_batch_size(settings.predict_batch_size), examples)
+        if run.is_chief:
+            examples.write(run.path(f"predict{suffix}.tf_record"))
+            outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
+
+    if teacher and run.is_chief:
+        teacher.compare(dev.get(""), train)
+    return run.results()
 
 
 def _score_units(run: Run[Settings], train: Examples | None) -> dict[str, float]:
@@ -645,7 +653,7 @@ def _train(
         run.settle(gradient_accumulation_steps=examples.micro_batches(rows))
 
     schedule = run.plan(train, dev, count=len(examples))  # rows / batch size * epochs steps
-    if run.is_chief:  # the original's file, which training does not read back
+    if run.writes_records:  # the original's file, which training does not read back
         train.write(run.path("train.tf_record"))
 
     if not run.choice.is_continued:

@@ -107,6 +107,11 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         return self.cluster.is_chief
 
     @property
+    def writes_records(self) -> bool:
+        """Whether to write train.tf_record and eval.tf_record, as the original does."""
+        return self.is_chief
+
+    @property
     def step(self) -> int:
         """The number of updates that the model's weights have had in this folder."""
         return self._loop.step if self._loop else self._step
