@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertlib.data import text_files
-from bertlib.data.labelled_text import is_number, readings, tidy_label
+from bertlib.data.labelled_text import is_number, loose_parts, readings, tidy_label
 from bertlib.errors import UserError, quoted
 
 NO_DELIMITER = "\n"  # no line holds one, so each line is a single cell
@@ -371,7 +371,9 @@ def _is_header(first: list[str], below: list[list[str]], hints: Hints) -> bool |
         others = [*hints.labels, *map(tidy_label, column(hints.label_number))]
         if is_number(label) or label.casefold() in map(str.casefold, others):
             return False
-    if any(map(readings, first)):
+        if len(parts := loose_parts(label)) > 1 and set(parts) <= set(others):
+            return False
+    if any(readings(cell) or re.fullmatch(r"\d+(,\d+)+", cell) for cell in first):
         return False
     for index, cell in enumerate(first):
         is_wanted = index in hints.numbers

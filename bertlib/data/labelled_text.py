@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from bertlib import console
@@ -22,10 +22,10 @@ _LARGEST_FLOAT32 = 3.4e38
 _INVISIBLE = " \u200b\u200e\u200f\u2060\ufeff"  # left by pasting, and by joining files
 _SEPARATORS = ",;|"
 NO_LABEL_MARKS = frozenset(["na", "n/a", "#n/a", "<na>", "nan", "null", "-1", "-100"])
-_MOST_FRACTIONS_AS_CLASSES = 21  # half points from 0 to 10
+MOST_NUMBERS_AS_CLASSES = 21  # half points from 0 to 10
 _NAME_OF_CLASSES = re.compile("(code|class|category|section|version)$|^icd", re.IGNORECASE)
-_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_YES_OR_NO = {*_TRUTH, "y", "n", "t", "f"}
+TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_YES_OR_NO = {*TRUTH, "y", "n", "t", "f"}
 _BARE_LIST = re.compile(r"[\[{(][^\[\]{}()]*[\]})]")
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}  # to ASCII
 _SPACED = re.compile(r"[-+]?[1-9][0-9]{0,2}(\s[0-9]{3})+([.,][0-9]*)?")
@@ -207,9 +207,9 @@ def ticked(cells: Sequence[Cell], names: Sequence[str], place: str) -> list[str]
     chosen = []
     for name, cell in zip(names, cells, strict=True):
         value = tidy_label(single(cell, place)).lower()
-        if value not in _TRUTH:
+        if value not in TRUTH:
             raise UserError(f"{place}: column {quoted(name)} holds {quoted(value)}. Write 0 or 1.")
-        if _TRUTH[value]:
+        if TRUTH[value]:
             chosen.append(name)
     return chosen
 
@@ -236,8 +236,8 @@ def find_list_form(cells: Iterable[tuple[Cell, str]], separator: str | None) -> 
     return ListForm(found or ",", are_enclosed and is_used)
 
 
-def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
-    """1,234 may be over a thousand or under two. The file's other scores usually show which."""
+def _marks_shown(cells: Iterable[tuple[Cell, str]]) -> tuple[set[str], dict[str, tuple[str, str]]]:
+    """The marks that are surely decimal, and a score with its place for each that may be."""
     certain: set[str] = set()
     doubtful: dict[str, tuple[str, str]] = {}
     for cell, place in cells:
@@ -252,6 +252,16 @@ def find_decimal_mark(cells: Iterable[tuple[Cell, str]]) -> str:
                 certain.add(other)
             else:
                 doubtful.setdefault(mark, (score, place))
+    return certain, doubtful
+
+
+def find_decimal_mark(
+    cells: Iterable[tuple[Cell, str]], of_other_files: Iterable[tuple[Cell, str]] = ()
+) -> str:
+    """1,234 may be over a thousand or under two. Other scores usually show which."""
+    certain, doubtful = _marks_shown(cells)
+    if doubtful and not certain:
+        certain, _ = _marks_shown(of_other_files)
     for mark, (score, place) in doubtful.items():
         is_plain_decimal = certain == {mark} or (mark == "." and "," not in certain)
         if not is_plain_decimal:
@@ -303,7 +313,7 @@ def are_scores(counts: Mapping[str, int], column: str, path: str) -> bool:
     if not all(map(readings, cells)):
         return False
     fractions = [cell for cell in cells if re.search("[.,]|[eE]-", cell)]
-    are_many = len(cells) > _MOST_FRACTIONS_AS_CLASSES
+    are_many = len(cells) > MOST_NUMBERS_AS_CLASSES
     if not fractions:
         return are_many and column.casefold() in ("score", "rating", "similarity")
     do_repeat = len(cells) <= max(2, sum(counts.values()) * 2 / 3)
@@ -382,6 +392,44 @@ def collect(
     if all(map(is_number, labels)):
         return tuple(sorted(labels, key=lambda name: (parse_score(name, path), name)))
     return tuple(sorted(labels, key=lambda name: (name.casefold(), name)))
+
+
+def loose_parts(cell: str) -> list[str]:
+    """The labels in a cell, if it is a list of them in any form."""
+    parts = (part.strip(" '\"[]{}()") for part in re.split(f"[{_SEPARATORS}]", cell))
+    return [part for part in parts if part]
+
+
+def find_list(cells: Collection[str], heading: str, path: str) -> str | None:
+    """A cell that shows a column's different cells to be lists of labels, and not classes."""
+    printed = {cell: items for cell in cells if (items := parse_list(cell, path)) is not None}
+    if printed and not all(map(_is_range, printed.values())):
+        longest = max(printed, key=lambda cell: len(printed[cell]))
+        if len(printed) == len(cells) or len(printed[longest]) > 1:
+            return longest
+    parts = {cell: loose_parts(cell) for cell in cells if cell not in printed}
+    leading = {own[0] for own in parts.values() if own}
+    alone = {own[0] for own in parts.values() if len(own) == 1}
+    separated = [cell for cell in parts if len(parts[cell]) > 1]
+    joined = [cell for cell in separated if alone.issuperset(parts[cell])]
+    is_plural = heading.casefold() in ("labels", "tags")
+    if all(map(readings, separated)):  # 1,5 may be a number
+        endings = {parts[cell][-1] for cell in separated}
+        if len(joined) < 0.9 * len(separated) or endings <= {"5"}:
+            return None
+        if not is_plural:
+            raise UserError(
+                f"{path} has labels such as {listed(joined[:3])}, which may be scores or classes. "
+                "Give --problem_type=regression, or classification, or multi_label."
+            )
+    uses = Counter(part for own in parts.values() for part in set(own))
+    shared = [cell for cell in separated if any(uses[part] > 1 for part in parts[cell])]
+    if is_plural and 2 * len(shared) > len(separated):
+        return shared[0]
+    # In a name such as "Food, Drink" or "Billing|Refund", what follows the mark begins no cell.
+    mixed = [cell for cell in separated if not leading.isdisjoint(parts[cell][1:])]
+    is_plain = len(mixed) > 2 or len(joined) > 1 or any(", " not in cell for cell in joined)
+    return mixed[0] if is_plain and 2 * len(mixed) > len(separated) else None
 
 
 def _refuse_lists(labels: list[str], places: dict[str, str]) -> None:

@@ -2,15 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bertlib.data.files import MemoryFile
+from bertlib.data.files import MemoryFile, Path
 from bertlib.data.table import UNNAMED_INDEX
 from bertlib.errors import UserError
 
 # A path, a list of dicts, a pandas DataFrame or a Hugging Face Dataset. Neither is imported.
-Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+# A classifier or tagger also trains on a list of paths.
+Data = Path | Sequence[Path] | Iterable[Mapping[str, Any]]
+
+_PATH = re.compile(r"[/*]|\.\w+$")
 
 
 def as_file(data: Any, name: str) -> str:
@@ -32,6 +36,8 @@ def data_settings(
     """Adds do_train and train_file for train=, and the like. `Files` name their own settings."""
     values: dict[str, Any] = {}
     for action, rows in data.items():
+        if action == "train":
+            rows = _joined_paths(rows)
         if rows is not None:
             named = rows if isinstance(rows, Files) else {f"{action}_file": as_file(rows, action)}
             if twice := [name for name in named if settings.get(name) is not None]:
@@ -39,8 +45,20 @@ def data_settings(
             values |= {f"do_{action}": True, **named}
     for name, value in settings.items():
         if value is not None or name not in values:
-            values[name] = value
+            values[name] = _joined_paths(value) if name == "train_file" else value
     return values
+
+
+def _joined_paths(data: Any) -> Any:
+    """A list of files, as --train_file takes several. Anything else stays as it is."""
+    if not isinstance(data, list | tuple) or not data:
+        return data
+    if not all(isinstance(item, str | os.PathLike) for item in data):
+        return data
+    # Sentences are no paths, and get a message of their own.
+    if not any(isinstance(item, os.PathLike) or _PATH.search(item) for item in data):
+        return data
+    return ",".join(map(os.fspath, data))
 
 
 class Files(dict[str, str]):

@@ -225,6 +225,22 @@ def split(
     return Split(is_held_out, record | {"eval_fraction": fraction})
 
 
+def warn_of_copies(train: Iterable[Example], dev: Iterable[Example], dev_path: str) -> None:
+    """Says how many rows to evaluate on have the text of a training row."""
+
+    def key(texts: Sequence[str]) -> int:
+        return hash(tuple(sorted(map(_plain, texts))))
+
+    trained = {key(texts) for texts, _ in train}
+    are_copies = [key(texts) in trained for texts, _ in dev]
+    if any(are_copies):
+        console.warn(
+            f"{dev_path}: {sum(are_copies):,} of its {counted(len(are_copies), 'row')} "
+            f"{'is a copy' if sum(are_copies) == 1 else 'are copies'} of training rows, which "
+            "makes its scores too good. Take the copies out of one file."
+        )
+
+
 def _plain(text: str) -> str:
     """Most models cannot tell texts apart that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

@@ -98,6 +98,10 @@ class Table(abc.ABC):
         """Each row whole, with the file's own types and spaces. JSON's rows are its objects."""
         return self.nested_rows(range(self.width))
 
+    def sound_rows(self) -> Iterator[list[Any]]:
+        """Whole rows, to look at before the columns' roles are known. Faulty ones are left out."""
+        return (cells for _, cells in self.nested_rows(range(self.width)))
+
     def texts(self, columns: Sequence[int]) -> Iterator[tuple[str, list[str]]]:
         """Each row's place, and its cells as strings. A list is refused, and a null is empty."""
         for number, cells in self.rows(columns):

@@ -267,7 +267,7 @@ class Delimited(Table):
         is_csv = extension(path) == ".csv"
         start = delimited.find(path, sample, hints, options.delimiter, options.header, is_csv)
         self._delimiter, self._first_line, self.names, self.width = start
-        self._sample = delimited.split_leniently(sample, self._delimiter)
+        self.first_rows = delimited.split_leniently(sample, self._delimiter)
         if self._first_line > 1 and any(line.strip() for line in sample[: self._first_line - 1]):
             if self.width == 1 and not options.header and sample[self._first_line - 2].strip():
                 raise UserError(
@@ -306,6 +306,16 @@ class Delimited(Table):
                     yield at, [""] * self.width  # no example, but it keeps the rows in their places
             spaced = spaced[: self.width]
             yield number, spaced if [cell.strip() for cell in spaced] == cells else cells
+
+    def sound_rows(self) -> Iterator[list[Any]]:
+        records = itertools.islice(self._records(self._quote), bool(self.names), None)
+        try:
+            for _, cells in records:
+                cells = [cell.strip() for cell in cells[: self.width]]
+                if len(cells) == self.width and any(cells) and cells != self.names:
+                    yield cells
+        except delimited.QuoteError as error:
+            raise _with_remedy(error) from error
 
     def rows(self, columns: Sequence[int]) -> Iterator[tuple[int, list[Cell]]]:
         records = self._records(self._quote)
@@ -358,9 +368,7 @@ class Delimited(Table):
                     self._check_joined_lines(number, cells)
                 yield number, chosen
         except delimited.QuoteError as error:
-            raise UserError(
-                f"{error} If quotes are ordinary characters in this file, give --quoting=none."
-            ) from error
+            raise _with_remedy(error) from error
 
     @staticmethod
     def _repeats(cells: list[str], header: list[str]) -> bool:
@@ -391,7 +399,7 @@ class Delimited(Table):
             "like a row itself. If they are rows, give --quoting=none"
         )
         for column in self.label_columns:
-            known = {_label_key(row[column]) for _, row in self._sample if column < len(row)}
+            known = {_label_key(row[column]) for _, row in self.first_rows if column < len(row)}
             labels = {_label_key(row[column]) for row in rows}
             if labels <= known:  # so these hardly are the lines of one text
                 raise UserError(f"{finding}, and otherwise --quoting=csv.")
@@ -414,6 +422,12 @@ class Delimited(Table):
             f"but the table has {counted(self.width, 'column')}. {remedy}. "
             "If the file has another form, give --delimiter or --quoting."
         )
+
+
+def _with_remedy(error: delimited.QuoteError) -> UserError:
+    return UserError(
+        f"{error} If quotes are ordinary characters in this file, give --quoting=none."
+    )
 
 
 def _label_key(cell: str) -> str:

@@ -124,6 +124,10 @@ def hold_out(
     return HeldOut(part(~split.is_held_out), part(split.is_held_out), split.record, choice)
 
 
+def warn_of_copies(train: TaggedFile, dev: TaggedFile) -> None:
+    row_choice.warn_of_copies(_examples(train), _examples(dev), dev.path)
+
+
 def _examples(file: TaggedFile) -> list[row_choice.Example]:
     """Each sentence's text, and its kinds of entities as its labels."""
     scheme = Scheme(file.tag_places())
