@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import hashlib
 import re
 import unicodedata
 import zlib
@@ -176,7 +177,7 @@ def automatic_split(
     if not fraction:
         return None, f"none: {reason}"
     try:
-        chosen = split(examples, fraction, {}, "", seed=seed, stratify=stratify)
+        chosen = split(examples, fraction, {}, "", seed=seed, stratify=stratify, by_content=True)
     except NoSplit:
         return None, "none: copies of a text stay together, and each label keeps a row to train on"
     return chosen, f"{chosen.is_held_out.sum():,} of {len(examples):,} rows: {reason}"
@@ -191,6 +192,7 @@ def split(
     seed: int = 0,
     stratify: bool | None = None,
     by_first_text: bool = False,
+    by_content: bool = False,
 ) -> Split:
     """Holds out about `fraction` of each class. Copies stay on one side, and no class goes whole.
 
@@ -202,12 +204,14 @@ def split(
         seed: Draws the examples.
         stratify: If true, even a class of two has a row held out. If false, classes get no shares.
         by_first_text: Whether all rows of a query stay together, too.
+        by_content: Whether rows are drawn by their texts, and not by their positions. A table that
+            has grown then holds out nearly the same old rows, which no earlier model has seen.
     """
     keys, labels = [], []
     checksum = 0
     for texts, label in examples:
         checksum = add_to_checksum(checksum, " ".join(texts))
-        keys.append([hash(_plain(text)) for text in texts[:2]])
+        keys.append([_text_key(text, seed) for text in texts[:2]])
         labels.append(label)
     record = {"split": GROUPED, "split_rows": len(keys), "split_checksum": checksum}
     if "held_out" in stored:
@@ -217,7 +221,12 @@ def split(
         is_held_out = np.unpackbits(packed, count=len(keys)).astype(bool)
         fraction = stored["eval_fraction"]
     else:
-        is_held_out = _draw(_groups(keys, by_first_text), labels, fraction, seed, stratify)
+        groups = _groups(keys, by_first_text)
+        if by_content:
+            groups.sort(key=lambda rows: sum(keys[rows[0]]) % 2**64)
+        else:
+            groups = [groups[index] for index in ranks(len(groups), seed)]
+        is_held_out = _draw(groups, labels, fraction, stratify)
     require_both_sides(is_held_out, fraction, path)
     # The rows are stored, and not only the seed, so that labels may be corrected afterwards.
     bits = np.packbits(is_held_out).tobytes()
@@ -227,12 +236,8 @@ def split(
 
 def warn_of_copies(train: Iterable[Example], dev: Iterable[Example], dev_path: str) -> None:
     """Says how many rows to evaluate on have the text of a training row."""
-
-    def key(texts: Sequence[str]) -> int:
-        return hash(tuple(sorted(map(_plain, texts))))
-
-    trained = {key(texts) for texts, _ in train}
-    are_copies = [key(texts) in trained for texts, _ in dev]
+    trained = {sum(map(_text_key, texts)) for texts, _ in train}
+    are_copies = [sum(map(_text_key, texts)) in trained for texts, _ in dev]
     if any(are_copies):
         console.warn(
             f"{dev_path}: {sum(are_copies):,} of its {counted(len(are_copies), 'row')} "
@@ -241,9 +246,10 @@ def warn_of_copies(train: Iterable[Example], dev: Iterable[Example], dev_path: s
         )
 
 
-def _plain(text: str) -> str:
+def _text_key(text: str, seed: int = 0) -> int:
     """Most models cannot tell texts apart that differ only in case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return int.from_bytes(hashlib.blake2b(f"{seed} {plain}".encode(), digest_size=8).digest())
 
 
 def _groups(keys: list[list[int]], by_first_text: bool) -> list[list[int]]:
@@ -258,14 +264,15 @@ def _groups(keys: list[list[int]], by_first_text: bool) -> list[list[int]]:
 
 
 def _draw(
-    groups: list[list[int]], labels: list[Label], fraction: float, seed: int, stratify: bool | None
+    groups: list[list[int]], labels: list[Label], fraction: float, stratify: bool | None
 ) -> np.ndarray:
+    """Takes each class's first groups."""
     strata = _strata(labels)
     sizes = collections.Counter(strata)
     by_stratum = collections.defaultdict(list)
-    for index in ranks(len(groups), seed):
-        rarest = min((strata[row] for row in groups[index]), key=sizes.__getitem__)
-        by_stratum[None if stratify is False else rarest].append(groups[index])
+    for group in groups:
+        rarest = min((strata[row] for row in group), key=sizes.__getitem__)
+        by_stratum[None if stratify is False else rarest].append(group)
 
     counts = np.array([sum(map(len, own)) for own in by_stratum.values()])
     if stratify:
@@ -300,7 +307,7 @@ def _draw(
         if wanted == quota > 0:  # each group is larger than the share
             hold_out_smallest(own)
     if quotas.any() and not is_held_out.any():  # the share fell to classes that can spare no row
-        hold_out_smallest(groups)
+        hold_out_smallest(sorted(groups))
     return is_held_out
 
 

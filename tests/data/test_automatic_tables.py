@@ -13,6 +13,7 @@ from bertlib.data import files, python_data
 from bertlib.data.table_files import Options
 from bertlib.errors import UserError
 from bertlib.tasks.classification.own_data import OwnData, TableSettings
+from bertlib.tasks.classification.sources import SourceSettings
 from bertlib.tasks.tagging import reading, splits
 
 COUNT = 60
@@ -143,7 +144,7 @@ def test_other_columns_are_neither_text_nor_label(aside):
     [
         {"category_id": cycled(7, 8, 9)},
         {"language": cycled("de", "fi")},
-        {"answer": cycled("accept", "accept")},
+        {"topic": cycled("banks")},
     ],
 )
 def test_a_named_label_wins_over_its_numbers_and_over_asides(others):
@@ -326,6 +327,21 @@ def test_the_held_out_share(count, classes, flags, held_out):
     if held_out:
         counts = collections.Counter(label for *_, label in rows(later, "dev"))
         assert counts == {"0": held_out / 2, "1": held_out / 2}
+
+
+def test_a_table_that_has_grown_holds_out_the_same_old_rows():
+    old = load(numbered(400, "01"))
+    write("new.csv", table({"text": TEXTS, "label": cycled("2")}))
+    grown = rows(load(train_file="new.csv,t.csv"), "dev")
+    assert [row for row in grown if row[2] != "2"] == rows(old, "dev")
+    assert rows(load(train_file="t.csv", seed=2), "dev") != rows(old, "dev")
+
+
+def test_a_new_label_alone_is_refused_with_the_remedy():
+    path = write("new.csv", table({"text": TEXTS, "category": cycled("new")}))
+    settings = SourceSettings(train_file=path, init_checkpoint="model")
+    with pytest.raises(UserError, match="only the label 'new'.*--train_file=old.csv,new.csv"):
+        OwnData(settings, None, 1, is_automatic=True)
 
 
 def test_where_no_split_is_possible_none_is_made():

@@ -299,7 +299,9 @@ def guess(tables: list[Table], options: table_files.Options, texts: Role, labels
             text_columns = sorted(text_columns + halves, key=lambda column: column.position)
     if not label_columns:
         candidates = [column for column in repeating if column not in text_columns]
-        label_columns = _labels(first, candidates, free)
+        # A file with a single class gets a message of its own later.
+        constant = [own for own in free if len(own.values) == 1 and _names_classes(own.name)]
+        label_columns = _labels(first, candidates or constant, free)
     return Guess(tables, _keys(text_columns), _keys(label_columns))
 
 

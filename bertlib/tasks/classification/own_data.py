@@ -261,9 +261,14 @@ class OwnData:
         )
         if len(labels) < (2 if self.problem_type == CLASSIFICATION else 1):
             found = f"only the label {listed(labels)}" if labels else "no labels"
+            remedy = "Check --label_column."
+            if labels and getattr(self._settings, "init_checkpoint", None):
+                remedy += (
+                    " To add a label to a model, give its earlier table too: "
+                    "--train_file=old.csv,new.csv."
+                )
             raise UserError(
-                f"{self.train_name} has {found}, so there is nothing to tell apart. "
-                "Check --label_column."
+                f"{self.train_name} has {found}, so there is nothing to tell apart. {remedy}"
             )
         return labels
 
