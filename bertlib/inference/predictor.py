@@ -90,13 +90,20 @@ class Predictor:
         self._handlers: dict[str, Callable[..., list[Result]]] = {}
 
     def classify(
-        self, texts: TextsOrPairs, top_k: int | None = None, logits: bool = False
+        self,
+        texts: TextsOrPairs,
+        top_k: int | None = None,
+        logits: bool = False,
+        explain: bool = False,
     ) -> list[Result]:
         """Gives each text's or pair's `label` or `labels` with `probabilities`, or its `score`.
 
         `top_k` adds so many of the best classes as `candidates`, and `logits` adds those.
+        `explain` adds an `explanation`: each `word` with its `start` and `end`, the `part` of the
+        pair that it is in (0 or 1), and its `weight`. That is how far the label's log-odds, or the
+        score, fall without the word. With several labels, the words come once for each `label`.
         """
-        return self.predict("classify", texts, top_k, logits)
+        return self.predict("classify", texts, top_k, logits, explain)
 
     def fill_mask(self, texts: Texts, top_k: int = 5) -> list[Result]:
         """Gives each text's `masks`, each with its offsets and its `top_k` best `candidates`."""

@@ -77,6 +77,10 @@ class Sequences:
     def __getitem__(self, row: int) -> list[int]:
         return self._ids[self._starts[row] : self._starts[row] + self.lengths[row]].tolist()
 
+    def row(self, number: int) -> Row:
+        first_length = int(self._first_lengths[number])
+        return Row(self[number], first_length, bool(self.is_truncated[number]), self._pad_id)
+
     @property
     def has_second_segment(self) -> bool:
         return bool((self.lengths > self._first_lengths).any())

@@ -1,6 +1,8 @@
 """The label, the labels or the score of raw text."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ from bertlib.inference import batching, text_input
 from bertlib.inference.served_model import ServedModel
 from bertlib.inference.text_input import Result, TextsOrPairs
 from bertlib.models import sentence_settings
+from bertlib.tasks.classification.explaining import Explainer
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
 
 if TYPE_CHECKING:
@@ -28,6 +31,21 @@ class _Classifier(Protocol):
 def _scores(model: _Classifier, batch: "Tensors", mode: "Mode") -> "Tensors":
     logits = model.logits(batch, mode)
     return {"logits": logits, "probabilities": model.scores(logits)}
+
+
+def result_of(
+    scores: np.ndarray, problem_type: str, labels: Sequence[str], thresholds: Sequence[float] | None
+) -> Result:
+    """One text's probabilities, or its score, as a result."""
+    if problem_type == REGRESSION:
+        return {"score": float(scores[0])}
+    result: Result = {}
+    if problem_type == MULTI_LABEL:
+        applies = metrics.decisions(MULTI_LABEL, scores, thresholds)
+        result["labels"] = list(itertools.compress(labels, applies))
+    else:
+        result["label"] = labels[int(scores.argmax())]
+    return result | {"probabilities": dict(zip(labels, scores.tolist(), strict=True))}
 
 
 class TextClassifier:
@@ -47,24 +65,35 @@ class TextClassifier:
         if model.stored:
             self._settings = sentence_settings.read_for_classifier(model.stored)
         self._length = model.length(stated=self._settings.max_length)
-        self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
+        cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
+        self._encode = functools.partial(EncodedTexts, length=self._length, **cutting)
         self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
+        self._explainer = Explainer(
+            self._forward, self._tokenizer, self._encode, self._settings, self.problem_type
+        )
 
     def __call__(
-        self, texts: TextsOrPairs, top_k: int | None = None, logits: bool = False
+        self,
+        texts: TextsOrPairs,
+        top_k: int | None = None,
+        logits: bool = False,
+        explain: bool = False,
     ) -> list[Result]:
         if top_k is not None:
             text_input.require_positive(top_k=top_k)
             if self.problem_type == REGRESSION:
                 raise UserError("top_k ranks classes, but the model gives a score. Leave it out.")
-        encoded, outputs = self._outputs(texts)
+        pairs = text_input.as_pairs(texts)
+        encoded, outputs = self._outputs(pairs)
         results = []
         for row, is_truncated in enumerate(encoded.is_truncated.tolist()):
             # The export of a regression has logits alone.
             result = self._result(outputs.get("probabilities", outputs["logits"])[row], top_k)
             if logits:
                 result["logits"] = outputs["logits"][row].tolist()
+            if explain:
+                result["explanation"] = self._explainer(pairs[row], _answered(result))
             results.append(result | {"truncated": is_truncated})
         return results
 
@@ -74,7 +103,7 @@ class TextClassifier:
 
     def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
         pairs = map(self._settings.prepare, text_input.as_pairs(texts))
-        encoded = EncodedTexts(pairs, self._tokenizer, self._length, **self._cutting)
+        encoded = self._encode(pairs, self._tokenizer)
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
         if encoded.has_windows:
             logits = encoded.pooled(outputs["logits"], self.problem_type)
@@ -83,22 +112,21 @@ class TextClassifier:
         return encoded, outputs
 
     def _result(self, scores: np.ndarray, top_k: int | None) -> Result:
-        if self.problem_type == REGRESSION:
-            score = {"score": float(scores[0])}
-            if self._settings.has_sigmoid:
-                score["probability"] = float(metrics.scores_of(MULTI_LABEL, scores[None])[0, 0])
-            return score
         labels = self.labels or [str(index) for index in range(len(scores))]
-        result: Result = {}
-        if self.problem_type == MULTI_LABEL:
-            applies = metrics.decisions(MULTI_LABEL, scores, self.thresholds)
-            result["labels"] = list(itertools.compress(labels, applies))
-        else:
-            result["label"] = labels[int(scores.argmax())]
-        result["probabilities"] = dict(zip(labels, scores.tolist(), strict=True))
+        result = result_of(scores, self.problem_type, labels, self.thresholds)
+        if self.problem_type == REGRESSION and self._settings.has_sigmoid:
+            result["probability"] = float(metrics.scores_of(MULTI_LABEL, scores[None])[0, 0])
         if top_k:
             result["candidates"] = [
                 {"label": labels[index], "probability": float(scores[index])}
                 for index in np.argsort(-scores, kind="stable")[:top_k]
             ]
         return result
+
+
+def _answered(result: Result) -> dict[str, int]:
+    """The labels that a result gives, or its score, each with its position among the outputs."""
+    if "score" in result:
+        return {"score": 0}
+    given = result["labels"] if "labels" in result else [result["label"]]
+    return {label: at for at, label in enumerate(result["probabilities"]) if label in given}
