@@ -1,8 +1,9 @@
-"""Puts a finished model to use on raw text, and writes a line of JSON for each line or row.
+"""Puts a finished model to use on raw text, and writes a result for each line or row.
 
 python run_inference.py --init_checkpoint=google-bert/bert-base-uncased \\
     --text="I went to the [MASK] to deposit money."
 python run_inference.py --init_checkpoint=dslim/bert-base-NER --input_file=texts.txt
+python run_inference.py --init_checkpoint=model --input_file=new.csv --output_file=answers.xlsx
 
 Without --text or --input_file, it answers each line of standard input as it arrives.
 In Python, use the class Predictor.
@@ -12,18 +13,19 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from bertlib import command, console
-from bertlib.data import output_files, text_files
+from bertlib.data import output_files, table_output, text_files
 from bertlib.data.text_files import LineCounter
 from bertlib.errors import UserError
-from bertlib.inference import text_input
+from bertlib.inference import answers, text_input
 from bertlib.inference.predictor import Predictor
 from bertlib.inference.served_model import PredictorSettings
-from bertlib.inference.text_input import Request, Result
+from bertlib.inference.text_input import Asked, Request, Result
 from bertlib.models import loading
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import require, setting
@@ -31,6 +33,9 @@ from bertlib.settings import require, setting
 __all__ = ["Predictor", "Settings", "main"]
 
 Serve = Callable[[list], list[Result]]
+Batches = Iterable[list[Asked]]
+Answered = list[tuple[Asked, Result]]
+Answer = Callable[[Batches], Iterator[Answered]]
 
 
 class Settings(PredictorSettings, text_input.InputSettings):
@@ -39,7 +44,12 @@ class Settings(PredictorSettings, text_input.InputSettings):
     input_file: str | None = setting(
         None, "A text or 'A ||| B' a line, JSON Lines or a table. By default standard input."
     )
-    output_file: str = setting("-", "JSON Lines, or .npy for embed; - for standard output.")
+    output_file: str = setting(
+        "-",
+        "Your rows with their answers, as .csv, .tsv, .xlsx, .parquet or .jsonl; or .npy for "
+        "embed. Any other name gets the results as JSON Lines, and - is standard output.",
+    )
+    explain: bool = setting(False, "For classify, give each word's weight in the answer.")
     top_k: int = setting(5, "The candidates for each mask; if given, for classify too.")
     pooling: str | None = setting(
         None, "For embed. By default the model's, or mean.", choices=POOLINGS
@@ -61,6 +71,7 @@ class Settings(PredictorSettings, text_input.InputSettings):
 
 # The flags that one task alone reads. All but the context are arguments of its method.
 _TASK_FLAGS = {
+    "classify": ("explain",),
     "fill_mask": ("top_k",),
     "embed": ("pooling", "normalize", "prompt_name", "prompt", "dimensions"),
     "answer": ("max_answer_length", "null_score_diff_threshold", "context", "context_file"),
@@ -78,7 +89,8 @@ def _choose_task(settings: Settings, predictor: Predictor) -> str:
     }
     if "top_k" in owners:  # which classify takes too
         cannot_fill = predictor.task == "classify" and "fill_mask" not in predictor.tasks
-        if settings.task == "classify" or (cannot_fill and not settings.task):
+        is_implied = cannot_fill or "explain" in owners
+        if settings.task == "classify" or (is_implied and not settings.task):
             owners["top_k"] = "classify"
     task = settings.task or next(iter(owners.values()), predictor.task)
     for name, owner in owners.items():
@@ -113,6 +125,60 @@ def _answer_each(serve: Serve, requests: list[Request], places: list[str]) -> li
     return [{"error": str(r)} if isinstance(r, UserError) else next(results) for r in requests]
 
 
+def _trained_columns(predictor: Predictor, task: str) -> dict[str, Any] | None:
+    """Where a classifier's training table had its texts, if the model has noted that."""
+    record = predictor.stored.metadata.own_data if predictor.stored and task == "classify" else None
+    return (record or {}).get("columns")
+
+
+def _restore_indents(result: Result, asked: Asked) -> None:
+    """Makes offsets count the white space that the reader took from the start of a text."""
+    spans = [span for key in ("explanation", "entities", "masks") for span in result.get(key, ())]
+    placed = [(span, span.get("part", 0)) for span in spans]
+    if result.get("answer"):
+        placed.append((result, 1))
+    for span, part in placed:
+        span["start"] += asked.indents[part]
+        span["end"] += asked.indents[part]
+
+
+def _has_no_text(asked: Asked, task: str) -> bool:
+    texts = asked.request if isinstance(asked.request, tuple) else (str(asked.request),)
+    return answers.is_blank(texts[:1] if task == "answer" else texts)
+
+
+def _write_table(
+    path: str, task: str, reader: text_input.RequestReader, batches: Batches, answer: Answer
+) -> None:
+    """Reads all rows first, so that a table that cannot be written is refused at once."""
+    # A blank line of JSON Lines has no cells, and is no row.
+    batches = [[asked for asked in batch if asked.cells or not asked.is_row] for batch in batches]
+    rows = {}
+    for asked in itertools.chain.from_iterable(batches):
+        if isinstance(asked.request, UserError):
+            raise asked.request
+        rows[asked.place] = asked.cells
+    table = table_output.TableOutput(path, rows, reader.table)
+    answered = itertools.chain.from_iterable(answer(batches))
+    results = ((result, _has_no_text(asked, task)) for asked, result in answered)
+    answers.Answers(task, path).write(table, results)
+
+
+def _write_lines(path: str, task: str, answered: Iterable[Answered]) -> None:
+    """Writes each batch as soon as it is answered. A .jsonl file has a row's own cells too."""
+    has_rows = table_output.ending(path) == table_output.JSON_LINES
+    beside = answers.Answers(task, path)
+    with output_files.open_output(path) as file:
+        for batch in answered:
+            lines = []
+            for asked, result in batch:
+                if has_rows and asked.is_row and "error" not in result:
+                    result = beside.json_line(asked.cells, result, _has_no_text(asked, task))
+                if has_rows or not asked.is_padding:
+                    lines.append(result)
+            output_files.write_json_lines(file, lines, ascii_only=False)
+
+
 def _run(settings: Settings) -> None:
     model, output = require(settings, "init_checkpoint", "output_file")
     for first, second in (("text", "input_file"), ("context", "context_file")):
@@ -123,6 +189,10 @@ def _run(settings: Settings) -> None:
     source = None if settings.text else settings.input_file or "-"
     for path in filter(None, [source, settings.context_file]):
         text_files.require_input(path)
+    gives_rows = table_output.ending(output) in table_output.ENDINGS
+    is_table = gives_rows and table_output.ending(output) != table_output.JSON_LINES
+    if gives_rows:
+        table_output.require_writable(output)
 
     names = [flag.name for flag in PredictorSettings.declared() if flag.name != "init_checkpoint"]
     predictor = Predictor(model, **{name: getattr(settings, name) for name in names})
@@ -142,33 +212,40 @@ def _run(settings: Settings) -> None:
     context = settings.context
     if settings.context_file:
         context = text_files.read_text(settings.context_file, encoding=settings.encoding)
-    reader = text_input.RequestReader(task, settings, context)
-    survives_bad_lines = source in text_files.STANDARD_INPUT_PATHS and not is_matrix
+    trained = _trained_columns(predictor, task)
+    keeps_rows = gives_rows or settings.explain  # whose offsets count in the cells as they are
+    reader = text_input.RequestReader(task, settings, context, trained, keeps_rows)
+    survives_bad_lines = source in text_files.STANDARD_INPUT_PATHS and not (is_matrix or is_table)
     mask = predictor.tokenizer.special.mask
     truncated, maskless, failed = LineCounter(), LineCounter(), LineCounter()
 
-    def batches() -> Iterator[list[Result]]:
-        for by_place in reader.batches(source or settings.text or []):
-            requests = list(by_place.values())
-            results = _answer_each(serve, requests, list(by_place))
-            for index, result in enumerate(results):
+    def answer(batches: Batches) -> Iterator[Answered]:
+        for batch in batches:
+            requests = [asked.request for asked in batch]
+            results = _answer_each(serve, requests, [asked.place for asked in batch])
+            answered = list(zip(batch, results, strict=True))
+            for index, (asked, result) in enumerate(answered):
                 if "error" in result and not survives_bad_lines:
-                    yield results[:index]
+                    yield answered[:index]
                     raise UserError(result["error"])
+                if any(asked.indents):
+                    _restore_indents(result, asked)
             truncated.add(result.get("truncated", False) for result in results)
             failed.add("error" in result for result in results)
             if task == "fill_mask":
                 texts = (each if isinstance(each, str) else "" for each in requests)
                 maskless.add(bool(text.strip()) and mask not in text for text in texts)
-            yield results
+            yield answered
 
-    with output_files.open_output(output) as file:
-        if is_matrix:
-            blocks = (np.array([row["embedding"] for row in rows]) for rows in batches())
+    batches = reader.batches(source or settings.text or [])
+    if is_table:
+        _write_table(output, task, reader, batches, answer)
+    elif is_matrix:
+        blocks = (np.array([result["embedding"] for _, result in b]) for b in answer(batches))
+        with output_files.open_output(output) as file:
             output_files.write_npy(file, blocks, len(serve([""])[0]["embedding"]))
-        else:
-            for results in batches():
-                output_files.write_json_lines(file, results, ascii_only=False)
+    else:
+        _write_lines(output, task, answer(batches))
     maskless.warn(f"No {mask} to fill", "Write it just so, or choose another --task.")
     truncated.warn("Truncated", "Shorten them, or raise --max_seq_length if the model allows.")
     if failed.marked:

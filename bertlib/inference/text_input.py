@@ -5,14 +5,15 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertlib import console
-from bertlib.data import table_files, text_files
+from bertlib.data import table_files, table_output, text_files
 from bertlib.data.delimited import is_id_name, name_key
-from bertlib.data.table import TEXTS, Role
+from bertlib.data.table import TEXTS, Role, Table
+from bertlib.data.table_output import Cells
 from bertlib.errors import UserError, listed, quoted
 from bertlib.settings import setting
 from bertlib.tokenizer.sequences import PAIR_MARK, Pair, split_pair
@@ -126,22 +127,50 @@ def _are_strings(parts: Iterable[Any]) -> bool:
     return all(isinstance(part, str) for part in parts)
 
 
-class RequestReader:
-    """Reads what a task is asked, as its method takes it. `context` is that of all questions."""
+class Asked(NamedTuple):
+    """A line or a row of the input."""
 
-    def __init__(self, task: str, settings: InputSettings, context: str | None = None) -> None:
+    place: str
+    request: Request
+    cells: Cells  # as the user gave them; a table's only if the reader `keeps_rows`
+    is_row: bool = False  # of a table or of JSON Lines, and not a line of plain text
+    indents: Sequence[int] = (0, 0)  # the white space that each text has lost at its start
+    is_padding: bool = False  # a table's row of empty cells, which only `keeps_rows` lets through
+
+
+class RequestReader:
+    """Reads what a task is asked, as its method takes it.
+
+    `context` is that of all questions. `trained` is a classifier's record of the columns that it
+    was trained on. With `keeps_rows`, a table's rows come whole, and its empty ones too.
+    """
+
+    def __init__(
+        self,
+        task: str,
+        settings: InputSettings,
+        context: str | None = None,
+        trained: Mapping[str, Any] | None = None,
+        keeps_rows: bool = False,
+    ) -> None:
         if len(settings.text_columns or ()) > 2:
             raise UserError("--text_columns names more than two. Give one text, or a pair.")
+        self.table: Table | None = None  # once it is open
         self._task = task
         self._settings = settings
         self._context = context
+        self._keeps_rows = keeps_rows
         self._usual_names = _PAIRS + _OTHER_PAIRS + _SINGLES
         if task in _ONE_TEXT_TASKS:
             self._usual_names = _PAIRS + _SINGLES
+        self._trained = trained or {}
+        self._trained_names = list(map(name_key, self._trained.get("text_names", ())))
+        if self._trained_names:
+            self._usual_names = [self._trained_names, *self._usual_names]
         self._has_warned = False
 
-    def batches(self, source: str | list[str]) -> Iterator[dict[str, Request]]:
-        """Yields the requests of a file, standard input or a list of texts, each by its place."""
+    def batches(self, source: str | list[str]) -> Iterator[list[Asked]]:
+        """Yields what a file, standard input or a list of texts asks, a batch at a time."""
         settings = self._settings
         if isinstance(source, list):
             return self._of_lines("--text", [source], settings.input_format or "text")
@@ -156,26 +185,31 @@ class RequestReader:
 
     def _of_lines(
         self, name: str, batches: Iterable[list], input_format: str | None
-    ) -> Iterator[dict[str, Request]]:
+    ) -> Iterator[list[Asked]]:
         numbers = itertools.count(1)
         for lines in batches:
             first = next((line for line in lines if isinstance(line, str) and line.strip()), None)
             if first and not input_format:
                 input_format = _format_by_line(name, first, self._settings)
-            requests: dict[str, Request] = {}
+            batch = []
             for line in lines:
                 place = f"{name}, line {next(numbers)}"
                 try:
                     if isinstance(line, UserError):
                         raise line
-                    is_json = input_format == "jsonl" and line.strip()
-                    texts = self._json_texts(line, place) if is_json else self._line_texts(line)
-                    requests[place] = self._request(texts, place)
+                    read = self._of_json if input_format == "jsonl" else self._of_line
+                    batch.append(read(line, place))
                 except UserError as error:
-                    requests[place] = error
-            yield requests
+                    batch.append(Asked(place, error, {}))
+            yield batch
 
-    def _of_table(self, path: str) -> Iterator[dict[str, Request]]:
+    def _of_line(self, line: str, place: str) -> Asked:
+        texts = self._line_texts(line)
+        lost = _indent(line) - _indent(texts[0])
+        cells = _named([line[:lost] + texts[0], *filter(None, texts[1:])])
+        return Asked(place, self._request(texts, place), cells, indents=(lost, 0))
+
+    def _of_table(self, path: str) -> Iterator[list[Asked]]:
         settings = self._settings
         given = settings.text_columns or ()
         role = Role(TEXTS, self._usual_names, flag="text_columns", given=given, by_width={1: [0]})
@@ -184,16 +218,36 @@ class RequestReader:
             has_no_header = settings.delimiter == "none" or any(map(_is_sentence, table.names))
             if has_no_header and os.path.isfile(path):  # a pipe cannot be read again
                 table = table_files.read_table(path, settings.table_options(header=False), [role])
+        is_like_training = table.width == self._trained.get("width") and not self._trained_names
+        if is_like_training and not table.names_for(role):  # which had no header
+            role = Role(TEXTS, flag="text_columns", given=list(map(str, self._trained["texts"])))
+            options = settings.table_options(settings.header)
+            table = table_files.read_table(table.path, options, [role], sibling_has_header=False)
         columns = table.columns(role)
-        if table.names and not given:
+        if table.names and not role.given:
             for number, cells in itertools.islice(table.nested_rows(range(len(table.names))), 1):
                 row = dict(zip(table.names, cells, strict=True))
                 self._check_unread(row, table.headings(columns), table.place(number))
-        rows = table.texts(columns)
+        self.table = table
+        rows = self._of_rows(table, columns)
         while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            yield batch
+
+    def _of_rows(self, table: Table, columns: list[int]) -> Iterator[Asked]:
+        keys = table_output.column_keys(table)
+        own_rows = table_output.own_rows(table) if self._keeps_rows else iter(())
+        for place, texts in table.texts(columns):
+            cells: Cells = {}
+            for own_place, cells in own_rows:
+                if own_place == place:
+                    break
+                yield Asked(own_place, self._request([""], own_place), cells, True, is_padding=True)
             if table.width == 1 and not table.names:
-                batch = [(place, self._line_texts(line)) for place, (line,) in batch]
-            yield {place: self._request(texts, place) for place, texts in batch}
+                texts = self._line_texts(texts[0])
+            indents = [0, 0]
+            for part, column in enumerate(columns):
+                indents[part] = _indent(cells.get(keys[column]))
+            yield Asked(place, self._request(texts, place), cells, True, indents)
 
     def _line_texts(self, line: str) -> list[str]:
         if self._task in _ONE_TEXT_TASKS:
@@ -202,7 +256,9 @@ class RequestReader:
             return line.split(PAIR_MARK, 1) if self._context is None else [line]
         return list(split_pair(line))
 
-    def _json_texts(self, line: str, place: str) -> list[str]:
+    def _of_json(self, line: str, place: str) -> Asked:
+        if not line.strip():
+            return Asked(place, self._request(self._line_texts(line), place), {}, is_row=True)
         try:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -210,27 +266,34 @@ class RequestReader:
                 f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
                 "Mend the line, or give --input_format=text."
             ) from error
-        if isinstance(value, dict):
-            row = {name_key(key): cell for key, cell in value.items() if cell is not None}
-            given = self._settings.text_columns
-            choices = [list(map(name_key, given))] if given else self._usual_names
-            numbered = {name for name in ("query", "question") if isinstance(row.get(name), int)}
-            keys = next((keys for keys in choices if row.keys() - numbered >= set(keys)), [])
-            if keys and not given:
-                self._check_unread(row, keys, place)
-            value = [row[key] for key in keys]
-        texts = value if isinstance(value, list) else [value]
+        found = self._texts_in(value, place) if isinstance(value, dict) else value
+        texts = found if isinstance(found, list) else [found]
         if len(texts) not in (1, 2) or not _are_strings(texts):
             raise UserError(
                 f"{place}: no text is found in {line:.60}. Write a string, a list of two, or an "
                 "object with text, with text_a and text_b, or with question and context. "
                 "For other keys, give --text_columns."
             )
-        return texts
+        cells = value if isinstance(value, dict) else _named(texts)
+        return Asked(place, self._request(texts, place), cells, is_row=True)
+
+    def _texts_in(self, cells: Cells, place: str) -> list[Any]:
+        row = {name_key(key): cell for key, cell in cells.items() if cell is not None}
+        given = self._settings.text_columns
+        choices = [list(map(name_key, given))] if given else self._usual_names
+        numbered = {name for name in ("query", "question") if isinstance(row.get(name), int)}
+        keys = next((keys for keys in choices if row.keys() - numbered >= set(keys)), [])
+        if keys and not given:
+            self._check_unread(row, keys, place)
+        if not keys and self._keeps_rows:  # where a null is an empty text, as in any table
+            present = set(map(name_key, cells))
+            keys = next((keys for keys in choices if present >= set(keys)), [])
+        return [row.get(key, "") for key in keys]
 
     def _check_unread(self, row: Mapping[str, Any], read: list[str], place: str) -> None:
         """Refuses to classify half of a pair. Any other text that goes unread is named once."""
-        if self._task not in ("classify", "embed"):
+        is_as_trained = list(map(name_key, read)) == self._trained_names
+        if self._task not in ("classify", "embed") or is_as_trained:
             return
         for name, cell in row.items():
             if name in read or not _is_text(name, cell, read):
@@ -261,6 +324,14 @@ class RequestReader:
         return texts[0], self._context or ""
 
 
+def _indent(cell: Any) -> int:
+    return len(cell) - len(cell.lstrip()) if isinstance(cell, str) else 0
+
+
+def _named(texts: Sequence[str]) -> Cells:
+    return dict(zip(("text", "text_b"), texts, strict=False))
+
+
 def _is_text(name: str, cell: Any, read: list[str]) -> bool:
     """Whether a cell holds text, and not an id, a label or the like."""
     key = name_key(name)
@@ -279,8 +350,8 @@ def first_pairs(path: str, encoding: str | None, count: int) -> list[Pair]:
     """Reads the first texts or pairs of a --calibration_file, as those of --input_file are read."""
     pairs: list[Pair] = []
     try:
-        for requests in RequestReader("embed", InputSettings(encoding=encoding)).batches(path):
-            for request in requests.values():
+        for batch in RequestReader("embed", InputSettings(encoding=encoding)).batches(path):
+            for request in (asked.request for asked in batch):
                 if isinstance(request, UserError):
                     raise request
                 pairs += filter(any, as_pairs([request]))

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from bertlib import console
 from bertlib.console import aligned
 from bertlib.data import files
-from bertlib.data.labelled_text import is_number
+from bertlib.data.table_output import delimited_cell
 from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION, Calibration
-from bertlib.inference import batching
+from bertlib.inference import answers, batching
 from bertlib.models.checkpoints import step_in
 from bertlib.models.metadata import ModelMetadata
 from bertlib.tasks.classification.examples import Examples
@@ -96,9 +96,8 @@ class Outcome:
     @property
     def confidences(self) -> np.ndarray:
         """The prediction's probability. With several labels, that of the least sure decision."""
-        if self.problem_type == MULTI_LABEL:
-            return np.where(self.predicted, self.scores, 1 - self.scores).min(axis=1)
-        return self.scores.max(axis=1)
+        applies = self.predicted if self.problem_type == MULTI_LABEL else None
+        return answers.confidences(self.scores, applies)
 
     def names(self, target: np.ndarray) -> list[str]:
         """A row's target or prediction in words."""
@@ -255,8 +254,8 @@ def write_class_report(
 
     classes_path = os.path.join(output_dir, f"eval_classes{suffix}.tsv")
     confusion_path = os.path.join(output_dir, f"eval_confusion{suffix}.tsv")
-    _write_table(classes_path, (map(_as_text, row) for row in classes))
-    names = [_as_text(str(label)) for label in labels]
+    _write_table(classes_path, (map(delimited_cell, row) for row in classes))
+    names = [delimited_cell(str(label)) for label in labels]
     _write_table(confusion_path, _confusion(problem_type, names, targets, scores))
     if len(labels) > _MOST_CLASSES_ON_CONSOLE:
         return f"Scores by class are in {classes_path}, and confusions in {confusion_path}."
@@ -304,16 +303,16 @@ def write_predictions(
 def _named_predictions(
     problem_type: str, labels: Sequence[str], scores: np.ndarray, thresholds: Sequence[float] | None
 ) -> Iterator[list[str]]:
-    names = [] if problem_type == REGRESSION else [_as_text(str(label)) for label in labels]
+    names = [] if problem_type == REGRESSION else [delimited_cell(str(label)) for label in labels]
     yield ["row", "prediction", *names]
-    separator = _separator(names)
+    separator = answers.label_separator(names)
     for number, row in enumerate(scores):
         if problem_type == REGRESSION:
             yield [str(number), str(row.ravel()[0])]
         elif problem_type == MULTI_LABEL:
             applies = metrics.decisions(problem_type, row, thresholds)
             chosen = separator.join(itertools.compress(labels, applies))
-            yield [str(number), _as_text(chosen), *map(str, row)]
+            yield [str(number), delimited_cell(chosen), *map(str, row)]
         else:
             yield [str(number), names[row.argmax()], *map(str, row)]
 
@@ -321,7 +320,7 @@ def _named_predictions(
 def _write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
     """Each row's kept cells and verdict; then its texts if `is_scored`, or else all its scores."""
     examples = outcome.examples
-    separator = _separator(outcome.labels)
+    separator = answers.label_separator(outcome.labels)
     rows = examples.rows
 
     def in_words(targets: np.ndarray) -> Iterable[str]:
@@ -348,20 +347,9 @@ def _write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
     )
     table = itertools.chain([["row", *kept, *columns, *shown]], lines)
     # Without a byte order mark, a spreadsheet would take the texts for another encoding.
-    _write_table(path, ([_as_text(str(cell)) for cell in line] for line in table), codecs.BOM_UTF8)
-
-
-def _separator(names: Sequence[str]) -> str:
-    return next((mark for mark in ",;|" if not any(mark in name for name in names)), " | ")
-
-
-def _as_text(cell: str) -> str:
-    """A cell that a spreadsheet will neither run as a formula nor split."""
-    if cell.lstrip().startswith(("=", "+", "-", "@")) and not is_number(cell):
-        cell = f"'{cell}"
-    if any(mark in cell for mark in '"\t\r\n'):
-        cell = '"' + cell.replace('"', '""') + '"'
-    return cell
+    _write_table(
+        path, ([delimited_cell(str(cell)) for cell in line] for line in table), codecs.BOM_UTF8
+    )
 
 
 def _write_table(path: str, rows: Iterable[Iterable[str]], start: bytes = b"") -> None:
