@@ -1,6 +1,7 @@
 """One training step, traced."""
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,19 @@ class StepResult(NamedTuple):
     learning_rate: float
     must_stop: bool  # true on all workers if it was on any
     figures: dict[str, float]  # the model's own, for the log
+
+
+class _StepInputs(NamedTuple):
+    """What a traced step takes beside its batch."""
+
+    step: tf.Tensor
+    seed: tf.Tensor  # two ints
+    rate: tf.Tensor
+    loss_scale: tf.Tensor
+    must_stop: tf.Tensor
+
+    def dropout_key(self, micro_batch: tf.Tensor | int) -> tf.Tensor:
+        return make_key(self.seed, self.step, micro_batch)
 
 
 class _Layer(NamedTuple):
@@ -55,7 +69,10 @@ def sum_over_replicas(values: Any) -> Any:
 
 
 class TrainStep:
-    """One update of the weights, from this worker's rows of a global batch."""
+    """One update of the weights, from this worker's rows of a global batch.
+
+    The rate and the seed are arguments of the trace, so that it can serve several runs.
+    """
 
     def __init__(
         self,
@@ -72,7 +89,6 @@ class TrainStep:
         self.cluster = cluster
         self._optimizer = optimizer
         self._shapes = shapes
-        self._seed = seed
         self._micro_batches = micro_batches
         self._recomputes = recomputes
         self._layer_decay = layer_decay
@@ -81,17 +97,40 @@ class TrainStep:
         self._compiled_gradients = traced(self._gradients, compiled=True)
         self._compiled_updates: dict[_Layer | None, Callable] = {}
         self._compiled_norm = traced(self._norm, compiled=True)
-        self._function: Callable | None = None
+        self._traces: dict[tuple, Callable] = {}  # one for each shape of batch
+        self._follow(optimizer.schedule, seed)
+
+    def restart(self, schedule: Callable[[tf.Tensor], tf.Tensor], seed: int) -> None:
+        """Begins another run on the same model: the moments are zero, and the traces stay."""
+        for moment in self.moments().values():
+            moment.assign(tf.zeros(moment.shape, moment.dtype))
+        self._follow(schedule, seed)
+
+    def _follow(self, schedule: Callable[[tf.Tensor], tf.Tensor], seed: int) -> None:
+        # As a graph, because TensorFlow's optimizer changes the last digit of a division, and
+        # stored runs have that digit. A partial keeps it from counting all runs' traces together.
+        signature = [tf.TensorSpec((), tf.int64)]
+        self._rate_at = tf.function(functools.partial(schedule), signature, autograph=False)
+        high, low = divmod(seed % 2**62, 2**31)
+        self._seed = tf.constant([low, high])
 
     def __call__(
         self, batch: Mapping[str, Any], step: int, loss_scale: float = 1.0, must_stop: bool = False
     ) -> StepResult:
-        if self._function is None:
-            specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in batch.items()}
-            number = tf.TensorSpec((), tf.float32)
-            signature = [specs, tf.TensorSpec((), tf.int64), number, number]
-            self._function = tf.function(self._on_all_replicas, signature, autograph=False)
-        values = self._function(batch, step, loss_scale, float(must_stop)).numpy().tolist()
+        step_tensor = tf.constant(step, tf.int64)
+        inputs = _StepInputs(
+            step=step_tensor,
+            seed=self._seed,
+            rate=self._rate_at(step_tensor),
+            loss_scale=tf.constant(loss_scale, tf.float32),
+            must_stop=tf.constant(float(must_stop)),
+        )
+        specs = {name: tf.TensorSpec(v.shape, v.dtype) for name, v in batch.items()}
+        key = tuple(specs.items())
+        if key not in self._traces:
+            signature = [specs, tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs)]
+            self._traces[key] = tf.function(self._on_all_replicas, signature, autograph=False)
+        values = self._traces[key](batch, inputs).numpy().tolist()
         norm, rate, stops, loss, *tallies = values
         figures = self.model.figures(dict(zip(self.model.TALLIES, tallies, strict=True)))
         return StepResult(loss, norm, rate, bool(stops), figures)
@@ -105,35 +144,30 @@ class TrainStep:
                 named[checkpoint_name(variable) + suffix] = moment
         return named
 
-    def _on_all_replicas(
-        self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
-    ) -> tf.Tensor:
+    def _on_all_replicas(self, batch: Tensors, inputs: _StepInputs) -> tf.Tensor:
         strategy = self.cluster.strategy
         parts = self.cluster.split(self._shapes.trim(batch))
-        results = strategy.run(self._on_replica, (parts, step, loss_scale, must_stop))
+        results = strategy.run(self._on_replica, (parts, inputs))
         return strategy.experimental_local_results(results)[0]
 
     @tf.autograph.experimental.do_not_convert
-    def _on_replica(
-        self, batch: Tensors, step: tf.Tensor, loss_scale: tf.Tensor, must_stop: tf.Tensor
-    ) -> tf.Tensor:
+    def _on_replica(self, batch: Tensors, inputs: _StepInputs) -> tf.Tensor:
         weights = sum_over_replicas(dict(self.model.loss_weights(batch)))
-        totals, gradients = self._accumulate(batch, weights, step, loss_scale)
-        totals, must_stop, *gradients = sum_over_replicas([totals, must_stop, *gradients])
-        rate = self._optimizer.schedule(step)
-        norm = self._update(gradients, rate, step, loss_scale)
-        return tf.concat([[norm, rate, must_stop], totals], 0)
+        totals, gradients = self._accumulate(batch, weights, inputs)
+        totals, must_stop, *gradients = sum_over_replicas([totals, inputs.must_stop, *gradients])
+        norm = self._update(gradients, inputs.rate, inputs.step, inputs.loss_scale)
+        return tf.concat([[norm, inputs.rate, must_stop], totals], 0)
 
     def _accumulate(
-        self, batch: Tensors, weights: Tensors, step: tf.Tensor, loss_scale: tf.Tensor
+        self, batch: Tensors, weights: Tensors, inputs: _StepInputs
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         gradients_of = self._compiled_gradients if self._shapes.is_static else self._gradients
         if self._micro_batches == 1:
-            return gradients_of(batch, weights, self._key(step, 0), loss_scale)
+            return gradients_of(batch, weights, inputs.dropout_key(0), inputs.loss_scale)
 
         def add_micro_batch(index: tf.Tensor, sums: tuple) -> tuple[tf.Tensor, tuple]:
             micro_batch = self._micro_batch(batch, index)
-            parts = gradients_of(micro_batch, weights, self._key(step, index), loss_scale)
+            parts = gradients_of(micro_batch, weights, inputs.dropout_key(index), inputs.loss_scale)
             return index + 1, tf.nest.map_structure(tf.add, sums, parts)
 
         zeros = (
@@ -148,10 +182,6 @@ class TrainStep:
             parallel_iterations=1,
         )
         return sums
-
-    def _key(self, step: tf.Tensor, index: tf.Tensor | int) -> tf.Tensor:
-        high, low = divmod(self._seed % 2**62, 2**31)
-        return make_key(tf.constant([low, high]), step, index)
 
     def _mode(self, dropout_key: tf.Tensor) -> Mode:
         return Mode(not self._shapes.is_static, dropout_key, recomputes=self._recomputes)
@@ -279,21 +309,21 @@ class GradCacheStep(TrainStep):
         self._contrastive = contrastive
 
     def _accumulate(
-        self, batch: Tensors, weights: Tensors, step: tf.Tensor, loss_scale: tf.Tensor
+        self, batch: Tensors, weights: Tensors, inputs: _StepInputs
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
         if self._micro_batches > 1 or self._shapes.is_static:
-            loss, upstream = self._loss(self._first_pass(batch, step), batch, loss_scale)
+            loss, upstream = self._loss(self._first_pass(batch, inputs), batch, inputs.loss_scale)
             batch = {**batch, "upstream": upstream}
-            _, gradients = super()._accumulate(batch, weights, step, loss_scale)
+            _, gradients = super()._accumulate(batch, weights, inputs)
             return loss, gradients
         # The rows are sorted by length, so the first half has less padding on its own.
         count = batch["input_ids"].shape[0]
         halves = [slice(count // 2), slice(count // 2, count)] if count > 1 else [slice(1)]
         parts = [self._shapes.trim({k: v[rows] for k, v in batch.items()}) for rows in halves]
         with tf.GradientTape() as tape:
-            own = [self._vectors(part, self._key(step, n)) for n, part in enumerate(parts)]
+            own = [self._vectors(part, inputs.dropout_key(n)) for n, part in enumerate(parts)]
             vectors = tf.concat(own, 0)
-        loss, upstream = self._loss(vectors, batch, loss_scale)
+        loss, upstream = self._loss(vectors, batch, inputs.loss_scale)
         return loss, self._backward(tape, vectors, upstream)
 
     def _vectors(self, batch: Tensors, dropout_key: tf.Tensor) -> tf.Tensor:
@@ -302,13 +332,13 @@ class GradCacheStep(TrainStep):
     def _micro_batch(self, batch: Tensors, index: tf.Tensor) -> Tensors:
         return self._shapes.trim(super()._micro_batch(batch, index))
 
-    def _first_pass(self, batch: Tensors, step: tf.Tensor) -> tf.Tensor:
+    def _first_pass(self, batch: Tensors, inputs: _StepInputs) -> tf.Tensor:
         vectors_of = self._vectors
         if self._shapes.is_static:
             vectors_of = traced(self._vectors, compiled=True)
 
         def add(index: tf.Tensor, parts: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-            vectors = vectors_of(self._micro_batch(batch, index), self._key(step, index))
+            vectors = vectors_of(self._micro_batch(batch, index), inputs.dropout_key(index))
             return index + 1, parts.write(index, vectors)
 
         start = 0, tf.TensorArray(tf.float32, self._micro_batches)
