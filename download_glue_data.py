@@ -1,4 +1,4 @@
-"""Downloads the GLUE tasks into the folders that run_classifier.py and scripts/glue.sh read.
+"""Downloads the GLUE tasks into the folders that run_classifier.py and run_glue.py read.
 
 A task's folder appears whole or not at all, and one that is already there is left alone.
 """

@@ -22,6 +22,7 @@ __all__ = [
     "optimization",
     "run_classifier",
     "run_embedder",
+    "run_glue",
     "run_inference",
     "run_pretraining",
     "run_search",

@@ -83,6 +83,14 @@ def run(
         console.write("", sys.stderr, end="")  # a library's message may be stuck in a dead pipe
 
 
+def parse(settings_class: type[Settings], arguments: Sequence[str]) -> Settings:
+    """The settings of a command line that is meant for another script."""
+    flags = Flags()
+    define(settings_class, flags)
+    _parse(flags, list(arguments))
+    return read(settings_class, flags)
+
+
 @contextlib.contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
     """SIGTERM then unwinds the stack, so that unfinished files are removed."""
