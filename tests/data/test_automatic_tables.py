@@ -40,6 +40,7 @@ CLASSES = cycled("billing", "delivery", "other")
 MOODS = cycled("good", "good", "bad", "bad")
 ASIDES = {
     "Nr": each("{}"),
+    "laufend": each("{:.2E}"),
     "Vorgang": each("T-{:04}"),
     "Kunden-Nr.": each("{1}"),
     "Eingang": each("0{1}.05.2024"),
@@ -191,6 +192,11 @@ def test_a_title_above_the_header(title):
     check(title + table({"Betreff": TEXTS, "Kategorie": CLASSES}), singles(TEXTS, CLASSES))
 
 
+def test_a_title_without_a_header_is_no_class():
+    with pytest.raises(UserError, match="line 1: 'Tickets' seems to be a title"):
+        load("Tickets,\n" + table({"a": CLASSES, "b": TEXTS}, header=False))
+
+
 def test_a_first_row_that_could_be_either():
     labels = ["rare", "rarer", *CLASSES[2:]]
     content = table({"a": TEXTS, "b": labels}, header=False)
@@ -263,6 +269,8 @@ def test_lists_in_json_and_parquet():
 def test_a_column_for_each_label(flags):
     ticks = {name: [int(name in own) for own in LISTS] for name in "abc"}
     check({"id": each("{}"), "viesti": TEXTS, **ticks}, singles(TEXTS, LISTS), **flags)
+    with pytest.raises(UserError, match="'a', 'b', 'c'.*--label_column"):
+        load(train_file="t.csv", problem_type="classification", **flags)
 
 
 def test_a_label_column_with_a_comma_in_its_name():

@@ -145,7 +145,7 @@ class _Column:
     @functools.cached_property
     def may_be_label(self) -> bool:
         """Whether its values repeat, alone or in lists, or are scores."""
-        if self.is_numeric and (self.is_named(_SCORE_NAME) or not self.mostly(str.isdigit)):
+        if self.is_numeric and (self.is_named(_SCORE_NAME) or not self.mostly(_is_whole)):
             return True
         if _names_classes(self.name):
             return len(set(self.parts)) < len(self.parts)
@@ -185,6 +185,10 @@ def _is_known(cell: str) -> bool:
     return any(pattern.match(delimited.name_key(cell)) for pattern in patterns)
 
 
+def _is_whole(cell: str) -> bool:
+    return any(value.is_integer() for value in readings(cell)[:1])
+
+
 def _plain(cell: Any) -> str:
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         cell = "|".join(cell)
@@ -214,6 +218,12 @@ def _with_true_header(table: Table, options: table_files.Options, roles: list[Ro
     is_named = any(table.has(name) for role in roles for name in role.given if not name.isdigit())
     if options.header or is_named or _has_header(table):
         return table
+    number, cells = table.first_rows[0]
+    if delimited.is_title(cells):
+        raise UserError(
+            f"{table.place(number)}: {quoted(cells[0])} seems to be a title, but no header "
+            "follows. Take it out, or give --noheader if it is an example."
+        )
     return table_files.read_table(table.path, dataclasses.replace(options, header=False), roles)
 
 
@@ -403,7 +413,7 @@ def problem(
         return classes
     values = [readings(cell)[0] for cell in cells]
     are_many = len(cells) > labelled_text.MOST_NUMBERS_AS_CLASSES
-    are_whole = all(value.is_integer() for value in values)
+    are_whole = all(map(_is_whole, cells))
     if _is_named(heading, _SCORE_NAME):
         return scores if are_many or not are_whole else classes
     if _names_classes(heading):

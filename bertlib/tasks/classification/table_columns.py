@@ -107,6 +107,7 @@ class Finder:
         if len(text_columns) > 2:
             raise UserError(f"--text_columns names {listed(text_columns)}. Give one column or two.")
         self._options = options
+        self._is_multi = is_multi
         given = [name.strip() for name in text_columns]
         self._texts = Role(TEXTS, () if given else USUAL_TEXTS, "text_columns", given)
         whole = [label_column.strip()] if label_column.strip() else []
@@ -144,6 +145,11 @@ class Finder:
 
     def _guess(self, tables: list[Table]) -> list[Opened]:
         found = column_guess.guess(tables, self._options, self._texts, self._labels)
+        if len(found.labels) > 1 and self._is_multi is False:
+            raise UserError(
+                f"{tables[0].path}: each of the columns {listed(found.labels)} could be the label. "
+                "Give --label_column the one to learn, or --problem_type=multi_label for all."
+            )
         roles = (self._texts, self._labels)
         self.guessed = {role.content for role in roles if not found.tables[0].names_for(role)}
         texts = dataclasses.replace(self._texts, given=found.texts)
