@@ -100,6 +100,9 @@ class Answers:
                 columns["prediction"] = labels if self._has_lists else joined
             probabilities = np.array(list(by_label.values()))
             columns["confidence"] = round(float(confidences(probabilities, applies)), 6)
+        if best := result.get("candidates"):
+            shown = ", ".join(f"{each['label']} ({each['probability']:.3f})" for each in best)
+            columns["candidates"] = best if self._has_lists else shown
         if "explanation" in result:
             columns["heaviest_words"] = _reasons(result)
         return columns

@@ -103,6 +103,12 @@ def test_json_lines_keep_their_keys(answer, predictor):
         assert json.load(file) == result
 
 
+def test_top_k_adds_the_best_labels(answer, predictor):
+    first, second = predictor.classify("the storm", top_k=2)[0]["candidates"]
+    shown = f"bad ({first['probability']:.3f}), {second['label']} ({second['probability']:.3f})"
+    assert column(answer("in.txt", "out.csv", "the storm", top_k=2), "candidates") == [shown]
+
+
 def test_no_text_becomes_a_formula(answer):
     cells = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1+1"]
     content = "text,=B1\n" + "".join(f"sun,{cell}\n" for cell in cells)

@@ -1,8 +1,7 @@
 """The label, the labels or the score of raw text."""
 
-import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -16,6 +15,8 @@ from bertlib.inference.text_input import Result, TextsOrPairs
 from bertlib.models import sentence_settings
 from bertlib.tasks.classification.explaining import Explainer
 from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
+from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.sequences import Pair
 
 if TYPE_CHECKING:
     from bertlib.frameworks import tf
@@ -65,8 +66,7 @@ class TextClassifier:
         if model.stored:
             self._settings = sentence_settings.read_for_classifier(model.stored)
         self._length = model.length(stated=self._settings.max_length)
-        cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
-        self._encode = functools.partial(EncodedTexts, length=self._length, **cutting)
+        self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
         self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
         self._explainer = Explainer(
@@ -100,6 +100,9 @@ class TextClassifier:
     def logits(self, texts: TextsOrPairs) -> np.ndarray:
         """Gives the logits as an array [texts, labels]."""
         return self._outputs(texts)[1]["logits"]
+
+    def _encode(self, pairs: Iterable[Pair], tokenizer: Tokenizer) -> EncodedTexts:
+        return EncodedTexts(pairs, tokenizer, self._length, **self._cutting)
 
     def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
         pairs = map(self._settings.prepare, text_input.as_pairs(texts))
