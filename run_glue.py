@@ -19,7 +19,6 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tqdm import tqdm
 
@@ -34,6 +33,7 @@ from bertlib.tasks.classification.glue_checks import TaskData
 from bertlib.tasks.classification.glue_report import Report
 from bertlib.tasks.classification.glue_trials import USUAL_BATCH_SIZE, Flags, Trial
 from bertlib.tasks.classification.reuse import Shared, SharingRun
+from bertlib.tasks.classification.sources import SourceSettings
 from bertlib.training.run import Run
 
 PRESETS: dict[str, dict[str, list]] = {
@@ -97,6 +97,10 @@ class _Sweep:
         self.lists = _lists(settings)
         self.shows_batch_size = bool(settings.batch_sizes or settings.preset)
         self.shared = Shared()
+        self.trials: list[Trial] = []  # all runs in the folder, and the planned ones
+        self.planned: list[Trial] = []
+        self.waiting: list[Trial] = []
+        self.failed: list[str] = []
 
         language = settings.values()["xnli_language"]
         encoding = settings.values()["encoding"]
@@ -124,7 +128,6 @@ class _Sweep:
                 f"{len(self.planned)} run(s) on {len(self.data)} task(s), of which "
                 f"{len(self.planned) - len(self.waiting)} are already finished."
             )
-            self.failed: list[str] = []
             start = time.monotonic()
             try:
                 for data in self.data.values():
@@ -228,7 +231,7 @@ class _Sweep:
         left = "" if seconds is None else f", about {tqdm.format_interval(seconds)} left in all"
         console.say(f"\nRun {number} of {len(self.planned)}{left}: {trial.folder}")
 
-    def _settings_of(self, trial: Trial) -> Any:
+    def _settings_of(self, trial: Trial) -> SourceSettings:
         """Those of the command of run_classifier.py that this run stands for."""
         own = {
             "task_name": trial.task_name,
@@ -276,8 +279,8 @@ class _Sweep:
 
     def _predict(self, trial: Trial, data: TaskData) -> None:
         own = {"task_name": trial.task_name, "data_dir": data.folder, "output_dir": trial.folder}
-        flags = trial.flags | own | {"do_predict": True, "recipe": None, "calibrate": None}
-        flags = {name: value for name, value in flags.items() if value is not None}
+        # A calibration is already stored with the model.
+        flags = trial.flags | own | {"do_predict": True, "calibrate": False}
         with Run(self.classifier.Settings.of(flags), self.classifier.OUTPUTS) as run:
             self.classifier.classify(run)
 

@@ -421,6 +421,13 @@ def test_bad_flags(flags, stand_in, capsys, arguments, message):
     assert not stand_in.trained
 
 
+def test_several_machines_are_refused(flags, capsys, monkeypatch):
+    cluster = {"worker": ["localhost:1", "localhost:2"]}
+    config = {"cluster": cluster, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    assert "one machine" in refusal(capsys, run_glue, **flags)
+
+
 def test_every_damaged_task_is_named(flags, stand_in, capsys):
     def cut(path, count):
         path.write_bytes(path.read_bytes()[:-count])
