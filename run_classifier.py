@@ -49,7 +49,7 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head, Tensors
 from bertlib.report import dev_report
 from bertlib.settings import setting
-from bertlib.tasks.classification import distillation, few_shot, glue, outcome, sources
+from bertlib.tasks.classification import automatic, distillation, few_shot, glue, outcome, sources
 from bertlib.tasks.classification.examples import Examples, Splits, TrainingRows, read_splits
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
@@ -58,6 +58,7 @@ from bertlib.tokenizer.interface import adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 from bertlib.training.loop import Validation
 from bertlib.training.output_folder import Outputs
+from bertlib.training.recipe import Recipe
 from bertlib.training.run import Run
 
 
@@ -421,6 +422,9 @@ class BertClassifier(LabelledModel):
         """[B, C] for texts in windows: between the windows' mean and their largest."""
         windows = mode.layout(batch["window_input_mask"][:, :, 0])  # its tokens are windows
         rows = {name: windows.from_rows(batch[f"window_{name}"]) for name in TOKEN_FEATURES}
+        if mode.unpadded:  # one long text in a table should not widen every batch
+            width = tf.reduce_max(tf.reduce_sum(rows["input_mask"], axis=1))
+            rows = {name: values[:, :width] for name, values in rows.items()}
         logits = windows.to_rows(self.logits(rows, mode))  # [B, windows, C]
         exists = windows.mask[:, :, None]
         counts = tf.reduce_sum(tf.cast(exists, tf.float32), axis=1)
@@ -568,12 +572,15 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
 
     A sweep gives a `read` that keeps the encoded examples for its next run.
     """
-    settings = run.settings
-    if settings.keep_layers:
+    recipe = Recipe(run)  # BERT's, or one that chooses from the data what no flag gives
+    if run.settings.keep_layers:
         distillation.keep_lower_layers(run)
-    settings = run.choose_model()  # its config, tokenizer and weights are in `run.choice`
-
-    source = sources.choose_source(settings, run.choice)  # a GLUE task, tables or a processor
+    if recipe.is_new:
+        source = automatic.choose_model_and_source(run, recipe)
+    else:
+        recipe.find_model(reads_whole_texts=True)  # config, tokenizer and weights: `run.choice`
+        source = sources.choose_source(run.settings, run.choice)  # GLUE, tables or a processor
+    settings = run.settings
     run.claim(source.name)  # refuses an output folder that holds another task
     run.metadata.own_data = source.record()
     if settings.calibrate:
@@ -582,6 +589,9 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
     teacher = distillation.Teacher(run) if settings.teacher and has_student else None
     # `dev` and `test` go by the suffix of their outputs: "", and for MNLI also "_mismatched".
     train, dev, test = read(run, source, keeps_texts=teacher is not None)
+
+    if train and recipe.is_new:
+        recipe.choose_training(train.lengths)
 
     model = run.load_model(
         BertClassifier,
@@ -592,12 +602,16 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
         **_score_units(run, train),
     )
 
+    frozen = None
+    if train and recipe.is_new:
+        frozen = automatic.start(run, recipe, model, train, dev.get(""))
     if train:
-        _train(run, model, train, dev.get(""), teacher)
+        _train(run, recipe, model, train, dev.get(""), teacher)
+        settings = run.settings
 
     forward = run.finished_forward()  # from a batch to the model's `row_outputs`
     dev_outcomes = {}
-    if settings.do_eval or settings.calibrate:
+    if settings.do_eval or settings.calibrate or (train and run.is_automatic):
         dev_outcomes = {suffix: Outcome.of(forward, rows) for suffix, rows in dev.items()}
     calibration = outcome.stored_calibration(run)
     if settings.calibrate:
@@ -612,11 +626,15 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
     for suffix, examples in test.items():
         predicted = Outcome.of(forward.with_batch_size(settings.predict_batch_size), examples)
         if run.is_chief:
-            examples.write(run.path(f"predict{suffix}.tf_record"))
+            if not run.is_automatic:
+                examples.write(run.path(f"predict{suffix}.tf_record"))
             outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
 
     if teacher and run.is_chief:
         teacher.compare(dev.get(""), train)
+    if train and run.is_automatic:
+        scored = dev_outcomes[""].calibrated(calibration) if dev else None
+        automatic.conclude(run, recipe, train, scored, frozen)
     return run.results()
 
 
@@ -633,6 +651,7 @@ def _score_units(run: Run[Settings], train: Examples | None) -> dict[str, float]
 
 def _train(
     run: Run[Settings],
+    recipe: Recipe,
     model: BertClassifier,
     train: Examples,
     dev: Examples | None,
@@ -643,21 +662,36 @@ def _train(
     if model.problem_type == REGRESSION and (settings.class_weights or settings.label_smoothing):
         flag = "class_weights" if settings.class_weights else "label_smoothing"
         raise UserError(f"--{flag} needs classes, but the labels are scores. Leave it out.")
-    if settings.few_shot:
+    if settings.few_shot and not run.is_automatic:
         run.settle(**few_shot.defaults(settings, train))
     examples = train
     if settings.unlabelled_file:
         examples = distillation.with_unlabelled(settings, train)
-    if examples.texts.has_windows and "gradient_accumulation_steps" not in settings.given:
-        rows = settings.train_batch_size // run.cluster.replicas
+    chooses_parts = not run.is_automatic or run.shapes.is_static  # where absent windows cost too
+    if (
+        examples.texts.has_windows
+        and chooses_parts
+        and "gradient_accumulation_steps" not in settings.given
+    ):
+        rows = run.settings.train_batch_size // run.cluster.replicas
         run.settle(gradient_accumulation_steps=examples.micro_batches(rows))
+    if not (run.choice.is_continued or run.is_automatic):
+        _prepare_head(run, model, train)
+
+    training_rows = TrainingRows(  # with none of these flags, the examples' own batches
+        examples,
+        labelled=len(train),
+        is_balanced=bool(settings.class_weights),
+        label_smoothing=settings.label_smoothing,
+        teacher=teacher.soft_labels(examples) if teacher else None,
+    )
+    batches = run.shuffled(training_rows)
+    if run.is_automatic:
+        recipe.prepare(batches, len(examples), len(dev or ()))
 
     schedule = run.plan(train, dev, count=len(examples))  # rows / batch size * epochs steps
     if run.writes_records:  # the original's file, which training does not read back
         train.write(run.path("train.tf_record"))
-
-    if not run.choice.is_continued:
-        _prepare_head(run, model, train)
 
     validation = Validation()
     if dev:
@@ -667,15 +701,8 @@ def _train(
         )
     if settings.few_shot:
         few_shot.fine_tune(run, model, train, schedule, validation)
-        return
-    training_rows = TrainingRows(  # with none of these flags, the examples' own batches
-        examples,
-        labelled=len(train),
-        is_balanced=bool(settings.class_weights),
-        label_smoothing=settings.label_smoothing,
-        teacher=teacher.soft_labels(examples) if teacher else None,
-    )
-    run.fine_tune(run.shuffled(training_rows), schedule, validation)
+    else:
+        run.fine_tune(batches, schedule, validation)
 
 
 def _prepare_head(run: Run[Settings], model: BertClassifier, train: Examples) -> None:

@@ -35,6 +35,8 @@ class LoopState:
     dev_data: str | None = None  # what the scores were measured on
     evaluations_since_best: int = 0
     spared_steps: list[int] = dataclasses.field(default_factory=list)  # once best by another score
+    first_score: float | None = None  # before any update
+    kept_step: int | None = None  # whose weights a run's one remaining checkpoint has
 
     def adjust_loss_scale(self, overflowed: bool) -> None:
         """Halves the scale after an overflow, and doubles it after many steps without one."""
@@ -47,6 +49,8 @@ class LoopState:
     def note_score(self, step: int, metric: str, score: float) -> None:
         """Counts an evaluation, and takes its step for the best if it beats the earlier ones."""
         self.evaluations_since_best += 1
+        if step == 0:
+            self.first_score = float(score)
         sign = -1 if metric.endswith(("loss", "error", "perplexity")) else 1
         if not math.isnan(score) and (
             self.best_score is None or sign * score > sign * self.best_score
@@ -156,8 +160,17 @@ def save(folder: str, step: int, tensors: Mapping[str, Any], state: LoopState) -
     protected = {state.best_step, *state.spared_steps}
     if earlier:  # the checkpoint before this one is the fallback, so its best one must stay too
         protected.add(_best_step(folder, earlier[-1]))
-    kept = [s for s in steps if s in steps[-KEPT:] or s in protected]
-    lines = [f'model_checkpoint_path: "model.ckpt-{step}"\n']
+    _prune(folder, steps, [s for s in steps if s in steps[-KEPT:] or s in protected])
+
+
+def keep_only(folder: str, step: int) -> None:
+    """Deletes all checkpoints before this one."""
+    steps = [step_of(prefix) or 0 for prefix in newest_first(folder)]
+    _prune(folder, steps, [step])
+
+
+def _prune(folder: str, steps: list[int], kept: list[int]) -> None:
+    lines = [f'model_checkpoint_path: "model.ckpt-{kept[-1]}"\n']
     lines += [f'all_model_checkpoint_paths: "model.ckpt-{s}"\n' for s in kept]
     files.write_text(os.path.join(folder, LIST_NAME), "".join(lines))
     pruned = tuple(f"model.ckpt-{s}." for s in steps if s not in kept)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import tokenization
@@ -87,7 +88,8 @@ class ModelChoice:
 
     A script whose flags set keys of the config gives those as `config_flags`. It then needs no
     config file: the vocabulary and the config's defaults do. `is_translation` says which kind
-    of model the command takes, and None takes either.
+    of model the command takes, and None takes either. `adapt` gives a model that is to stand for
+    that of --init_checkpoint.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class ModelChoice:
         output_dir: str | None = None,
         do_train: bool = False,
         is_translation: bool | None = False,
+        adapt: Callable[[StoredModel], StoredModel] | None = None,
     ) -> None:
         self._settings = settings
         self._config_flags = config_flags
@@ -106,6 +109,8 @@ class ModelChoice:
         self.output = self._find_output()
         self.is_continued = bool(self.output.weight_paths)
         self.initial = self._find_initial()
+        if self.initial and adapt:
+            self.initial = adapt(self.initial)
         self.source = self.output if self.is_continued else self.initial
         self._models = [self.output] if self.is_continued else []
         if self.initial:

@@ -243,14 +243,14 @@ class StoredModel:
 
     def warn_if_unfinished(self) -> None:
         """Warns if the model is a run that stopped before its last step."""
-        step = max((checkpoints.step_of(path) or 0 for path in self.weight_paths), default=0)
+        steps = [step for step in map(checkpoints.step_of, self.weight_paths) if step is not None]
         planned = self.metadata.last_step
         if not planned and not self.metadata.trained_with("early_stopping_patience"):
             planned = self.metadata.trained_with("num_train_steps")
-        if 0 < step < (planned or 0):
+        if steps and max(steps) < (planned or 0):
             console.warn(
-                f"The training in {self.name} is unfinished: it has reached step {step} of "
-                f"{planned}. Its own command, run again, finishes it."
+                f"The training in {self.name} is unfinished: it has reached step {max(steps)} "
+                f"of {planned}. Its own command, run again, finishes it."
             )
 
 

@@ -69,6 +69,10 @@ class Weights:
         with reading(self.path):
             return self._tensors[name].read()
 
+    def with_tensors(self, more: Tensors) -> "Weights":
+        """These weights and some others."""
+        return Weights(self.path, self._tensors | more, self.prefix)
+
     def model_names(self) -> list[str]:
         """The names of the model's own variables, without the optimizer's."""
         return [

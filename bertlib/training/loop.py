@@ -59,6 +59,7 @@ class Loop:
     save: Callable[[int, dict[str, tf.Tensor]], None]
     step: int
     schedule: Schedule
+    includes_start: bool = False  # the weights before the first update may be the best, too
 
     def is_over(self) -> bool:
         patience = getattr(self.settings, "early_stopping_patience", 0)
@@ -74,6 +75,10 @@ class Loop:
             _deferred_signals() as signals,
             contextlib.closing(batches_from(self.step)) as batches,
         ):
+            if self.includes_start and self.step == 0 and self.state.best_step is None:
+                if settings.eval_steps:
+                    log.add_evaluation(0, self._evaluate())
+                self._save(log)
             while not self.is_over():
                 try:
                     batch = next(batches)

@@ -20,6 +20,7 @@ from bertlib.inference.forward import Forward
 from bertlib.models import checkpoints, loading, stored_model, weights
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.stored_model import StoredModel
 from bertlib.models.weights import Weights
 from bertlib.nn import devices
 from bertlib.nn.heads import TaskModel
@@ -84,10 +85,13 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         self.earlier = ModelMetadata()  # that of the run which this one continues
         self.companions: list[Callable[[], None]] = []  # write further files that describe it
         self.output = OutputFolder(settings, outputs)
+        self.state = checkpoints.LoopState()
+        # The automatic recipe fits a new head itself, and leaves only the best weights: neither
+        # the optimizer's moments nor records of the text.
+        self.is_automatic = False
         self._results: dict[str, float] = {}
         self._step = 0
         self._loop: Loop | None = None
-        self._state = checkpoints.LoopState()
         self._stored_moments: dict[str, np.ndarray] = {}
         self._is_described = False
 
@@ -109,7 +113,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
     @property
     def writes_records(self) -> bool:
         """Whether to write train.tf_record and eval.tf_record, as the original does."""
-        return self.is_chief
+        return self.is_chief and not self.is_automatic
 
     @property
     def step(self) -> int:
@@ -124,11 +128,14 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         return self.settings
 
     def choose_model(
-        self, sizes: dict[str, Any] | None = None, is_translation: bool = False
+        self,
+        sizes: dict[str, Any] | None = None,
+        is_translation: bool = False,
+        adapt: Callable[[StoredModel], StoredModel] | None = None,
     ) -> Settings:
         """Finds the model to start from. Gives the settings, now following that model."""
         self.choice = ModelChoice(
-            self.settings, sizes, self.folder, self.settings.do_train, is_translation
+            self.settings, sizes, self.folder, self.settings.do_train, is_translation, adapt
         )
         self.config = self.choice.config
         if self.choice.is_continued:
@@ -212,9 +219,9 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             untrained = weights.summarize(loaded.untrained)
             self.metadata.initial_weights = loaded.stored.digest()
             console.say(f"Loaded {self.settings.init_checkpoint}.")
-            if loaded.replaced:
+            if loaded.replaced and not self.is_automatic:
                 console.say("Its head has another size or other labels, and is replaced.")
-            if untrained and do_train:
+            if untrained and do_train and not self.is_automatic:
                 console.say(f"Newly initialized: {untrained}.")
         if untrained and not do_train:
             finding = f"Untrained, with random weights: {untrained}."
@@ -231,7 +238,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             if loaded.untrained:
                 raise self.another_task(f"it lacks {weights.summarize(loaded.untrained)}")
             stored = loaded.stored
-            self._state = checkpoints.read_state(stored.path)
+            self.state = checkpoints.read_state(stored.path)
             self._step = checkpoints.step_in(stored)
             if self.settings.do_train:
                 names = [name for name in stored.shapes if name.endswith(weights.MOMENT_SUFFIXES)]
@@ -335,8 +342,9 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         if self.step < schedule.steps:
             validation = validation.as_asked(settings)
             metric = validation.metric
-            self._state.compare_by(metric, self.metadata.dev_data if metric else None)
-        loop = Loop(settings, train_step, validation, self._state, self._save, self.step, schedule)
+            self.state.compare_by(metric, self.metadata.dev_data if metric else None)
+        loop = Loop(settings, train_step, validation, self.state, self._save, self.step, schedule)
+        loop.includes_start = self.is_automatic
         self._loop = loop
 
         if loop.is_over():
@@ -353,6 +361,9 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             console.say(f"Saved {checkpoints.prefix_of(self.folder, self.step)}.")
         self._step = loop.step
         self._loop = None  # which frees the optimizer's moments
+        if self.is_automatic and self.is_chief:
+            checkpoints.keep_only(self.folder, self.step)
+        self.cluster.from_each_worker(0)  # so that none reads a checkpoint which is being deleted
         self._use_best_checkpoint()
 
     def _save(self, step: int, tensors: Mapping[str, Any]) -> None:
@@ -363,16 +374,30 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             for write in self.companions:
                 write()
             self._is_described = True
-        checkpoints.save(self.folder, step, tensors, self._state)
+        state = self.state
+        if self.is_automatic and self._loop and self._loop.is_over():
+            # Under the last step's name, so that no checkpoint is replaced and the run is over.
+            tensors = self._best_weights(tensors) | {"global_step": tensors["global_step"]}
+            state = dataclasses.replace(state, best_step=None, kept_step=state.best_step)
+        checkpoints.save(self.folder, step, tensors, state)
+
+    def _best_weights(self, latest: Mapping[str, Any]) -> dict[str, Any]:
+        names = list(self.model.named_weights())
+        if self.state.best_step in (None, self.step):
+            return {name: latest[name] for name in names}
+        self.choice.output.weight_paths = checkpoints.for_inference(self.folder)
+        return self.choice.output.read(lambda stored: {name: stored.read(name) for name in names})
 
     def _use_best_checkpoint(self) -> None:
         def load(stored: Weights) -> None:
             self.model.load_stored(stored, frozenset())
             self._step = checkpoints.step_in(stored)
 
-        best_step = self._state.best_step
-        if best_step is not None:
-            console.say(f"The best {self._state.best_metric} was at step {best_step}.")
+        best_step = self.state.best_step
+        if best_step is not None and self.is_automatic:
+            self.state.kept_step = best_step
+        elif best_step is not None:
+            console.say(f"The best {self.state.best_metric} was at step {best_step}.")
         if best_step not in (None, self.step):
             self.choice.output.weight_paths = checkpoints.for_inference(self.folder)
             self.choice.output.read(load)

@@ -13,6 +13,7 @@ from bertlib.models.metadata import ModelMetadata
 from bertlib.nn.devices import DeviceSettings
 from bertlib.settings import require, setting
 
+RECIPES = AUTO, BERT = "auto", "bert"
 MOST_STEPS = 10**12
 _MOST_ROWS = 10**7
 _OWN_TO_A_MODEL = ("objective", "long_texts", "max_windows", "crf")  # followed by any command
@@ -164,10 +165,14 @@ class PredictionSettings(TrainingSettings, EngineSettings):
     def check(self) -> None:
         super().check()
         self.check_engine()
-        if self.early_stopping_patience and not self.eval_steps:
+        if self.early_stopping_patience and not self.evaluates_in_training:
             raise UserError("--early_stopping_patience counts evaluations. Give --eval_steps too.")
-        if self.best_metric and not self.eval_steps:
+        if self.best_metric and not self.evaluates_in_training:
             raise UserError("--best_metric compares evaluations. Give --eval_steps too.")
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        return bool(self.eval_steps)
 
 
 class FineTuningSettings(PredictionSettings):
@@ -207,7 +212,40 @@ class OwnTextSettings(FineTuningSettings):
 
 
 class LabelSettings(OwnTextSettings):
+    """For the classifier and the tagger."""
+
+    recipe: str | None = setting(
+        None,
+        "auto chooses all that no flag gives, from the data. bert has the defaults that are listed "
+        "here. By default auto for --train_file with pre-trained weights, and as a run began.",
+        choices=RECIPES,
+    )
+    train_minutes: float | None = setting(
+        None, "For --recipe=auto, about how long the run may take.", least=0.001, most=10**6
+    )
     class_weights: str | None = setting(
         None, "balanced gives all classes one weight in the loss.", choices=("balanced",)
     )
     label_smoothing: float = setting(0.0, "The share of a target spread over all labels.", most=1)
+
+    @property
+    def default_recipe(self) -> str:
+        """That of a new run without --recipe."""
+        has_own_data = self.do_train and self.values().get("train_file")
+        starts_at_random = self.bert_config_file and not self.init_checkpoint
+        return AUTO if has_own_data and not starts_at_random else BERT
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        return bool(self.eval_steps) or (self.recipe or self.default_recipe) == AUTO
+
+    @property
+    def needs_dev_data(self) -> bool:
+        compares = self.do_train and (self.best_metric or self.early_stopping_patience)
+        return bool(compares) or super().needs_dev_data
+
+    def check(self) -> None:
+        super().check()
+        for name in ("num_train_epochs", "num_train_steps"):
+            if self.train_minutes and name in self.given:
+                raise UserError(f"Give --train_minutes or --{name}, but not both.")

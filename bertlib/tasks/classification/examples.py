@@ -26,7 +26,6 @@ from bertlib.training.run import Run
 
 _WINDOWS_AT_ONCE = 64
 _CHECKED_ROWS = 1000
-_FEW_ROWS = 20  # of the median class
 
 Target = int | float | list[int]  # a class, a score, or several labels
 
@@ -110,6 +109,11 @@ class Examples:
         """How much of a text is read, in words."""
         windows = f"{self.texts.counts.max()} windows of " if self.texts.has_windows else ""
         return f"{windows}{self.sequences.max_length} tokens"
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens that the model reads of each text, in all of its windows."""
+        return np.add.reduceat(self.sequences.lengths, self.texts.firsts)
 
     def label_counts(self) -> dict[str, int]:
         labels = self.source.labels
@@ -233,20 +237,17 @@ def read_splits(run: Run[SourceSettings], source: Source, keeps_texts: bool = Fa
             )
         return splits
 
-    if settings.needs_dev_data:
+    needs_dev = settings.needs_dev_data
+    if run.is_automatic and settings.do_train:
+        needs_dev |= source.has("dev")
+    if needs_dev:
         _check_held_out(source, run.tokenizer, run.choice.metadata)
     train = read("train", keeps_texts)[""] if settings.do_train else None
-    dev = read("dev", True) if settings.needs_dev_data else {}
+    dev = read("dev", True) if needs_dev else {}
     test = read("test", bool(settings.keep_columns)) if settings.do_predict else {}
     if train:
         run.require_known_text(train.sample_texts(), settings.train_file or source.name)
         train.show(dev.get(""), run.tokenizer)
-        counts = list(train.label_counts().values())
-        if counts and np.median(counts) <= _FEW_ROWS and not settings.values().get("few_shot"):
-            console.say(
-                f"A typical class has only {np.median(counts):g} rows. --few_shot, from a sentence "
-                "encoder such as sentence-transformers/all-MiniLM-L6-v2, usually does much better."
-            )
     return Splits(train, dev, test)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.evaluation.metrics import REGRESSION
 from bertlib.frameworks import tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
@@ -14,6 +14,7 @@ from bertlib.nn.heads import LabelledModel, Tensors, summary_vector, text_vector
 from bertlib.nn.mode import Mode
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.embedding import contrastive
+from bertlib.training import linear_head
 from bertlib.training.loop import Validation
 from bertlib.training.run import Run
 from bertlib.training.settings import FineTuningSettings, Schedule
@@ -22,7 +23,7 @@ from bertlib.training.steps import Contrastive
 _EPOCHS = 5.0
 _LEAST_STEPS = 40
 _GAIN = 0.1  # so small that the activation after it is nearly linear
-_PENALTY, _FITTING_STEPS = 0.01, 500
+_PENALTY = 0.01
 
 
 def defaults(settings: FineTuningSettings, train: Examples) -> dict[str, Any]:
@@ -71,32 +72,7 @@ def _fit_head(model: LabelledModel, head_inputs: Forward, train: Examples) -> No
         is_relu = model.config.family.heads["classifier"].activation == "relu"
         dense.bias.assign(np.full(dense.bias.shape, is_relu, np.float32))
     inputs = batching.outputs_in_order(head_inputs, train.sequences)["inputs"]
-    targets = train.targets
-    if model.problem_type == CLASSIFICATION:
-        targets = targets[:, None] == np.arange(model.num_labels)
-    matrix, bias = logistic_regression(inputs, targets, model.problem_type == MULTI_LABEL)
-    model.head.output_weights.assign(matrix.T)
-    model.head.output_bias.assign(bias)
-
-
-def logistic_regression(
-    inputs: np.ndarray, targets: np.ndarray, is_multi: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weights [H, C] and biases [C] for `targets` [rows, C] of 0 and 1, by Nesterov's method."""
-    centre = inputs.mean(axis=0)
-    spread = np.sqrt(np.square(inputs - centre).sum(axis=1).mean()) or np.float32(1)
-    constant = np.float32(0.25)  # the input of the bias, small enough not to limit the rate
-    rows = np.pad((inputs - centre) / spread, [(0, 0), (0, 1)], constant_values=constant)
-    rate = 1 / (np.linalg.norm(rows, 2) ** 2 / 2 + _PENALTY)  # 1 / the largest curvature
-    weights = ahead = np.zeros((rows.shape[1], targets.shape[1]), np.float32)
-    for step in range(_FITTING_STEPS):
-        logits = rows @ ahead
-        if is_multi:
-            probabilities = 0.5 + 0.5 * np.tanh(logits / 2)
-        else:
-            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            probabilities = odds / odds.sum(axis=1, keepdims=True)
-        new = ahead - rate * (rows.T @ (probabilities - targets) + _PENALTY * ahead)
-        weights, ahead = new, new + step / (step + 3) * (new - weights)
-    matrix = weights[:-1] / spread
-    return matrix, constant * weights[-1] - centre @ matrix
+    targets = linear_head.as_matrix(train.targets, model.problem_type, model.num_labels)
+    head = linear_head.fit(inputs, targets, model.problem_type, _PENALTY)
+    model.head.output_weights.assign(head.weights)
+    model.head.output_bias.assign(head.bias)

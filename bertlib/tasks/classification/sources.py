@@ -19,7 +19,7 @@ from bertlib.models.weights import Weights
 from bertlib.settings import require, setting
 from bertlib.tasks.classification import glue, own_data
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, WAYS
-from bertlib.training.settings import LabelSettings
+from bertlib.training.settings import AUTO, LabelSettings
 
 OWN_TASK = "own data"
 HEAD_WEIGHTS = ("output_weights", "output_bias")
@@ -44,7 +44,8 @@ class SourceSettings(own_data.TableSettings, LabelSettings):
 
     @property
     def is_original(self) -> bool:
-        return not (self.train_file or self.eval_file or self.predict_file or self.processor)
+        has_tables = self.train_file or self.eval_file or self.predict_file
+        return not (has_tables or self.processor or self.recipe == AUTO)
 
     def check(self) -> None:
         super().check()
@@ -64,6 +65,10 @@ class Source(Protocol):
         """The rows of "train", "dev" or "test", under the suffix of their output files."""
         raise NotImplementedError
 
+    def has(self, kind: str) -> bool:
+        """Whether rows of this kind are sure to be there."""
+        return kind == "train"
+
     def record(self) -> dict[str, Any] | None:
         """What a later command needs, to read a table in the same way."""
         return None
@@ -81,6 +86,9 @@ class _GlueSource(Source):
         self.problem_type = self._task.problem_type
         self.metrics = self._task.metrics
         require(settings, "data_dir")
+
+    def has(self, kind: str) -> bool:
+        return True
 
     def splits(self, kind: str) -> dict[str, Iterable[Row]]:
         folder = self._settings.data_dir or ""
@@ -100,7 +108,13 @@ class TableSource(own_data.OwnData):
             for key, value in trained.to_dict().items()
             if key in ("labels", "problem_type")
         }
-        super().__init__(settings, trained.own_data or head, settings.random_seed)
+        super().__init__(
+            settings,
+            trained.own_data or head,
+            settings.random_seed,
+            is_automatic=settings.recipe == AUTO,
+            needs_dev=settings.needs_dev_data,
+        )
         self.name = task or OWN_TASK
 
     def splits(self, kind: str) -> dict[str, Iterable[Row]]:
@@ -171,13 +185,16 @@ def _numbered_labels(choice: ModelChoice) -> dict[str, Any]:
     return {"labels": list(map(str, range(size)))} if size else {}
 
 
-def choose_source(settings: SourceSettings, choice: ModelChoice) -> Source:
-    """The source that the settings name, with its labels in the order of the model's head."""
-    trained = choice.metadata
+def choose_source(settings: SourceSettings, choice: ModelChoice | None) -> Source:
+    """The source that the settings name, with its labels in the order of the model's head.
+
+    There is no `choice` yet where the model is to be chosen by the texts.
+    """
+    trained = choice.metadata if choice else ModelMetadata()
     has_tables = settings.train_file or settings.eval_file or settings.predict_file
-    if has_tables and not (settings.do_train or settings.train_file or trained.labels):
+    if choice and has_tables and not (settings.do_train or settings.train_file or trained.labels):
         trained = trained.updated(_numbered_labels(choice))
-    keeps_head = choice.is_continued or not settings.do_train
+    keeps_head = (choice and choice.is_continued) or not settings.do_train
     earlier_task = trained.task if keeps_head else None
     source: Source
     if has_tables and (settings.task_name or settings.processor):

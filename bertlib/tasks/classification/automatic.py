@@ -1,0 +1,216 @@
+"""The classifier's part of the automatic recipe: its texts, its first head, and its baseline."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bertlib import console
+from bertlib.errors import UserError, listed
+from bertlib.evaluation import metrics
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.frameworks import tf
+from bertlib.inference import batching
+from bertlib.inference.forward import Forward
+from bertlib.nn.heads import LabelledModel, Tensors, summary_vector
+from bertlib.nn.mode import Mode
+from bertlib.tasks.classification import sources
+from bertlib.tasks.classification.examples import Examples
+from bertlib.tasks.classification.long_texts import WINDOWS
+from bertlib.tasks.classification.outcome import Outcome
+from bertlib.tasks.classification.sources import OWN_TASK, Source
+from bertlib.training import linear_head
+from bertlib.training.linear_head import Linear
+from bertlib.training.recipe import Baseline, Recipe, Texts, sample, warn_if_useless
+from bertlib.training.run import Run
+
+PENALTIES = {CLASSIFICATION: 0.1, MULTI_LABEL: 0.03, REGRESSION: 3.0}
+_SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
+
+
+class Frozen(NamedTuple):
+    """Training rows as the head's last layer gets them. N = rows."""
+
+    vectors: np.ndarray  # [N, H]
+    targets: np.ndarray  # as `Examples` has them
+
+
+def choose_model_and_source(run: Run, recipe: Recipe) -> Source:
+    """For a new run. Without --init_checkpoint, the texts choose the model."""
+    if recipe.needs_model:
+        source = sources.choose_source(run.settings, None)
+        rows = _sample(source)
+        recipe.choose_model(rows)
+        recipe.find_model(reads_whole_texts=True)
+    else:
+        recipe.find_model(reads_whole_texts=True)
+        source = sources.choose_source(run.settings, run.choice)
+        rows = _sample(source)
+    _refuse_forgetting(run, source)
+    for topic, choice in source.choices if isinstance(source, sources.TableSource) else ():
+        recipe.note(topic, choice)
+    cutting = {} if run.settings.few_shot else {"long_texts": WINDOWS}
+    recipe.choose_length(rows, **cutting)
+    return source
+
+
+def _sample(source: Source) -> list[Texts]:
+    return sample((row.text_a, row.text_b or "") for row in source.splits("train")[""])
+
+
+def _refuse_forgetting(run: Run, source: Source) -> None:
+    """A model of the user's own would lose any label that it is trained further without."""
+    earlier = run.choice.metadata
+    if earlier.task != OWN_TASK or not source.labels:
+        return
+    present = {label.casefold() for label in source.labels}
+    if missing := [label for label in earlier.labels or () if label.casefold() not in present]:
+        earlier_file = earlier.trained_with("train_file", "EARLIER_FILE")
+        raise UserError(
+            f"{run.settings.init_checkpoint} knows the labels {listed(missing)}, and training "
+            "without their rows would make it forget them. Train on the earlier rows too: "
+            f"--train_file={earlier_file},{run.settings.train_file}. For other labels in their "
+            "place, leave out --init_checkpoint, or give --recipe=bert."
+        )
+
+
+def start(
+    run: Run, recipe: Recipe, model: LabelledModel, train: Examples, dev: Examples | None
+) -> Frozen | None:
+    """Gives a new run its first head, and asks for what the dev rows make possible."""
+    if dev and model.problem_type != REGRESSION:
+        recipe.choose("Scores", "so that a probability means what it says", calibrate=True)
+    return _fit_head(run, model, train, recipe.frozen_rows(train.lengths))
+
+
+def _fit_head(run: Run, model: LabelledModel, train: Examples, rows: np.ndarray) -> Frozen | None:
+    """Sets the head from these rows. Gives their vectors, if the whole head is new."""
+    known = _known_labels(run, model)
+    if known:
+        new = [label for index, label in enumerate(model.labels) if index not in known]
+        more = f" New: {listed(new)}." if new else ""
+        console.say(f"The {len(known):,} labels that the model knows keep their weights.{more}")
+    vectors = None
+    if len(known) < model.num_labels:
+        rows = _with_each_label(train, rows)
+        vectors = _head_inputs(run, model, train, rows, resets_pooler=not known)
+    if vectors is None:
+        head = Linear(*map(np.array, zip(*(known[at] for at in sorted(known)), strict=True)))
+    else:
+        problem_type = model.problem_type
+        targets = linear_head.as_matrix(train.targets[rows], problem_type, model.num_labels)
+        if problem_type == REGRESSION:
+            targets = (targets - model.score_mean) / model.score_scale
+        head = linear_head.fit(vectors, targets, problem_type, PENALTIES[problem_type], known)
+    model.head.output_weights.assign(head.weights)
+    model.head.output_bias.assign(head.bias)
+    return None if known or vectors is None else Frozen(vectors, train.targets[rows])
+
+
+def _known_labels(run: Run, model: LabelledModel) -> dict[int, Linear]:
+    """For each of the model's outputs that the initial head has too, its weights there."""
+    earlier = run.choice.metadata
+    is_classifier = earlier.head == "classifier" and not earlier.unusable_head
+    if not (run.choice.source and is_classifier and earlier.problem_type == model.problem_type):
+        return {}
+    stored = run.choice.source.read(lambda own: [own.read(name) for name in model.HEAD.weights])
+    names = earlier.labels or []
+    if len(names) != len(stored[1]):
+        return {}
+    places = {name.casefold(): at for at, name in enumerate(names)}
+    places |= {name: at for at, name in enumerate(names)}
+    known = {}
+    for index, label in enumerate(model.labels):
+        at = places.get(label, places.get(label.casefold()))
+        if at is not None:
+            known[index] = Linear(stored[0][at], stored[1][at])
+    return known
+
+
+def _with_each_label(train: Examples, rows: np.ndarray, least: int = 4) -> np.ndarray:
+    """A sample of the rows may have missed a rare label."""
+    extra = [rows]
+    for index in range(len(train.source.labels)):
+        applies = train.targets[:, index] if train.targets.ndim > 1 else train.targets == index
+        extra.append(np.flatnonzero(applies)[:least])
+    return np.unique(np.concatenate(extra))
+
+
+def _head_inputs(
+    run: Run, model: LabelledModel, train: Examples, rows: np.ndarray, resets_pooler: bool
+) -> np.ndarray:
+    """[rows, H]. A text in windows has their mean."""
+
+    def summaries(batch: Tensors, mode: Mode) -> Tensors:
+        return {"vectors": tf.cast(summary_vector(model.bert, batch, mode), tf.float32)}
+
+    forward = Forward(summaries, run.shapes, run.settings.eval_batch_size, run.cluster)
+    counts = train.texts.counts[rows]
+    starts = np.cumsum(counts) - counts
+    windows = np.repeat(train.texts.firsts[rows] - starts, counts) + np.arange(counts.sum())
+    vectors = batching.outputs_in_order(forward, linear_head.ChosenRows(train.sequences, windows))
+    vectors = vectors["vectors"]
+
+    dense = model.transform.dense or model.bert.pooler
+    assert dense is not None  # a family without a pooler has a layer in its place
+    if resets_pooler:  # it was trained for something else, or never, and would lose information
+        centre = vectors.mean(axis=0)
+        gain = _SPREAD / max((vectors - centre).std(), 0.05)
+        dense.kernel.assign(gain * np.eye(*dense.kernel.shape, dtype=np.float32))
+        if dense.bias is not None:  # a ReLU would drop the values below zero
+            is_tanh = model.config.family.heads["classifier"].activation in (None, "", "tanh")
+            dense.bias.assign((0 if is_tanh else 2 * _SPREAD) - gain * centre)
+    pooled = tf.constant(vectors)
+    if not model.transform.dense:
+        pooled = dense(pooled)
+    inputs = tf.cast(model.transform(pooled, mode=Mode()), tf.float32).numpy()
+    return np.add.reduceat(inputs, starts) / counts[:, None].astype(np.float32)
+
+
+def _baseline(train: Examples, targets: np.ndarray, metric: str) -> Baseline:
+    """How the training rows' commonest answer scores on these targets."""
+    source = train.source
+    logits = train.constant_logits()
+    if source.problem_type == REGRESSION:
+        return Baseline(f"the mean, {logits[0]:.3g}", 0.0, len(targets))
+    scores = np.tile(np.arange(len(logits)) == logits.argmax(), (len(targets), 1))
+    if source.problem_type == MULTI_LABEL:
+        scores |= logits > 0
+    figures = metrics.evaluate(source.problem_type, source.labels, targets, scores.astype(float))
+    answer = listed([source.labels[at] for at in np.flatnonzero(scores[0])])
+    return Baseline(answer, figures[metric], len(targets))
+
+
+def conclude(
+    run: Run, recipe: Recipe, train: Examples, dev: Outcome | None, frozen: Frozen | None
+) -> None:
+    """Says how good the model is. The figures go into eval_results.txt, but no text does."""
+    if dev is None:
+        console.say("No rows were held out, so the fine-tuned model has no score.")
+        if frozen:
+            _cross_validate(train, frozen)
+        return
+    if not run.settings.do_eval:
+        run.report(dev.results(run.settings.eval_batch_size))
+    metric = train.source.metrics[0]
+    recipe.conclude(metric, dev.figures()[metric], _baseline(train, dev.examples.targets, metric))
+
+
+def _cross_validate(train: Examples, frozen: Frozen) -> None:
+    """With no rows to spare, the linear head can still be scored. This prints its score."""
+    source = train.source
+    problem_type = source.problem_type
+    metric = source.metrics[0]
+    targets = linear_head.as_matrix(frozen.targets, problem_type, len(source.labels))
+    logits = linear_head.cross_validated(
+        frozen.vectors, targets, problem_type, PENALTIES[problem_type]
+    )
+    scores = metrics.scores_of(problem_type, logits)
+    score = metrics.evaluate(problem_type, source.labels, frozen.targets, scores)[metric]
+    constant = _baseline(train, frozen.targets, metric)
+    table = [
+        [f"Cross-validated on {constant.rows:,} rows", metric.removeprefix("eval_")],
+        ["A linear head on the frozen model", f"{score:.4f}"],
+        [f"Always {constant.answer}", f"{constant.score:.4f}"],
+    ]
+    console.say(console.aligned(table))
+    warn_if_useless(metric, score, constant)

@@ -1,0 +1,110 @@
+"""Linear models on a frozen encoder's vectors. N = rows, H = the hidden size, C = labels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bertlib.evaluation.metrics import CLASSIFICATION, REGRESSION, scores_of
+from bertlib.tokenizer.sequences import Sequences
+
+_MOST_STEPS = 500
+_LEAST_STEPS = 50
+_MOST_WORK = 3e8  # rows times labels times steps
+_BIAS_INPUT = np.float32(0.25)  # small enough not to limit the rate
+_FOLDS = 5
+
+
+class Linear(NamedTuple):
+    weights: np.ndarray  # [C, H], as a head stores them
+    bias: np.ndarray  # [C]
+
+    def logits(self, vectors: np.ndarray) -> np.ndarray:
+        return vectors @ self.weights.T + self.bias
+
+
+class ChosenRows:
+    """Some rows of `sequences`, for a forward pass."""
+
+    def __init__(self, sequences: Sequences, rows: np.ndarray) -> None:
+        self._sequences = sequences
+        self._rows = rows
+        self.lengths = sequences.lengths[rows]
+
+    def batch(self, rows: np.ndarray, width: int | None = None) -> dict[str, np.ndarray]:
+        return self._sequences.batch(self._rows[rows], width)
+
+
+def fit(
+    vectors: np.ndarray,
+    targets: np.ndarray,
+    problem_type: str,
+    penalty: float,
+    known: dict[int, Linear] | None = None,
+) -> Linear:
+    """A ridge or logistic regression from `vectors` [N, H] to `targets` [N, C].
+
+    `penalty` weighs the weights' squares, for vectors that are scaled to a length of 1.
+    `known` has the weights [H] and the bias of outputs that are to stay as they are.
+    """
+    centre = vectors.mean(axis=0)
+    spread = np.sqrt(np.square(vectors - centre).sum(axis=1).mean()) or np.float32(1)
+    rows = (vectors - centre) / spread
+    if problem_type == REGRESSION:
+        matrix = np.linalg.solve(rows.T @ rows + penalty * np.eye(len(centre)), rows.T @ targets)
+        bias = targets.mean(axis=0)
+    else:
+        offsets = np.zeros(targets.shape, np.float32)
+        is_free = np.ones(targets.shape[1], bool)
+        for index, own in (known or {}).items():
+            offsets[:, index] = own.logits(vectors)
+            is_free[index] = False
+        matrix, bias = _logistic_regression(rows, targets, problem_type, penalty, offsets, is_free)
+    head = Linear(matrix.T / spread, bias - centre @ matrix / spread)
+    for index, own in (known or {}).items():
+        head.weights[index] = own.weights
+        head.bias[index] = own.bias
+    return head
+
+
+def _logistic_regression(
+    rows: np.ndarray,
+    targets: np.ndarray,
+    problem_type: str,
+    penalty: float,
+    offsets: np.ndarray,
+    is_free: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights [H, C] and biases [C], by Nesterov's method. They add to the `offsets` [N, C]."""
+    rows = np.pad(rows, [(0, 0), (0, 1)], constant_values=_BIAS_INPUT)
+    rate = 1 / (np.linalg.norm(rows.T @ rows, 2) / 2 + penalty)  # 1 / the largest curvature
+    weights = ahead = np.zeros((rows.shape[1], targets.shape[1]), np.float32)
+    for step in range(int(np.clip(_MOST_WORK / targets.size, _LEAST_STEPS, _MOST_STEPS))):
+        errors = scores_of(problem_type, rows @ ahead + offsets) - targets
+        new = ahead - rate * (rows.T @ errors + penalty * ahead) * is_free
+        weights, ahead = new, new + step / (step + 3) * (new - weights)
+    return weights[:-1], _BIAS_INPUT * weights[-1]
+
+
+def as_matrix(targets: np.ndarray, problem_type: str, size: int) -> np.ndarray:
+    """[N, C] for `fit`, from each row's class, labels or score."""
+    if problem_type == CLASSIFICATION:
+        targets = targets[:, None] == np.arange(size)
+    return targets.reshape(len(targets), -1).astype(np.float32)
+
+
+def cross_validated(
+    vectors: np.ndarray, targets: np.ndarray, problem_type: str, penalty: float
+) -> np.ndarray:
+    """Logits [N, C], each from a model that saw neither its row nor a copy of it."""
+    _, groups = np.unique(vectors.round(3), axis=0, return_inverse=True)
+    by_target = np.lexsort((groups, targets.argmax(axis=1)))  # so that classes are spread evenly
+    turns = np.zeros(len(groups), int)
+    turns[groups[by_target]] = np.arange(len(groups))
+    folds = turns[groups] % _FOLDS
+    logits = np.zeros(targets.shape, np.float32)
+    for fold in np.unique(folds):
+        others = folds != fold
+        if others.any():
+            head = fit(vectors[others], targets[others], problem_type, penalty)
+            logits[~others] = head.logits(vectors[~others])
+    return logits
