@@ -366,7 +366,7 @@ def _require_no_link(folder: str) -> None:
 
 
 def _run(settings: Settings) -> None:
-    if devices._worker_count() > 1:
+    if devices.worker_count() > 1:
         raise UserError(
             "A sweep runs on one machine. Unset TF_CONFIG, and give each machine its own --tasks."
         )

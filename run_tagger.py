@@ -1,8 +1,7 @@
 """Fine-tunes BERT to give each word a tag, as in named entity recognition; evaluates; predicts.
 
 The files are CoNLL, tables of words and tags, or texts with spans; to predict, also raw text:
-  python run_tagger.py --train_file=train.conll --eval_file=dev.conll --output_dir=entities \\
-      --init_checkpoint=google-bert/bert-base-cased --do_train --do_eval
+  python run_tagger.py --train_file=train.conll --output_dir=entities --do_train
 """
 
 import dataclasses
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import modeling
-import tokenization
 from bertlib import command, console
 from bertlib.data import files
 from bertlib.data.python_data import Data
@@ -30,13 +28,15 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
 from bertlib.report import dev_report
 from bertlib.settings import require, setting
-from bertlib.tasks.tagging import reading, splits, word_windows
+from bertlib.tasks.tagging import automatic, reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
 from bertlib.tasks.tagging.word_windows import Chain
+from bertlib.tokenizer import characters
 from bertlib.training.loop import Validation
 from bertlib.training.output_folder import Outputs
+from bertlib.training.recipe import Recipe
 from bertlib.training.run import Run
-from bertlib.training.settings import LabelSettings
+from bertlib.training.settings import AUTO, LabelSettings
 
 TASK = "tagging"
 
@@ -189,8 +189,15 @@ class BertTagger(LabelledModel):
 class Settings(LabelSettings, FormSettings):
     """The script's flags, and the keywords of `fine_tune`."""
 
-    train_file: str | None = setting(None, "Tagged sentences to train on: CoNLL, a table or spans.")
+    train_file: str | None = setting(
+        None,
+        "Tagged sentences to train on: CoNLL, a table or spans. Several files may be "
+        "given, with commas between them or as a glob.",
+    )
     eval_file: str | None = setting(None, "Tagged sentences for --do_eval and --eval_steps.")
+    eval_fraction: float | None = setting(
+        None, "Without --eval_file, the share of --train_file to hold out."
+    )
     predict_file: str | None = setting(None, "Words or raw text to tag. Any tags are scored.")
     word_column: int | None = setting(None, "From 0. By default by heading, or first.", least=0)
     tag_column: int | None = setting(None, "From 0. By default by heading, or last.", least=0)
@@ -200,9 +207,13 @@ class Settings(LabelSettings, FormSettings):
     def data_files(self) -> dict[str, str]:
         """The files that the actions need, under "train", "eval" and "predict"."""
         paths = {}
-        if self.do_train:
+        is_automatic = self.recipe == AUTO
+        may_hold_out = is_automatic or self.eval_fraction or not self.do_train
+        holds_out = self.train_file and may_hold_out and not self.eval_file
+        wants_dev = self.needs_dev_data or (is_automatic and self.do_train and self.eval_file)
+        if self.do_train or (wants_dev and holds_out):
             paths["train"] = self.train_file or ""
-        if self.needs_dev_data:
+        if wants_dev and not holds_out:
             paths["eval"] = self.eval_file or ""
         if self.do_predict:
             paths["predict"] = self.predict_file or ""
@@ -229,18 +240,19 @@ class _Outcome(NamedTuple):
 
 
 def _read_files(
-    settings: Settings, choice: ModelChoice, tokenizer: tokenization.Tokenizer
+    settings: Settings, earlier: ModelMetadata, find_words: reading.WordFinder
 ) -> dict[str, reading.TaggedFile]:
     """Every file that the command needs, so that none can fail after training."""
-    starts_anew = settings.do_train and not choice.is_continued
-    stored = None if starts_anew else choice.metadata.conll_columns
-    trained = Columns(**stored) if stored else None
+    trained = Columns(**earlier.conll_columns) if earlier.conll_columns else None
     source = {}
     for kind, path in settings.data_files().items():
+        paths = [path]
+        if kind == "train":
+            paths = files.training_files(path, settings.eval_file, settings.predict_file)
         source[kind] = reading.read(
-            path,
+            paths,
             kind != "predict",
-            tokenizer.word_spans,
+            find_words,
             settings.table_options(),
             settings.word_column,
             settings.tag_column,
@@ -251,11 +263,47 @@ def _read_files(
     return source
 
 
+def _choose_model_and_read(run: Run[Settings], recipe: Recipe) -> dict[str, reading.TaggedFile]:
+    """Without --init_checkpoint, the automatic recipe chooses the model by the sentences."""
+    if recipe.needs_model:
+        source = _read_files(run.settings, ModelMetadata(), characters.plain_word_spans)
+        recipe.choose_model(automatic.sample(source["train"]))
+        recipe.find_model()
+        return source
+    recipe.find_model()
+    starts_anew = run.settings.do_train and not run.choice.is_continued
+    earlier = ModelMetadata() if starts_anew else run.choice.metadata
+    return _read_files(run.settings, earlier, run.tokenizer.word_spans)
+
+
+def _hold_out(run: Run[Settings], recipe: Recipe, source: dict[str, reading.TaggedFile]) -> None:
+    """Without an --eval_file, moves sentences from "train" to "eval": those of any earlier run."""
+    settings = run.settings
+    starts_anew = settings.do_train and not run.choice.is_continued
+    stored = None if starts_anew else run.choice.metadata.own_data or {}
+    fraction = settings.eval_fraction
+    if starts_anew and (settings.eval_file or not (run.is_automatic or fraction)):
+        fraction = 0
+    needs_dev = settings.needs_dev_data
+    held = splits.hold_out(source.pop("train"), stored, settings.random_seed, fraction, needs_dev)
+    run.metadata.own_data = held.record if held.dev else None
+    if held.choice:
+        recipe.note("Held out", held.choice)
+    if settings.do_train:
+        source["train"] = held.train
+    if held.dev:
+        source.setdefault("eval", held.dev)
+    elif "eval" in source and run.is_automatic:
+        splits.warn_of_copies(held.train, source["eval"])
+    if needs_dev and "eval" not in source:
+        raise UserError("No sentences are held out to evaluate on. Give --eval_file.")
+
+
 def _choose_labels(
     settings: Settings, choice: ModelChoice, train: reading.TaggedFile | None
 ) -> tuple[str, ...]:
     stored = tuple(choice.metadata.labels or ()) if choice.metadata.head == TASK else ()
-    if train:
+    if train and settings.do_train:
         is_case_sensitive = settings.case_sensitive_tags
         return splits.for_training(train, stored, choice.is_continued, is_case_sensitive)
     if not stored:
@@ -316,15 +364,49 @@ def _write_predictions(
             run.output.set_aside(name)
 
 
+def _train(
+    run: Run[Settings],
+    recipe: Recipe,
+    model: BertTagger,
+    train: splits.Split,
+    dev: splits.Split | None,
+    metric: str,
+) -> None:
+    """Each step takes shuffled sentences, and lowers the mean of their words' losses."""
+    model.label_smoothing = run.settings.label_smoothing
+    if run.settings.class_weights:
+        counts = np.bincount(train.windows.label_ids, minlength=model.num_labels)
+        balanced = counts.sum() / (model.num_labels * np.maximum(counts, 1))
+        model.tag_weights = balanced.astype(np.float32)
+    batches = run.shuffled(train.windows)
+    if recipe.is_new:
+        automatic.fit_head(run, recipe, model, train.windows)
+    if run.is_automatic:
+        recipe.prepare(batches, len(train.windows), len(dev.windows) if dev else 0)
+
+    schedule = run.plan(train.windows, dev.windows if dev else None)
+    run.metadata.conll_columns = train.file.columns._asdict()
+    validation = Validation()
+    if dev:
+        validation = Validation(lambda: _tag(run.forward, dev, model).results, metric)
+    run.fine_tune(batches, schedule, validation)
+
+
 def _run(settings: Settings) -> dict[str, float]:
     """The recipe: read the sentences, build the model, train, evaluate and predict."""
     with Run(settings, _OUTPUTS) as run:
-        settings = run.choose_model()
+        recipe = Recipe(run)  # BERT's, or one that chooses from the data what no flag gives
+        source = _choose_model_and_read(run, recipe)
         run.claim(TASK)
         tokenizer = run.tokenizer
+        settings = run.settings
 
-        source = _read_files(settings, run.choice, tokenizer)
         labels = _choose_labels(settings, run.choice, source.get("train"))
+        if "train" in source:
+            _hold_out(run, recipe, source)
+        if recipe.is_new:
+            automatic.refuse_forgetting(run, labels)
+            recipe.choose_length(automatic.sample(source["train"]))
         if settings.do_train and settings.crf:
             if settings.class_weights or settings.label_smoothing:
                 raise UserError(
@@ -333,8 +415,9 @@ def _run(settings: Settings) -> dict[str, float]:
             splits.prepare_for_crf(source["train"], labels)
         elif settings.do_train and run.earlier.crf:
             raise run.another_task("it has a CRF")
+        length = run.settings.max_seq_length
         encoded = {
-            kind: splits.encode(file, kind != "predict", labels, tokenizer, settings.max_seq_length)
+            kind: splits.encode(file, kind != "predict", labels, tokenizer, length)
             for kind, file in source.items()
         }
         train = encoded.get("train")
@@ -344,34 +427,36 @@ def _run(settings: Settings) -> dict[str, float]:
             texts = (" ".join(sentence.words) for sentence in train.file.sentences)
             run.require_known_text(texts, train.file.path)
             splits.show(train, dev, labels, tokenizer)
+            if recipe.is_new:
+                recipe.choose_training(train.windows.sequences.lengths)
 
         model = run.load_model(BertTagger, labels=labels, crf=settings.crf)
 
+        metric = "eval_accuracy" if splits.are_numbers(labels) else "eval_f1"
         if train:
-            schedule = run.plan(train.windows, dev.windows if dev else None)
-            run.metadata.conll_columns = train.file.columns._asdict()
-            model.label_smoothing = settings.label_smoothing
-            if settings.class_weights:
-                counts = np.bincount(train.windows.label_ids, minlength=len(labels))
-                balanced = counts.sum() / (len(labels) * np.maximum(counts, 1))
-                model.tag_weights = balanced.astype(np.float32)
-            metric = "eval_accuracy" if splits.are_numbers(labels) else "eval_f1"
-            validation = Validation(
-                lambda: _tag(run.forward, encoded["eval"], model).results, metric
-            )
-            run.fine_tune(run.shuffled(train.windows), schedule, validation)
+            _train(run, recipe, model, train, dev, metric)
 
         forward = run.finished_forward()
+        dev_results = None
         if dev and settings.do_eval:
             outcome = _tag(forward, dev, model)
+            dev_results = outcome.results
             _report(run, outcome)
             if run.is_chief:
                 _write_page(run, dev.file, outcome, entities.Scheme(labels))
+        elif dev and run.is_automatic:  # the figures, but none of the text
+            dev_results = _tag(forward, dev, model).results
+            run.report(dev_results)
         if test:
             outcome = _tag(forward.with_batch_size(settings.predict_batch_size), test, model)
             if run.is_chief:
                 _write_predictions(run, test.file, outcome, entities.Scheme(labels))
             _report(run, outcome, "_predict")
+        if train and run.is_automatic:
+            if dev and dev_results:
+                automatic.conclude(recipe, labels, train, dev, metric, dev_results[metric])
+            else:
+                console.say("No sentences were held out, so the model has no score.")
         return run.results()
 
 

@@ -54,9 +54,9 @@ def _layer(stored: Weights, depth: int) -> dict[str, Tensor]:
         if part in ("attention/self/query/kernel", "intermediate/dense/kernel"):
             return stored.read(last + part)
         if part == "attention/self/value/kernel":
-            return np.eye(*shape)
+            return np.eye(shape[0])
         if part == "attention/output/dense/kernel":
-            return _GAIN * np.eye(*shape)
+            return _GAIN * np.eye(shape[0])
         # Keys of zero make all tokens count alike, and the feed-forward network adds nothing.
         return np.ones(shape) if part.endswith("gamma") else np.zeros(shape)
 

@@ -192,7 +192,7 @@ def _all_devices(settings: DeviceSettings) -> Cluster:
     if settings.use_tpu:
         return Cluster(_tpu_strategy(settings), "TPU")
     device_type = _device_type(settings)
-    if (workers := _worker_count()) > 1:
+    if (workers := worker_count()) > 1:
         console.say(f"Waiting for all {workers} workers in TF_CONFIG.")
         return Cluster(_workers_strategy(device_type, os.getenv("TF_CONFIG")), device_type)
     devices = [device.name for device in tf.config.list_logical_devices(device_type)]
@@ -212,7 +212,8 @@ def _workers_strategy(device_type: str, _tf_config: str | None) -> tf.distribute
     return tf.distribute.MultiWorkerMirroredStrategy(None, options)
 
 
-def _worker_count() -> int:
+def worker_count() -> int:
+    """The number of machines in TF_CONFIG, or 1 without it."""
     text = os.environ.get("TF_CONFIG", "").strip()
     try:
         setting = json.loads(text or "{}")

@@ -112,6 +112,11 @@ def word_spans(words: list[str], text: str, lower_case: bool) -> list[tuple[int,
     return [(starts[0], ends[-1]) for _, starts, ends in _located_words(words, text, lower_case)]
 
 
+def plain_word_spans(text: str) -> list[tuple[int, int]]:
+    """The same without a tokenizer."""
+    return word_spans(normalize(text, False).split(), text, False)
+
+
 def _located_words(
     words: list[str], text: str, lower_case: bool
 ) -> Iterator[tuple[str, list[int], list[int]]]:

@@ -83,7 +83,7 @@ class PipelineTokenizer(Tokenizer):
         return token.replace(_SPACE_MARK, " ").encode()
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
-        return characters.word_spans(characters.normalize(text, False).split(), text, False)
+        return characters.plain_word_spans(text)
 
     def continues_word(self, token: str) -> bool:
         first = self._spelling(token)[:1] or b" "

@@ -1,12 +1,21 @@
-"""Linear models on a frozen encoder's vectors. N = rows, H = the hidden size, C = labels."""
+"""The head that fine-tuning starts from: a linear model on the frozen encoder's vectors.
 
+N = rows, H = the hidden size, C = labels.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bertlib.evaluation.metrics import CLASSIFICATION, REGRESSION, scores_of
+from bertlib import console
+from bertlib.errors import UserError, listed
+from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION, scores_of
+from bertlib.nn.heads import LabelledModel
 from bertlib.tokenizer.sequences import Sequences
+from bertlib.training.run import Run
 
+_PENALTIES = {CLASSIFICATION: 0.1, MULTI_LABEL: 0.03, REGRESSION: 3.0}
 _MOST_STEPS = 500
 _LEAST_STEPS = 50
 _MOST_WORK = 3e8  # rows times labels times steps
@@ -38,7 +47,7 @@ def fit(
     vectors: np.ndarray,
     targets: np.ndarray,
     problem_type: str,
-    penalty: float,
+    penalty: float | None = None,
     known: dict[int, Linear] | None = None,
 ) -> Linear:
     """A ridge or logistic regression from `vectors` [N, H] to `targets` [N, C].
@@ -46,6 +55,7 @@ def fit(
     `penalty` weighs the weights' squares, for vectors that are scaled to a length of 1.
     `known` has the weights [H] and the bias of outputs that are to stay as they are.
     """
+    penalty = penalty or _PENALTIES[problem_type]
     centre = vectors.mean(axis=0)
     spread = np.sqrt(np.square(vectors - centre).sum(axis=1).mean()) or np.float32(1)
     rows = (vectors - centre) / spread
@@ -92,9 +102,7 @@ def as_matrix(targets: np.ndarray, problem_type: str, size: int) -> np.ndarray:
     return targets.reshape(len(targets), -1).astype(np.float32)
 
 
-def cross_validated(
-    vectors: np.ndarray, targets: np.ndarray, problem_type: str, penalty: float
-) -> np.ndarray:
+def cross_validated(vectors: np.ndarray, targets: np.ndarray, problem_type: str) -> np.ndarray:
     """Logits [N, C], each from a model that saw neither its row nor a copy of it."""
     _, groups = np.unique(vectors.round(3), axis=0, return_inverse=True)
     by_target = np.lexsort((groups, targets.argmax(axis=1)))  # so that classes are spread evenly
@@ -105,6 +113,59 @@ def cross_validated(
     for fold in np.unique(folds):
         others = folds != fold
         if others.any():
-            head = fit(vectors[others], targets[others], problem_type, penalty)
+            head = fit(vectors[others], targets[others], problem_type)
             logits[~others] = head.logits(vectors[~others])
     return logits
+
+
+def assign(model: LabelledModel, head: Linear) -> None:
+    model.head.output_weights.assign(head.weights)
+    model.head.output_bias.assign(head.bias)
+
+
+# A run that starts from an earlier model with a head.
+
+
+def known_labels(run: Run, model: LabelledModel) -> dict[int, Linear]:
+    """For each of the model's outputs that the initial head has too, its weights there."""
+    source = run.choice.source
+    earlier = run.choice.metadata
+    is_alike = earlier.problem_type == model.problem_type and not earlier.unusable_head
+    if not (source and is_alike and earlier.labels):
+        return {}
+    if source.read(model.stored_size) != len(earlier.labels):
+        return {}
+    matrix, bias = source.read(lambda stored: [stored.read(name) for name in model.HEAD.weights])
+    places = {model.label_key(label): at for at, label in enumerate(earlier.labels)}
+    places |= {label: at for at, label in enumerate(earlier.labels)}
+    known = {}
+    for index, label in enumerate(model.labels):
+        at = places.get(label, places.get(model.label_key(label)))
+        if at is not None:
+            known[index] = Linear(matrix[at], bias[at])
+    if known:
+        new = [label for index, label in enumerate(model.labels) if index not in known]
+        more = f" New: {listed(new)}." if new else ""
+        console.say(f"The {len(known):,} labels that the model knows keep their weights.{more}")
+    return known
+
+
+def stacked(known: dict[int, Linear]) -> Linear:
+    """The head of a model that knows all of its labels."""
+    outputs = [known[index] for index in sorted(known)]
+    return Linear(
+        np.array([own.weights for own in outputs]), np.array([own.bias for own in outputs])
+    )
+
+
+def refuse_forgetting(run: Run, earlier: Sequence[str], present: Sequence[str]) -> None:
+    """A model of the user's own would lose any label that it is trained further without."""
+    folded = {label.casefold() for label in present}
+    if missing := [label for label in earlier if label.casefold() not in folded]:
+        earlier_file = run.choice.metadata.trained_with("train_file", "EARLIER_FILE")
+        raise UserError(
+            f"{run.settings.init_checkpoint} knows the labels {listed(missing)}, and training "
+            "without their rows would make it forget them. Train on the earlier rows too: "
+            f"--train_file={earlier_file},{run.settings.train_file}. For other labels in their "
+            "place, leave out --init_checkpoint, or give --recipe=bert."
+        )

@@ -161,7 +161,7 @@ class Recipe:
         self.choose("Model", reason, init_checkpoint=name)
 
     def find_model(self, reads_whole_texts: bool = False) -> None:
-        """`Run.choose_model`. For a head that reads whole texts, a sentence encoder gets a layer."""
+        """`Run.choose_model`. Under a head for whole texts, a sentence encoder gets a layer."""
         run = self._run
         may_grow = run.is_automatic and reads_whole_texts and not run.settings.bert_config_file
         run.choose_model(adapt=mean_layer.add_if_useful if may_grow else None)
@@ -239,15 +239,15 @@ class Recipe:
                 "Frozen", "the table of word embeddings: it is large, and little of it is used"
             )
 
-    def frozen_rows(self, lengths: np.ndarray) -> np.ndarray:
+    def frozen_rows(self, lengths: np.ndarray, tokens: int = _FROZEN_TOKENS) -> np.ndarray:
         """The rows that the linear head is fitted on: all, or as many as there is time for."""
         settings = self._run.settings
         order = np.random.RandomState(settings.random_seed % 2**32).permutation(len(lengths))
-        budget = _FROZEN_TOKENS * min((settings.train_minutes or 10) / 10, 2)
+        budget = tokens * min((settings.train_minutes or 10) / 10, 2)
         return np.sort(order[: max(np.searchsorted(lengths[order].cumsum(), budget), 2)])
 
     def _choose_steps(self, batches: Batches, rows: int, dev_rows: int) -> None:
-        """Fits the steps into --train_minutes, and spreads evaluations and checkpoints over them."""
+        """Fits the steps into --train_minutes, and spreads the evaluations over them."""
         run = self._run
         steps = run.settings.steps(rows).steps
         if minutes := run.settings.train_minutes:

@@ -247,7 +247,7 @@ def test_a_tpu_that_cannot_work_is_refused_at_the_start(tmp_path, capsys, name, 
 
 @pytest.fixture
 def two_mock_workers(monkeypatch):
-    monkeypatch.setattr(devices, "_worker_count", lambda: 2)
+    monkeypatch.setattr(devices, "worker_count", lambda: 2)
     monkeypatch.setattr(devices, "Cluster", lambda *_: mock.Mock(workers=2))
     with mock.patch.object(tf.distribute, "MultiWorkerMirroredStrategy") as strategy:
         yield strategy

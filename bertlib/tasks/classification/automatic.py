@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bertlib import console
-from bertlib.errors import UserError, listed
+from bertlib.errors import listed
 from bertlib.evaluation import metrics
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
 from bertlib.frameworks import tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
@@ -19,11 +19,9 @@ from bertlib.tasks.classification.long_texts import WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.sources import OWN_TASK, Source
 from bertlib.training import linear_head
-from bertlib.training.linear_head import Linear
 from bertlib.training.recipe import Baseline, Recipe, Texts, sample, warn_if_useless
 from bertlib.training.run import Run
 
-PENALTIES = {CLASSIFICATION: 0.1, MULTI_LABEL: 0.03, REGRESSION: 3.0}
 _SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
 
 
@@ -45,7 +43,9 @@ def choose_model_and_source(run: Run, recipe: Recipe) -> Source:
         recipe.find_model(reads_whole_texts=True)
         source = sources.choose_source(run.settings, run.choice)
         rows = _sample(source)
-    _refuse_forgetting(run, source)
+    earlier = run.choice.metadata
+    if earlier.task == OWN_TASK and source.labels:
+        linear_head.refuse_forgetting(run, earlier.labels or (), source.labels)
     for topic, choice in source.choices if isinstance(source, sources.TableSource) else ():
         recipe.note(topic, choice)
     cutting = {} if run.settings.few_shot else {"long_texts": WINDOWS}
@@ -55,22 +55,6 @@ def choose_model_and_source(run: Run, recipe: Recipe) -> Source:
 
 def _sample(source: Source) -> list[Texts]:
     return sample((row.text_a, row.text_b or "") for row in source.splits("train")[""])
-
-
-def _refuse_forgetting(run: Run, source: Source) -> None:
-    """A model of the user's own would lose any label that it is trained further without."""
-    earlier = run.choice.metadata
-    if earlier.task != OWN_TASK or not source.labels:
-        return
-    present = {label.casefold() for label in source.labels}
-    if missing := [label for label in earlier.labels or () if label.casefold() not in present]:
-        earlier_file = earlier.trained_with("train_file", "EARLIER_FILE")
-        raise UserError(
-            f"{run.settings.init_checkpoint} knows the labels {listed(missing)}, and training "
-            "without their rows would make it forget them. Train on the earlier rows too: "
-            f"--train_file={earlier_file},{run.settings.train_file}. For other labels in their "
-            "place, leave out --init_checkpoint, or give --recipe=bert."
-        )
 
 
 def start(
@@ -84,46 +68,17 @@ def start(
 
 def _fit_head(run: Run, model: LabelledModel, train: Examples, rows: np.ndarray) -> Frozen | None:
     """Sets the head from these rows. Gives their vectors, if the whole head is new."""
-    known = _known_labels(run, model)
-    if known:
-        new = [label for index, label in enumerate(model.labels) if index not in known]
-        more = f" New: {listed(new)}." if new else ""
-        console.say(f"The {len(known):,} labels that the model knows keep their weights.{more}")
-    vectors = None
-    if len(known) < model.num_labels:
-        rows = _with_each_label(train, rows)
-        vectors = _head_inputs(run, model, train, rows, resets_pooler=not known)
-    if vectors is None:
-        head = Linear(*map(np.array, zip(*(known[at] for at in sorted(known)), strict=True)))
-    else:
-        problem_type = model.problem_type
-        targets = linear_head.as_matrix(train.targets[rows], problem_type, model.num_labels)
-        if problem_type == REGRESSION:
-            targets = (targets - model.score_mean) / model.score_scale
-        head = linear_head.fit(vectors, targets, problem_type, PENALTIES[problem_type], known)
-    model.head.output_weights.assign(head.weights)
-    model.head.output_bias.assign(head.bias)
-    return None if known or vectors is None else Frozen(vectors, train.targets[rows])
-
-
-def _known_labels(run: Run, model: LabelledModel) -> dict[int, Linear]:
-    """For each of the model's outputs that the initial head has too, its weights there."""
-    earlier = run.choice.metadata
-    is_classifier = earlier.head == "classifier" and not earlier.unusable_head
-    if not (run.choice.source and is_classifier and earlier.problem_type == model.problem_type):
-        return {}
-    stored = run.choice.source.read(lambda own: [own.read(name) for name in model.HEAD.weights])
-    names = earlier.labels or []
-    if len(names) != len(stored[1]):
-        return {}
-    places = {name.casefold(): at for at, name in enumerate(names)}
-    places |= {name: at for at, name in enumerate(names)}
-    known = {}
-    for index, label in enumerate(model.labels):
-        at = places.get(label, places.get(label.casefold()))
-        if at is not None:
-            known[index] = Linear(stored[0][at], stored[1][at])
-    return known
+    known = linear_head.known_labels(run, model)
+    if len(known) == model.num_labels:
+        linear_head.assign(model, linear_head.stacked(known))
+        return None
+    rows = _with_each_label(train, rows)
+    vectors = _head_inputs(run, model, train, rows, resets_pooler=not known)
+    targets = linear_head.as_matrix(train.targets[rows], model.problem_type, model.num_labels)
+    if model.problem_type == REGRESSION:
+        targets = (targets - model.score_mean) / model.score_scale
+    linear_head.assign(model, linear_head.fit(vectors, targets, model.problem_type, known=known))
+    return None if known else Frozen(vectors, train.targets[rows])
 
 
 def _with_each_label(train: Examples, rows: np.ndarray, least: int = 4) -> np.ndarray:
@@ -147,8 +102,8 @@ def _head_inputs(
     counts = train.texts.counts[rows]
     starts = np.cumsum(counts) - counts
     windows = np.repeat(train.texts.firsts[rows] - starts, counts) + np.arange(counts.sum())
-    vectors = batching.outputs_in_order(forward, linear_head.ChosenRows(train.sequences, windows))
-    vectors = vectors["vectors"]
+    sequences = linear_head.ChosenRows(train.sequences, windows)
+    vectors = batching.outputs_in_order(forward, sequences)["vectors"]
 
     dense = model.transform.dense or model.bert.pooler
     assert dense is not None  # a family without a pooler has a layer in its place
@@ -201,9 +156,7 @@ def _cross_validate(train: Examples, frozen: Frozen) -> None:
     problem_type = source.problem_type
     metric = source.metrics[0]
     targets = linear_head.as_matrix(frozen.targets, problem_type, len(source.labels))
-    logits = linear_head.cross_validated(
-        frozen.vectors, targets, problem_type, PENALTIES[problem_type]
-    )
+    logits = linear_head.cross_validated(frozen.vectors, targets, problem_type)
     scores = metrics.scores_of(problem_type, logits)
     score = metrics.evaluate(problem_type, source.labels, frozen.targets, scores)[metric]
     constant = _baseline(train, frozen.targets, metric)

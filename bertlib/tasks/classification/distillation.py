@@ -23,7 +23,7 @@ from bertlib.models import metadata, stored_model
 from bertlib.models.stored_model import find_model
 from bertlib.models.weights import Weights
 from bertlib.settings import setting
-from bertlib.tasks.classification import glue, own_data
+from bertlib.tasks.classification import glue, table_columns
 from bertlib.tasks.classification.examples import Examples, SoftLabels
 from bertlib.tasks.classification.outcome import Outcome, fitted_to
 from bertlib.tasks.classification.sources import Source, SourceSettings
@@ -228,7 +228,7 @@ def with_unlabelled(settings: DistillationSettings, train: Examples) -> Examples
     path = settings.unlabelled_file or ""
     count = 1 if train.rows[0].text_b is None else 2
     trained = (train.source.record() or {}).get("columns", {}).get("text_names", ())
-    usual = [names for names in (trained, *own_data.USUAL_TEXTS) if len(names) == count]
+    usual = [names for names in (trained, *table_columns.USUAL_TEXTS) if len(names) == count]
     role = Role(TEXTS, usual, by_width={count: range(count)})
     options = settings.table_options(settings.header)
     table = table_files.read_table(path, options, [role], may_be_lines=True)

@@ -73,6 +73,4 @@ def _fit_head(model: LabelledModel, head_inputs: Forward, train: Examples) -> No
         dense.bias.assign(np.full(dense.bias.shape, is_relu, np.float32))
     inputs = batching.outputs_in_order(head_inputs, train.sequences)["inputs"]
     targets = linear_head.as_matrix(train.targets, model.problem_type, model.num_labels)
-    head = linear_head.fit(inputs, targets, model.problem_type, _PENALTY)
-    model.head.output_weights.assign(head.weights)
-    model.head.output_bias.assign(head.bias)
+    linear_head.assign(model, linear_head.fit(inputs, targets, model.problem_type, _PENALTY))

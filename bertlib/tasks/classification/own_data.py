@@ -23,7 +23,6 @@ from bertlib.tasks import overview
 from bertlib.tasks.classification import column_guess, table_columns
 from bertlib.tasks.classification.table_columns import Columns, Opened
 
-USUAL_TEXTS = table_columns.USUAL_TEXTS
 _SPLIT_KEYS = (
     "eval_fraction", "split", "held_out", "split_rows", "split_checksum", "split_seed", "stratify",
 )  # fmt: skip
