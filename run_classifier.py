@@ -49,7 +49,15 @@ from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head, Tensors
 from bertlib.report import dev_report
 from bertlib.settings import setting
-from bertlib.tasks.classification import automatic, distillation, few_shot, glue, outcome, sources
+from bertlib.tasks.classification import (
+    answer_table,
+    automatic,
+    distillation,
+    few_shot,
+    glue,
+    outcome,
+    sources,
+)
 from bertlib.tasks.classification.examples import Examples, Splits, TrainingRows, read_splits
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
@@ -86,6 +94,9 @@ class Settings(distillation.DistillationSettings):
     save_checkpoints_steps: int = 1000
 
     # The port's own. The base classes add those for tables, long texts and a teacher.
+    output_file: str | None = setting(
+        None, "The rows of --predict_file with their answers: .csv, .tsv, .xlsx, .parquet, .jsonl."
+    )
     calibrate: bool = setting(
         False, "With another action, fit a temperature and any thresholds on the dev rows."
     )
@@ -104,6 +115,8 @@ class Settings(distillation.DistillationSettings):
 
     def check(self) -> None:
         super().check()
+        if self.output_file:
+            answer_table.check(self.output_file, self)
         for name in sorted(self.given):
             if name.startswith(("teacher_", "unlabelled_")) and not self.teacher:
                 raise UserError(f"--{name} belongs to distillation. Give --teacher too.")
@@ -589,6 +602,7 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
     teacher = distillation.Teacher(run) if settings.teacher and has_student else None
     # `dev` and `test` go by the suffix of their outputs: "", and for MNLI also "_mismatched".
     train, dev, test = read(run, source, keeps_texts=teacher is not None)
+    answers = answer_table.prepare(settings.output_file, source)
 
     if train and recipe.is_new:
         recipe.choose_training(train.lengths)
@@ -629,6 +643,8 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
             if not run.is_automatic:
                 examples.write(run.path(f"predict{suffix}.tf_record"))
             outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
+            if answers:
+                answers.write(predicted.calibrated(calibration))
 
     if teacher and run.is_chief:
         teacher.compare(dev.get(""), train)

@@ -22,7 +22,7 @@ _OWN_TO_A_MODEL = ("objective", "long_texts", "max_windows", "crf")  # followed 
 _LEAVE_TRAINING_ALONE = {
     "output_dir", "do_train", "do_eval", "do_predict", "predict_file", "predict_batch_size",
     "init_checkpoint", "bert_config_file", "vocab_file", "do_lower_case", "calibrate",
-    "keep_columns",
+    "keep_columns", "output_file",
 }  # fmt: skip
 # Whoever gives one of these another value expects other weights.
 SHAPE_THE_WEIGHTS = {

@@ -8,12 +8,14 @@ import json
 import os
 
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import MICRO, ROOT, run
+from helpers import MICRO, ROOT, refusal, run
 from keyword_models import keyword_model
 
+import run_classifier
 import run_inference
 from bertlib.data import table_output
 from run_inference import Predictor
@@ -294,3 +296,54 @@ def test_several_labels_and_scores_with_their_heaviest_words(answer, tmp_path):
     header, row = answer("in.csv", "out.xlsx", "text\nthe storm\n", model=model, explain=True)
     assert header == ["text", "prediction", "heaviest_words"] and row[2].startswith("storm (-")
     assert row[1] == pytest.approx(model.classify("the storm")[0]["score"], abs=1e-5)
+
+
+# The classifier's --output_file.
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "jsonl"])
+def test_the_classifier_writes_the_same_table(answer, folder, ending):
+    expected = answer("in.csv", f"inference.{ending}", TICKETS)
+    flags = {"init_checkpoint": folder, "output_dir": "run", "predict_file": "in.csv"}
+    run(run_classifier, do_predict=True, output_file=f"run/out.{ending}", **flags)
+    for row, expected_row in zip(read(f"run/out.{ending}"), expected, strict=True):
+        assert row == [pytest.approx(cell, abs=1e-5) for cell in expected_row]
+    assert column(read("run/test_predictions.tsv"), "row") == list("0123")
+
+
+def test_the_classifier_gives_back_data_from_python(folder, tmp_path):
+    frame = pandas.DataFrame({"id": ["007", "008"], "count": [1, 2], "text": ["storm", None]})
+    output = tmp_path / "out.parquet"
+    run_classifier.fine_tune(folder, tmp_path / "run", predict=frame, output_file=output)
+    assert [row[:4] for row in read(str(output))[1:]] == [
+        ["007", 1, "storm", "bad"],
+        ["008", 2, None, None],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"output_file": "out.txt"}, "Let it end in one of .csv"),
+        ({"output_file": "new.csv"}, "also an input"),
+        ({"output_file": "train1.csv"}, "also an input"),
+        ({"output_file": "run/test_results.tsv"}, "would be overwritten"),
+        ({"do_predict": False}, "Give that flag and --do_predict"),
+        ({"output_file": "out.xlsx"}, "new.csv, line 2: the cell under 'text' is longer"),
+    ],
+)
+def test_the_classifier_refuses_before_it_trains(
+    folder, tmp_path, monkeypatch, capsys, flags, words
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(run_classifier.Run, "load_model", lambda *_, **__: pytest.fail("Too late."))
+    (tmp_path / "train1.csv").write_text("text,label\n" + "storm,a\nsun,b\n" * 20)
+    (tmp_path / "new.csv").write_text("id,text\n1," + "a" * 40_000)
+    usual = {"init_checkpoint": folder, "output_dir": "run", "output_file": "out.csv"}
+    usual |= {
+        "do_train": True,
+        "train_file": "train1.csv",
+        "do_predict": True,
+        "predict_file": "new.csv",
+    }
+    assert words in refusal(capsys, run_classifier, **usual | flags)
