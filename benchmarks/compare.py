@@ -265,7 +265,11 @@ class Bench:
     def long(self) -> Iterator[Work]:
         contenders = []
         for length, batch_size in ((128, 32), (512, 8)):
-            more = f"--train_file={self.folder}/long.jsonl", f"--max_seq_length={length}"
+            more = (
+                "--recipe=bert",
+                f"--train_file={self.folder}/long.jsonl",
+                f"--max_seq_length={length}",
+            )
             job = self._training(
                 "run_classifier", "tiny", 20, batch_size, *more, "--num_train_epochs=9"
             )
@@ -274,7 +278,7 @@ class Bench:
         yield "Fine-tune Tiny on full rows, examples/s", contenders
 
     def recompute(self) -> Iterator[Work]:
-        rows = f"--train_file={self.folder}/long.jsonl", "--max_seq_length=512"
+        rows = "--recipe=bert", f"--train_file={self.folder}/long.jsonl", "--max_seq_length=512"
         contenders = [
             Contender(flag, self._training("run_classifier", "base", 1, 8, *rows, flag))
             for flag in ("--norecompute_activations", "--recompute_activations")

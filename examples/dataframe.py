@@ -12,17 +12,10 @@ import run_classifier
 from run_inference import Predictor
 
 
-def main(model: str = "google/bert_uncased_L-2_H-128_A-2", output_dir: str = "moods") -> None:
+def main(model: str | None = None, output_dir: str = "moods") -> None:
     folder = pathlib.Path(__file__).parent / "reviews"
     train, dev = (pd.read_csv(folder / name, sep="\t") for name in ("train.tsv", "dev.tsv"))
-    metrics = run_classifier.fine_tune(
-        init_checkpoint=model,
-        output_dir=output_dir,
-        train=train,
-        eval=dev,
-        learning_rate=3e-4,
-        num_train_epochs=30,
-    )
+    metrics = run_classifier.fine_tune(model, output_dir, train=train, eval=dev)
     print(f"Accuracy: {metrics['eval_accuracy']:.2f}")
 
     dev["predicted"] = [result["label"] for result in Predictor(output_dir).classify(dev["text"])]

@@ -19,14 +19,12 @@ from bertlib.models.stored_model import find_model
 print(find_model(sys.argv[1]).require_vocab())' "$model" 2>/dev/null
 ); then
   start=("--init_checkpoint=$model")
-  rate=3e-4
 else
   echo "The model hub cannot be reached, so this run starts from random weights." >&2
   show_and_run build_vocab.py "--input_file=$examples/corpus.txt,$examples/reviews/train.tsv" \
     --vocab_size=1000 --model_size=tiny "--output_dir=$out/vocabulary"
   vocab=$out/vocabulary/vocab.txt
   start=("--bert_config_file=$out/vocabulary/bert_config.json" "--vocab_file=$vocab")
-  rate=1e-3
 fi
 
 show_and_run create_pretraining_data.py "--input_file=$examples/corpus.txt" "--vocab_file=$vocab" \
@@ -39,9 +37,8 @@ show_and_run run_pretraining.py "--input_file=$out/corpus.tfrecord" "${start[@]}
 
 show_and_run run_classifier.py "--train_file=$examples/reviews/train.tsv" \
   "--eval_file=$examples/reviews/dev.tsv" "--predict_file=$examples/reviews/test.tsv" \
-  --text_columns=text --label_column=label "--init_checkpoint=$out/pretrained" \
-  "--output_dir=$out/classifier" --do_train --do_eval --do_predict --max_seq_length=64 \
-  --train_batch_size=16 "--learning_rate=$rate" --num_train_epochs=15
+  "--init_checkpoint=$out/pretrained" "--output_dir=$out/classifier" \
+  --do_train --do_eval --do_predict
 
 printf '\nThe predictions, from %s:\n' "$out/classifier/test_predictions.tsv"
 cut -f2 "$out/classifier/test_predictions.tsv" | paste - "$examples/reviews/test.tsv"

@@ -50,11 +50,18 @@ RUNS = {
     ),
     "classifier": (
         "run_classifier",
-        _TUNING | {"train_file": "data/moods.csv", "eval_fraction": 0.25, "eval_steps": 100},
+        _TUNING
+        | {
+            "recipe": "bert",
+            "train_file": "data/moods.csv",
+            "eval_fraction": 0.25,
+            "eval_steps": 100,
+        },
     ),
     "tagger": (
         "run_tagger",
-        _TUNING | {"train_file": "data/tags.conll", "eval_file": "data/tags.conll"},
+        _TUNING
+        | {"recipe": "bert", "train_file": "data/tags.conll", "eval_file": "data/tags.conll"},
     ),
     "squad": (
         "run_squad",

@@ -32,9 +32,9 @@ _TRAINING = {
     "random_seed": 7,
 }
 _TUNING = _TRAINING | {"init_checkpoint": "bert"}
-_TABLE = _TUNING | {"long_texts": "truncate", "frequency_bias": False}
+_TABLE = _TUNING | {"recipe": "bert", "long_texts": "truncate", "frequency_bias": False}
 _MOODS = _TABLE | {"train_file": "data/moods.csv", "eval_file": "data/moods_dev.csv"}
-_TAGS = _TUNING | {"train_file": "data/tags.conll"}
+_TAGS = _TUNING | {"recipe": "bert", "train_file": "data/tags.conll"}
 _PRETRAINING = _TRAINING | {"vocab_file": "data/vocab.txt", "max_predictions_per_seq": 5}
 _RECORDS = _PRETRAINING | {"input_file": "data/records.tfrecord"}
 _TEXT = _PRETRAINING | {"input_text": "data/corpus.txt"}
@@ -108,7 +108,7 @@ UNFINISHED = {
         run_classifier,
         _TABLE
         | {"train_file": "data/scores.csv", "problem_type": "regression", "eval_fraction": 0.25}
-        | {"eval_steps": 2, "do_eval": True},
+        | {"eval_steps": 2, "do_eval": True, "recipe": None},  # which follows the folder
     ),
     "fast": RUNS["fast"],
 }

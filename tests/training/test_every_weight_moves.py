@@ -18,12 +18,15 @@ FAMILIES = ("distilbert", "electra", "modernbert", "mpnet", "roberta")
 STEPS = {"do_train": True, "train_batch_size": 4, "num_train_steps": 2, "num_warmup_steps": 0}
 STEPS |= {"save_checkpoints_steps": 1, "learning_rate": 1e-3, "max_seq_length": 32}
 TUNING = STEPS | {"init_checkpoint": MICRO, "weight_decay": 0}
-MOODS = TUNING | {"train_file": DATA / "moods.csv"}
+MOODS = TUNING | {"recipe": "bert", "train_file": DATA / "moods.csv"}
 TEXT = STEPS | {"input_text": DATA / "corpus.txt", "init_checkpoint": MICRO}
 # Tracing takes the time, so each descendant shares a run with a script. The others are BERTs.
 RUNS = {
     "distilbert": ("run_classifier", MOODS | {"optimizer": "adamw", "layerwise_lr_decay": 0.8}),
-    "roberta": ("run_tagger", TUNING | {"train_file": DATA / "tags.conll", "crf": True}),
+    "roberta": (
+        "run_tagger",
+        TUNING | {"recipe": "bert", "train_file": DATA / "tags.conll", "crf": True},
+    ),
     "mpnet": (
         "run_squad",
         TUNING

@@ -104,6 +104,7 @@ def test_text_that_the_model_cannot_read_is_refused(tmp_path, capsys, script):
     message = refusal(capsys, script, **flags)
     assert "multilingual-MiniLM" in message and "--allow_unknown_text" in message
     # With the flag it reaches the next refusal, which spares this test a training.
+    flags |= {"recipe": None if script is run_embedder else "bert"}
     assert "make no step" in refusal(capsys, script, allow_unknown_text=True, **flags)
 
 

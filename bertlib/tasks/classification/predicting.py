@@ -14,7 +14,7 @@ from bertlib.inference.served_model import ServedModel
 from bertlib.inference.text_input import Result, TextsOrPairs
 from bertlib.models import sentence_settings
 from bertlib.tasks.classification.explaining import Explainer
-from bertlib.tasks.classification.long_texts import WINDOWS, EncodedTexts
+from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, WINDOWS, EncodedTexts
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Pair
 
@@ -66,7 +66,7 @@ class TextClassifier:
         if model.stored:
             self._settings = sentence_settings.read_for_classifier(model.stored)
         self._length = model.length(stated=self._settings.max_length)
-        self._cutting = {key: head[key] for key in ("long_texts", "max_windows") if key in head}
+        self._cutting = head.get("long_texts", TRUNCATE), head.get("max_windows", MAX_WINDOWS)
         self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
         self._explainer = Explainer(
@@ -102,7 +102,7 @@ class TextClassifier:
         return self._outputs(texts)[1]["logits"]
 
     def _encode(self, pairs: Iterable[Pair], tokenizer: Tokenizer) -> EncodedTexts:
-        return EncodedTexts(pairs, tokenizer, self._length, **self._cutting)
+        return EncodedTexts(pairs, tokenizer, self._length, *self._cutting)
 
     def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
         pairs = map(self._settings.prepare, text_input.as_pairs(texts))

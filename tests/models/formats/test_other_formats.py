@@ -196,7 +196,12 @@ def test_a_saved_model_as_init_checkpoint(unpacked, tmp_path):
     folder = unpacked("hub_relu")
     (tmp_path / "train.csv").write_text("text,label\nthe cat,a\nthe dog,b\n")
     output = tmp_path / "output"
-    flags = {"train_file": tmp_path / "train.csv", "train_batch_size": 2, "learning_rate": 1e-9}
+    flags = {
+        "recipe": "bert",
+        "train_file": tmp_path / "train.csv",
+        "train_batch_size": 2,
+        "learning_rate": 1e-9,
+    }
     run(run_classifier, "--do_train", init_checkpoint=folder, output_dir=output, **flags)
     assert_encodes(output, folder)
     assert find_model(output).metadata.do_lower_case is False

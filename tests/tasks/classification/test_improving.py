@@ -27,6 +27,7 @@ ROWS = [{"id": f"={n}", "text": f"{n} {word}", "label": word} for n, word in enu
 TEXTS, CLASSES = [row["text"] for row in ROWS], np.unique(WORDS, return_inverse=True)[1]
 NOISY = [*ROWS, {"id": "é", "text": "7 storm", "label": "door"}]
 QUICK = {"train_batch_size": 8, "optimizer": "adamw", "learning_rate": 1e-2, "num_train_steps": 40}
+QUICK |= {"recipe": "bert"}
 ONE_STEP = QUICK | {"learning_rate": 0.0, "num_train_steps": 1}
 
 

@@ -48,7 +48,12 @@ def haystacks(count, seed):
 
 def test_one_window_decides_in_training_prediction_and_exports(tmp_path):
     out, dev = tmp_path / "out", haystacks(20, 1)
-    settings = {"long_texts": "windows", "max_seq_length": 8, "optimizer": "adamw"}
+    settings = {
+        "recipe": "bert",
+        "long_texts": "windows",
+        "max_seq_length": 8,
+        "optimizer": "adamw",
+    }
     settings |= {"learning_rate": 1e-2, "num_train_steps": 100, "train_batch_size": 16}
     start = save_small_encoder(tmp_path / "start")
     results = run_classifier.fine_tune(start, out, haystacks(96, 0), dev, dev, **settings)
@@ -67,7 +72,12 @@ def test_training_pools_as_evaluation_does(tmp_path, monkeypatch, jit_compile):
     monkeypatch.setattr(run_classifier, "_HEAD_DROPOUT", 0.0)
     monkeypatch.setattr(run_classifier, "_HEAD_INITIALIZER_RANGE", 1.0)
     rows, start = haystacks(8, 0), save_small_encoder(tmp_path / "start")
-    settings = {"long_texts": "windows", "max_seq_length": 8, "learning_rate": 0.0}
+    settings = {
+        "recipe": "bert",
+        "long_texts": "windows",
+        "max_seq_length": 8,
+        "learning_rate": 0.0,
+    }
     settings |= {"num_train_steps": 1, "train_batch_size": 8, "jit_compile": jit_compile}
     results = run_classifier.fine_tune(start, tmp_path / "out", rows, rows, **settings)
     assert log_of(tmp_path / "out")[0]["loss"] == pytest.approx(results["eval_loss"], abs=1e-5)

@@ -223,7 +223,13 @@ def test_mnli_has_its_mismatched_and_diagnostic_sets(tmp_path, capsys):
 
 
 WORDS = ["baker", "gate", "river", "map"]
-TABLE_FLAGS = {"task_name": None, "data_dir": None, "do_train": True, "do_eval": True}
+TABLE_FLAGS = {
+    "recipe": "bert",
+    "task_name": None,
+    "data_dir": None,
+    "do_train": True,
+    "do_eval": True,
+}
 LEARNING_FLAGS = TABLE_FLAGS | {
     "init_checkpoint": None,
     "vocab_file": MICRO / "vocab.txt",

@@ -65,7 +65,12 @@ def data(tmp_path):
 
 
 def test_a_tagger_with_a_crf_learns_and_is_served(data, tmp_path, capsys):
-    settings = {"train_batch_size": 3, "num_train_steps": 40, "optimizer": "adamw"}
+    settings = {
+        "recipe": "bert",
+        "train_batch_size": 3,
+        "num_train_steps": 40,
+        "optimizer": "adamw",
+    }
     results = run_tagger.fine_tune(*data, crf=True, learning_rate=1e-2, **settings)
     assert results["eval_f1"] == 1 and tensors(data[1])["cls/tagger/transitions"].any()
     assert (
@@ -86,7 +91,13 @@ def test_xla_trains_the_same_crf(data, tmp_path, monkeypatch):
     """There the rows are padded, and the CRF runs over the padding too."""
     monkeypatch.setattr(run_tagger, "_HEAD_DROPOUT", 0.0)
     start, _, train, _ = data
-    settings = {"crf": True, "train_batch_size": 3, "num_train_steps": 2, "learning_rate": 1e-3}
+    settings = {
+        "recipe": "bert",
+        "crf": True,
+        "train_batch_size": 3,
+        "num_train_steps": 2,
+        "learning_rate": 1e-3,
+    }
     for name, jit_compile in ("plain", False), ("xla", True):
         run_tagger.fine_tune(start, tmp_path / name, train, jit_compile=jit_compile, **settings)
     assert tensors(tmp_path / "xla")["cls/tagger/transitions"].any()
@@ -97,6 +108,11 @@ def test_weighted_and_smoothed_tags(data, monkeypatch):
     logits = np.log([0.4, 0.3, 0.2, 0.1], dtype=np.float32)  # O, B-thing, B-who, I-thing
     plain = run_tagger.BertTagger.logits
     monkeypatch.setattr(run_tagger.BertTagger, "logits", lambda *given: 0 * plain(*given) + logits)
-    settings = {"class_weights": "balanced", "label_smoothing": 0.2, "num_train_steps": 1}
+    settings = {
+        "recipe": "bert",
+        "class_weights": "balanced",
+        "label_smoothing": 0.2,
+        "num_train_steps": 1,
+    }
     run_tagger.fine_tune(*data[:3], train_batch_size=3, **settings)
     assert log_of(data[1])[0]["loss"] == pytest.approx(-logits.mean())  # each tag counts alike

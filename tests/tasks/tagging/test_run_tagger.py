@@ -86,7 +86,7 @@ def test_spans_are_scored_and_raw_text_is_tagged(trained, tmp_path):
 
 def test_other_tags_replace_the_head(trained, tmp_path, capsys):
     (tmp_path / "pos.conll").write_text("the DT\nbaker NN\nrepaired VB\nit PRP\n\n" * 2)
-    flags = {"train_file": tmp_path / "pos.conll", "train_batch_size": 2}
+    flags = {"recipe": "bert", "train_file": tmp_path / "pos.conll", "train_batch_size": 2}
     assert "another task" in refusal(capsys, run_tagger, "--do_train", output_dir=trained, **flags)
     run(
         run_tagger,
