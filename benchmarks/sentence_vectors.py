@@ -1,6 +1,5 @@
-"""Few-shot accuracy, the speed of contrastive training beside its peer, and search at scale.
+"""The speed of contrastive training beside its peer, and search at scale.
 
-python -m benchmarks.sentence_vectors few_shot BANKING77_DIR [--dev]
 python -m benchmarks.sentence_vectors training TRIPLETS.tsv PEER_PYTHON
 python -m benchmarks.sentence_vectors search COUNT
 
@@ -8,10 +7,8 @@ PEER_PYTHON has sentence-transformers. Each measurement is a process of its own.
 """
 
 import argparse
-import collections
 import csv
 import json
-import random
 import statistics
 import subprocess
 import sys
@@ -24,7 +21,7 @@ from benchmarks import measuring
 from benchmarks.measuring import Job
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-WIDTH, SHOTS, DEV_ROWS = 384, 8, 1500
+WIDTH = 384
 
 
 def measure(python: str = sys.executable, **job: Any) -> dict[str, float]:
@@ -43,23 +40,6 @@ def measure(python: str = sys.executable, **job: Any) -> dict[str, float]:
 def read_rows(path: str, **form: Any) -> list[dict[str, str]]:
     with open(path, encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file, **form))
-
-
-def classify(job: Job) -> None:
-    import run_classifier
-
-    rows, seen = read_rows(f"{job['data']}/train.csv"), collections.Counter[str]()
-    random.Random(job["seed"]).shuffle(rows)
-    train, rest = [], []
-    for row in rows:
-        seen[row["category"]] += 1
-        train.append(row) if seen[row["category"]] <= SHOTS else rest.append(row)
-    scored = rest[-DEV_ROWS:] if job["dev"] else read_rows(f"{job['data']}/test.csv")
-    with tempfile.TemporaryDirectory() as folder:
-        results = run_classifier.fine_tune(
-            MODEL, folder, train, scored, label_column="category", few_shot=True
-        )
-    measuring.report(accuracy=results["eval_accuracy"], seconds=time.time() - job["launched"])
 
 
 def triplets(job: Job) -> list[dict[str, str]]:
@@ -148,16 +128,13 @@ def search(job: Job) -> None:
 
 def main() -> None:
     if sys.argv[1:] and sys.argv[1].startswith("{"):
-        measuring.run_job({f.__name__: f for f in (classify, train_ours, train_peer, search)})
+        measuring.run_job({f.__name__: f for f in (train_ours, train_peer, search)})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["few_shot", "training", "search"])
+    parser.add_argument("work", choices=["training", "search"])
     parser.add_argument("data")
     parser.add_argument("peer_python", nargs="?")
-    parser.add_argument("--dev", action="store_true", help="score on other training rows")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(3) if options.work == "few_shot" else ():
-            print(seed, measure(kind="classify", data=options.data, seed=seed, dev=options.dev))
         if options.work == "training":
             job = {"data": options.data, "batch_size": 32, "warm_up": 3, "steps": 20}
             for number, bfloat16 in enumerate((False, True)):

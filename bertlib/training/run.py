@@ -13,7 +13,6 @@ import optimization
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.frameworks import keras
 from bertlib.hardware import TENSORFLOW
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
@@ -502,12 +501,14 @@ class Run(contextlib.ExitStack, Generic[Settings]):
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Keras seeds Python's and NumPy's generators too, which belong to the calling program."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    keras.utils.set_random_seed(seed % 2**32)
+    """Keras's initializers draw their seeds from Python's generator, which is the caller's too.
+
+    `keras.utils.set_random_seed` would also make TensorFlow compile all of a process's graphs
+    again, and leak the old ones.
+    """
+    state = random.getstate()
+    random.seed(seed % 2**32)
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        random.setstate(state)
