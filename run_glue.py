@@ -35,6 +35,7 @@ from bertlib.tasks.classification.glue_trials import USUAL_BATCH_SIZE, Flags, Tr
 from bertlib.tasks.classification.reuse import Shared, SharingRun
 from bertlib.tasks.classification.sources import SourceSettings
 from bertlib.training.run import Run
+from bertlib.training.settings import AUTO
 
 PRESETS: dict[str, dict[str, list]] = {
     "paper": {"learning_rates": [5e-5, 4e-5, 3e-5, 2e-5], "batch_sizes": [32], "epochs": [3.0]},
@@ -319,7 +320,7 @@ def _common_flags(settings: Settings) -> Flags:
     for name in ("do_train", "do_eval"):
         if not given.pop(name, True):
             raise UserError(f"Every run trains and evaluates. Leave out --{name}=false.")
-    if settings.preset == "auto" and given.setdefault("recipe", "auto") != "auto":
+    if settings.preset == "auto" and given.setdefault("recipe", AUTO) != AUTO:
         raise UserError("--preset=auto is --recipe=auto. Leave out one of them.")
     own = {field.name for field in Settings.declared()} | {flag for flag, _ in _LISTS.values()}
     return {name: value for name, value in given.items() if name not in own}
@@ -328,7 +329,7 @@ def _common_flags(settings: Settings) -> Flags:
 def _lists(settings: Settings) -> dict[str, list]:
     """The values to try: those given, or else the preset's, or else the defaults."""
     given = _given(settings)
-    preset = settings.preset or ("auto" if given.get("recipe") == "auto" else "")
+    preset = settings.preset or ("auto" if given.get("recipe") == AUTO else "")
     lists = _DEFAULTS | PRESETS.get(preset, {})
     for name, (flag, kind) in _LISTS.items():
         if name in given and flag in given:

@@ -12,6 +12,7 @@ from bertlib.models import checkpoints
 from bertlib.tasks.classification import glue
 from bertlib.tasks.classification.glue_checks import TaskData
 from bertlib.tokenizer import stored
+from bertlib.training.settings import AUTO
 
 USUAL_BATCH_SIZE = 32
 # These may change between the commands of one sweep, since no score depends on them.
@@ -47,7 +48,7 @@ class Trial:
 
     @property
     def is_auto(self) -> bool:
-        return self.flags.get("recipe") == "auto"
+        return self.flags.get("recipe") == AUTO
 
     @property
     def setting(self) -> tuple[bool, float, int, float]:

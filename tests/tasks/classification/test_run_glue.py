@@ -172,6 +172,21 @@ def test_a_diverged_run_and_a_stop_leave_no_trace_in_the_weights(flags, capsys, 
     assert all(len(text.splitlines()) == 4 for text in zipped.values())
 
 
+def test_the_automatic_recipe_reports_what_it_chose(flags, capsys):
+    flags |= {"preset": "auto", "tasks": "sts-b", "epochs": 2}
+    run(run_glue, **flags)
+    folder = flags["output_dir"] / "STS-B" / "auto_epochs2_seed1"
+    chosen = json.loads((folder / "bert_record.json").read_text())["flags"]
+    row = table(flags, "summary.tsv")[0]
+    assert (chosen["recipe"], row["flags"], row["epochs"]) == ("auto", "--recipe=auto", "2")
+    assert float(row["learning rate"]) == chosen["learning_rate"] != 2e-5
+    assert int(row["batch size"]) == chosen["train_batch_size"]
+    assert row["mean"] == f"{100 * results_of(folder)['eval_pearson']:.2f}"
+    assert len(submission(flags)["STS-B.tsv"].splitlines()) == 4
+    run(run_glue, **flags)
+    assert "of which 1 are already finished" in capsys.readouterr().err
+
+
 # The sweep's own logic.
 
 
@@ -413,6 +428,7 @@ def test_the_time_left_follows_the_runs_most_alike():
         (["--early_stopping_patience=2"], "Give --eval_steps too"),
         (["--init_checkpoint=/no/model.ckpt"], "does not exist"),
         (["--train_file=own.csv"], "Give it to run_classifier.py"),
+        (["--preset=auto", "--recipe=bert"], "--preset=auto is --recipe=auto"),
         (["--nodo_eval"], "Every run trains and evaluates"),
     ],
 )
