@@ -267,7 +267,7 @@ class _Sweep:
         settings = self._settings_of(trial)
         classifier = self.classifier
         # The first two change the model as they train, and connecting to a TPU clears its memory.
-        if trial.is_auto or settings.few_shot or settings.use_tpu:
+        if trial.is_auto or trial.flags.get("few_shot") or settings.use_tpu:
             gc.collect()
             with Run(settings, classifier.OUTPUTS) as run:
                 classifier.classify(run)

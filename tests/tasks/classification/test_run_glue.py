@@ -26,6 +26,7 @@ import run_classifier
 import run_glue
 from bertlib.data import files
 from bertlib.errors import UserError
+from bertlib.frameworks import tf
 from bertlib.models import loading
 from bertlib.models.stored_model import find_model
 from bertlib.models.weights import Weights
@@ -108,6 +109,7 @@ def test_runs_that_share_a_model_have_their_own_commands_weights(flags, tmp_path
         patch.setattr(glue_trials, "prune", lambda *_: None)
         traces = count_calls(patch, steps.TrainStep, "_on_all_replicas")
         readings = count_calls(patch, reuse, "read_splits")
+        patch.delattr(tf.random, "set_seed")  # which makes TensorFlow compile again, and leak
         loadings = count_calls(patch, loading, "load_model")
         run(run_glue, tasks="qqp,qnli", do_predict=False, **grid, **common, **flags)
     assert len(with_weights(flags)) == 32
