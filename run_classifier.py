@@ -4,10 +4,8 @@ A GLUE task:
   python run_classifier.py --task_name=MRPC --data_dir=glue/MRPC --output_dir=mrpc \\
       --init_checkpoint=google-bert/bert-base-uncased --do_train --do_eval
 
-Your own table:
-  python run_classifier.py --train_file=reviews.csv --text_columns=review --label_column=mood \\
-      --eval_fraction=0.1 --output_dir=moods --init_checkpoint=google-bert/bert-base-uncased \\
-      --do_train --do_eval
+Your own table, for which the model and the settings are chosen:
+  python run_classifier.py --train_file=tickets.csv --output_dir=model --do_train
 """
 
 # How a row of MRPC's train.tsv becomes a loss. B = rows in a batch, L = tokens, H = the hidden
@@ -102,7 +100,7 @@ class Settings(distillation.DistillationSettings):
     )
     few_shot: bool = setting(
         False,
-        "For a few rows a class: train contrastively, then fit a linear head.",
+        "Train contrastively, as in SetFit, and then fit a linear head.",
         follows_model=True,
     )
     frequency_bias: bool = setting(

@@ -41,10 +41,15 @@ def write_saved_model(source: Source, folder: str) -> str:
     from_ids = _traced(source.outputs, list(_ID_SPECS.values()))
     signatures = {"serving_default": from_ids}
     if source.tokenizer is None:
-        _require_no_long_texts(source, "it has no vocabulary", "Give --vocab_file.")
         console.warn(f"{source.stored.name} has no vocabulary: for raw strings, give --vocab_file.")
     else:
         signatures |= _text_signatures(source, source.tokenizer, from_ids, folder)
+    if source.long_texts and len(signatures) == 1:
+        console.warn(
+            f"The model reads a text of over {source.max_seq_length} tokens as --long_texts="
+            f"{source.long_texts}, which a graph of ids leaves to you. To have that done, give "
+            "--format=onnx and serve it with run_server.py."
+        )
     # Only the variables are tracked. Saving the Keras model too would store each of them twice.
     module = tf.Module()
     module.weights = list(from_ids.variables)
@@ -53,14 +58,6 @@ def write_saved_model(source: Source, folder: str) -> str:
     except tf.errors.OpError as error:
         raise OSError(error.message) from error
     return f"Loaded again, it is within {_check_saved_model(source, folder):.1g} of the model."
-
-
-def _require_no_long_texts(source: Source, cause: str, remedy: str) -> None:
-    if source.long_texts:
-        raise UserError(
-            f"{source.stored.name} was trained with --long_texts={source.long_texts}, and a "
-            f"SavedModel could not read texts so: {cause}. {remedy}"
-        )
 
 
 def _traced(function: Callable, specs: list[tf.TensorSpec]) -> Any:
@@ -74,10 +71,6 @@ def _text_signatures(
     try:
         in_graph = tokenizer.graph_tokenizer()
     except UserError as error:
-        remedy = (
-            "Give --format=onnx and serve that with run_server.py, which reads them as trained."
-        )
-        _require_no_long_texts(source, "its tokenizer cannot run in a graph", remedy)
         console.warn(
             f"{error} This SavedModel takes ids alone. Make them with its tokenizer, whose "
             "files lie beside it."

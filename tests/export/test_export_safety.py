@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from export_helpers import add_sentence_settings, export, saved
-from helpers import MICRO, refusal
+from helpers import MICRO, refusal, run
 from training_helpers import tensors
 
 import export_model
@@ -164,14 +164,13 @@ def test_what_transformers_cannot_represent(model, tmp_path, refused):
     assert "lacks [MASK]" in refused(**flags, vocab_file=tmp_path / "few.txt")
 
 
-def test_a_saved_model_that_could_not_read_in_windows(tmp_path, refused):
+def test_a_saved_model_that_cannot_read_texts_leaves_the_windows_to_its_caller(tmp_path, capsys):
     saved(tmp_path / "model", "regression", {"long_texts": "windows"})
-    flags = {"init_checkpoint": tmp_path / "model", "format": "saved_model"}
+    flags = {"init_checkpoint": tmp_path / "model", "output_dir": tmp_path / "out"}
     (tmp_path / "model/added_tokens.json").write_text(json.dumps({"the": TOKENS.index("the")}))
-    assert "--long_texts=windows" in (message := refused(**flags)) and "--format=onnx" in message
-    for name in ("vocab.txt", "added_tokens.json"):
-        (tmp_path / "model" / name).unlink()
-    assert "it has no vocabulary. Give --vocab_file" in refused(**flags)
+    run(export_model, format="saved_model", **flags)
+    assert "--long_texts=windows" in (said := capsys.readouterr().err) and "--format=onnx" in said
+    assert list(tf.saved_model.load(tmp_path / "out").signatures) == ["serving_default"]
 
 
 def test_sentence_steps_that_cannot_be_followed_are_dropped_only_when_asked(tmp_path, refused):
