@@ -53,7 +53,7 @@ _FEW_ROWS = 4000
 _CPU_BUDGET = 5e6  # tokens times layers: about 6 minutes for MiniLM on two cores
 _MEMORY_BUDGET = 25e6  # tokens at once, times layers, times the hidden size: about 3 GB
 _LARGE_VOCABULARY = 100_000
-_EVALUATIONS = 4
+_CHECKPOINTS = 4
 _FROZEN_TOKENS = 300_000  # that the linear head is fitted on, or so many for each ten minutes
 
 
@@ -259,10 +259,11 @@ class Recipe:
             steps = run.settings.steps(rows).steps
             if "warmup_proportion" not in run.settings.given:
                 self._settle(num_warmup_steps=math.ceil(steps / 10))  # so even a lone step is safe
-        every = math.ceil(steps / _EVALUATIONS)
+        every = math.ceil(steps / _CHECKPOINTS)
         self._settle(save_checkpoints_steps=min(every, run.settings.save_checkpoints_steps))
-        if dev_rows:
-            self._settle(eval_steps=every)
+        if dev_rows:  # about once an epoch, since a model seldom gets worse on rows that are new
+            epochs = math.ceil(round(steps * run.settings.train_batch_size / rows, 1))
+            self._settle(eval_steps=math.ceil(steps / min(max(epochs, 1), _CHECKPOINTS)))
 
     def _steps_until(self, deadline: float, batches: Batches, dev_rows: int) -> int:
         """By timing a few steps at a rate of zero, which leaves the weights as they are."""
@@ -275,7 +276,7 @@ class Recipe:
         now = time.monotonic()
         left = deadline - now - (now - before) / 2  # training is traced again
         # Evaluating a row takes a third of the time of training on it.
-        evaluating = (_EVALUATIONS + 2) * dev_rows / (3 * run.settings.train_batch_size)
+        evaluating = (_CHECKPOINTS + 2) * dev_rows / (3 * run.settings.train_batch_size)
         return run.cluster.from_each_worker(max(int(left * per_second - evaluating), 1))[0]
 
     # The result.
