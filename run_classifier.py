@@ -104,7 +104,8 @@ class Settings(distillation.DistillationSettings):
         follows_model=True,
     )
     frequency_bias: bool = setting(
-        False, "Start a new head at the labels' frequencies. On by default for multi_label."
+        False,
+        "For --recipe=bert, start a new head at the labels' frequencies, as multi_label does.",
     )
 
     @property
@@ -649,6 +650,7 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
     if train and run.is_automatic:
         scored = dev_outcomes[""].calibrated(calibration) if dev else None
         automatic.conclude(run, recipe, train, scored, frozen)
+        distillation.remove_lower_layers(run)
     return run.results()
 
 
@@ -673,9 +675,9 @@ def _train(
 ) -> None:
     """Each step takes a shuffled batch, and lowers the mean of its rows' losses (`loss_sums`)."""
     settings = run.settings
-    if model.problem_type == REGRESSION and (settings.class_weights or settings.label_smoothing):
-        flag = "class_weights" if settings.class_weights else "label_smoothing"
-        raise UserError(f"--{flag} needs classes, but the labels are scores. Leave it out.")
+    for flag in ("class_weights", "label_smoothing", "few_shot"):
+        if model.problem_type == REGRESSION and getattr(settings, flag):
+            raise UserError(f"--{flag} needs classes, but the labels are scores. Leave it out.")
     if settings.few_shot and not run.is_automatic:
         run.settle(**few_shot.defaults(settings, train))
     examples = train

@@ -49,8 +49,6 @@ class LoopState:
     def note_score(self, step: int, metric: str, score: float) -> None:
         """Counts an evaluation, and takes its step for the best if it beats the earlier ones."""
         self.evaluations_since_best += 1
-        if step == 0:
-            self.first_score = float(score)
         sign = -1 if metric.endswith(("loss", "error", "perplexity")) else 1
         if not math.isnan(score) and (
             self.best_score is None or sign * score > sign * self.best_score
@@ -71,7 +69,7 @@ class LoopState:
             "Its checkpoint stays on disk, but no longer counts as the best."
         )
         self.spared_steps = [*self.spared_steps, self.best_step]
-        self.best_step = self.best_metric = self.best_score = None
+        self.best_step = self.best_metric = self.best_score = self.first_score = None
         self.evaluations_since_best = 0
 
 
@@ -169,11 +167,22 @@ def keep_only(folder: str, step: int) -> None:
     _prune(folder, steps, [step])
 
 
+def remove_start(folder: str) -> None:
+    """Deletes the checkpoint of step 0, if the run never saved another."""
+    if newest_first(folder) == [prefix_of(folder, 0)]:
+        files.remove(os.path.join(folder, LIST_NAME))
+        _remove(folder, [0])
+
+
 def _prune(folder: str, steps: list[int], kept: list[int]) -> None:
     lines = [f'model_checkpoint_path: "model.ckpt-{kept[-1]}"\n']
     lines += [f'all_model_checkpoint_paths: "model.ckpt-{s}"\n' for s in kept]
     files.write_text(os.path.join(folder, LIST_NAME), "".join(lines))
-    pruned = tuple(f"model.ckpt-{s}." for s in steps if s not in kept)
+    _remove(folder, [step for step in steps if step not in kept])
+
+
+def _remove(folder: str, steps: list[int]) -> None:
+    pruned = tuple(f"model.ckpt-{step}." for step in steps)
     # An index goes first, since a checkpoint that has one counts as whole.
     for name in sorted(files.list_dir(folder), key=lambda name: not name.endswith(".index")):
         if name.startswith(pruned):

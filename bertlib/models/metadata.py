@@ -68,6 +68,7 @@ class ModelMetadata:
     conll_columns: dict[str, Any] | None = None
     flags: dict[str, Any] | None = None  # of the last training
     choices: list[str] | None = None  # those of the automatic recipe, each with its reason
+    inherits_head: bool | None = None  # whether that recipe kept labels of its initial model
     base_model: str | None = None  # the hub name that the weights began as, with any @REVISION
     last_step: int | None = None  # where that training is to end
     # Digests, which tell one set of data or weights from another.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertlib import console
+from bertlib.data import files
 from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION, scores_of
 from bertlib.nn.heads import LabelledModel
@@ -131,7 +132,8 @@ def known_labels(run: Run, model: LabelledModel) -> dict[int, Linear]:
     source = run.choice.source
     earlier = run.choice.metadata
     is_alike = earlier.problem_type == model.problem_type and not earlier.unusable_head
-    if not (source and is_alike and earlier.labels):
+    is_cut = run.settings.values().get("keep_layers")  # its head read the layers that are gone
+    if is_cut or not (source and is_alike and earlier.labels):
         return {}
     if source.read(model.stored_size) != len(earlier.labels):
         return {}
@@ -144,6 +146,7 @@ def known_labels(run: Run, model: LabelledModel) -> dict[int, Linear]:
         if at is not None:
             known[index] = Linear(matrix[at], bias[at])
     if known:
+        run.metadata.inherits_head = True
         new = [label for index, label in enumerate(model.labels) if index not in known]
         more = f" New: {listed(new)}." if new else ""
         console.say(f"The {len(known):,} labels that the model knows keep their weights.{more}")
@@ -162,10 +165,12 @@ def refuse_forgetting(run: Run, earlier: Sequence[str], present: Sequence[str]) 
     """A model of the user's own would lose any label that it is trained further without."""
     folded = {label.casefold() for label in present}
     if missing := [label for label in earlier if label.casefold() not in folded]:
-        earlier_file = run.choice.metadata.trained_with("train_file", "EARLIER_FILE")
+        paths = [run.choice.metadata.trained_with("train_file"), run.settings.train_file]
+        remedy = "Train on the earlier rows too, in the same --train_file"
+        if paths[0] and all(files.exists(path.split(",")[0]) for path in paths):
+            remedy = f"Train on the earlier rows too: --train_file={','.join(paths)}"
         raise UserError(
             f"{run.settings.init_checkpoint} knows the labels {listed(missing)}, and training "
-            "without their rows would make it forget them. Train on the earlier rows too: "
-            f"--train_file={earlier_file},{run.settings.train_file}. For other labels in their "
+            f"without their rows would make it forget them. {remedy}. For other labels in their "
             "place, leave out --init_checkpoint, or give --recipe=bert."
         )

@@ -59,7 +59,8 @@ class Loop:
     save: Callable[[int, dict[str, tf.Tensor]], None]
     step: int
     schedule: Schedule
-    includes_start: bool = False  # the weights before the first update may be the best, too
+    scores_start: bool = False  # the weights before the first update are evaluated too
+    may_keep_start: bool = False  # and are the best, unless later ones beat them
 
     def is_over(self) -> bool:
         patience = getattr(self.settings, "early_stopping_patience", 0)
@@ -75,10 +76,8 @@ class Loop:
             _deferred_signals() as signals,
             contextlib.closing(batches_from(self.step)) as batches,
         ):
-            if self.includes_start and self.step == 0 and self.state.best_step is None:
-                if settings.eval_steps:
-                    log.add_evaluation(0, self._evaluate())
-                self._save(log)
+            if self.scores_start and self.step == 0 and self.validation.metric:
+                self._score_start(log)
             while not self.is_over():
                 try:
                     batch = next(batches)
@@ -142,6 +141,16 @@ class Loop:
             figures["loss_scale"] = self.state.loss_scale
             self.state.adjust_loss_scale(overflowed)
         return figures
+
+    def _score_start(self, log: RunLog | NoLog) -> None:
+        self.validation.prepare()
+        results = self.validation.evaluate()
+        log.add_evaluation(0, results)
+        metric = self.validation.metric or ""
+        self.state.first_score = float(results[metric])
+        if self.may_keep_start:
+            self.state.note_score(0, metric, results[metric])
+            self._save(log)
 
     def _evaluate(self) -> Mapping[str, float]:
         self.validation.prepare()

@@ -31,14 +31,16 @@ ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ENGLISH_PAIR_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
+FEW_DEV_ROWS = 20
+
 Texts = tuple[str, str]  # a row's, of which the second may be empty
 
-# All that the recipe may set. A run that is continued takes these from its folder.
-_CHOSEN = (
-    "optimizer", "learning_rate", "train_batch_size", "num_train_epochs", "num_train_steps",
-    "num_warmup_steps", "gradient_accumulation_steps", "eval_steps", "save_checkpoints_steps",
-    "train_minutes", "random_seed", "calibrate",
-)  # fmt: skip
+# A run that is continued takes all of these from its folder, and the first cannot be changed.
+_FIXED = {*SHAPE_THE_WEIGHTS, "early_stopping_patience", "best_metric"}
+_RESTORED = {
+    *_FIXED, "gradient_accumulation_steps", "eval_steps", "save_checkpoints_steps", "calibrate",
+    "max_seq_length", "precision",
+}  # fmt: skip
 
 _SAMPLED_ROWS = 500
 _MOST_FOREIGN = 0.1  # the share of texts in other languages that an English model may be given
@@ -50,7 +52,7 @@ _UPDATES = 800  # that a model needs, however few the rows
 _LEAST_EPOCHS = 3
 _MOST_EPOCHS = 10
 _FEW_ROWS = 4000
-_CPU_BUDGET = 5e6  # tokens times layers: about 6 minutes for MiniLM on two cores
+_CPU_BUDGET = 4e6  # tokens times layers: about 7 minutes for MiniLM on two cores
 _MEMORY_BUDGET = 25e6  # tokens at once, times layers, times the hidden size: about 3 GB
 _LARGE_VOCABULARY = 100_000
 _CHECKPOINTS = 4
@@ -83,11 +85,16 @@ class Recipe:
         self._started = time.monotonic()
         self._choices: list[tuple[str, str]] = []
         settings = run.settings
+        earlier = ModelMetadata.read(run.folder) or ModelMetadata()
+        was_automatic = earlier.trained_with("recipe") == AUTO
+        if was_automatic and settings.do_train:
+            if run.is_chief:  # a linear head is soon fitted again, and maybe with other flags
+                checkpoints.remove_start(run.folder)
+            run.cluster.from_each_worker(0)
         is_continued = bool(checkpoints.newest_first(run.folder))
         name = settings.recipe or settings.default_recipe
         if is_continued:
-            earlier = ModelMetadata.read(run.folder) or ModelMetadata()
-            name = AUTO if earlier.trained_with("recipe") == AUTO else BERT
+            name = AUTO if was_automatic else BERT
             if settings.do_train:
                 self._continue(earlier, name)
         run.settle(recipe=name)
@@ -102,9 +109,10 @@ class Recipe:
         if settings.recipe not in (None, name):
             changes.append(f"--recipe from {name} to {settings.recipe}")
         elif name == AUTO:  # whose choices rest on each other
-            changes = settings.changes_since(earlier, settings.given & SHAPE_THE_WEIGHTS)
-            stored = (earlier.flags or {}).items()
-            self._settle(**{flag: value for flag, value in stored if flag in _CHOSEN})
+            changes = settings.changes_since(earlier, settings.given & _FIXED)
+            stored = earlier.flags or {}
+            names = _RESTORED & stored.keys() & settings.values().keys()
+            self._settle(**{flag: stored[flag] for flag in names})
         if changes:
             raise UserError(
                 f"The run in {self._run.folder} goes on as it began, and cannot change "
@@ -177,7 +185,7 @@ class Recipe:
         usual = _PAIR_LENGTHS if is_pair else _LENGTHS
         length = next((length for length in usual if length >= longest), usual[-1])
         length = int(min(length, self._run.config.length_limit()))
-        reason = f"the longest of {len(rows):,} rows has {longest:,} tokens, and no text is cut"
+        reason = f"the longest of {len(rows):,} rows has {longest:,} tokens"
         self.choose("Length", reason, max_seq_length=length, **cutting)
 
     # The training.
@@ -222,8 +230,10 @@ class Recipe:
         """The last choices before training. A new run prints all, and stores them in its folder."""
         run = self._run
         self._freeze_large_vocabulary()
-        run.metadata.choices = run.earlier.choices
-        if self.is_new:
+        if not self.is_new:
+            run.metadata.choices = run.earlier.choices
+            run.metadata.inherits_head = run.earlier.inherits_head
+        else:
             self._choose_steps(batches, rows, dev_rows)
             run.metadata.choices = [f"{topic}: {choice}" for topic, choice in self._choices]
             console.say("The automatic recipe chose the following. A flag overrides any of it.")
@@ -286,8 +296,10 @@ class Recipe:
         state = self._run.state
         name = metric.removeprefix("eval_")
         scores = [["This model", f"{score:.4f}"]]
+        is_inherited = self._run.metadata.inherits_head
         if state.best_metric == metric and state.first_score is not None:
-            scores.append(["A linear head on the frozen model", f"{state.first_score:.4f}"])
+            start = "Before fine-tuning" if is_inherited else "A linear head on the frozen model"
+            scores.append([start, f"{state.first_score:.4f}"])
         scores.append([f"Always {baseline.answer}", f"{baseline.score:.4f}"])
         heading = [f"On {baseline.rows:,} held-out rows", name]
         console.say(console.aligned([heading, *scores]))
@@ -295,6 +307,8 @@ class Recipe:
             console.say("Fine-tuning did not beat the linear head, so the model is that head.")
         elif state.kept_step:
             console.say(f"The model has the weights of step {state.kept_step}, which scored best.")
+        if is_inherited:
+            console.say("If the earlier model was trained on these rows, the scores are too good.")
         warn_if_useless(metric, score, baseline)
 
 
@@ -303,7 +317,9 @@ def warn_if_useless(metric: str, score: float, baseline: Baseline) -> None:
     share = min(max(baseline.score, 1 / baseline.rows), 1)
     variance = 1 if metric.endswith(("pearson", "spearman", "matthews")) else share * (1 - share)
     remedy = "Check the columns and the labels, or add rows."
-    if score <= baseline.score:
+    if baseline.rows < FEW_DEV_ROWS:
+        console.warn("These rows are too few to tell whether the model has learned anything.")
+    elif score <= baseline.score:
         console.warn(f"The model has learned nothing: it does not beat a constant answer. {remedy}")
     elif score < baseline.score + 2 * math.sqrt(variance / baseline.rows):
         console.warn(

@@ -343,7 +343,10 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             metric = validation.metric
             self.state.compare_by(metric, self.metadata.dev_data if metric else None)
         loop = Loop(settings, train_step, validation, self.state, self._save, self.step, schedule)
-        loop.includes_start = self.is_automatic
+        loop.scores_start = self.is_automatic
+        # An inherited head may have seen the dev rows, and a fitted one has no class weights.
+        is_weighted = settings.values().get("class_weights")
+        loop.may_keep_start = not (self.metadata.inherits_head or is_weighted)
         self._loop = loop
 
         if loop.is_over():

@@ -237,7 +237,9 @@ class LabelSettings(OwnTextSettings):
 
     @property
     def evaluates_in_training(self) -> bool:
-        return bool(self.eval_steps) or (self.recipe or self.default_recipe) == AUTO
+        if "eval_steps" in self.given:
+            return bool(self.eval_steps)
+        return (self.recipe or self.default_recipe) == AUTO
 
     @property
     def needs_dev_data(self) -> bool:

@@ -33,7 +33,7 @@ from run_inference import Predictor
 
 FILLERS = ["the", "wooden", "boat", "baker", "repaired", "it", "map", "gate"]
 TOPICS = ["door", "river", "storm"]
-QUICK = {"learning_rate": 3e-3, "num_train_steps": 160}
+QUICK = {"weight_decay": 0.1, "learning_rate": 3e-3, "num_train_steps": 160}
 
 
 def sentences(count, topics=TOPICS, seed=0):
@@ -78,8 +78,8 @@ def first(encoder, tmp_path_factory):
 
     def save_and_copy(path, step, *rest):
         save(path, step, *rest)
-        if step == 80:
-            shutil.copytree(path, folder / "halfway")
+        if step in (0, 80):
+            shutil.copytree(path, folder / ("halfway" if step else "begun"))
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
         patch.setattr(checkpoints, "save", save_and_copy)
@@ -129,7 +129,7 @@ def test_a_finished_run_is_kept_and_other_settings_are_refused(first, encoder, c
     run(run_classifier, init_checkpoint=encoder, **flags, **QUICK)
     said = capsys.readouterr().err
     assert "Nothing was trained" in said and "A linear head on the frozen model" in said
-    for change in {"num_train_steps": 99}, {"recipe": "bert"}:
+    for change in {"num_train_steps": 99}, {"recipe": "bert"}, {"early_stopping_patience": 5}:
         assert "goes on as it began" in refusal(capsys, run_classifier, **flags, **change)
     other = {"output_dir": flags["output_dir"] / "other", "recipe": "bert", "train_minutes": 1}
     assert "belongs to --recipe=auto" in refusal(capsys, run_classifier, **flags | other)
@@ -162,7 +162,9 @@ def test_the_added_layer_gives_the_mean(tmp_path, keys):
         assert np.corrcoef(mean, tokens[row, 0])[0, 1] < 0.99
 
 
-def test_the_linear_head_stays_if_training_spoils_it(encoder, tmp_path, capsys):
+def test_the_linear_head_stays_if_training_spoils_it(first, encoder, tmp_path, capsys):
+    # A run that stopped before its first update binds no later one to its data or flags.
+    shutil.copytree(first[2].with_name("begun"), tmp_path, dirs_exist_ok=True)
     train, dev = as_dicts(sentences(90)), as_dicts(sentences(60, seed=1))
     settings = {"learning_rate": 3.0, "num_train_steps": 4}
     results = run_classifier.fine_tune(encoder, tmp_path, train, dev, **settings)
@@ -197,6 +199,8 @@ def test_known_labels_keep_their_weights_beside_a_new_one(first, tmp_path, capsy
     assert "'river', 'storm'" in message and f"--train_file={both}" in message
 
     run(run_classifier, **flags | {"train_file": both}, learning_rate=0.0, num_train_steps=1)
+    # The start ties, but it may have seen the held-out rows, and has not learned the new ones.
+    assert "has the weights of step 1" in capsys.readouterr().err
     before, after = tensors(earlier), tensors(tmp_path / "more")
     np.testing.assert_array_equal(after["output_weights"][1:], before["output_weights"])
     assert after.keys() == before.keys()  # so no further layer was added
@@ -204,6 +208,15 @@ def test_known_labels_keep_their_weights_beside_a_new_one(first, tmp_path, capsy
     labels = [result["label"] for result in Predictor(tmp_path / "more").classify(texts)]
     is_right = np.array(labels) == topics
     assert is_right[::4].mean() >= 0.5 and is_right.mean() > 0.75
+
+
+def test_a_student_gets_a_head_of_its_own_and_class_weights_are_obeyed(first, tmp_path, capsys):
+    flags = first[0] | {"init_checkpoint": first[0]["output_dir"], "output_dir": tmp_path}
+    run(run_classifier, **flags, keep_layers=2, class_weights="balanced", num_train_steps=1)
+    said = capsys.readouterr().err
+    assert "keep their weights" not in said and "has the weights of step 1" in said
+    assert flags_of(tmp_path)["best_metric"] == "eval_macro_f1"
+    assert [path.name for path in tmp_path.rglob("*.index")] == ["model.ckpt-1.index"]
 
 
 def test_scores_of_long_texts_are_read_to_their_end(encoder, tmp_path):

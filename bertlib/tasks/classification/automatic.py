@@ -19,7 +19,7 @@ from bertlib.tasks.classification.long_texts import WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.sources import OWN_TASK, Source
 from bertlib.training import linear_head
-from bertlib.training.recipe import Baseline, Recipe, Texts, sample, warn_if_useless
+from bertlib.training.recipe import FEW_DEV_ROWS, Baseline, Recipe, Texts, sample, warn_if_useless
 from bertlib.training.run import Run
 
 _SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
@@ -61,7 +61,11 @@ def start(
     run: Run, recipe: Recipe, model: LabelledModel, train: Examples, dev: Examples | None
 ) -> Frozen | None:
     """Gives a new run its first head, and asks for what the dev rows make possible."""
-    if dev and model.problem_type != REGRESSION:
+    if dev and run.settings.class_weights and model.problem_type != REGRESSION:
+        recipe.choose(
+            "Metric", "--class_weights counts all labels alike", best_metric="eval_macro_f1"
+        )
+    if dev and len(dev) >= FEW_DEV_ROWS and model.problem_type != REGRESSION:
         recipe.choose("Scores", "so that a probability means what it says", calibrate=True)
     return _fit_head(run, model, train, recipe.frozen_rows(train.lengths))
 
@@ -141,12 +145,15 @@ def conclude(
     """Says how good the model is. The figures go into eval_results.txt, but no text does."""
     if dev is None:
         console.say("No rows were held out, so the fine-tuned model has no score.")
-        if frozen:
+        counts = list(train.label_counts().values())
+        if frozen and np.median(counts or len(train)) > 2:  # or a row's class is seldom known
             _cross_validate(train, frozen)
         return
     if not run.settings.do_eval:
         run.report(dev.results(run.settings.eval_batch_size))
-    metric = train.source.metrics[0]
+    metric = run.state.best_metric or ""
+    if metric not in train.source.metrics or metric.endswith("error"):
+        metric = train.source.metrics[0]
     recipe.conclude(metric, dev.figures()[metric], _baseline(train, dev.examples.targets, metric))
 
 

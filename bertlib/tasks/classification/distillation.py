@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,6 +82,13 @@ def keep_lower_layers(run: Run[DistillationSettings]) -> None:
 
     name = f"first_layers-{digest([], found.read(Weights.digest), count)}/{metadata.FILE_NAME}"
     run.settle(init_checkpoint=os.path.dirname(run.output.kept(name, write)))
+
+
+def remove_lower_layers(run: Run) -> None:
+    """Deletes what `keep_lower_layers` wrote, which a finished run no longer needs."""
+    for name in files.list_dir(run.folder):
+        if run.is_chief and re.fullmatch(r"first_layers-[0-9a-f]{16}", name):
+            shutil.rmtree(run.path(name), ignore_errors=True)
 
 
 class Teacher:

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from bertlib.errors import UserError
-from bertlib.evaluation.metrics import REGRESSION
 from bertlib.frameworks import tf
 from bertlib.inference import batching
 from bertlib.inference.forward import Forward
@@ -28,8 +26,6 @@ _PENALTY = 0.01
 
 def defaults(settings: FineTuningSettings, train: Examples) -> dict[str, Any]:
     """The recipe's values for the settings that were not given."""
-    if train.source.problem_type == REGRESSION:
-        raise UserError("--few_shot needs classes, but the labels are scores. Leave it out.")
     epochs = max(_EPOCHS, _LEAST_STEPS * settings.train_batch_size / len(train))
     recipe = {"optimizer": "adamw", "learning_rate": 1e-4, "num_train_epochs": epochs}
     return {name: value for name, value in recipe.items() if name not in settings.given}
