@@ -604,7 +604,7 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
     answers = answer_table.prepare(settings.output_file, source)
 
     if train and recipe.is_new:
-        recipe.choose_training(train.lengths)
+        recipe.choose_training(train.lengths, train.label_counts().values())
 
     model = run.load_model(
         BertClassifier,

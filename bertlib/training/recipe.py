@@ -10,7 +10,7 @@ import heapq
 import math
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ _LENGTHS = (128, 256)  # sentence encoders have not been trained beyond these
 _PAIR_LENGTHS = (128, 256, 512)
 
 _UPDATES = 800  # that a model needs, however few the rows
+_FEW_SHOTS = 20  # rows of a typical label, below which so many updates would learn them by heart
+_FEW_SHOT_UPDATES = 100
 _LEAST_EPOCHS = 3
 _MOST_EPOCHS = 10
 _FEW_ROWS = 4000
@@ -190,7 +192,7 @@ class Recipe:
 
     # The training.
 
-    def choose_training(self, lengths: np.ndarray) -> None:
+    def choose_training(self, lengths: np.ndarray, label_counts: Collection[int] = ()) -> None:
         """The optimizer, the batch and the epochs. `lengths` has each training row's tokens."""
         run = self._run
         config = run.config
@@ -203,7 +205,9 @@ class Recipe:
         step = run.cluster.replicas * run.settings.gradient_accumulation_steps
         self._settle(train_batch_size=math.ceil(size / step) * step)
         size = run.settings.train_batch_size
-        epochs = float(np.clip(_UPDATES * size / len(lengths), _LEAST_EPOCHS, _MOST_EPOCHS))
+        is_few_shot = label_counts and np.median(list(label_counts)) < _FEW_SHOTS
+        updates = _FEW_SHOT_UPDATES if is_few_shot else _UPDATES
+        epochs = float(np.clip(updates * size / len(lengths), _LEAST_EPOCHS, _MOST_EPOCHS))
         reason = f"for {len(lengths):,} rows of about {lengths.mean():.0f} tokens"
         affordable = max(_CPU_BUDGET / (lengths.sum() * layers), 1)
         is_limited = run.cluster.device_type == "CPU" and not run.settings.train_minutes
