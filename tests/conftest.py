@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -50,6 +51,17 @@ def less_compiling(request):
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         yield
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freed_graphs():
+    """TensorFlow's registry keeps each graph with a custom gradient, which adds up to gigabytes."""
+    yield
+    if framework := sys.modules.get("tensorflow.python.framework.ops"):
+        registered = framework._gradient_registry._registry
+        for name in [name for name in registered if name.startswith("CustomGradient-")]:
+            del registered[name]
+    gc.collect()
 
 
 @pytest.fixture

@@ -145,8 +145,11 @@ class Recipe:
         settings = self._run.settings
         return self.is_new and not (settings.init_checkpoint or settings.bert_config_file)
 
-    def choose_model(self, rows: Sequence[Texts]) -> None:
-        """Sets --init_checkpoint to a model that suits the texts' language."""
+    def choose_model(self, rows: Sequence[Texts], relates_texts: bool = False) -> None:
+        """Sets --init_checkpoint to a model that suits the texts' language.
+
+        `relates_texts` says whether a pair's label would tell how its texts relate.
+        """
         foreign = _foreign_languages([text for row in rows for text in row if text.strip()])
         if sum(foreign.values()) > _MOST_FOREIGN:
             name = MULTILINGUAL_MODEL
@@ -154,7 +157,7 @@ class Recipe:
                 f"{sum(foreign.values()):.0%} of the texts are not English, and most of those "
                 f"are in {max(foreign, key=foreign.__getitem__)!r}"
             )
-        elif any(second for _, second in rows):
+        elif relates_texts and any(second for _, second in rows):
             name = ENGLISH_PAIR_MODEL
             reason = "the texts are English pairs, and it has learned to read two texts together"
         else:
@@ -257,7 +260,7 @@ class Recipe:
         """The rows that the linear head is fitted on: all, or as many as there is time for."""
         settings = self._run.settings
         order = np.random.RandomState(settings.random_seed % 2**32).permutation(len(lengths))
-        budget = tokens * min((settings.train_minutes or 10) / 10, 2)
+        budget = tokens * np.clip((settings.train_minutes or 10) / 10, 0.1, 2)
         return np.sort(order[: max(np.searchsorted(lengths[order].cumsum(), budget), 2)])
 
     def _choose_steps(self, batches: Batches, rows: int, dev_rows: int) -> None:

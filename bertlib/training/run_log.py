@@ -124,7 +124,8 @@ class RunLog(contextlib.AbstractContextManager):
     def __init__(self, folder: str, first_step: int, last_step: int, batch_size: int) -> None:
         self._last_step = last_step
         self._train_log = _JsonLines(os.path.join(folder, TRAIN_LOG_NAME), first_step)
-        self._eval_log = _JsonLines(os.path.join(folder, EVAL_LOG_NAME), first_step)
+        # A run that starts again also repeats any evaluation of step 0.
+        self._eval_log = _JsonLines(os.path.join(folder, EVAL_LOG_NAME), first_step or -1)
         self._eval_folder = os.path.join(folder, "eval")
         self._train_summaries = _Summaries(folder)
         self._eval_summaries = _Summaries(self._eval_folder)

@@ -259,11 +259,12 @@ GERMAN = ["Meine Karte ist noch nicht angekommen.", "Wie kann ich mein Konto sch
 @pytest.mark.parametrize(
     ("texts", "second", "model"),
     [
-        (ENGLISH, None, "ENGLISH_MODEL"),
-        (ENGLISH, "Is it lost?", "ENGLISH_PAIR_MODEL"),
-        (GERMAN, None, "MULTILINGUAL_MODEL"),
-        (ENGLISH * 2 + GERMAN, None, "MULTILINGUAL_MODEL"),
-        (["部屋が広い", "朝食がまずかった"], None, "MULTILINGUAL_MODEL"),
+        (ENGLISH, "", "ENGLISH_MODEL"),
+        (ENGLISH, "claim", "ENGLISH_PAIR_MODEL"),
+        (ENGLISH, "subject", "ENGLISH_MODEL"),
+        (GERMAN, "", "MULTILINGUAL_MODEL"),
+        (ENGLISH * 2 + GERMAN, "", "MULTILINGUAL_MODEL"),
+        (["部屋が広い", "朝食がまずかった"], "", "MULTILINGUAL_MODEL"),
     ],
 )
 def test_offline_it_names_the_model_for_the_language(tmp_path, monkeypatch, texts, second, model):
@@ -273,10 +274,11 @@ def test_offline_it_names_the_model_for_the_language(tmp_path, monkeypatch, text
     monkeypatch.setattr("bertlib.models.hub.download", offline)
     monkeypatch.setattr(recipe, model, "some/model")
     rows = [
-        {"text_a": text, "text_b": second or "", "label": n % 2} for n, text in enumerate(texts)
+        {"text": text, "claim": "Is it lost?", "subject": "Help", "label": n % 2}
+        for n, text in enumerate(texts)
     ]
     with pytest.raises(UserError, match="hf download some/model"):
-        run_classifier.fine_tune(None, tmp_path, rows)
+        run_classifier.fine_tune(None, tmp_path, rows, text_columns=f"text,{second}".strip(","))
 
 
 @pytest.mark.parametrize(

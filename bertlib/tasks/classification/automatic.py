@@ -1,5 +1,6 @@
 """The classifier's part of the automatic recipe: its texts, its first head, and its baseline."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ def choose_model_and_source(run: Run, recipe: Recipe) -> Source:
     if recipe.needs_model:
         source = sources.choose_source(run.settings, None)
         rows = _sample(source)
-        recipe.choose_model(rows)
+        recipe.choose_model(rows, _may_relate_texts(source))
         recipe.find_model(reads_whole_texts=True)
     else:
         recipe.find_model(reads_whole_texts=True)
@@ -51,6 +52,13 @@ def choose_model_and_source(run: Run, recipe: Recipe) -> Source:
     cutting = {} if run.settings.few_shot else {"long_texts": WINDOWS}
     recipe.choose_length(rows, **cutting)
     return source
+
+
+def _may_relate_texts(source: Source) -> bool:
+    """A relation is a score or one of a few classes. A title and its body are just one text."""
+    names = (source.record() or {}).get("columns", {}).get("text_names", ())
+    has_title = any(re.search("title|subject|headline|summary", name.lower()) for name in names)
+    return source.problem_type != MULTI_LABEL and len(source.labels) <= 3 and not has_title
 
 
 def _sample(source: Source) -> list[Texts]:

@@ -343,7 +343,7 @@ def test_a_stratified_split_has_every_class_and_an_earlier_split_stays(tmp_path)
         ({"stratify": True}, "Give --eval_fraction too"),
         ({"keep_layers": 3}, "has only 2"),
         ({"keep_columns": "nobody"}, "has no column 'nobody'"),
-        ({"best_metric": "loss"}, "Give --eval_steps too"),
+        ({"best_metric": "loss", "recipe": "bert"}, "Give --eval_steps too"),
         ({"calibrate": True}, "Give --eval_file"),
         ({"few_shot": True, "long_texts": "windows"}, "--few_shot has a loss of its own"),
     ],
