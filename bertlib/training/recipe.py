@@ -42,6 +42,8 @@ _RESTORED = {
     "max_seq_length", "precision",
 }  # fmt: skip
 
+_DURATIONS = ("train_minutes", "num_train_steps", "num_train_epochs")
+
 _SAMPLED_ROWS = 500
 _MOST_FOREIGN = 0.1  # the share of texts in other languages that an English model may be given
 _FOREIGN_ODDS = 10  # by which another language must be likelier than English, to count
@@ -204,31 +206,42 @@ class Recipe:
         reason = f"for {layers} layers of width {config.hidden_size}"
         self.choose("Updates", reason, optimizer="adamw", learning_rate=float(f"{rate:.0e}"))
 
-        size = 8 if lengths.mean() > _LENGTHS[-1] else 16 if len(lengths) < _FEW_ROWS else 32
-        step = run.cluster.replicas * run.settings.gradient_accumulation_steps
-        self._settle(train_batch_size=math.ceil(size / step) * step)
+        self._choose_passes(lengths, label_counts)
+        self._choose_micro_batches(lengths)
+
+    def _choose_passes(self, lengths: np.ndarray, label_counts: Collection[int]) -> None:
+        run = self._run
+        rows = len(lengths)
+        size = min(16, rows) if rows < _FEW_ROWS else 32
+        if lengths.mean() > _LENGTHS[-1]:  # a long text has as much to learn from as many others
+            size = min(8, rows)
+        parts = run.cluster.replicas * run.settings.gradient_accumulation_steps
+        self._settle(train_batch_size=math.ceil(size / parts) * parts)
         size = run.settings.train_batch_size
+
         is_few_shot = label_counts and np.median(list(label_counts)) < _FEW_SHOTS
         updates = _FEW_SHOT_UPDATES if is_few_shot else _UPDATES
-        epochs = float(np.clip(updates * size / len(lengths), _LEAST_EPOCHS, _MOST_EPOCHS))
-        reason = f"for {len(lengths):,} rows of about {lengths.mean():.0f} tokens"
-        affordable = max(_CPU_BUDGET / (lengths.sum() * layers), 1)
-        is_limited = run.cluster.device_type == "CPU" and not run.settings.train_minutes
-        if is_limited and affordable < epochs:
+        epochs = float(np.clip(updates * size / rows, _LEAST_EPOCHS, _MOST_EPOCHS))
+        reason = f"for {rows:,} rows of about {lengths.mean():.0f} tokens"
+        is_open = run.settings.given.isdisjoint(_DURATIONS)
+        affordable = max(_CPU_BUDGET / (lengths.sum() * run.config.num_hidden_layers), 1)
+        if is_open and run.cluster.device_type == "CPU" and affordable < epochs:
             epochs = affordable
             reason += ", in a short time. --train_minutes gives it more"
-        epochs = max(round(epochs, 1), math.ceil(size / len(lengths)))  # at least one step
-        if run.settings.given.isdisjoint(("train_minutes", "num_train_steps")):
+        epochs = max(round(epochs, 1), math.ceil(size / rows))  # at least one step
+        if is_open:
             self.choose("Passes", reason, train_batch_size=size, num_train_epochs=epochs)
         else:
             self.choose("Passes", reason, train_batch_size=size)
-            self._settle(num_train_epochs=epochs)
+            self._settle(num_train_epochs=epochs)  # which limits the steps of --train_minutes
 
-        rows = max(size // run.cluster.replicas, 1)
-        room = _MEMORY_BUDGET / (layers * config.hidden_size)
-        for at_once in range(rows, 0, -1):
-            if rows % at_once == 0 and (at_once - 1) * lengths.mean() + lengths.max() <= room:
-                break
+    def _choose_micro_batches(self, lengths: np.ndarray) -> None:
+        """As few as leave room for usual rows beside the longest."""
+        run = self._run
+        rows = max(run.settings.train_batch_size // run.cluster.replicas, 1)
+        room = _MEMORY_BUDGET / (run.config.num_hidden_layers * run.config.hidden_size)
+        fitting = int(np.clip(1 + (room - lengths.max()) / lengths.mean(), 1, rows))
+        at_once = next(size for size in range(fitting, 0, -1) if rows % size == 0)
         if at_once < rows:
             reason = f"so that only {at_once} row(s) are in memory at once"
             self.choose("Memory", reason, gradient_accumulation_steps=rows // at_once)
@@ -250,7 +263,11 @@ class Recipe:
     def _freeze_large_vocabulary(self) -> None:
         """Most words of many languages never occur, yet updating their table would take longest."""
         run = self._run
-        if run.config.vocab_size > _LARGE_VOCABULARY and "freeze_layers" not in run.settings.given:
+        is_large = run.config.vocab_size > _LARGE_VOCABULARY
+        freezes = is_large and "freeze_layers" not in run.settings.given
+        if not self.is_new:
+            freezes = any(choice.startswith("Frozen:") for choice in run.earlier.choices or ())
+        if freezes:
             run.model.bert.embedding_lookup.trainable = False
             self.note(
                 "Frozen", "the table of word embeddings: it is large, and little of it is used"
