@@ -46,6 +46,7 @@ def _refuse_own_encoder(config: Keys, place: str) -> Keys:
     return config
 
 
+_CHOICE = {"cls/choice": "classifier"}
 _TAGGER = {"cls/tagger": "classifier"}
 _SQUAD = {"cls/squad": "qa_outputs"}
 
@@ -91,6 +92,7 @@ BERT = Family(
     },
     heads={
         "classifier": HeadForm({"": "classifier"}, dropout=("classifier_dropout",)),
+        "multiple_choice": HeadForm(_CHOICE, dropout=("classifier_dropout",)),
         "tagging": HeadForm(_TAGGER, dropout=("classifier_dropout",)),
         "squad": HeadForm(_SQUAD),
         "pretraining": _masked_lm_head(
@@ -150,6 +152,11 @@ DISTILBERT: Family = Family(
             dropout=("seq_classif_dropout",),
             activation="relu",
         ),
+        "multiple_choice": HeadForm(
+            {f"{TRANSFORM}/dense": "pre_classifier", **_CHOICE},
+            dropout=("seq_classif_dropout",),
+            activation="relu",
+        ),
         "tagging": HeadForm(_TAGGER, dropout=("hidden_dropout_prob",)),
         "squad": HeadForm(_SQUAD, dropout=("qa_dropout",)),
         "pretraining": _masked_lm_head(
@@ -174,6 +181,7 @@ ROBERTA = Family(
             activation="tanh",
             drops_input=True,
         ),
+        "multiple_choice": HeadForm(_CHOICE, dropout=("hidden_dropout_prob",)),  # on the pooler
         "tagging": HeadForm(_TAGGER, dropout=("classifier_dropout", "hidden_dropout_prob")),
         "squad": HeadForm(_SQUAD),
         "pretraining": _masked_lm_head(
@@ -190,6 +198,17 @@ XLM_ROBERTA = dataclasses.replace(
     defaults=ROBERTA.defaults | {"vocab_size": 30522},
 )
 
+
+def _refuse_other_summary(config: Keys, place: str) -> Keys:
+    """Only the head for multiple choice reads these keys."""
+    usual = {"summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"}
+    if "ElectraForMultipleChoice" in (config.get("architectures") or ()):
+        for key, value in usual.items():
+            if config.get(key, value) != value:
+                raise unsupported(place, config, key, repr(value))
+    return config
+
+
 # Clark et al. 2020: BERT without a pooler, whose embeddings may be narrower.
 ELECTRA = Family(
     "electra",
@@ -204,10 +223,14 @@ ELECTRA = Family(
         "classifier_dropout": None,
     },
     required=ROBERTA.required,
+    respell=_refuse_other_summary,
     names=_without(BERT.names, "pooler") | {"bert/embeddings_project": "embeddings_project"},
     heads={
         **ROBERTA.heads,
         "classifier": ROBERTA.heads["classifier"]._replace(activation="gelu"),
+        "multiple_choice": HeadForm(
+            {f"{TRANSFORM}/dense": "sequence_summary.summary", **_CHOICE}, activation="gelu"
+        ),
         "pretraining": _masked_lm_head(
             dense="generator_predictions.dense",
             norm="generator_predictions.LayerNorm",
@@ -338,6 +361,7 @@ MODERNBERT = Family(
     ),
     heads={
         "classifier": _modernbert_head(""),
+        "multiple_choice": _modernbert_head("cls/choice"),
         "tagging": _modernbert_head("cls/tagger"),
         "squad": _modernbert_head("cls/squad"),
         "pretraining": _masked_lm_head(

@@ -19,7 +19,7 @@ TRANSFORM = "cls/transform"  # the dense layer that a head has before its last o
 _ORIGINAL_HEAD_DROPOUT = 0.1
 _EXACT_GELUS = ("gelu", "gelu_python")
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
-_OUTPUT_LAYERS = ("", "cls/tagger", "cls/squad", "cls/seq_relationship")
+_OUTPUT_LAYERS = ("", "cls/choice", "cls/tagger", "cls/squad", "cls/seq_relationship")
 # Their keys that change the result in every family, each with the one value that is run here.
 _REQUIRED = {
     "is_decoder": False,

@@ -22,8 +22,6 @@ from bertlib.nn.pretrained import NEXT_SENTENCE, POOLER
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 
-_WITH_POOLER = ("BertForSequenceClassification", "BertForPreTraining")  # and bare encoders
-
 
 def write(source: Source, folder: str) -> str:
     """Writes the folder, and gives the result of its check, in words."""
@@ -96,8 +94,8 @@ def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
         labels = source.model.labels or [f"LABEL_{n}" for n in range(source.model.num_labels)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
-        if family is families.BERT:
-            config["classifier_dropout"] = source.model.transform.dropout_rate
+    if family is families.BERT and source.head.name in ("classifier", "multiple_choice", "tagging"):
+        config["classifier_dropout"] = source.model.transform.dropout_rate
     if "problem_type" in source.head.arguments:
         config["problem_type"] = huggingface.PROBLEM_TYPES[source.model.problem_type]
         if options := source.model.options():
@@ -110,10 +108,17 @@ def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     return config
 
 
+def _has_pooler(source: Source) -> bool:
+    """In transformers, a model with a head has the pooler only if that head reads it."""
+    if source.head.name in ("classifier", "multiple_choice"):
+        return not source.model.config.family.heads[source.head.name].activation
+    return not source.head.weights or _architecture(source) == "BertForPreTraining"
+
+
 def _tensors(source: Source) -> dict[str, np.ndarray]:
     config = source.model.config
     head = source.head.name if source.head.weights else None
-    has_pooler = head is None or _architecture(source) in _WITH_POOLER
+    has_pooler = _has_pooler(source)
     names = {
         ours: name
         for ours, name in config.family.their_names(head, config.num_hidden_layers).items()

@@ -34,7 +34,11 @@ SAFETENSORS_FILES = ("model.safetensors", "model.safetensors.index.json")
 H5_FILES = ("tf_model.h5", "tf_model.h5.index.json")  # of transformers 4
 WEIGHT_FILES = (*SAFETENSORS_FILES, *H5_FILES)
 
-_HEADS = {"TokenClassification": "tagging", "QuestionAnswering": "squad"}
+_HEADS = {
+    "MultipleChoice": "multiple_choice",
+    "TokenClassification": "tagging",
+    "QuestionAnswering": "squad",
+}
 _MOST_LABELS = 1_000_000
 _SQUAD_2 = re.compile(r"squad[-_ ]?v?2(?![1-9]|0\d)", re.IGNORECASE)  # but no squad_2024
 # A path in a tf_model.h5 starts with a group and the model's name, which vary.
@@ -124,6 +128,9 @@ def read_metadata(folder: str, name: str) -> ModelMetadata:
         metadata.labels = labels
     if _head(config) == "tagging":
         metadata.problem_type = "tagging"
+    elif _head(config) == "multiple_choice":
+        metadata.labels = None
+        metadata.problem_type = "multiple_choice"
     elif _head(config) == "squad":
         metadata.labels = None
         metadata.version_2_with_negative = _learned_squad_2(folder, name) or None
@@ -195,9 +202,7 @@ def _describe_classifier(
         metadata.problem_type = "classification"
 
     repeated = [label for label, count in collections.Counter(labels).items() if count > 1]
-    if _is_for(config, "MultipleChoice"):
-        metadata.unusable_head = f"it is a {config['architectures'][0]}, which compares choices"
-    elif is_single and stated == PROBLEM_TYPES["classification"]:
+    if is_single and stated == PROBLEM_TYPES["classification"]:
         metadata.unusable_head = f"its problem_type is {stated}, but it has only one label"
     elif repeated:
         metadata.unusable_head = (
@@ -221,8 +226,8 @@ def _read_length(folder: str, config: dict[str, Any]) -> int | None:
     stated = stored.read_max_length(folder)
     if isinstance(stated, int | float) and 3 <= stated < most:
         return int(stated)
-    is_trained = _is_for(config, "SequenceClassification") or _is_for(config, "TokenClassification")
-    return most if is_trained else None
+    tasks = ("SequenceClassification", "TokenClassification", "MultipleChoice")
+    return most if any(_is_for(config, task) for task in tasks) else None
 
 
 def _learned_squad_2(folder: str, name: str) -> bool:
@@ -263,7 +268,7 @@ def open_tensors(path: str) -> Tensors:
 
 
 def _open_h5(path: str, config: dict[str, Any]) -> Tensors:
-    head_scope = "cls/tagger/" if _head(config) == "tagging" else ""
+    head_scope = {"tagging": "cls/tagger/", "multiple_choice": "cls/choice/"}.get(_head(config), "")
     found = {}
     for shard in shards(path):
         for theirs, tensor in tensors.in_hdf5(shard).items():
