@@ -5,12 +5,14 @@
     ELECTRA          No pooler. Narrow embeddings go through a dense layer.
     MPNet            RoBERTa's positions and relative ones too, and no segments.
     ModernBERT       Layers of its own: see `ModernLayer`.
+    ALBERT           Narrow embeddings, and one layer that is run many times: see `SharedStack`.
+    DeBERTa          Layers of its own, in modeling_deberta.py.
     BERT's variants  Sinusoidal, relative, rotary or no positions, and a causal mask.
 
 `modeling.BertModel` calls `add_layers` for any of these. Shapes are as in modeling.py.
 
 A .keras file knows a layer that stands in a list by the name of its class. So never rename
-`TransformerModel`, `ModernStack`, `ModernLayer` or `RelativeBias`.
+`TransformerModel`, `ModernStack`, `ModernLayer`, `SharedStack` or `RelativeBias`.
 """
 
 import copy
@@ -20,6 +22,8 @@ import math
 import numpy as np
 
 import modeling
+import modeling_deberta
+from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.nn.layers import Dense, LayerNorm, ScopedLayer
 from bertlib.nn.layout import Blocks, Layout
@@ -27,7 +31,7 @@ from bertlib.nn.mode import Mode
 
 __all__ = [
     "AttentionLayer", "EmbeddingLookup", "EmbeddingPostprocessor", "ModernLayer", "ModernStack",
-    "RelativeBias", "TransformerModel", "add_layers", "sinusoidal_position_encoding",
+    "RelativeBias", "SharedStack", "TransformerModel", "add_layers", "sinusoidal_position_encoding",
 ]  # fmt: skip
 
 # The least distance in each bucket of one direction. From 8 on, each is about 1.41 times the last.
@@ -41,11 +45,15 @@ def add_layers(model: modeling.BertModel) -> None:
     model.embedding_lookup = EmbeddingLookup(config, f"{scope}/embeddings")
     model.embedding_postprocessor = EmbeddingPostprocessor(config, f"{scope}/embeddings")
     model.projection = tf.identity
-    if config.embedding_width() != config.hidden_size:
+    if config.embedding_width() != config.hidden_size or config.family.model_type == "albert":
         shape = (config.embedding_width(), config.hidden_size)
         initializer = modeling.create_initializer(config.initializer_range)
         model.projection = Dense(f"{scope}/embeddings_project", shape, initializer)
-    stack_class = ModernStack if config.family.model_type == "modernbert" else TransformerModel
+    stack_class = {
+        "albert": SharedStack,
+        "deberta-v2": modeling_deberta.DebertaStack,
+        "modernbert": ModernStack,
+    }.get(config.family.model_type, TransformerModel)
     model.transformer_model = stack_class(config, f"{scope}/encoder")
     model.pooler = None
     if config.family.has_pooler:
@@ -250,6 +258,48 @@ class TransformerModel(modeling.TransformerModel):
     def lowest_layers(self, count: int) -> list[ScopedLayer]:
         layers = super().lowest_layers(count)
         return [*layers, self.relative_bias] if self.relative_bias else layers
+
+
+class SharedStack(modeling.TransformerModel):
+    """ALBERT's stack. It has one layer, whose gradient is the sum over all of its uses."""
+
+    def __init__(self, config: modeling.BertConfig, scope: str) -> None:
+        of_one = copy.copy(config)
+        of_one.num_hidden_layers = 1
+        super().__init__(of_one, scope)
+        self.stack[0].final_output.dropout_rate = 0.0  # as in transformers
+        self.uses = config.num_hidden_layers
+
+    def call(
+        self,
+        tokens: tf.Tensor,
+        last_tokens: tf.Tensor | None = None,
+        *,
+        layout: Layout,
+        last_layout: Layout,
+        mode: Mode,
+    ) -> list[tf.Tensor]:
+        outputs = []
+        for use in range(self.uses):
+            # Dropout's masks and the noted probabilities go by the layer's name, which all share.
+            key = mode.dropout_key
+            key = None if key is None else tf.bitwise.bitwise_xor(key, [0, use])
+            noted: dict[str, tf.Tensor] | None = None if mode.attention is None else {}
+            own = dataclasses.replace(mode, dropout_key=key, attention=noted)
+            kept = last_tokens if use == self.uses - 1 else None
+            (tokens,) = super().call(tokens, kept, layout=layout, last_layout=last_layout, mode=own)
+            for site, probabilities in (noted or {}).items():
+                mode.note_attention(f"{site}/{use}", probabilities)
+            outputs.append(tokens)
+        return outputs
+
+    def lowest_layers(self, count: int) -> list[ScopedLayer]:
+        if count < self.uses:
+            raise UserError(
+                f"ALBERT's {self.uses} layers share their weights, so {count} cannot be frozen "
+                f"alone. Leave out --freeze_layers, or give {self.uses}."
+            )
+        return list(self.stack)
 
 
 class ModernLayer(ScopedLayer):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+from bertlib.configs import deberta
 from bertlib.configs.family import TRANSFORM, Family, HeadForm, Keys, unsupported
 from bertlib.errors import UserError
 
@@ -370,10 +371,128 @@ MODERNBERT = Family(
     },
 )
 
-FAMILIES = {
-    family.model_type: family
-    for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ELECTRA, MPNET, MODERNBERT)
-}
+# Lan et al. 2020: narrow embeddings, and one of BERT's layers, which is run again and again.
+ALBERT = Family(
+    "albert",
+    class_name="Albert",
+    scope="albert",
+    defaults={
+        **BERT.defaults,
+        "vocab_size": 30000,
+        "embedding_size": 128,
+        "hidden_size": 4096,
+        "num_attention_heads": 64,
+        "intermediate_size": 16384,
+        "hidden_act": "gelu_new",
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+        "classifier_dropout": 0.1,
+    },
+    renamed={"classifier_dropout": "classifier_dropout_prob"},
+    required=ROBERTA.required | {"num_hidden_groups": 1, "inner_group_num": 1},
+    # Its head for the order of two sentences is left out.
+    usual_names=lambda stored, _config: {n: n for n in stored if "sop_classifier." not in n},
+    shares_layer=True,
+    names=_without(BERT.names, "#")
+    | {
+        "bert/embeddings_project": "encoder.embedding_hidden_mapping_in",
+        "bert/pooler/dense": "pooler",
+    }
+    | _in_layers(
+        "encoder.albert_layer_groups",
+        {
+            "attention/self/query": "albert_layers.0.attention.query",
+            "attention/self/key": "albert_layers.0.attention.key",
+            "attention/self/value": "albert_layers.0.attention.value",
+            "attention/output/dense": "albert_layers.0.attention.dense",
+            "attention/output/LayerNorm": "albert_layers.0.attention.LayerNorm",
+            "intermediate/dense": "albert_layers.0.ffn",
+            "output/dense": "albert_layers.0.ffn_output",
+            "output/LayerNorm": "albert_layers.0.full_layer_layer_norm",
+        },
+    ),
+    heads={
+        **BERT.heads,
+        "pretraining": _masked_lm_head(
+            "predictions.dense", "predictions.LayerNorm", "predictions", "predictions.decoder"
+        ),
+    },
+)
+
+
+def _deberta_head(last_layer: str) -> HeadForm:
+    return HeadForm(
+        {f"{TRANSFORM}/dense": "pooler.dense", last_layer: "classifier"},
+        dropout=("cls_dropout", "hidden_dropout_prob"),
+        activation="gelu",
+        drops_input=True,
+        input_dropout="pooler_dropout",
+    )
+
+
+# He et al. 2021 and 2023: v2, v3 and mDeBERTa, whose layers modeling_deberta.py describes.
+DEBERTA = Family(
+    "deberta-v2",
+    class_name="DebertaV2",
+    scope="deberta",
+    defaults={
+        **BERT.defaults,
+        "vocab_size": 128100,
+        "hidden_size": 1536,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 24,
+        "intermediate_size": 6144,
+        "type_vocab_size": 0,
+        "layer_norm_eps": 1e-7,
+        "position_biased_input": True,
+        "relative_attention": False,
+        "max_relative_positions": -1,
+        "position_buckets": -1,
+        "pos_att_type": [],
+        "share_att_key": False,
+        "norm_rel_ebd": "none",
+        "conv_kernel_size": 0,
+        "conv_act": "tanh",
+        "pooler_dropout": 0.0,
+        "cls_dropout": None,
+    },
+    required={"pooler_hidden_act": "gelu", "conv_groups": 1, "auto_map": None},
+    respell=deberta.respell,
+    implied=deberta.positions,
+    usual_names=deberta.usual_names,
+    names=_without(BERT.names, "pooler")
+    | {
+        "bert/embeddings/relative/rel_embeddings": "encoder.rel_embeddings",
+        "bert/embeddings/relative/LayerNorm": "encoder.LayerNorm",
+        "bert/embeddings/conv": "encoder.conv.conv",
+        "bert/embeddings/conv/LayerNorm": "encoder.conv.LayerNorm",
+    }
+    | _in_layers(
+        "encoder.layer",
+        {
+            "attention/self/query": "attention.self.query_proj",
+            "attention/self/key": "attention.self.key_proj",
+            "attention/self/value": "attention.self.value_proj",
+            "attention/self/position_query": "attention.self.pos_query_proj",
+            "attention/self/position_key": "attention.self.pos_key_proj",
+        },
+    ),
+    heads={
+        "classifier": _deberta_head(""),
+        "multiple_choice": _deberta_head("cls/choice"),
+        "tagging": HeadForm(_TAGGER, dropout=("hidden_dropout_prob",)),
+        "squad": HeadForm(_SQUAD),
+        "pretraining": _masked_lm_head(
+            dense="cls.predictions.transform.dense",
+            norm="cls.predictions.transform.LayerNorm",
+            bias="cls.predictions",
+            matrix="cls.predictions.decoder",
+        ),
+    },
+)
+
+_ALL = (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ELECTRA, MPNET, MODERNBERT, ALBERT, DEBERTA)
+FAMILIES = {family.model_type: family for family in _ALL}
 
 
 def of(config: Mapping[str, Any], place: str = "The config") -> Family:

@@ -40,6 +40,7 @@ class HeadForm(NamedTuple):
     dropout: tuple[str, ...] = ()  # keys, of which the first that is set gives the rate
     activation: str | None = None  # of a dense layer. "gelu" is the exact form.
     drops_input: bool = False  # there is dropout before that layer too
+    input_dropout: str = ""  # the key for its rate, if that is another
     has_norm: bool = False  # after that layer
     scope: str = TRANSFORM  # of both
 
@@ -59,10 +60,20 @@ class Family:
     required: Keys = dataclasses.field(default_factory=dict)  # theirs, with the value that is run
     # Brings keys that they spell in several ways into the one form that `defaults` has.
     respell: Callable[[Keys, str], Keys] = lambda config, _place: config
+    implied: Callable[[Keys], Keys] = lambda _config: {}  # ours, which follow from other keys
+    # Of the names in a file, those to read, each with its name in the tables.
+    usual_names: Callable[[list[str], Keys], dict[str, str]] = lambda stored, _config: {
+        name: name for name in stored
+    }
+    shares_layer: bool = False  # it runs one layer num_hidden_layers times
 
     @property
     def has_pooler(self) -> bool:
         return "bert/pooler/dense" in self.names
+
+    def fixed_keys(self, ours: Keys) -> Keys:
+        """The keys of our config that transformers cannot be told, with what it takes them for."""
+        return self.constants | self.implied(ours)
 
     def our_config(self, theirs: Keys, place: str) -> Keys:
         """Translates the content of a config.json, and refuses an option that is not run here."""
@@ -75,7 +86,7 @@ class Family:
             value = theirs.get(self.renamed.get(key, key))
             if value is not None:
                 ours[key] = value
-        ours |= self.constants
+        ours |= self.fixed_keys(ours)
 
         is_exact = ours["hidden_act"] in _EXACT_GELUS
         if is_exact or ours["hidden_act"] in _TANH_GELUS:
@@ -123,15 +134,15 @@ class Family:
             for leaf, name in _variables(ours).items()
         }
 
-    def our_names(self, stored: list[str], head: str) -> dict[str, list[str]]:
+    def our_names(self, stored: list[str], head: str, config: Keys) -> dict[str, list[str]]:
         """For each of their tensors, our variables. Where heads share a name, `head` gets it."""
         layers = {match[0] for name in stored if (match := re.search(r"\.\d+\.", name))}
         known: dict[str, list[str]] = {}
         for candidate in (None, *self.heads, "classifier", head):
             known |= grouped(self.their_names(candidate, len(layers) or 1))
         found = {}
-        for name in stored:
-            usual = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
+        for name, usual in self.usual_names(stored, config).items():
+            usual = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", usual))
             usual = re.sub(r"(?<=\.)decoder\.(?=bias$)", "", usual)  # one tensor with two names
             # A wrapper's own scope stays in front, as it does in a checkpoint.
             match = re.match(rf".*?\.(?=({self.scope}|cls)\.)", usual)

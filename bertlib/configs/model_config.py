@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertlib.configs import families
+from bertlib.configs import deberta, families
 from bertlib.configs.family import ACTIVATIONS, Family, Keys
 from bertlib.errors import UserError
 
@@ -36,6 +36,13 @@ OPTIONS: Keys = {
     "local_attention": None,
     "global_attn_every_n_layers": None,
     "classifier_pooling": "cls",
+    "max_relative_positions": -1,
+    "position_buckets": -1,
+    "pos_att_type": [],
+    "share_att_key": False,
+    "norm_rel_ebd": "none",
+    "conv_kernel_size": 0,
+    "conv_act": "tanh",
     **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
 }
 
@@ -43,6 +50,7 @@ _POSITION_TYPES = ("absolute", "sinusoidal", "relative", "rotary", "none")
 _SEQ2SEQ_POSITION_TYPES = ("sinusoidal", "relative", "rotary")
 _MOST_LAYERS = 1000
 _LARGEST_SIZE = 100_000_000
+_LONGEST_REACH = 1 << 16  # of DeBERTa's distances, for each of which a row is looked up in advance
 _MOST_WEIGHTS = 20_000_000_000
 
 
@@ -50,6 +58,7 @@ class ModelConfig:
     """The base of `modeling.BertConfig`: the answers that depend on a model's family."""
 
     hidden_size: int
+    num_hidden_layers: int
     max_position_embeddings: int
     type_vocab_size: int
     position_embedding_type: str
@@ -70,6 +79,10 @@ class ModelConfig:
         if is_own or key == "rope_theta":  # which a BERT with rotary positions has too
             return vars(self).get(key, OPTIONS.get(key))
         return OPTIONS.get(key)
+
+    def distinct_layers(self) -> int:
+        """How many layers have weights of their own."""
+        return 1 if self.family.shares_layer else self.num_hidden_layers
 
     def embedding_width(self) -> int:
         return self.option("embedding_size") or self.hidden_size
@@ -104,6 +117,8 @@ def check(config: Mapping[str, Any], place: str, is_encoder_decoder: bool = Fals
     checker.check_rates()
     checker.check_positions()
     checker.check_choices()
+    if checker.family is families.DEBERTA:
+        checker.check_deberta()
 
 
 class _Checker:
@@ -125,7 +140,7 @@ class _Checker:
     def check_sizes(self) -> None:
         config = self.config
         family = self.family
-        for key, constant in family.constants.items():
+        for key, constant in family.fixed_keys(config).items():
             expected = f"{constant!r} in a {family.model_type} model"
             self.require(config.get(key) == constant, key, expected)
         sizes = [key for key in SIZES if key not in family.constants]
@@ -136,7 +151,9 @@ class _Checker:
             sizes.append("num_decoder_layers")
         for key in sizes:
             is_whole = hasattr(config.get(key), "__index__") and not isinstance(config[key], bool)
-            self.require(is_whole and config[key] >= 1, key, "a whole number above 0")
+            least = min(family.defaults.get(key, 1), 1)  # a lower default switches something off
+            expected = "a whole number above 0" if least == 1 else f"a whole number from {least}"
+            self.require(is_whole and config[key] >= least, key, expected)
             most = _MOST_LAYERS if key.endswith("_layers") else _LARGEST_SIZE
             self.require(config[key] <= most, key, f"at most {most:,}")
 
@@ -195,6 +212,33 @@ class _Checker:
         if self.is_encoder_decoder:
             expected = "false: a translation model's encoder looks both ways"
             self.require(not config["is_decoder"], "is_decoder", expected)
+
+    def check_deberta(self) -> None:
+        config = self.config
+        for key in ("position_biased_input", "relative_attention", "share_att_key"):
+            self.require(isinstance(config.get(key), bool), key, "true or false, without quotes")
+        terms = [["c2p", "p2c"], ["c2p"], ["p2c"]]
+        if not config["relative_attention"]:
+            terms.append([])
+        choices: dict[str, Sequence] = {
+            "pos_att_type": terms,
+            "norm_rel_ebd": ("layer_norm", "none"),
+            "conv_act": ACTIVATIONS,
+        }
+        for key, values in choices.items():
+            self.require(config.get(key) in values, key, " or ".join(map(repr, values)))
+        size = config["conv_kernel_size"]
+        self.require(size == 0 or size % 2 == 1, "conv_kernel_size", "odd, or 0 for none")
+        if not config["relative_attention"]:
+            return
+        reach = deberta.reach(config)
+        expected = (
+            f"from 1 to {_LONGEST_REACH:,}, or -1 for a max_position_embeddings in that range"
+        )
+        self.require(reach <= _LONGEST_REACH, "max_relative_positions", expected)
+        buckets = config["position_buckets"]
+        is_sound = buckets <= 0 or buckets in range(4, 2 * reach - 2, 2)
+        self.require(is_sound, "position_buckets", f"-1, or even and from 4 to {2 * reach - 4}")
 
 
 def _is_finite(value: object) -> bool:

@@ -58,8 +58,10 @@ def _require_representable(source: Source) -> None:
         raise UserError("transformers has no tagger with a CRF. Choose another --format.")
     if source.head.hugging_face_class is None:
         raise UserError(f"transformers has no {source.head.name} head. Choose another --format.")
+    own = vars(model.config)
+    theirs = model.config.family.fixed_keys(own)
     if difference := model_config.differences(
-        vars(model.config), model.config.family.constants, ("position_embedding_type", "is_decoder")
+        own, theirs, ("position_embedding_type", "is_decoder")
     ):
         raise UserError(
             f"transformers would not run {source.stored.name} as it is run here: its {difference}. "

@@ -4,7 +4,6 @@ import collections
 import functools
 import os
 import re
-import shutil
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -268,6 +267,11 @@ def open_tensors(path: str) -> Tensors:
 
 
 def _open_h5(path: str, config: dict[str, Any]) -> Tensors:
+    if families.of(config, path) is not families.BERT:
+        raise UserError(
+            f"{path} is read only for a BERT. This model needs model.safetensors, which can be "
+            f"made from its pytorch_model.bin. {tensors.how_to_unpickle()}"
+        )
     head_scope = {"tagging": "cls/tagger/", "multiple_choice": "cls/choice/"}.get(_head(config), "")
     found = {}
     for shard in shards(path):
@@ -284,12 +288,12 @@ def _open_safetensors(path: str, config: dict[str, Any]) -> Tensors:
 
     file_of: dict[str, safetensors.safe_open] = {}
     for shard in shards(path):
-        file = safetensors.safe_open(_local_copy(shard), framework="numpy")
+        file = safetensors.safe_open(tensors.local_copy(shard), framework="numpy")
         file_of |= dict.fromkeys(file.keys(), file)
     family = families.of(config, os.path.dirname(path))
     found = {}
     # One tensor of theirs may hold several of our variables, one below the other.
-    for theirs, ours in family.our_names(list(file_of), _head(config)).items():
+    for theirs, ours in family.our_names(list(file_of), _head(config), config).items():
         shape = tuple(file_of[theirs].get_slice(theirs).get_shape())
         if len(ours) > 1:
             shape = (shape[0] // len(ours), *shape[1:])
@@ -304,13 +308,3 @@ def _open_safetensors(path: str, config: dict[str, Any]) -> Tensors:
 def _read_part(file: "safetensors.safe_open", name: str, index: int, count: int) -> np.ndarray:
     values = file.get_tensor(name).astype(np.float32, copy=False)
     return np.split(values, count)[index] if count > 1 else values
-
-
-def _local_copy(path: str) -> str:
-    """safetensors maps its file into memory, so that must be on this machine."""
-    if not files.is_remote(path):
-        return path
-    copy = os.path.join(tensors.scratch_folder(), os.path.basename(path))
-    with files.open_to_read(path) as source, open(copy, "wb") as target:
-        shutil.copyfileobj(source, target)
-    return copy

@@ -36,7 +36,10 @@ def add_if_useful(model: StoredModel) -> StoredModel:
     """The model with the layer, if it is a sentence encoder that pools by the mean."""
     if sentence_settings.MODULES_NAME not in model.sentence_files() or not model.has_config:
         return model
-    can_pool_itself = "classifier_pooling" in families.of(model.config()).defaults
+    family = families.of(model.config())
+    if family.shares_layer:  # it has no room for a layer with other weights
+        return model
+    can_pool_itself = "classifier_pooling" in family.defaults
     if can_pool_itself or model.read(lambda stored: "output_weights" in stored.shapes):
         return model
     with contextlib.suppress(UserError):  # steps that we cannot follow do not hinder a classifier
@@ -57,7 +60,8 @@ def _layer(stored: Weights, depth: int) -> dict[str, Tensor]:
             return np.eye(shape[0])
         if part == "attention/output/dense/kernel":
             return _GAIN * np.eye(shape[0])
-        # Keys of zero make all tokens count alike, and the feed-forward network adds nothing.
+        # Keys of zero, also those of DeBERTa's distances, make all tokens count alike. The
+        # feed-forward network adds nothing.
         return np.ones(shape) if part.endswith("gamma") else np.zeros(shape)
 
     parts = [name.removeprefix(last) for name in stored.model_names() if name.startswith(last)]

@@ -27,7 +27,7 @@ _SMALL_SIZE = 1024
 # Not any name in a layer will do, since other optimizers' moments may lie beside the weights.
 _SIGN_OF_SIZE = re.compile(
     r"(bert|transformer)/((en|de)coder/(layer_.*/kernel|relative_attention_bias)"
-    r"|embeddings/position_embeddings|embeddings_project/kernel)"
+    r"|embeddings/(position_embeddings|conv/kernel)|embeddings_project/kernel)"
 )
 
 
@@ -92,10 +92,12 @@ class Weights:
     def require_sizes(self, config: Mapping[str, Any]) -> None:
         """Refuses a config that is far too large before it is built. `load_into` finds the rest."""
         present = {size for shape in self.shapes.values() for size in shape}
-        keys = list(_WIDTHS)
+        keys = [*_WIDTHS, "conv_kernel_size"]
         if config.get("position_embedding_type", "absolute") == "absolute":
             keys.append("max_position_embeddings")
-        limits = dict.fromkeys(keys, _SMALL_SIZE) | dict.fromkeys(_DEPTHS, len(self.shapes) // 4)
+        limits = dict.fromkeys(keys, _SMALL_SIZE)
+        if not families.of(config).shares_layer:
+            limits |= dict.fromkeys(_DEPTHS, len(self.shapes) // 4)
         for key, limit in limits.items():
             size = config.get(key)
             if isinstance(size, int) and size > limit and (key in _DEPTHS or size not in present):

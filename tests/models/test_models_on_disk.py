@@ -88,7 +88,7 @@ def test_a_missing_pooler_is_new_but_a_missing_layer_is_an_error(tmp_path, capsy
 @pytest.mark.parametrize(
     "change, named",
     [
-        ({"model_type": "albert"}, "albert"),
+        ({"model_type": "xlnet"}, "xlnet"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "silu"}, "silu"),
         ({"is_decoder": True}, "is_decoder"),

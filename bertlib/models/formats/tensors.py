@@ -6,6 +6,7 @@ import glob
 import math
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -23,8 +24,9 @@ WORDS = "bert/embeddings/word_embeddings"
 FIRST_QUERY = "bert/encoder/layer_0/attention/self/query/kernel"
 KEY_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"  # of each variable in an object-based checkpoint
 
+_PICKLE = r".*\.(pt|pth|pkl)|.*model.*\.bin"
 _UNREAD = {
-    r".*\.(pt|pth|pkl)|.*model.*\.bin": "a pickled PyTorch file, and nothing is unpickled here",
+    _PICKLE: "a pickled PyTorch file, and nothing is unpickled here",
     r"adapter_model\.safetensors": "a PEFT adapter that is not merged into its model",
     r".*\.msgpack": "a Flax file",
     r".*\.onnx": "an ONNX graph",
@@ -61,6 +63,16 @@ def scratch_folder() -> str:
             shutil.rmtree(folder, ignore_errors=True)
 
     return folder
+
+
+def local_copy(path: str) -> str:
+    """safetensors maps its file into memory, so that must be on this machine."""
+    if not files.is_remote(path):
+        return path
+    copy = os.path.join(scratch_folder(), os.path.basename(path))
+    with files.open_to_read(path) as source, open(copy, "wb") as target:
+        shutil.copyfileobj(source, target)
+    return copy
 
 
 def is_object_based(prefix: str) -> bool:
@@ -175,13 +187,29 @@ def unreadable(place: str, format_name: str, cause: str) -> UserError:
     )
 
 
+def how_to_unpickle(file_name: str = "pytorch_model.bin") -> str:
+    """The command that writes a pickle's tensors, or those of all its shards, as safetensors."""
+    is_usual = re.fullmatch(r"pytorch_model.*\.bin", file_name)
+    return (
+        "To convert it, install torch and run this in its folder (`hf download NAME --local-dir "
+        'FOLDER` fetches a hub model): `python -c "import sys, torch, safetensors.torch as s; '
+        "s.save_file({k: v.contiguous().clone() for f in sys.argv[1:] for k, v in torch.load(f, "
+        "'cpu', weights_only=True).items()}, 'model.safetensors', {'format': 'pt'})\" "
+        f"{'pytorch_model*.bin' if is_usual else shlex.quote(file_name)}`."
+    )
+
+
 def refuse_unread(name: str, file_names: Iterable[str]) -> None:
     """Refuses by name a format that is known, but not read."""
-    file_names = sorted(file_names)
+    # A trainer leaves other pickles beside the model's.
+    file_names = sorted(file_names, key=lambda each: (not each.startswith("pytorch_model"), each))
     for pattern, format_name in _UNREAD.items():
         for file_name in file_names:
             if re.fullmatch(pattern, file_name):
+                remedy = "Give the model that it was made from, or convert it to model.safetensors."
+                if pattern == _PICKLE:
+                    remedy = how_to_unpickle(file_name)
                 raise UserError(
-                    f"{name} cannot be read: its weights are in {file_name}, {format_name}. Give "
-                    "the model that it was made from, or convert it to model.safetensors."
+                    f"{name} cannot be read: its weights are in {file_name}, {format_name}. "
+                    + remedy
                 )

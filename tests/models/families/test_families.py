@@ -213,7 +213,7 @@ def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
 @pytest.mark.parametrize(
     "family, key, value",
     [
-        ("roberta", "model_type", "deberta-v2"),
+        ("roberta", "model_type", "deberta"),
         ("roberta", "position_embedding_type", "relative_key"),
         ("roberta", "is_decoder", True),
         ("roberta", "pad_token_id", 103),
