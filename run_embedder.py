@@ -20,11 +20,14 @@ from bertlib.data import files, text_files
 from bertlib.data.python_data import Data
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.models import sentence_settings
+from bertlib.models import dense_modules, sentence_settings
 from bertlib.models.choice import ModelChoice, length_limit
+from bertlib.models.formats.tensors import Tensor
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.sentence_settings import SentenceSettings
+from bertlib.models.weights import Weights
 from bertlib.nn.heads import TaskModel, Tensors
+from bertlib.nn.layers import Dense
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import Head
 from bertlib.settings import setting
@@ -44,12 +47,13 @@ _VIEW_DROPOUT = 0.1
 
 @keras.saving.register_keras_serializable("bert")
 class BertEmbedder(TaskModel):
-    """BERT, pooled. Calling it gives a vector [B, H] for each text. It has no weights of its own.
+    """BERT, pooled. Calling it gives a vector for each text.
 
+    Its only weights are those of any `dense` modules, each (inputs, outputs, has_bias, has_tanh).
     The loss is the sum of that of the whole vectors and those of their first `sizes` values.
     """
 
-    HEAD = Head("embedder", arguments=("pooling",))
+    HEAD = Head("embedder", arguments=("pooling", "dense"))
 
     def __init__(
         self,
@@ -58,6 +62,7 @@ class BertEmbedder(TaskModel):
         ranks_scores: bool = False,
         scale: float = contrastive.SCALE,
         sizes: Sequence[int] = (),
+        dense: Sequence[Sequence[Any]] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -68,7 +73,28 @@ class BertEmbedder(TaskModel):
         self.ranks_scores = ranks_scores
         self.scale = scale
         self.sizes = tuple(sizes)
+        self.dense_layers = [_dense_layer(index, *form) for index, form in enumerate(dense)]
         self.finish_building()
+
+    @property
+    def dense(self) -> list[list]:
+        return [
+            [*layer.kernel.shape, layer.bias is not None, layer.activation is not None]
+            for layer in self.dense_layers
+        ]
+
+    def load_stored(self, stored: Weights, unfit: frozenset[str]) -> list[str]:
+        """Until they are trained here, Dense modules have their weights in files of their own."""
+        is_trained = any(name.startswith(dense_modules.SCOPE) for name in stored.shapes)
+        if self.dense and self.origin and not is_trained:
+            stored = stored.with_tensors(
+                {
+                    f"{dense_modules.scope_of(index)}/{part}": Tensor(array.shape, array.copy)
+                    for index, module in enumerate(sentence_settings.read(self.origin).dense)
+                    for part, array in module.arrays().items()
+                }
+            )
+        return super().load_stored(stored, unfit)
 
     def call(self, inputs: Tensors, training: bool = False) -> tf.Tensor:
         return self.vectors(inputs, self.bert.keras_mode(training))
@@ -77,11 +103,20 @@ class BertEmbedder(TaskModel):
         return self.row_outputs(batch, mode)["vectors"]
 
     def row_outputs(self, batch: Tensors, mode: Mode) -> Tensors:
-        return text_vectors(self.bert, batch, mode, self.pooling, [-1])
+        vectors = text_vectors(self.bert, batch, mode, self.pooling, [-1])["vectors"]
+        for layer in self.dense_layers:
+            vectors = layer(vectors)
+        return {"vectors": tf.cast(vectors, tf.float32)}
 
     def batch_loss(self, vectors: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         loss = contrastive.cosent_loss if self.ranks_scores else contrastive.contrastive_loss
         return sum(loss(vectors[:, :size], targets, self.scale) for size in (None, *self.sizes))
+
+
+def _dense_layer(index: int, inputs: int, outputs: int, has_bias: bool, has_tanh: bool) -> Dense:
+    scope = dense_modules.scope_of(index)
+    activation = tf.tanh if has_tanh else None
+    return Dense(scope, (inputs, outputs), modeling.create_initializer(), activation, has_bias)
 
 
 class Settings(reading.DataSettings, OwnTextSettings):
@@ -137,6 +172,9 @@ def _sentence_settings(
         if not settings.pooling:
             raise
         own = SentenceSettings()
+    if own.dense and settings.pooling and not choice.is_continued:
+        console.say("--pooling sets the model's Dense module aside. To train it, leave that out.")
+        own = dataclasses.replace(own, dense=())
     given = {"query": settings.query_prompt, "document": settings.document_prompt}
     prompts = {
         role: own.named_prompt(role) if text is None else text for role, text in given.items()
@@ -232,7 +270,6 @@ def _run(settings: Settings) -> dict[str, float]:
         settings = run.choose_model()
         run.claim(BertEmbedder.HEAD.name)
         settings = run.settle(**_followed(settings, run.earlier))
-        sizes = settings.sizes(run.config.hidden_size)
 
         starts_anew = settings.do_train and not run.choice.is_continued
         is_own_run = run.choice.metadata.task == BertEmbedder.HEAD.name and not starts_anew
@@ -242,6 +279,7 @@ def _run(settings: Settings) -> dict[str, float]:
         )
         is_symmetric = train_data is not None and train_data.kind != reading.PAIRS
         own = _sentence_settings(settings, run.choice, is_symmetric)
+        sizes = settings.sizes(own.width(run.config.hidden_size))
         if run.earlier.task:
             _require_same_vectors(run, own)
         settings = run.settle(max_seq_length=own.max_length)
@@ -259,6 +297,9 @@ def _run(settings: Settings) -> dict[str, float]:
             ranks_scores=train is not None and train.data.kind == reading.SCORES,
             scale=settings.similarity_scale,
             sizes=sizes,
+            dense=[
+                (*each.kernel.shape, each.bias is not None, each.has_tanh) for each in own.dense
+            ],
         )
 
         # For each dev set, the figures of the model that the run began with.

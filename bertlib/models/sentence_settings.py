@@ -8,12 +8,14 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, Self
 
 from bertlib.data import files
 from bertlib.errors import UserError, listed, quoted
-from bertlib.models import hub, huggingface
+from bertlib.models import dense_modules, hub, huggingface
+from bertlib.models.dense_modules import DenseModule
 from bertlib.models.metadata import read_json, read_object
 from bertlib.models.stored_model import StoredModel
 from bertlib.tokenizer.sequences import Pair
@@ -68,6 +70,7 @@ class SentenceSettings:
     """The defaults are those of a model without such files."""
 
     pooling: str = "mean"
+    dense: tuple[DenseModule, ...] = ()  # applied in turn to the pooled vector
     normalize: bool = False
     max_length: int | None = None
     lower_case: bool = False  # done before the tokenizer, so accents may stay
@@ -90,6 +93,10 @@ class SentenceSettings:
         if prompt and not self.pools_prompt:
             raise UserError(f"The model leaves its prompt out of the pooling. {_REMEDY}")
         return dataclasses.replace(self, prompt=prompt)
+
+    def width(self, hidden_size: int) -> int:
+        """The size of the vectors, before any cut."""
+        return self.dense[-1].kernel.shape[1] if self.dense else hidden_size
 
     def prepare(self, pair: Pair) -> Pair:
         """The pair as the tokenizer is to get it."""
@@ -132,11 +139,34 @@ def read(model: StoredModel) -> SentenceSettings:
         if similarity in ("dot", "euclidean", "manhattan"):
             settings = dataclasses.replace(settings, similarity=similarity)
         if settings.normalize:
-            step = read_object(model.folder, _config_name(modules[2]))
+            step = read_object(model.folder, _config_name(modules[-1]))
             for key in ("module_input_name", "module_output_name"):
                 if step.get(key) not in (None, "sentence_embedding"):
                     raise _CannotFollow(f"its Normalize sets {key} to {step[key]!r:.40}")
-        return _with_encoder(model, modules[0], settings, _VECTOR_VALUES)
+        settings = _with_encoder(model, modules[0], settings, _VECTOR_VALUES)
+        return dataclasses.replace(settings, dense=_dense(model, modules))
+
+
+def _dense(model: StoredModel, modules: list[dict[str, str]]) -> tuple[DenseModule, ...]:
+    folders = []
+    for module, step in zip(modules, _steps(modules), strict=True):
+        if step == "Dense":
+            if not module["type"].startswith("sentence_transformers."):
+                raise _CannotFollow(f"{MODULES_NAME} names {module['type']:.60}, code of its own")
+            folders.append(os.path.dirname(_config_name(module)))
+    try:
+        return dense_modules.read(model, folders)
+    except UserError as error:
+        raise _CannotFollow(str(error).removesuffix(".")) from error
+
+
+def dense_digest(model: StoredModel) -> str:
+    """A hash of the Dense modules' weights, which the model's own lacks. Empty without any."""
+    with contextlib.suppress(UserError), _refusing(model):
+        if modules := _dense(model, read_json(model.folder, MODULES_NAME) or []):
+            arrays = [array for module in modules for array in module.arrays().values()]
+            return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+    return ""
 
 
 def _is_cross_encoder(model: StoredModel) -> bool:
@@ -190,6 +220,8 @@ def first_format(model: StoredModel, prompts_only: bool = False) -> SentenceSett
         modules = read_json(model.folder, MODULES_NAME)
         if modules is None:
             return SentenceSettings()
+        if "Dense" in _steps(modules):
+            raise _CannotFollow("the first format of index knew no Dense module")
         encoder = read_object(model.folder, _ENCODER_NAMES[0])
         return dataclasses.replace(
             _with_pooling(model, modules, settings),
@@ -209,8 +241,11 @@ def digest(model: StoredModel) -> str:
 
 
 def write(settings: SentenceSettings, width: int, folder: str) -> None:
-    """In the form that old and new releases of sentence-transformers read."""
-    kinds = ["Transformer", "Pooling"]
+    """In the form that old and new releases of sentence-transformers read.
+
+    `width` is the encoder's. The weights of Dense modules are left to the folder's checkpoints.
+    """
+    kinds = ["Transformer", "Pooling", *("Dense" for _ in settings.dense)]
     if settings.normalize:
         kinds.append("Normalize")
     names = (name for name, text in settings.prompts.items() if text and text == settings.prompt)
@@ -219,6 +254,7 @@ def write(settings: SentenceSettings, width: int, folder: str) -> None:
     modes = {f"pooling_mode_{key}": own == settings.pooling for key, own in _POOLING_KEYS.items()}
     contents = {
         "1_Pooling/config.json": modes | {"word_embedding_dimension": width},
+        **{f"{n}_Dense/config.json": dense.config() for n, dense in enumerate(settings.dense, 2)},
         _GENERAL_NAME: general,
         "sentence_bert_config.json": {
             "max_seq_length": settings.max_length,
@@ -264,7 +300,7 @@ def _with_pooling(
 ) -> SentenceSettings:
     """Adds what happens to the tokens' vectors."""
     steps = _steps(modules)
-    if steps not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+    if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", " ".join(steps)):
         raise _CannotFollow(f"its steps are {', '.join(steps)}")
     pooling = read_json(model.folder, _config_name(modules[1]))
     if pooling is None:

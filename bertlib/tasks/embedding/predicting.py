@@ -70,6 +70,22 @@ def pool_tokens(tokens: "tf.Tensor", mask: "tf.Tensor", pooling: str) -> "tf.Ten
     return tf.reduce_sum(tf.where(is_real, tokens, 0.0), axis=1) / counts
 
 
+def finish_vectors(vectors: "tf.Tensor", settings: SentenceSettings) -> "tf.Tensor":
+    """What follows the pooling, for an exported graph: Dense modules, normalizing and the cut."""
+    from bertlib.frameworks import tf
+
+    for module in settings.dense:
+        # As [outputs, inputs], which is how quantization takes a matrix.
+        vectors = tf.matmul(vectors, module.kernel.T, transpose_b=True)
+        if module.bias is not None:
+            vectors += module.bias
+        if module.has_tanh:
+            vectors = tf.tanh(vectors)
+    if settings.normalize:
+        vectors = tf.math.l2_normalize(vectors, axis=1)
+    return vectors[:, : settings.dimensions]
+
+
 def _require_pooler(model: StoredModel) -> None:
     names = model.read(lambda stored: stored.shapes)
     if not all(f"bert/pooler/dense/{part}" in names for part in ("kernel", "bias")):
@@ -175,6 +191,8 @@ class TextEmbedder:
         if not len(rows):
             return []
         vectors = self._vectors(rows, settings.pooling)
+        for module in settings.dense:
+            vectors = module(vectors)
         if dimensions and dimensions > vectors.shape[1]:
             raise UserError(
                 f"dimensions is {dimensions}, but the model's vectors have {vectors.shape[1]}."

@@ -155,7 +155,7 @@ def test_the_similarity_is_read(model_with):
         (GENERAL, {"truncate_dim": 0}, "truncate_dim"),
         (GENERAL, {"prompts": ["a"]}, "unknown form"),
         (POOLING, {"pooling_mode": "lasttoken"}, "its pooling is lasttoken"),
-        ("modules.json", modules("Transformer", "Pooling", "Dense"), "Pooling, Dense"),
+        ("modules.json", modules("Transformer", "Pooling", "LayerNorm"), "Pooling, LayerNorm"),
         (
             "modules.json",
             [*modules("Transformer"), {"type": "a.b.Pooling", "path": "../other"}],
@@ -184,9 +184,9 @@ def test_what_cannot_be_followed_is_refused_by_name(model_with, name, content, w
 
 
 def test_an_export_is_refused_as_its_model_is_and_both_take_a_pooling(model_with, plain, tmp_path):
-    model = model_with({"modules.json": modules("Transformer", "Pooling", "Dense")})
+    model = model_with({"modules.json": modules("Transformer", "Pooling", "LayerNorm")})
     predictor = Predictor(export(model, "checkpoint", tmp_path / "out"))
-    with pytest.raises(ValueError, match="Pooling, Dense"):
+    with pytest.raises(ValueError, match="Pooling, LayerNorm"):
         predictor.embed(TEXTS)
     assert predictor.embed(TEXTS, pooling="max") == plain.embed(TEXTS, pooling="max")
 
