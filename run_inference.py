@@ -40,7 +40,9 @@ Answer = Callable[[Batches], Iterator[Answered]]
 
 class Settings(PredictorSettings, text_input.InputSettings):
     task: str | None = setting(None, "By default, the model's own.", choices=list(loading.TASKS))
-    text: list[str] | None = setting(None, "A text, or 'A ||| B'. May be repeated.", repeats=True)
+    text: list[str] | None = setting(
+        None, "A text, 'A ||| B', or 'QUESTION ||| CHOICE ||| ...'. May be repeated.", repeats=True
+    )
     input_file: str | None = setting(
         None, "A text or 'A ||| B' a line, JSON Lines or a table. By default standard input."
     )
@@ -126,9 +128,10 @@ def _answer_each(serve: Serve, requests: list[Request], places: list[str]) -> li
 
 
 def _trained_columns(predictor: Predictor, task: str) -> dict[str, Any] | None:
-    """Where a classifier's training table had its texts, if the model has noted that."""
-    record = predictor.stored.metadata.own_data if predictor.stored and task == "classify" else None
-    return (record or {}).get("columns")
+    """Where the training table had its texts, if the model has noted that."""
+    if predictor.stored is None or task not in ("classify", "choose"):
+        return None
+    return (predictor.stored.metadata.own_data or {}).get("columns")
 
 
 def _restore_indents(result: Result, asked: Asked) -> None:

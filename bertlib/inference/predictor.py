@@ -5,7 +5,7 @@ class tokenizes the texts, runs them through the model's `forward`, and words th
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from bertlib import console, hardware
@@ -145,6 +145,18 @@ class Predictor:
         return self.predict(
             "answer", questions, contexts, max_answer_length, null_score_diff_threshold
         )
+
+    def choose(
+        self,
+        questions: str | Iterable[str | Sequence[str | Sequence[str]]],
+        choices: Iterable[str] | Iterable[Iterable[str]] | None = None,
+    ) -> list[Result]:
+        """Gives each question's best `choice`, its `index` from 0, and all `probabilities`.
+
+        Give a list of choices for each question, one list for all, or none and (question, choices)
+        pairs. An empty choice counts as absent.
+        """
+        return self.predict("choose", questions, choices)
 
     def generate(
         self, texts: Texts, max_new_tokens: int = 30, temperature: float = 0.0, random_seed: int = 0

@@ -10,6 +10,7 @@ const FORMS = {
   "/tag": ["Text", "", (text) => ({ inputs: text })],
   "/fill_mask": ["Text, with the model's mask token, such as [MASK]", "", (text) => ({ inputs: text })],
   "/answer": ["Question", "Context", (questions, contexts) => ({ questions, contexts })],
+  "/choose": ["Question", "Choices, one a line", (question, choices) => ({ question, choices: choices.split("\n").filter(Boolean) })],
   "/search": ["Query", "", (text) => ({ queries: text })],
 };
 

@@ -106,6 +106,11 @@ class Answer(Body):
     null_score_diff_threshold: float | None = None
 
 
+class Choose(Body):
+    question: Text
+    choices: Annotated[list[Text], Field(min_length=2, fail_fast=True)]
+
+
 class Search(Body):
     queries: Text | Texts
     top_k: Count = 10
@@ -245,6 +250,13 @@ async def answer(body: Answer, request: Request) -> Response:
     options = body.model_dump(include={"max_answer_length", "null_score_diff_threshold"})
     pairs = list(zip(questions, contexts, strict=True))
     return _json((await _ask(request, "answer", pairs, body, **options)).results)
+
+
+@router.post("/choose")
+async def choose(body: Choose, request: Request) -> Response:
+    """The best of a question's choices, and the probability of each."""
+    results, _ = await _ask(request, "choose", [(body.question, *body.choices)], body)
+    return _json(results[0])
 
 
 @router.post("/search")

@@ -26,7 +26,7 @@ BAD_INPUT = 422
 LACKS_TASK = 424
 OVERLOADED = 429
 
-_SERVED = ("embed", "classify", "tag", "answer", "fill_mask")
+_SERVED = ("embed", "classify", "tag", "answer", "choose", "fill_mask")
 _CHARACTERS_IN_LOOP = 4000  # more are tokenized in a thread, so that other requests go on
 _CHARACTERS_AS_A_TOKEN = 64  # tokenizing so many takes about as long as computing one
 _MOST_MASKS = 32
@@ -34,7 +34,7 @@ _PAUSE_SECONDS = 0.001
 _MOST_PAUSES = 18
 _ENOUGH_REQUESTS = 32
 
-Item = tuple[str, ...]  # a text, or a pair of texts
+Item = tuple[str, ...]  # a text, a pair of texts, or a question and its choices
 Compute = Callable[[Any, list[Any]], Sequence[Any]]  # from a kind of work and items, to results
 
 
@@ -108,7 +108,7 @@ class Service:
 
     def _warm_up(self, task: str) -> None:
         text = f"a {self.predictor.tokenizer.special.mask}"
-        item = (text, text) if task == "answer" else (text,)
+        item = {"answer": (text, text), "choose": (text, "a", "b")}.get(task, (text,))
         try:
             self._compute(Work(task), [item])
         except UserError as error:
@@ -175,6 +175,9 @@ class Service:
     def _length(self, task: str, item: Item) -> int:
         tokenizer = self.predictor.tokenizer
         special_count = tokenizer.special_count(len(item) > 1)
+        if task == "choose":  # each choice is read beside the question
+            question, *choices = map(len, tokenizer.encode_batch(item))
+            return question + max(choices) + special_count
         if task != "fill_mask":
             return sum(map(len, tokenizer.encode_batch(item))) + special_count
         parts = tokenizer.encode_around_masks(item[0])
@@ -191,6 +194,11 @@ class Service:
             masks = item[0].count(mask) if task == "fill_mask" else 0
             if masks > _MOST_MASKS:  # each may need a window of its own
                 raise _too_much(number, f"{_MOST_MASKS} masks")
+            if task == "choose":  # whose choices cannot be spread over batches
+                count *= len(item) - 1
+                if count > self.limits.max_text_tokens:
+                    limit = f"{self.limits.max_text_tokens:,} tokens in all its choices"
+                    raise _too_much(number, limit)
             costs.append(count * max(masks, 1) + sum(map(len, item)) // _CHARACTERS_AS_A_TOKEN)
         return costs
 

@@ -376,7 +376,7 @@ def test_schemathesis_finds_no_server_error(url, tmp_path):
     result = subprocess.run(
         [*program, *options.split()], cwd=tmp_path, capture_output=True, text=True
     )
-    assert result.returncode == 0 and "Tested: 12" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "Tested: 13" in result.stdout, result.stdout + result.stderr
 
 
 def test_the_page(url, page):
