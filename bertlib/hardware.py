@@ -18,6 +18,9 @@ from bertlib.settings import BaseSettings, setting
 if TYPE_CHECKING:
     import onnxruntime
 
+# Otherwise ONNX Runtime reports to its maker as it starts, before any call could forbid that.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 Run = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]  # a loaded ONNX graph
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"

@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF2ONNX_CATCH_ERRORS", "false")  # or it copies the graph before each pass
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # each core has a process of its own
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for tests that import ONNX Runtime themselves
 gc.set_threshold(100_000, 10, 100)
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from bertlib import hardware
@@ -104,6 +103,8 @@ def _quantized(path: str, batches: list[Arrays], levels: int) -> onnx.ModelProto
 
 
 def _observe(path: str, names: list[str], batches: list[Arrays]) -> dict[str, _Activations]:
+    import onnxruntime  # only after `hardware` has turned its usage reports off
+
     probe = onnx.load(path, load_external_data=False)
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     options = hardware.onnxruntime_options()
