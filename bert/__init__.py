@@ -16,6 +16,7 @@ __all__ = [
     "export_model",
     "extract_features",
     "modeling",
+    "modeling_deberta",
     "modeling_descendants",
     "modeling_functions",
     "modeling_seq2seq",

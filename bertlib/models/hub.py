@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
+from bertlib.configs import families
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.models import huggingface
@@ -48,8 +49,11 @@ def download(name: str, weights: bool) -> str:
     folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
     if not weights:
         return folder
+    formats: Sequence[Sequence[str]] = _WEIGHTS
     if os.path.exists(config := os.path.join(folder, huggingface.CONFIG_NAME)):
-        huggingface.read_config(config)  # refuses another kind of model before its weights come
+        keys = huggingface.read_config(config)  # refuses an unknown kind before its weights come
+        if families.of(keys) is not families.BERT:  # the other formats are read for BERT alone
+            formats = [huggingface.SAFETENSORS_FILES]
     commit = os.path.basename(folder)
     with contextlib.suppress(UserError):  # offline; what needs these asks again with `add_files`
         # With every step's config, or the digest would change once another program fetched them.
@@ -57,7 +61,7 @@ def download(name: str, weights: bool) -> str:
         if huggingface.answers_questions(folder):
             _fetch(name, commit, [huggingface.CARD_NAME])
 
-    for patterns in _WEIGHTS:
+    for patterns in formats:
         if not os.path.exists(os.path.join(folder, huggingface.SAFETENSORS_FILES[0])):
             _fetch(name, commit, patterns, show_progress=True)
         present = [entry for entry in patterns if entry in os.listdir(folder)]

@@ -18,7 +18,7 @@ from bertlib import console
 from bertlib.configs import families, model_config
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, hub, huggingface
+from bertlib.models import checkpoints, dense_modules, hub, huggingface
 from bertlib.models.formats import keras_preset, model_garden, tensors
 from bertlib.models.metadata import FILE_NAME as METADATA_NAME
 from bertlib.models.metadata import ModelMetadata, read_json
@@ -222,6 +222,7 @@ class StoredModel:
             if max_length:
                 _replace_lengths(content, max_length)
             files.write_json(os.path.join(folder, name), content)
+        dense_modules.copy_weights(self, folder)
 
     def _weight_files(self) -> list[str]:
         """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""

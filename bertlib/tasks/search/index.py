@@ -19,7 +19,7 @@ from bertlib.hardware import ENGINE_KEYS, EngineSettings
 from bertlib.inference import text_input
 from bertlib.inference.predictor import Predictor
 from bertlib.inference.text_input import Result, require_positive
-from bertlib.models import metadata
+from bertlib.models import metadata, sentence_settings
 from bertlib.models.sentence_settings import POOLINGS
 from bertlib.settings import setting
 from bertlib.tasks.search import documents, ranking, store
@@ -225,12 +225,12 @@ class SearchIndex:
             settings={key: getattr(self._settings, key) for key in _STORED},
             similarity=self._similarity(),
             allows_unknown_text=self._settings.allow_unknown_text,
-            **_identity(self.predictor),
+            **_identity(self.predictor, self._settings.pooling),
         )
 
     def _migrated(self, manifest: store.Manifest) -> store.Manifest:
         """The stored manifest in the newest format. A model that did not make it is refused."""
-        identity = _identity(self.predictor)
+        identity = _identity(self.predictor, self._settings.pooling)
         if manifest.fingerprint and self._made_first_format(manifest):
             manifest = dataclasses.replace(manifest, fingerprint=None, **identity)
         if manifest.tokenizer not in (None, identity["tokenizer"]):
@@ -373,12 +373,15 @@ def load_encoder(
         ) from error
 
 
-def _identity(predictor: Predictor) -> dict[str, Any]:
-    """The keys of a manifest by which it knows its model."""
+def _identity(predictor: Predictor, pooling: str | None) -> dict[str, Any]:
+    """The keys of a manifest by which it knows its model. A `pooling` sets dense modules aside."""
+    digest = predictor.digest()
+    if predictor.stored and not pooling:
+        digest += sentence_settings.dense_digest(predictor.stored)
     tokenizer = predictor.tokenizer
     vocabulary = json.dumps([sorted(tokenizer.vocab.items()), bool(tokenizer.do_lower_case)])
     return {
-        "digest": predictor.digest(),
+        "digest": digest,
         "tokenizer": hashlib.sha256(vocabulary.encode()).hexdigest(),
         "hub_name": predictor.stored.hub_name if predictor.stored else None,
     }
