@@ -10,13 +10,13 @@ import numpy as np
 import tokenization
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.models import loading, sentence_settings, weights
+from bertlib.models import dense_modules, loading, sentence_settings, weights
 from bertlib.models.choice import ModelChoice, ModelSettings, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.models.stored_model import StoredModel
 from bertlib.nn.pretrained import NEXT_SENTENCE, Head, PretrainedModel
-from bertlib.tasks.embedding.predicting import pool_tokens
+from bertlib.tasks.embedding.predicting import finish_vectors, pool_tokens
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
 
@@ -68,9 +68,7 @@ class Source:
             del outputs["probabilities"]
         if self.sentence and not self.head.weights:
             vectors = pool_tokens(outputs["sequence_output"], input_mask, self.sentence.pooling)
-            if self.sentence.normalize:
-                vectors = tf.math.l2_normalize(vectors, axis=1)
-            outputs["embedding"] = vectors[:, : self.sentence.dimensions]
+            outputs["embedding"] = finish_vectors(vectors, self.sentence)
         return outputs
 
     def copy_sentence_files(self, folder: str) -> None:
@@ -198,7 +196,8 @@ def _other_heads(
     """The variables of the model's further heads. Refuses to drop an unknown layer unasked."""
     rest = [name for name in stored.model_names() if name not in (*loaded, _TIED_COPY)]
     rest = [name for name in rest if name.rpartition("/")[0] not in stored.shapes]  # no moments
-    rest = [name for name in rest if not name.startswith(_ELECTRAS_TRAINING)]
+    # The Dense modules go with the sentence settings.
+    rest = [n for n in rest if not n.startswith((*_ELECTRAS_TRAINING, dense_modules.SCOPE))]
     starts: tuple[str, ...] = (NEXT_SENTENCE,)
     for model_class in map(loading.head_class, loading.HEADS):
         if model_class.is_in(stored):

@@ -126,10 +126,13 @@ class HeadTransform(ScopedLayer):
         self.drops_input = form.drops_input
         rates = (getattr(config, key, None) for key in form.dropout)
         self.dropout_rate = next((own for own in rates if own is not None), rate)
+        self.input_rate = self.dropout_rate
+        if form.input_dropout:
+            self.input_rate = config.option(form.input_dropout)
 
     def call(self, vectors: tf.Tensor, *, mode: Mode) -> tf.Tensor:
         if self.drops_input:
-            vectors = mode.dropout(vectors, self.dropout_rate, self.scope)
+            vectors = mode.dropout(vectors, self.input_rate, self.scope)
         if self.dense is not None:
             vectors = self.dense(vectors)
         if self.norm is not None:
@@ -160,9 +163,11 @@ def token_vectors(
     return bert.encode(inputs, mode, positions, mask if is_needed is None else is_needed)
 
 
-def text_vector(bert: "BertModel", inputs: Tensors, mode: Mode) -> tf.Tensor:
-    """[B, H]: what a classifier reads. Only BERT's has the pooler under it."""
-    if not bert.config.family.heads["classifier"].activation:
+def text_vector(
+    bert: "BertModel", inputs: Tensors, mode: Mode, head: str = "classifier"
+) -> tf.Tensor:
+    """[B, H]: what a head for whole texts reads. One without a dense layer has the pooler."""
+    if not bert.config.family.heads[head].activation:
         return bert.pool(inputs, mode)
     return summary_vector(bert, inputs, mode)
 

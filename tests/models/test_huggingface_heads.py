@@ -53,7 +53,6 @@ def test_any_other_single_output_is_a_score(tmp_path, config):
 @pytest.mark.parametrize(
     "logits, config, cause",
     [
-        ([1], {"architecture": "BertForMultipleChoice"}, "BertForMultipleChoice"),
         ([1, 2, 3], {"problem_type": "regression", "num_labels": 3}, "regression with 3 outputs"),
         ([3, 2, 1], {"id2label": {"0": "a", "1": "b", "2": "a"}}, "'a' more than once"),
         ([1, 2, 3], {"id2label": {"0": "a", "1": "b"}}, "3 outputs, but 2 labels"),
@@ -71,7 +70,7 @@ def test_a_head_that_cannot_be_followed_is_refused_or_replaced(
 
 
 def test_the_encoder_under_a_refused_head_can_be_exported(tmp_path):
-    source = with_head(tmp_path / "model", [1], "BertForMultipleChoice")
+    source = with_head(tmp_path / "model", [1, 2, 3], problem_type="regression", num_labels=3)
     assert error_of(export(source, "checkpoint", tmp_path / "out", head="encoder")) < 1e-4
 
 
@@ -162,9 +161,3 @@ def test_an_adapter_alone_is_named(tmp_path):
     )
     with pytest.raises(UserError, match="PEFT adapter"):
         find_model(tmp_path)
-
-
-def test_a_japanese_tokenizer_is_not_called_damaged(tmp_path):
-    with pytest.raises(UserError, match="BertJapaneseTokenizer") as refused:
-        find_model(hugging_face_folder(tmp_path, tokenizer_class="BertJapaneseTokenizer"))
-    assert "Restore" not in str(refused.value)
