@@ -1,7 +1,7 @@
 """Has transformers write a tiny model of each family with each head, and records its outputs.
 
 Run it where transformers and PyTorch are installed: python make_files.py
-The files here are from transformers 5.27.1.
+It writes only the files that are missing. Those here are from transformers 5.27.1.
 """
 
 import pathlib
@@ -20,6 +20,24 @@ USUAL = SIZES | {"intermediate_size": 12, "layer_norm_eps": 1e-3}
 MODERN = SIZES | {"intermediate_size": 12, "norm_eps": 1e-3, "local_attention": 8}
 MODERN |= {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
 BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+# As the published configs have it. The longest text passes the buckets and max_position_embeddings.
+DEBERTA = USUAL | {
+    "max_position_embeddings": 64,
+    "relative_attention": True,
+    "position_buckets": 8,
+    "pos_att_type": "p2c|c2p",
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+# The other value of each option.
+DEBERTA_OPTIONS = USUAL | {
+    "relative_attention": True,
+    "max_relative_positions": 12,
+    "pos_att_type": ["c2p", "p2c"],
+    "type_vocab_size": 2,
+    "conv_kernel_size": 5,
+}
 CONFIGS = {
     "distilbert": ("DistilBert", SIZES | {"hidden_dim": 12}),
     "roberta": ("Roberta", USUAL | {"type_vocab_size": 1}),
@@ -32,6 +50,14 @@ CONFIGS = {
         "ModernBert",
         MODERN | BIASES | {"global_rope_theta": 50.0, "local_rope_theta": 7.0},
     ),
+    "albert": ("Albert", USUAL | {"embedding_size": 6, "num_hidden_layers": 3}),
+    "deberta-v3": ("DebertaV2", DEBERTA),
+    "deberta-v2": (
+        "DebertaV2",
+        DEBERTA
+        | {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 4, "legacy": False},
+    ),
+    "deberta-options": ("DebertaV2", DEBERTA_OPTIONS),
 }
 HEADS = {
     "encoder": ("Model", {}),
@@ -78,6 +104,8 @@ def anonymous(member):
 if __name__ == "__main__":
     for family, (prefix, keys) in CONFIGS.items():
         path = pathlib.Path(__file__).parent / "files" / f"{family}.tar.xz"
+        if path.exists():
+            continue
         with tempfile.TemporaryDirectory() as scratch, tarfile.open(path, "w:xz") as archive:
             for head, (suffix, own) in HEADS.items():
                 record(pathlib.Path(scratch, head), prefix + suffix, keys | own)
