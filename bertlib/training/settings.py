@@ -32,7 +32,7 @@ SHAPE_THE_WEIGHTS = {
     "class_weights", "label_smoothing", "frequency_bias", "few_shot", "teacher", "teacher_weight",
     "teacher_temperature", "unlabelled_file", "hard_negatives", "similarity_scale", "objective",
     "masked_lm_prob", "do_whole_word_mask", "repeats_proportion", "matryoshka_dims",
-    "dynamic_masking", "neighbour_bias", "hidden_dropout_prob",
+    "dynamic_masking", "neighbour_bias", "hidden_dropout_prob", "word_splitter",
 }  # fmt: skip
 
 
