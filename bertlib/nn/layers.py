@@ -1,7 +1,9 @@
 """The smallest layers, whose weights carry the names that they have in a checkpoint."""
 
+import contextlib
+import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Self
 
 from bertlib.frameworks import keras, ops, tf
@@ -11,6 +13,18 @@ from bertlib.tf1 import scopes
 
 if TYPE_CHECKING:
     from modeling import BertConfig
+
+_undrawn: contextvars.ContextVar[Container[str]] = contextvars.ContextVar("undrawn", default=())
+
+
+@contextlib.contextmanager
+def undrawn(names: Container[str]) -> Iterator[None]:
+    """Inside, these weights start as zeros, which is quicker. The caller must then set them."""
+    token = _undrawn.set(names)
+    try:
+        yield
+    finally:
+        _undrawn.reset(token)
 
 
 class ScopedLayer(keras.layers.Layer):
@@ -30,6 +44,9 @@ class ScopedLayer(keras.layers.Layer):
         if scopes.is_active():
             weight = scopes.get_weight(path, shape, initializer)  # tracked once it is an attribute
         else:
+            if path in _undrawn.get() and isinstance(initializer, FreshTruncatedNormal):
+                initializer(())  # uses up its seed, so that later weights get the same values
+                initializer = "zeros"
             weight = self.add_weight(shape, initializer, "float32", autocast=False, name=name)
         weight.checkpoint_name = path  # Keras's own variable paths change between releases
         return weight
