@@ -6,6 +6,8 @@ A GLUE task:
 
 Your own table, for which the model and the settings are chosen:
   python run_classifier.py --train_file=tickets.csv --output_dir=model --do_train
+
+For questions with choices, as in SWAG, add --problem_type=multiple_choice.
 """
 
 # How a row of MRPC's train.tsv becomes a loss. B = rows in a batch, L = tokens, H = the hidden
@@ -59,6 +61,8 @@ from bertlib.tasks.classification import (
 from bertlib.tasks.classification.examples import Examples, Splits, TrainingRows, read_splits
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, SHARE_OF_LARGEST, TRUNCATE, WINDOWS
 from bertlib.tasks.classification.outcome import Outcome
+from bertlib.tasks.multiple_choice import recipe as multiple_choice
+from bertlib.tasks.multiple_choice.model import BertMultipleChoice as BertMultipleChoice
 from bertlib.tf1 import scopes
 from bertlib.tokenizer.interface import adapt
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
@@ -576,6 +580,8 @@ OUTPUTS = Outputs(
 
 def _run(settings: Settings) -> dict[str, float]:
     with Run(settings, OUTPUTS) as run:
+        if multiple_choice.is_asked(settings):
+            return multiple_choice.choose(run, dev_report.write_choices)
         return classify(run)
 
 
@@ -628,7 +634,7 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
         dev_outcomes = {suffix: Outcome.of(forward, rows) for suffix, rows in dev.items()}
     calibration = outcome.stored_calibration(run)
     if settings.calibrate:
-        calibration = outcome.calibrate(run, dev_outcomes[""])
+        calibration = outcome.calibrate(run, source.problem_type, dev[""], dev_outcomes[""].logits)
 
     for suffix, examples in dev.items():
         if run.writes_records:
@@ -643,7 +649,7 @@ def classify(run: Run[Settings], read: Callable[..., Splits] = read_splits) -> d
                 examples.write(run.path(f"predict{suffix}.tf_record"))
             outcome.write_test_results(run.folder, suffix, predicted.calibrated(calibration))
             if answers:
-                answers.write(predicted.calibrated(calibration))
+                answers.write(predicted.calibrated(calibration).answer)
 
     if teacher and run.is_chief:
         teacher.compare(dev.get(""), train)

@@ -295,7 +295,8 @@ class _Objects(Table):
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
         """Each row's number, and at least the values with these names."""
 
-    def _find_names(self, row_count: int | None) -> None:
+    def find_names(self, row_count: int | None) -> None:
+        """Takes the columns from the keys of so many first rows, or of all."""
         names: dict[str, str] = {}
         for _, pairs in itertools.islice(self._objects([]), row_count):
             for name, _ in pairs:
@@ -394,7 +395,7 @@ class JsonLines(_Objects):
     def __init__(self, path: str, read_lines: Callable[[], Iterator[str]], sampled: int) -> None:
         super().__init__(path)
         self._read_lines = read_lines
-        self._find_names(sampled)
+        self.find_names(sampled)
         if isinstance(path, files.MemoryFile):
             self.index_name = path.index_name
 
@@ -410,6 +411,16 @@ class JsonLines(_Objects):
                 yield number, _typed(json.loads(line))
 
 
+class JsonRow(JsonLines):
+    """One line of a stream, as a table of its own."""
+
+    def __init__(self, line: str, place: str) -> None:
+        super().__init__(place, lambda: iter([line]), 1)
+
+    def place(self, number: int) -> str:
+        return self.path
+
+
 class JsonArray(_Objects):
     """One array of objects, which is held in memory."""
 
@@ -421,7 +432,7 @@ class JsonArray(_Objects):
         self._rows = _parse(self._text, path, 1, "Mend the file there.")
         if not self._rows:
             raise UserError(f"{path} is empty. Check that it is the right file.")
-        self._find_names(None)
+        self.find_names(None)
 
     def _objects(self, names: list[str]) -> Iterator[tuple[int, _Pairs]]:
         for number, row in enumerate(self._rows, 1):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 PROBLEM_TYPES = ("classification", "regression", "multi_label")
 CLASSIFICATION, REGRESSION, MULTI_LABEL = PROBLEM_TYPES
+MULTIPLE_CHOICE = "multiple_choice"  # which has a head of its own
 
 # What `evaluate` gives. The first key chooses the best checkpoint for a user's own table.
 KEYS = {

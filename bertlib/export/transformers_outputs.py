@@ -32,6 +32,8 @@ def main(folder: str, exchange: str) -> None:
         given = {"input_ids": inputs["input_ids"], "attention_mask": inputs["input_mask"]}
         if getattr(model.config, "type_vocab_size", 0) > 1:
             given["token_type_ids"] = inputs["segment_ids"]
+        if "MultipleChoice" in architecture:  # each row is a question with one choice
+            given = {name: ids[:, None] for name, ids in given.items()}
         outputs = model.eval()(**{name: torch.tensor(ids).long() for name, ids in given.items()})
     names = dict(_OUR_NAMES)
     if "MaskedLM" in architecture:

@@ -8,7 +8,7 @@ import numpy as np
 from bertlib import console
 from bertlib.data import table_output
 from bertlib.data.table_output import Cells, TableOutput
-from bertlib.inference.text_input import Result
+from bertlib.inference.text_input import CHOOSE, Result
 from bertlib.tokenizer import characters
 
 _HEAVIEST_WORDS = 5
@@ -79,6 +79,12 @@ class Answers:
     def _columns(self, result: Result) -> dict[str, Any]:
         if self._task == "classify":
             return self._verdict(result)
+        if self._task == CHOOSE:
+            return {
+                "prediction": result["choice"],
+                "prediction_index": result["index"],
+                "confidence": round(max(result["probabilities"], default=0.0), 6),
+            }
         if self._task == "tag" and not self._has_lists:
             entities = (f"{entity['text']} ({entity['label']})" for entity in result["entities"])
             return {"entities": "; ".join(entities)}

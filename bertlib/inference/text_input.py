@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertlib import console
-from bertlib.data import table_files, table_output, text_files
+from bertlib.data import questions, table_files, table_output, text_files
 from bertlib.data.delimited import is_id_name, name_key
-from bertlib.data.table import TEXTS, Role, Table
+from bertlib.data.table import TEXTS, JsonRow, Role, Table
 from bertlib.data.table_output import Cells
 from bertlib.errors import UserError, listed, quoted
 from bertlib.settings import setting
@@ -20,8 +20,13 @@ from bertlib.tokenizer.sequences import PAIR_MARK, Pair, split_pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]
-Request = str | Pair | UserError  # what a line asks, or why it cannot be read
+# What a line asks: a text, a pair, or a question and its choices. Or why it cannot be read.
+Request = str | tuple[str, ...] | UserError
 Result = dict[str, Any]
+
+CHOOSE = "choose"
+
+_Rows = Iterator[tuple[str, list[str]]]  # each row's place and texts
 
 _ONE_TEXT_TASKS = ("fill_mask", "tag", "generate")
 _TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -62,6 +67,7 @@ class InputSettings(table_files.FormSettings):
     text_columns: list[str] | None = setting(
         None, "The one or two columns or JSON keys that hold the texts, if their names do not tell."
     )
+    choice_columns: list[str] | None = setting(None, questions.COLUMNS_HELP)
     header: bool | None = setting(None, "Whether a table has a header, where it does not show it.")
 
 
@@ -73,7 +79,7 @@ def require_positive(**numbers: int) -> None:
 
 def as_texts(texts: Texts) -> list[str]:
     """Checks a list of strings. One string counts as a list of one."""
-    items = _as_list(texts)
+    items = as_list(texts)
     for number, item in enumerate(items):
         if not isinstance(item, str):
             raise UserError(f"Item {number} is {item!r:.60}, but must be a string.")
@@ -87,7 +93,7 @@ def as_pairs(texts: TextsOrPairs) -> list[Pair]:
             "A tuple of two strings could be one pair or two texts. Write [(a, b)] or [a, b]."
         )
     pairs = []
-    for number, item in enumerate(_as_list(texts)):
+    for number, item in enumerate(as_list(texts)):
         parts = list(item) if isinstance(item, list | tuple | np.ndarray) else [item, ""]
         if len(parts) != 2 or not _are_strings(parts):
             raise UserError(f"Item {number} is {item!r:.60}, but must be a string or two strings.")
@@ -97,7 +103,7 @@ def as_pairs(texts: TextsOrPairs) -> list[Pair]:
 
 def as_questions(questions: TextsOrPairs, contexts: Texts | None) -> list[Pair]:
     """Pairs each question with its context. One context may serve all the questions."""
-    items = _as_list(questions)
+    items = as_list(questions)
     if contexts is None:
         if any(isinstance(item, str) for item in items):
             raise UserError(
@@ -114,7 +120,8 @@ def as_questions(questions: TextsOrPairs, contexts: Texts | None) -> list[Pair]:
     return list(zip(asked, passages, strict=True))
 
 
-def _as_list(items: Any) -> list[Any]:
+def as_list(items: Any) -> list[Any]:
+    """Checks a list. One string counts as a list of one."""
     if isinstance(items, str):
         return [items]
     # A dict or a data frame would yield its keys.
@@ -153,7 +160,9 @@ class RequestReader:
         trained: Mapping[str, Any] | None = None,
         keeps_rows: bool = False,
     ) -> None:
-        if len(settings.text_columns or ()) > 2:
+        if settings.choice_columns and task != CHOOSE:
+            raise UserError(f"--choice_columns belongs to {CHOOSE}, but the task is {task}.")
+        if len(settings.text_columns or ()) > 2 and task != CHOOSE:
             raise UserError("--text_columns names more than two. Give one text, or a pair.")
         self.table: Table | None = None  # once it is open
         self._task = task
@@ -168,6 +177,9 @@ class RequestReader:
         if self._trained_names:
             self._usual_names = [self._trained_names, *self._usual_names]
         self._has_warned = False
+        self._wanted = questions.Wanted(
+            settings.text_columns or (), settings.choice_columns or (), trained=self._trained
+        )
 
     def batches(self, source: str | list[str]) -> Iterator[list[Asked]]:
         """Yields what a file, standard input or a list of texts asks, a batch at a time."""
@@ -177,7 +189,8 @@ class RequestReader:
         input_format = settings.input_format or _format_by_name(source, settings)
         is_piped = source in text_files.STANDARD_INPUT_PATHS
         if input_format == "table":
-            return self._of_table("/dev/stdin" if is_piped else source)
+            read = self._of_questions if self._task == CHOOSE else self._of_table
+            return read("/dev/stdin" if is_piped else source)
         lines = text_files.read_with_errors(source, settings.encoding)
         return self._of_lines(
             text_files.STANDARD_INPUT if is_piped else source, lines, input_format
@@ -206,7 +219,8 @@ class RequestReader:
     def _of_line(self, line: str, place: str) -> Asked:
         texts = self._line_texts(line)
         lost = _indent(line) - _indent(texts[0])
-        cells = _named([line[:lost] + texts[0], *filter(None, texts[1:])])
+        others = texts[1:] if any(texts[1:]) else []
+        cells = _named([line[:lost] + texts[0], *others])
         return Asked(place, self._request(texts, place), cells, indents=(lost, 0))
 
     def _of_table(self, path: str) -> Iterator[list[Asked]]:
@@ -228,22 +242,32 @@ class RequestReader:
             for number, cells in itertools.islice(table.nested_rows(range(len(table.names))), 1):
                 row = dict(zip(table.names, cells, strict=True))
                 self._check_unread(row, table.headings(columns), table.place(number))
+        rows = table.texts(columns)
+        if table.width == 1 and not table.names:
+            rows = ((place, self._line_texts(texts[0])) for place, texts in rows)
+        yield from self._in_batches(table, columns, rows)
+
+    def _of_questions(self, path: str) -> Iterator[list[Asked]]:
+        options = self._settings.table_options(self._settings.header)
+        opened = questions.open_table(path, options, self._wanted, has_labels=False)
+        rows = ((row.place, [row.text, *row.choices]) for row in opened.questions())
+        yield from self._in_batches(opened.table, [], rows)
+
+    def _in_batches(self, table: Table, columns: list[int], rows: _Rows) -> Iterator[list[Asked]]:
         self.table = table
-        rows = self._of_rows(table, columns)
-        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        asked = self._of_rows(table, columns, rows)
+        while batch := list(itertools.islice(asked, _ROWS_AT_ONCE)):
             yield batch
 
-    def _of_rows(self, table: Table, columns: list[int]) -> Iterator[Asked]:
+    def _of_rows(self, table: Table, columns: list[int], rows: _Rows) -> Iterator[Asked]:
         keys = table_output.column_keys(table)
         own_rows = table_output.own_rows(table) if self._keeps_rows else iter(())
-        for place, texts in table.texts(columns):
+        for place, texts in rows:
             cells: Cells = {}
             for own_place, cells in own_rows:
                 if own_place == place:
                     break
                 yield Asked(own_place, self._request([""], own_place), cells, True, is_padding=True)
-            if table.width == 1 and not table.names:
-                texts = self._line_texts(texts[0])
             indents = [0, 0]
             for part, column in enumerate(columns):
                 indents[part] = _indent(cells.get(keys[column]))
@@ -252,6 +276,8 @@ class RequestReader:
     def _line_texts(self, line: str) -> list[str]:
         if self._task in _ONE_TEXT_TASKS:
             return [line]
+        if self._task == CHOOSE:
+            return [text.strip() for text in line.split(PAIR_MARK)]
         if self._task == "answer":
             return line.split(PAIR_MARK, 1) if self._context is None else [line]
         return list(split_pair(line))
@@ -266,9 +292,15 @@ class RequestReader:
                 f"{place}: this is not valid JSON ({getattr(error, 'msg', error)}). "
                 "Mend the line, or give --input_format=text."
             ) from error
-        found = self._texts_in(value, place) if isinstance(value, dict) else value
+        found = value
+        if isinstance(value, dict) and self._task == CHOOSE:
+            (row,) = questions.QuestionTable(JsonRow(line, place), self._wanted).questions()
+            found = [row.text, *row.choices]
+        elif isinstance(value, dict):
+            found = self._texts_in(value, place)
         texts = found if isinstance(found, list) else [found]
-        if len(texts) not in (1, 2) or not _are_strings(texts):
+        most = len(texts) if self._task == CHOOSE else 2
+        if not 1 <= len(texts) <= most or not _are_strings(texts):
             raise UserError(
                 f"{place}: no text is found in {line:.60}. Write a string, a list of two, or an "
                 "object with text, with text_a and text_b, or with question and context. "
@@ -309,7 +341,14 @@ class RequestReader:
                 console.warn(f"{finding} Without that flag, {quoted(name)} is not read.")
                 self._has_warned = True
 
-    def _request(self, texts: list[str], place: str) -> str | Pair:
+    def _request(self, texts: list[str], place: str) -> str | tuple[str, ...]:
+        if self._task == CHOOSE:
+            if len(texts) < 3 and any(map(str.strip, texts)):
+                raise UserError(
+                    f"{place}: the question needs two choices or more. Write QUESTION ||| A ||| B, "
+                    'or give it the keys or columns "question" and "choices".'
+                )
+            return tuple(texts)
         if self._task in _ONE_TEXT_TASKS:
             if len(texts) > 1:
                 raise UserError(f"{place}: {self._task} takes one text, and not a pair.")
@@ -329,6 +368,8 @@ def _indent(cell: Any) -> int:
 
 
 def _named(texts: Sequence[str]) -> Cells:
+    if len(texts) > 2:
+        return {"question": texts[0], "choices": list(texts[1:])}
     return dict(zip(("text", "text_b"), texts, strict=False))
 
 

@@ -26,6 +26,7 @@ Model = TypeVar("Model", bound="PretrainedModel")
 HEADS = {
     "encoder": "modeling:BertModel",
     "classifier": "run_classifier:BertClassifier",
+    "multiple_choice": "bertlib.tasks.multiple_choice.model:BertMultipleChoice",
     "pretraining": "run_pretraining:BertPretrainer",
     "squad": "run_squad:BertQuestionAnswerer",
     "tagging": "run_tagger:BertTagger",
@@ -33,6 +34,7 @@ HEADS = {
 }
 TASKS = {
     "classify": "bertlib.tasks.classification.predicting:TextClassifier",
+    "choose": "bertlib.tasks.multiple_choice.predicting:Chooser",
     "fill_mask": "bertlib.tasks.pretraining.predicting:MaskFiller",
     "embed": "bertlib.tasks.embedding.predicting:TextEmbedder",
     "tag": "bertlib.tasks.tagging.predicting:TextTagger",
@@ -78,6 +80,7 @@ def load_model(
     If the weights prove damaged, here or in `then`, it starts again from the checkpoint before.
     A run that goes on training asks for weights that are not `calibrated`.
     """
+    from bertlib.nn import layers
     from bertlib.nn.pretrained import PretrainedModel
 
     config = found.config() if config is None else config
@@ -94,7 +97,8 @@ def load_model(
                 unusable = frozenset(model_class.HEAD.weights)
                 metadata = ModelMetadata()
         given = model_class.stored_arguments(metadata, stored, arguments)
-        model = model_class(config=config, **given)
+        with layers.undrawn(set(filter(weights.is_encoder, stored.shapes))):
+            model = model_class(config=config, **given)
         model.origin = found
         replaced = model.unfit_names(metadata, stored) | unusable
         loaded = Loaded(model, stored, model.load_stored(stored, replaced), replaced)

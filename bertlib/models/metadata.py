@@ -172,9 +172,9 @@ class ModelMetadata:
     @property
     def head(self) -> str | None:
         """The name of the model's own head. A classifier's `task` names its data."""
-        if self.problem_type:
-            return "tagging" if self.problem_type == "tagging" else "classifier"
-        return self.task
+        if self.problem_type in ("tagging", "multiple_choice"):
+            return self.problem_type
+        return "classifier" if self.problem_type else self.task
 
     def trained_with(self, name: str, default: Any = None) -> Any:
         """A setting that the model was trained with, as far as that is known."""

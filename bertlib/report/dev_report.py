@@ -1,4 +1,4 @@
-"""The report.html of a classifier or a tagger: its scores, classes and errors on its dev set.
+"""The report.html of a trained model: its scores, classes and errors on its dev set.
 
 A string that is given to a part of the page stays text, unless it is `Markup`.
 """
@@ -22,6 +22,7 @@ from bertlib.tokenizer.sequences import PAIR_MARK
 
 if TYPE_CHECKING:
     from bertlib.tasks.classification.outcome import Outcome
+    from bertlib.tasks.multiple_choice.outcome import ChoiceOutcome
     from bertlib.tasks.tagging.reading import TaggedFile
 
 _SHOWN = 30
@@ -32,6 +33,7 @@ _LENGTH_BANDS = 5
 _CURVE_POINTS = 100
 _LEFT, _RIGHT, _TOP, _BOTTOM = 42, 290, 22, 150  # of a chart's plot
 _CONTEXT = 25  # words on either side of an entity
+_ERRORS_NOTE = "The label is often what is wrong here. eval_predictions.tsv has every row."
 
 Entities = list[set[Entity]]  # of each sentence
 
@@ -90,7 +92,7 @@ def _rows_by_length(outcome: "Outcome") -> str:
     return _length_bands(texts.token_counts, values, "Tokens", name, note)
 
 
-def _calibration(outcome: "Outcome") -> str:
+def _calibration(outcome: "Outcome | ChoiceOutcome") -> str:
     bins, temperature = outcome.reliability(), outcome.calibration.temperature
     note = f"Probabilities are off by {bins.error:.3f} on average"
     note += f", at a temperature of {temperature:.3g}." if temperature else "."
@@ -116,8 +118,32 @@ def _errors(outcome: "Outcome") -> str:
     lines = _foremost(map(line, order[~outcome.is_right[order]].tolist()))
     headings = ["Text", "Actual", "Predicted", "Error" if is_score else "Confidence", "Place"]
     title = "Largest errors" if is_score else "Most confident errors"
-    note = "The label is often what is wrong here. eval_predictions.tsv has every row."
-    return _section("errors", title, note, _table(headings, lines), "whole")
+    return _section("errors", title, _ERRORS_NOTE, _table(headings, lines), "whole")
+
+
+def write_choices(path: str, model_folder: str, outcome: "ChoiceOutcome") -> None:
+    """Writes the page for multiple choice: the accuracy beside chance, and the errors."""
+    examples = outcome.examples
+    confidences = outcome.scores.max(axis=1)
+
+    def line(number: int) -> Line:
+        row = examples.questions[number]
+        texts = [row.text, outcome.actual[number], outcome.answers[number]["choice"]]
+        return Line([*texts, confidences[number], os.path.basename(row.place)])
+
+    order = np.argsort(-confidences, kind="stable")
+    errors = list(map(line, order[~outcome.is_right[order]][:_SHOWN].tolist()))
+    table = _table(["Question", "Actual", "Predicted", "Confidence", "Place"], errors)
+    intervals = metrics.intervals(outcome.figures, len(examples))
+    cut = f"In all of a question's choices. {examples.is_truncated.mean():.1%} were cut."
+    sections = [
+        _scores(outcome.figures(), intervals, f"{len(examples):,} questions"),
+        _length_bands(examples.lengths, outcome.is_right, "Tokens", "Accuracy", cut),
+        _calibration(outcome),
+        _training_curve(model_folder),
+        _section("errors", "Most confident errors", _ERRORS_NOTE, table, "whole"),
+    ]
+    _write_report(path, os.path.basename(model_folder), (), sections)
 
 
 def write_tagger(

@@ -12,7 +12,11 @@ from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError, listed
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL, REGRESSION, scores_of
-from bertlib.nn.heads import LabelledModel
+from bertlib.frameworks import tf
+from bertlib.inference import batching
+from bertlib.inference.forward import Forward
+from bertlib.nn.heads import LabelledModel, TaskModel, Tensors, summary_vector
+from bertlib.nn.mode import Mode
 from bertlib.tokenizer.sequences import Sequences
 from bertlib.training.run import Run
 
@@ -22,6 +26,8 @@ _LEAST_STEPS = 50
 _MOST_WORK = 3e8  # rows times labels times steps
 _BIAS_INPUT = np.float32(0.25)  # small enough not to limit the rate
 _FOLDS = 5
+_CHOICE_PENALTY = 10.0  # high, since choices differ by little more than dropout's noise
+_SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
 
 
 class Linear(NamedTuple):
@@ -42,6 +48,32 @@ class ChosenRows:
 
     def batch(self, rows: np.ndarray, width: int | None = None) -> dict[str, np.ndarray]:
         return self._sequences.batch(self._rows[rows], width)
+
+
+def head_inputs(
+    run: Run, model: TaskModel, sequences: Sequences, rows: np.ndarray, resets_pooler: bool
+) -> np.ndarray:
+    """[rows, H]: what the last layer of a head for whole texts gets of these rows."""
+
+    def summaries(batch: Tensors, mode: Mode) -> Tensors:
+        return {"vectors": tf.cast(summary_vector(model.bert, batch, mode), tf.float32)}
+
+    forward = Forward(summaries, run.shapes, run.settings.eval_batch_size, run.cluster)
+    vectors = batching.outputs_in_order(forward, ChosenRows(sequences, rows))["vectors"]
+
+    dense = model.transform.dense or model.bert.pooler
+    assert dense is not None  # a family without a pooler has a layer in its place
+    if resets_pooler:  # it was trained for something else, or never, and would lose information
+        centre = vectors.mean(axis=0)
+        gain = _SPREAD / max((vectors - centre).std(), 0.05)
+        dense.kernel.assign(gain * np.eye(*dense.kernel.shape, dtype=np.float32))
+        if dense.bias is not None:  # a ReLU would drop the values below zero
+            is_tanh = model.config.family.heads[model.HEAD.name].activation in (None, "", "tanh")
+            dense.bias.assign((0 if is_tanh else 2 * _SPREAD) - gain * centre)
+    pooled = tf.constant(vectors)
+    if not model.transform.dense:
+        pooled = dense(pooled)
+    return tf.cast(model.transform(pooled, mode=Mode()), tf.float32).numpy()
 
 
 def fit(
@@ -96,6 +128,32 @@ def _logistic_regression(
     return weights[:-1], _BIAS_INPUT * weights[-1]
 
 
+def fit_choices(vectors: np.ndarray, counts: np.ndarray, targets: np.ndarray) -> Linear:
+    """One output, under a softmax over each question's run of `counts` rows in `vectors`.
+
+    `targets` has the right row's position in each run.
+    """
+    firsts = np.cumsum(counts) - counts
+
+    def total(values: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
+        """For each row, the sum or the like over its question."""
+        return combine.reduceat(values, firsts).repeat(counts, axis=0)
+
+    # What a question's choices have in common has no effect on the softmax.
+    rows = vectors - total(vectors) / counts.repeat(counts)[:, None]
+    spread = np.sqrt(np.square(rows).sum(axis=1).mean()) + 1e-3
+    rows /= spread
+    rate = 1 / (np.linalg.norm(rows.T @ rows, 2) / 2 + _CHOICE_PENALTY)
+    weights = ahead = np.zeros(rows.shape[1])
+    for step in range(_MOST_STEPS):
+        logits = rows @ ahead
+        errors = np.exp(logits - total(logits, np.logaddexp))
+        errors[firsts + targets] -= 1
+        new = ahead - rate * (rows.T @ errors + _CHOICE_PENALTY * ahead)
+        weights, ahead = new, new + step / (step + 3) * (new - weights)
+    return Linear(np.array([weights / spread], np.float32), np.zeros(1, np.float32))
+
+
 def as_matrix(targets: np.ndarray, problem_type: str, size: int) -> np.ndarray:
     """[N, C] for `fit`, from each row's class, labels or score."""
     if problem_type == CLASSIFICATION:
@@ -119,7 +177,7 @@ def cross_validated(vectors: np.ndarray, targets: np.ndarray, problem_type: str)
     return logits
 
 
-def assign(model: LabelledModel, head: Linear) -> None:
+def assign(model: TaskModel, head: Linear) -> None:
     model.head.output_weights.assign(head.weights)
     model.head.output_bias.assign(head.bias)
 

@@ -197,7 +197,9 @@ class Recipe:
 
     # The training.
 
-    def choose_training(self, lengths: np.ndarray, label_counts: Collection[int] = ()) -> None:
+    def choose_training(
+        self, lengths: np.ndarray, label_counts: Collection[int] = (), largest_batch: int = 32
+    ) -> None:
         """The optimizer, the batch and the epochs. `lengths` has each training row's tokens."""
         run = self._run
         config = run.config
@@ -206,13 +208,15 @@ class Recipe:
         reason = f"for {layers} layers of width {config.hidden_size}"
         self.choose("Updates", reason, optimizer="adamw", learning_rate=float(f"{rate:.0e}"))
 
-        self._choose_passes(lengths, label_counts)
+        self._choose_passes(lengths, label_counts, largest_batch)
         self._choose_micro_batches(lengths)
 
-    def _choose_passes(self, lengths: np.ndarray, label_counts: Collection[int]) -> None:
+    def _choose_passes(
+        self, lengths: np.ndarray, label_counts: Collection[int], largest_batch: int
+    ) -> None:
         run = self._run
         rows = len(lengths)
-        size = min(16, rows) if rows < _FEW_ROWS else 32
+        size = min(16, rows) if rows < _FEW_ROWS else largest_batch
         if lengths.mean() > _LENGTHS[-1]:  # a long text has as much to learn from as many others
             size = min(8, rows)
         parts = run.cluster.replicas * run.settings.gradient_accumulation_steps

@@ -47,6 +47,26 @@ def batch_for(head, padding=0):
     return {name: tf.constant(values) for name, values in batch.items()}
 
 
+def with_choices(batch):
+    """Each row becomes a question of three choices, of which the last one's third is absent."""
+    ids, segments = (
+        tf.stack([batch[name] + shift * step for shift in range(3)], axis=2)
+        for name, step in [("input_ids", 7), ("segment_ids", 0)]
+    )
+    lengths, targets = tf.constant([[5, 4, 5], [3, 2, 0]]), tf.one_hot([2, 0], 3)
+    return batch | {
+        "input_ids": ids,
+        "segment_ids": segments,
+        "choice_lengths": lengths,
+        "targets": targets,
+    }
+
+
+def training_batch(head, padding=0):
+    batch = batch_for(head, padding)
+    return with_choices(batch) if head.name == "multiple_choice" else batch
+
+
 def loss(model, batch, unpadded=False, whole=None):
     sums = model.loss_sums(batch, modeling.Mode(unpadded))
     return model.total_loss(sums, model.loss_weights(whole or batch))
@@ -73,9 +93,11 @@ def test_it_declares_its_weights_and_outputs(model):
 
 
 def test_its_loss_ignores_padding_and_adds_up_over_parts(model):
-    batch = batch_for(model.HEAD)
+    batch = training_batch(model.HEAD)
     whole = float(loss(model, batch))
-    assert float(loss(model, batch_for(model.HEAD, padding=150))) == pytest.approx(whole, abs=1e-5)
+    assert float(loss(model, training_batch(model.HEAD, padding=150))) == pytest.approx(
+        whole, abs=1e-5
+    )
     assert float(loss(model, batch, unpadded=True)) == pytest.approx(whole, abs=1e-5)
     parts = [{name: values[row : row + 1] for name, values in batch.items()} for row in (0, 1)]
     assert sum(float(loss(model, p, whole=batch)) for p in parts) == pytest.approx(whole, abs=1e-5)
@@ -83,12 +105,12 @@ def test_its_loss_ignores_padding_and_adds_up_over_parts(model):
 
 def test_every_trained_weight_gets_a_gradient(model):
     with tf.GradientTape() as tape:
-        value = loss(model, batch_for(model.HEAD))
+        value = loss(model, training_batch(model.HEAD))
     assert all(g is not None for g in tape.gradient(value, model.trainable_variables))
 
 
 def test_mixed_precision_stays_close(model):
-    narrow, batch = make(model.HEAD.name, dtype="mixed_bfloat16"), batch_for(model.HEAD)
+    narrow, batch = make(model.HEAD.name, dtype="mixed_bfloat16"), training_batch(model.HEAD)
     value = loss(narrow, batch)
     assert value.dtype == tf.float32 and 0 < abs(float(value - loss(model, batch))) < 0.1
 
@@ -97,7 +119,7 @@ def test_it_comes_back_from_a_folder_and_from_a_keras_file(model, tmp_path):
     model.save_pretrained(tmp_path, TOKENIZER)
     model.save(tmp_path / "model.keras")
     assert heads_of(find_model(tmp_path)) == [type(model)]
-    batch = batch_for(model.HEAD)
+    batch = training_batch(model.HEAD)
     for copy in (
         type(model).from_pretrained(tmp_path),
         keras.saving.load_model(tmp_path / "model.keras"),
@@ -111,6 +133,8 @@ def test_a_predictor_serves_it_from_memory_as_from_disk(name, tmp_path):
     model = make(name)
     model.save_pretrained(tmp_path, TOKENIZER)
     texts = [("Who sat?", "The cat sat.")] if model.HEAD.needs_pairs else ["The [MASK] sat."]
+    if name == "multiple_choice":
+        texts = [("Who sat?", ["The cat.", "A dog."])]
     in_memory = run_inference.Predictor(model, tokenizer=TOKENIZER)
     on_disk = run_inference.Predictor(tmp_path)
     assert in_memory.tasks == on_disk.tasks == [model.inference_task, "embed"]

@@ -1,6 +1,6 @@
 """The classifier's --output_file: the table to predict, with each row's answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from bertlib import console
 from bertlib.data import files, output_files, table_output
@@ -8,8 +8,6 @@ from bertlib.data.table import Table
 from bertlib.errors import UserError
 from bertlib.inference import answers
 from bertlib.inference.text_input import Result
-from bertlib.tasks.classification import predicting
-from bertlib.tasks.classification.outcome import Outcome
 from bertlib.tasks.classification.sources import Source, SourceSettings, TableSource
 
 
@@ -34,39 +32,43 @@ def check(path: str, settings: SourceSettings) -> None:
 def prepare(path: str | None, source: Source) -> "AnswerTable | None":
     """Reads the rows now, so that a table too large for its format is refused before training."""
     if path and isinstance(source, TableSource):
-        return AnswerTable(path, source.table_to_predict())
+        table = source.table_to_predict()
+        examples = table.texts(table.text_columns)
+        is_blank = {place: answers.is_blank(texts) for place, texts in examples}
+        return AnswerTable(path, table, "classify", is_blank)
     return None
 
 
 class AnswerTable:
-    """Holds the rows of `table` until they are answered. It writes what run_inference.py does."""
+    """Holds the rows of `table` until they are answered. It writes what run_inference.py does.
 
-    def __init__(self, path: str, table: Table) -> None:
+    `is_blank` has the place of each example in order, and whether there is nothing to read in it.
+    """
+
+    def __init__(self, path: str, table: Table, task: str, is_blank: Mapping[str, bool]) -> None:
         self._path = path
+        self._task = task
         self._rows = dict(table_output.own_rows(table))
         self._output = table_output.TableOutput(path, self._rows, table)
-        examples = table.texts(table.text_columns)
-        self._is_blank = {place: answers.is_blank(texts) for place, texts in examples}
+        self._is_blank = is_blank
 
-    def write(self, outcome: Outcome) -> None:
-        beside = answers.Answers("classify", self._path)
+    def write(self, result_of: Callable[[int], Result]) -> None:
+        """Writes the table, given the result for each example's number."""
+        beside = answers.Answers(self._task, self._path)
         if table_output.ending(self._path) != table_output.JSON_LINES:
-            beside.write(self._output, self._results(outcome))
+            beside.write(self._output, self._results(result_of))
             return
-        pairs = zip(self._rows.values(), self._results(outcome), strict=True)
+        pairs = zip(self._rows.values(), self._results(result_of), strict=True)
         lines = (beside.json_line(cells, result, is_blank) for cells, (result, is_blank) in pairs)
         with output_files.open_output(self._path) as file:
             output_files.write_json_lines(file, lines, ascii_only=False)
         console.say(f"Wrote {self._path}.")
 
-    def _results(self, outcome: Outcome) -> Iterator[tuple[Result, bool]]:
+    def _results(self, result_of: Callable[[int], Result]) -> Iterator[tuple[Result, bool]]:
         """Each row's result, and whether its text is blank."""
-        numbers = dict(zip(self._is_blank, range(len(outcome.scores)), strict=True))
-        thresholds = outcome.calibration.thresholds
+        numbers = {place: number for number, place in enumerate(self._is_blank)}
         for place in self._rows:
-            # An empty row was no example. Any result serves it, since only the keys are shown.
-            number = numbers.get(place, 0)
-            scores = outcome.scores[number]
-            result = predicting.result_of(scores, outcome.problem_type, outcome.labels, thresholds)
-            is_truncated = place in numbers and bool(outcome.examples.texts.is_truncated[number])
-            yield result | {"truncated": is_truncated}, self._is_blank.get(place, True)
+            if place in numbers:
+                yield result_of(numbers[place]), self._is_blank[place]
+            else:  # An empty row was no example. Any result serves, since only its keys are shown.
+                yield result_of(0) | {"truncated": False}, True

@@ -9,11 +9,7 @@ from bertlib import console
 from bertlib.errors import listed
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION
-from bertlib.frameworks import tf
-from bertlib.inference import batching
-from bertlib.inference.forward import Forward
-from bertlib.nn.heads import LabelledModel, Tensors, summary_vector
-from bertlib.nn.mode import Mode
+from bertlib.nn.heads import LabelledModel
 from bertlib.tasks.classification import sources
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.classification.long_texts import WINDOWS
@@ -22,8 +18,6 @@ from bertlib.tasks.classification.sources import OWN_TASK, Source
 from bertlib.training import linear_head
 from bertlib.training.recipe import FEW_DEV_ROWS, Baseline, Recipe, Texts, sample, warn_if_useless
 from bertlib.training.run import Run
-
-_SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
 
 
 class Frozen(NamedTuple):
@@ -106,30 +100,10 @@ def _head_inputs(
     run: Run, model: LabelledModel, train: Examples, rows: np.ndarray, resets_pooler: bool
 ) -> np.ndarray:
     """[rows, H]. A text in windows has their mean."""
-
-    def summaries(batch: Tensors, mode: Mode) -> Tensors:
-        return {"vectors": tf.cast(summary_vector(model.bert, batch, mode), tf.float32)}
-
-    forward = Forward(summaries, run.shapes, run.settings.eval_batch_size, run.cluster)
     counts = train.texts.counts[rows]
     starts = np.cumsum(counts) - counts
     windows = np.repeat(train.texts.firsts[rows] - starts, counts) + np.arange(counts.sum())
-    sequences = linear_head.ChosenRows(train.sequences, windows)
-    vectors = batching.outputs_in_order(forward, sequences)["vectors"]
-
-    dense = model.transform.dense or model.bert.pooler
-    assert dense is not None  # a family without a pooler has a layer in its place
-    if resets_pooler:  # it was trained for something else, or never, and would lose information
-        centre = vectors.mean(axis=0)
-        gain = _SPREAD / max((vectors - centre).std(), 0.05)
-        dense.kernel.assign(gain * np.eye(*dense.kernel.shape, dtype=np.float32))
-        if dense.bias is not None:  # a ReLU would drop the values below zero
-            is_tanh = model.config.family.heads["classifier"].activation in (None, "", "tanh")
-            dense.bias.assign((0 if is_tanh else 2 * _SPREAD) - gain * centre)
-    pooled = tf.constant(vectors)
-    if not model.transform.dense:
-        pooled = dense(pooled)
-    inputs = tf.cast(model.transform(pooled, mode=Mode()), tf.float32).numpy()
+    inputs = linear_head.head_inputs(run, model, train.sequences, windows, resets_pooler)
     return np.add.reduceat(inputs, starts) / counts[:, None].astype(np.float32)
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,8 +19,10 @@ from bertlib.errors import UserError
 from bertlib.evaluation import metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION, Calibration
 from bertlib.inference import answers, batching
+from bertlib.inference.text_input import Result
 from bertlib.models.checkpoints import step_in
 from bertlib.models.metadata import ModelMetadata
+from bertlib.tasks.classification import predicting
 from bertlib.tasks.classification.examples import Examples
 from bertlib.training.run import Run
 
@@ -105,6 +107,12 @@ class Outcome:
             return [str(target)]
         return [self.labels[at] for at in (np.flatnonzero(target) if target.ndim else [target])]
 
+    def answer(self, row: int) -> Result:
+        """A row's result, as a `Predictor` gives it."""
+        thresholds = self.calibration.thresholds
+        result = predicting.result_of(self.scores[row], self.problem_type, self.labels, thresholds)
+        return result | {"truncated": bool(self.examples.texts.is_truncated[row])}
+
     def figures(self, rows: np.ndarray | slice = slice(None)) -> dict[str, float]:
         targets = self.examples.targets[rows]
         predicted = self.predicted[rows]
@@ -173,12 +181,23 @@ def fitted_to(metadata: ModelMetadata) -> str | None:
     return metadata.other.get(_FITTED_TO, metadata.dev_data)
 
 
-def calibrate(run: Run, dev: Outcome) -> Calibration:
-    """Fits a calibration to the dev rows, and stores it with the model."""
-    calibration = Calibration.fit(dev.problem_type, dev.examples.targets, dev.logits)
-    calibration = dataclasses.replace(calibration, data=dev.examples.summary())
-    before = dev.reliability().error
-    after = dev.calibrated(calibration).reliability().error
+class Labelled(Protocol):
+    targets: np.ndarray
+
+    def summary(self) -> str: ...
+
+
+def calibrate(run: Run, problem_type: str, dev: Labelled, logits: np.ndarray) -> Calibration:
+    """Fits a calibration to the dev rows' logits, and stores it with the model."""
+
+    def error_at(temperature: float | None) -> float:
+        scores = metrics.scores_of(problem_type, logits / (temperature or 1))
+        return metrics.Reliability.of(problem_type, dev.targets, scores).error
+
+    calibration = Calibration.fit(problem_type, dev.targets, logits)
+    calibration = dataclasses.replace(calibration, data=dev.summary())
+    before = error_at(None)
+    after = error_at(calibration.temperature)
     console.say(
         f"A temperature of {calibration.temperature:.3g} takes the calibration error from "
         f"{before:.4f} to {after:.4f}."
@@ -254,9 +273,9 @@ def write_class_report(
 
     classes_path = os.path.join(output_dir, f"eval_classes{suffix}.tsv")
     confusion_path = os.path.join(output_dir, f"eval_confusion{suffix}.tsv")
-    _write_table(classes_path, (map(delimited_cell, row) for row in classes))
+    write_table(classes_path, (map(delimited_cell, row) for row in classes))
     names = [delimited_cell(str(label)) for label in labels]
-    _write_table(confusion_path, _confusion(problem_type, names, targets, scores))
+    write_table(confusion_path, _confusion(problem_type, names, targets, scores))
     if len(labels) > _MOST_CLASSES_ON_CONSOLE:
         return f"Scores by class are in {classes_path}, and confusions in {confusion_path}."
     if len(labels) > _MOST_CLASSES_IN_CONSOLE_MATRIX:
@@ -291,10 +310,10 @@ def write_predictions(
 ) -> None:
     """Writes the original's test_results.tsv, and test_predictions.tsv with names and a header."""
     values = np.asarray(scores, np.float32)
-    _write_table(
+    write_table(
         os.path.join(output_dir, f"test_results{suffix}.tsv"), (map(str, row) for row in values)
     )
-    _write_table(
+    write_table(
         os.path.join(output_dir, f"test_predictions{suffix}.tsv"),
         _named_predictions(problem_type, labels, values, thresholds),
     )
@@ -345,14 +364,16 @@ def _write_rows(path: str, outcome: Outcome, is_scored: bool) -> None:
             itertools.count(), rows, outcome.scores, *columns.values()
         )
     )
-    table = itertools.chain([["row", *kept, *columns, *shown]], lines)
-    # Without a byte order mark, a spreadsheet would take the texts for another encoding.
-    _write_table(
-        path, ([delimited_cell(str(cell)) for cell in line] for line in table), codecs.BOM_UTF8
-    )
+    write_for_spreadsheet(path, itertools.chain([["row", *kept, *columns, *shown]], lines))
 
 
-def _write_table(path: str, rows: Iterable[Iterable[str]], start: bytes = b"") -> None:
+def write_for_spreadsheet(path: str, rows: Iterable[Iterable[object]]) -> None:
+    """Without a byte order mark, a spreadsheet would take the texts for another encoding."""
+    cells = ([delimited_cell(str(cell)) for cell in row] for row in rows)
+    write_table(path, cells, codecs.BOM_UTF8)
+
+
+def write_table(path: str, rows: Iterable[Iterable[str]], start: bytes = b"") -> None:
     with files.atomic_write(path) as file:
         file.write(start)
         for row in rows:

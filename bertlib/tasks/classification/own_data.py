@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bertlib import console
-from bertlib.data import files, labelled_text, row_choice, table_files
+from bertlib.data import files, labelled_text, questions, row_choice, table_files
 from bertlib.data.delimited import name_key
 from bertlib.data.labelled_text import Cell, Label, Row, is_number, tidy_label
 from bertlib.data.table import LABEL, TEXTS, Table
@@ -49,6 +49,7 @@ class TableSettings(table_files.FormSettings):
         "One or two columns, by name or by number from 0. By default the model's, or those "
         "that the table shows.",
     )
+    choice_columns: list[str] | None = setting(None, questions.COLUMNS_HELP)
     label_column: str | None = setting(
         None,
         "The labels' column, by name or by number from 0, if the table leaves a doubt. It may be "
@@ -57,7 +58,7 @@ class TableSettings(table_files.FormSettings):
     problem_type: str | None = setting(
         None,
         "By default the model's, or as the labels show.",
-        choices=PROBLEM_TYPES,
+        choices=(*PROBLEM_TYPES, metrics.MULTIPLE_CHOICE),
         ignores_case=True,
     )
     eval_fraction: float | None = setting(
@@ -414,7 +415,7 @@ class OwnData:
         is_for_dev = kind == "train" and settings.eval_file
         may_lack = is_for_dev or (kind != "test" and settings.predict_file)
         names = [name.strip() for name in settings.keep_columns or ()]
-        return opened.kept_columns(names, bool(may_lack))
+        return table_columns.kept_columns(opened.table, names, bool(may_lack))
 
     def _read_file(self, kind: str, index: int, kept_columns: dict[str, int]) -> Iterator[Row]:
         opened = self._open(kind)[index]
@@ -425,7 +426,7 @@ class OwnData:
         skipped, empty = [], []
         used = columns.texts + columns.labels
         nameless = opened.nameless_after_texts()
-        kept = opened.kept_cells(kept_columns)
+        kept = table_columns.kept_cells(table, kept_columns)
         for number, cells in table.rows(used + nameless):
             place = table.place(number)
             own = next(kept, None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bertlib import console
-from bertlib.data import table_files
+from bertlib.data import questions, table_files
 from bertlib.data.delimited import is_column_number, name_key
 from bertlib.data.labelled_text import Cell, tidy_label
 from bertlib.data.table import LABEL, TEXTS, Role, Table, counted
@@ -67,24 +67,25 @@ class Opened(NamedTuple):
                 found.append(at)
         return found
 
-    def kept_columns(self, names: list[str], may_lack: bool) -> dict[str, int]:
-        """Those that --keep_columns names, each under a heading of its own."""
-        table = self.table
-        if names == ["*"]:
-            columns = list(range(table.width))
-        else:
-            names = list(filter(table.has, names)) if may_lack else names
-            columns = [table.find(name, "keep_columns") for name in names]
-        headings = table.headings(columns)
-        return {
-            name if name and headings.count(name) == 1 else f"{name} {at}".strip(): at
-            for name, at in zip(headings, columns, strict=True)
-        }
 
-    def kept_cells(self, columns: dict[str, int]) -> Iterator[dict[str, str]]:
-        if columns:
-            for _, cells in self.table.nested_rows(list(columns.values())):
-                yield dict(zip(columns, map(_as_string, cells), strict=True))
+def kept_columns(table: Table, names: list[str], may_lack: bool) -> dict[str, int]:
+    """Those that --keep_columns names, each under a heading of its own."""
+    if names == ["*"]:
+        columns = list(range(table.width))
+    else:
+        names = list(filter(table.has, names)) if may_lack else names
+        columns = [table.find(name, "keep_columns") for name in names]
+    headings = table.headings(columns)
+    return {
+        name if name and headings.count(name) == 1 else f"{name} {at}".strip(): at
+        for name, at in zip(headings, columns, strict=True)
+    }
+
+
+def kept_cells(table: Table, columns: dict[str, int]) -> Iterator[dict[str, str]]:
+    if columns:
+        for _, cells in table.nested_rows(list(columns.values())):
+            yield dict(zip(columns, map(_as_string, cells), strict=True))
 
 
 class Finder:
@@ -126,6 +127,8 @@ class Finder:
             table = self._read_first(paths[0], labels)
             roles = [self._texts, self._labels]
             if may_guess and column_guess.is_needed(table, self._texts, self._labels):
+                if not self._texts.given and self._is_multi is None:
+                    _refuse_choices(table)
                 others = [table_files.read_table(path, self._options, roles) for path in paths[1:]]
                 return self._guess([table, *others])
             first = _located(table, self._texts, self._labels)
@@ -191,6 +194,17 @@ class Finder:
         if trained:
             _compare_with_training(table, trained, self._options.header)
         return opened
+
+
+def _refuse_choices(table: Table) -> None:
+    """The position of the right choice would pass for a class, which no text could tell."""
+    found = questions.usual_choice_columns(table)
+    if found and table.names_for(questions.Wanted().text_role):
+        raise UserError(
+            f"{table.path} seems to hold questions with choices, in "
+            f"{listed(table.headings(found[0]))}. Give --problem_type=multiple_choice, or else "
+            "--text_columns."
+        )
 
 
 def _located(table: Table, texts: Role, labels: Role | None) -> Opened:

@@ -1,0 +1,1 @@
+"""The right one among the choices of a question."""
