@@ -12,7 +12,7 @@ import numpy as np
 
 import tokenization
 from bertlib import command, console
-from bertlib.corpus import vocab_learning
+from bertlib.corpus import reading, vocab_learning
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.models import huggingface, stored_model
@@ -20,7 +20,8 @@ from bertlib.models.choice import ModelSettings
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer import stored, vocabulary
+from bertlib.tokenizer import splitters, stored, vocabulary
+from bertlib.tokenizer.word_rules import WORDPIECE, WordRules
 
 _LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
 _EXTENDING_FLAGS = ("num_new_words", "new_words_file", "vocab_file", "bert_config_file")
@@ -41,6 +42,9 @@ class Settings(ModelSettings, EncodingSettings):
     )
     input_file: str | None = setting(None, "The corpus, plain or gzip: globs with commas between.")
     output_dir: str | None = setting(None, "The folder for vocab.txt and what belongs with it.")
+    word_splitter: str | None = setting(
+        None, "Finds the words of Japanese (mecab) or Chinese (jieba).", choices=splitters.CHOICES
+    )
     min_count: int = setting(2, "How often a piece or a new word must occur.")
     vocab_size: int = setting(30522, "Tokens to learn, the special ones included.", least=10)
     model_size: str | None = setting(
@@ -63,9 +67,17 @@ def _learn(settings: Settings, folder: str) -> None:
     if not files.exists(vocab_path):
         _require_no_weights(folder)
 
-    tokens, do_lower_case = vocab_learning.learn_vocabulary(
-        inputs, settings.vocab_size, settings.do_lower_case, settings.encoding, settings.min_count
+    if not settings.word_splitter and (name := reading.suited_splitter(inputs, settings.encoding)):
+        console.warn(f"This corpus has no spaces between its words. Give --word_splitter={name}.")
+    tokenizer, do_lower_case = vocab_learning.learn_vocabulary(
+        inputs,
+        settings.vocab_size,
+        settings.do_lower_case,
+        settings.encoding,
+        settings.min_count,
+        settings.word_splitter,
     )
+    tokens = tokenizer.tokens
     config = None
     if size := settings.model_size:
         config = vocab_learning.named_config(size, len(tokens), settings.initializer_range)
@@ -74,6 +86,11 @@ def _learn(settings: Settings, folder: str) -> None:
     old_config = huggingface.read_config(config_path) if files.exists(config_path) else None
     if files.exists(vocab_path) and vocabulary.read_tokens(vocab_path) != tokens:
         raise _already_holds(folder, "another vocabulary")
+    if (
+        files.exists(vocab_path)
+        and stored.read(vocab_path).word_splitter != tokenizer.word_splitter
+    ):
+        raise _already_holds(folder, "another word splitter")
     if metadata.do_lower_case not in (None, do_lower_case):
         raise _already_holds(folder, "another casing")
     if old_config and config and old_config != config:
@@ -86,7 +103,7 @@ def _learn(settings: Settings, folder: str) -> None:
     if config and not old_config:
         files.write_json(config_path, config)
     if not files.exists(vocab_path):
-        stored.StoredTokenizer(tokens).write(folder)
+        tokenizer.write(folder)
     console.say(f"Wrote {vocab_path} and {config_path}." if config else f"Wrote {vocab_path}.")
 
 
@@ -103,17 +120,18 @@ def _extend(settings: Settings, name: str, folder: str) -> None:
     config = huggingface.read_config(config_file) if config_file else model.config()
     vocab_file = settings.vocab_file or model.require_vocab()
     do_lower_case = model.casing(settings.do_lower_case, vocab_file)
-    old = stored.read(vocab_file)
-    if old.pipeline:
+    old = stored.read(vocab_file).with_splitter(settings.word_splitter, do_lower_case)
+    rules = old.style.words
+    if old.pipeline or (rules and rules.pieces != WORDPIECE):
         raise UserError(f"{vocab_file} is not WordPiece, and only that can be given new words.")
     tokenizer = tokenization.FullTokenizer(vocab_file, do_lower_case)
     vocabulary.require_tokens(tokenizer.vocab, [tokenizer.special.unk], vocab_file)
 
     if settings.new_words_file:
-        words = _listed_words(settings.new_words_file, settings.encoding, tokenizer)
+        words = _listed_words(settings.new_words_file, settings.encoding, tokenizer, rules)
         source = f"in {settings.new_words_file}"
     else:
-        words = _most_useful_words(settings, tokenizer)
+        words = _most_useful_words(settings, tokenizer, rules)
         source = f"that occurs --min_count={settings.min_count} times in {settings.input_file}"
     if not words:
         raise UserError(f"There is nothing to add: the vocabulary has every word {source}.")
@@ -134,11 +152,13 @@ def _extend(settings: Settings, name: str, folder: str) -> None:
     )
 
 
-def _most_useful_words(settings: Settings, tokenizer: tokenization.FullTokenizer) -> list[str]:
+def _most_useful_words(
+    settings: Settings, tokenizer: tokenization.FullTokenizer, rules: WordRules | None
+) -> list[str]:
     """Of the corpus's words that the vocabulary lacks, those that would save the most tokens."""
     inputs = files.expand_globs(settings.input_file or "", "input_file")
-    counts = vocab_learning.count_words(inputs, settings.encoding)
-    if tokenizer.do_lower_case:
+    counts = vocab_learning.count_words(inputs, settings.encoding, rules)
+    if tokenizer.do_lower_case and not rules:
         counts = vocab_learning.lower_cased(counts)
     savings = {}
     for word, count in counts.items():
@@ -150,13 +170,13 @@ def _most_useful_words(settings: Settings, tokenizer: tokenization.FullTokenizer
 
 
 def _listed_words(
-    path: str, encoding: str | None, tokenizer: tokenization.FullTokenizer
+    path: str, encoding: str | None, tokenizer: tokenization.FullTokenizer, rules: WordRules | None
 ) -> list[str]:
     """The words of a list that the vocabulary lacks, as the tokenizer would see them."""
     words: list[str] = []
     split_entries = []
     for number, line in enumerate(text_files.read_lines(path, encoding=encoding), 1):
-        parts = tokenizer.basic_tokenizer.tokenize(line)
+        parts = rules.words(line) if rules else tokenizer.basic_tokenizer.tokenize(line)
         if any(len(part) > _MAX_WORD_LENGTH for part in parts):
             raise UserError(
                 f"{path}, line {number}: a word of over {_MAX_WORD_LENGTH} characters is always "
@@ -167,7 +187,7 @@ def _listed_words(
         words += parts
     if split_entries:
         console.warn(
-            f"{path}: text is split at spaces and punctuation before the vocabulary is asked, so "
+            f"{path}: text is split into words before the vocabulary is asked, so "
             f"{len(split_entries):,} of the entries count as their parts: {split_entries[0]}."
         )
     return [word for word in dict.fromkeys(words) if word not in tokenizer.vocab]

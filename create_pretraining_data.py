@@ -21,7 +21,7 @@ from bertlib.data import files, output_files
 from bertlib.errors import UserError
 from bertlib.models import stored_model
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer import stored, vocabulary
+from bertlib.tokenizer import splitters, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer, adapt
 
 if TYPE_CHECKING:
@@ -52,6 +52,11 @@ class Settings(EncodingSettings):
     masked_lm_prob: float = setting(0.15, "The share of tokens to mask.", most=1)
     short_seq_prob: float = setting(0.1, "How often a document gives shorter records.", most=1)
 
+    word_splitter: str | None = setting(
+        None,
+        "Finds the words of Japanese (mecab) or Chinese (jieba). By default, the vocabulary's.",
+        choices=splitters.CHOICES,
+    )
     split_sentences: bool = setting(False, "Read each line as a paragraph, and find its sentences.")
     gzip_output: bool | None = setting(None, "Compress the records. By default, for a .gz name.")
     num_shards: int | None = setting(None, "Stream into this many OUTPUT-i-of-N files.")
@@ -262,10 +267,11 @@ def create_masked_lm_predictions(
     candidates = [at for at, token in enumerate(tokens) if token not in unmasked]
     later_pieces: dict[int, list[int]] = {}
     if do_whole_word_mask:
+        continues_word = tokenizer.continuations(list(tokens))
         pieces = candidates
         candidates = pieces[:1]
         for position in pieces[1:]:
-            if tokenizer.continues_word(tokens[position]):
+            if continues_word[position]:
                 later_pieces.setdefault(candidates[-1], []).append(position)
             else:
                 candidates.append(position)
@@ -320,6 +326,7 @@ def _create_data(settings: Settings) -> None:
     output_files.require_apart(outputs, [*inputs, *model_files], "output_file")
     tokenizer = _load_tokenizer(model, settings)
     _check_tokenizer(tokenizer, settings.max_seq_length)
+    _suggest_splitter(tokenizer, settings, inputs)
     compress = output_file.endswith(".gz") if settings.gzip_output is None else settings.gzip_output
 
     if settings.num_shards:
@@ -427,10 +434,22 @@ def _find_model(settings: Settings) -> stored_model.StoredModel:
 
 def _load_tokenizer(model: stored_model.StoredModel, settings: Settings) -> Tokenizer:
     """A vocab.txt that is given alone has the original's rules, also in a Hugging Face folder."""
-    if settings.init_checkpoint or not (settings.vocab_file or "").endswith(".txt"):
-        return model.tokenizer(settings.do_lower_case)
-    own = stored.read(model.require_vocab(), as_original=True)
-    return tokenization.from_stored(own, model.casing(settings.do_lower_case))
+    is_alone = not settings.init_checkpoint and (settings.vocab_file or "").endswith(".txt")
+    own = stored.read(model.require_vocab(), as_original=is_alone)
+    flag = settings.do_lower_case
+    lower_case = own.pipeline_casing(flag) if own.pipeline else model.casing(flag)
+    own = own.with_splitter(settings.word_splitter, lower_case)
+    return tokenization.from_stored(own, lower_case)
+
+
+def _suggest_splitter(tokenizer: Tokenizer, settings: Settings, inputs: list[str]) -> None:
+    if settings.word_splitter or tokenizer.word_splitter or not settings.do_whole_word_mask:
+        return
+    if name := reading.suited_splitter(inputs, settings.encoding):
+        console.warn(
+            "This corpus has no spaces between its words, so few are masked whole. "
+            f"Give --word_splitter={name}."
+        )
 
 
 def _check_flags(settings: Settings, outputs: list[str]) -> None:

@@ -8,6 +8,7 @@ python run_pretraining.py --input_file=corpus.tfrecord --output_dir=pretrained \
 """
 
 import collections
+import dataclasses
 import os
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ import modeling_descendants
 import optimization
 from bertlib import command, console
 from bertlib.configs.family import TRANSFORM
-from bertlib.corpus import vocab_learning
+from bertlib.corpus import reading, vocab_learning
 from bertlib.corpus.masking import restored_ids
 from bertlib.data import files, record_features
 from bertlib.data.python_data import Files
@@ -38,6 +39,7 @@ from bertlib.settings import setting
 from bertlib.tasks.pretraining import data, electra, recipes, repeats
 from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, PretrainingData
 from bertlib.tf1 import scopes
+from bertlib.tokenizer import splitters
 from bertlib.tokenizer import stored as tokenizer_files
 from bertlib.training import data_order, loop
 from bertlib.training.loop import Batches, Validation
@@ -445,18 +447,46 @@ def _choose_vocabulary(run: Run[Settings]) -> None:
         if settings.bert_config_file and "vocab_size" not in settings.given:
             size = modeling.BertConfig.from_json_file(settings.bert_config_file).vocab_size
         paths = settings.paths("input_text")
+        splitter = settings.word_splitter or _suited_splitter(settings)
 
         def learn(path: str) -> None:
             console.say("Learning a vocabulary, which can take minutes.")
-            tokens, do_lower_case = vocab_learning.learn_vocabulary(
-                paths, size, settings.do_lower_case, settings.encoding
+            tokenizer, do_lower_case = vocab_learning.learn_vocabulary(
+                paths, size, settings.do_lower_case, settings.encoding, word_splitter=splitter
             )
             ModelMetadata(do_lower_case).write(os.path.dirname(path))
-            tokenizer_files.StoredTokenizer(tokens).write(os.path.dirname(path))
+            tokenizer.write(os.path.dirname(path))
 
-        key = digest(paths, size, settings.do_lower_case, settings.encoding)
+        key = digest(paths, size, settings.do_lower_case, settings.encoding, splitter)
         path = run.output.kept(f"vocabulary-{key}/{tokenizer_files.VOCAB}", learn)
     run.settle(vocab_file=path)
+
+
+def _suited_splitter(settings: Settings) -> str | None:
+    """The word splitter for the script of --input_text, if it needs one and that is installed."""
+    name = reading.suited_splitter(settings.paths("input_text"), settings.encoding)
+    if name is None:
+        return None
+    try:
+        splitters.require(name)
+    except UserError as error:
+        console.warn(f"The text's words are not found, as it has no spaces between them. {error}")
+        return None
+    console.say(f"Using --word_splitter={name}, as the text has no spaces between its words.")
+    return name
+
+
+def _choose_splitter(run: Run[Settings]) -> None:
+    """Gives the run's tokenizer its word splitter. One that nobody asked for changes no id."""
+    settings = run.settings
+    choice = run.choice
+    masks_words = settings.do_train and settings.input_text and settings.do_whole_word_mask
+    if settings.word_splitter:
+        lower_case = choice.tokenizer().do_lower_case
+        choice.stored = choice.require_tokens().with_splitter(settings.word_splitter, lower_case)
+    elif choice.stored and masks_words and not (choice.stored.word_splitter or choice.is_continued):
+        choice.stored = dataclasses.replace(choice.stored, word_splitter=_suited_splitter(settings))
+    run.settle(word_splitter=choice.stored.word_splitter if choice.stored else None)
 
 
 def _named_sizes(settings: Settings) -> dict[str, Any] | None:
@@ -526,7 +556,9 @@ def _run(settings: Settings) -> dict[str, float]:
     """The recipe: find the records or the text, build the model, train and evaluate."""
     with Run(settings, Outputs(train=[data_order.COUNTS_NAME])) as run:
         _choose_vocabulary(run)
-        settings = run.choose_model(_named_sizes(run.settings))
+        run.choose_model(_named_sizes(run.settings))
+        _choose_splitter(run)
+        settings = run.settings
         run.claim(BertPretrainer.HEAD.name)
         is_fresh = not (settings.init_checkpoint or run.earlier.initial_weights)
         settings = run.settle(**recipes.defaults(settings, run.config, is_fresh))

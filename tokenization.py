@@ -16,6 +16,7 @@ from bertlib.errors import UserError
 from bertlib.tokenizer import characters, fast_wordpiece, interface, pipeline, stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.stored import StoredTokenizer
+from bertlib.tokenizer.word_rules import WithWordRules
 
 if TYPE_CHECKING:
     from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
@@ -104,7 +105,8 @@ class FullTokenizer(Tokenizer):
     def from_pretrained(cls, name: Path, do_lower_case: bool | None = None) -> Tokenizer:
         """The tokenizer of a checkpoint, a model folder or a hub name, with that model's casing.
 
-        For a model with BPE, Unigram or added tokens, that is a Tokenizer of another class.
+        For a model with BPE, Unigram, added tokens or other words than BERT's, such as MeCab's,
+        that is a Tokenizer of another class.
         """
         from bertlib.models.stored_model import find_model
 
@@ -119,6 +121,7 @@ class FullTokenizer(Tokenizer):
         """Takes on what a model's files say beyond the vocabulary."""
         self.stored = files
         self.style = files.style
+        self.word_splitter = files.word_splitter
         self.wordpiece_tokenizer.unk_token = files.style.special.unk
         self.wordpiece_tokenizer.max_input_chars_per_word = files.max_word_length
         self.basic_tokenizer.never_split = files.whole_tokens
@@ -290,7 +293,8 @@ def from_stored(files: StoredTokenizer, do_lower_case: bool | None) -> Tokenizer
         return pipeline.PipelineTokenizer(files)
     wordpiece = FullTokenizer(files.path, bool(do_lower_case))
     wordpiece._follow(files)
-    return pipeline.WithAddedTokens(wordpiece) if files.style.added else wordpiece
+    tokenizer = WithWordRules(wordpiece, files.style.words) if files.style.words else wordpiece
+    return pipeline.WithAddedTokens(tokenizer) if files.style.added else tokenizer
 
 
 def with_original_rules(tokenizer: Tokenizer) -> Tokenizer:

@@ -6,6 +6,8 @@ predictions in a row.
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from bertlib.frameworks import tf
 from bertlib.tokenizer.interface import Tokenizer
 
@@ -39,6 +41,10 @@ class Masker:
     ) -> None:
         self._most, self._for_electra = most, for_electra
         tokens = [tokenizer.inv_vocab.get(index, "") for index in range(vocab_size)]
+        self._tokenizer = tokenizer
+        self._tokens = np.array(tokens, object)
+        if whole_words:
+            tokenizer.continuations([])  # tf.data would bury the message for a missing splitter
         unmasked = tokenizer.unmasked_tokens()
         self._mask = tokenizer.special_id("mask")
         self._is_maskable = tf.constant([token not in unmasked for token in tokens])
@@ -82,13 +88,24 @@ class Masker:
             "masked_lm_weights": tf.cast(is_used, tf.float32),
         }
 
+    def _continuations(self, ids: tf.Tensor) -> tf.Tensor:
+        """[B, L]: whether a token belongs to the word before it."""
+        if not self._tokenizer.word_splitter:
+            return tf.gather(self._continues_word, ids)
+
+        def by_splitter(rows: np.ndarray) -> np.ndarray:
+            return np.array(list(map(self._tokenizer.continuations, self._tokens[rows].tolist())))
+
+        found = tf.numpy_function(by_splitter, [ids], tf.bool, stateful=False)
+        return tf.ensure_shape(found, ids.shape)
+
     def _choose_words(
         self, ids: tf.Tensor, is_candidate: tf.Tensor, choice: tf.Tensor, quota: tf.Tensor
     ) -> tf.Tensor:
         """Takes words in random order, and skips each that would exceed the quota."""
         candidates = tf.cast(is_candidate, tf.int32)
         is_first = tf.cumsum(candidates, axis=1) == 1
-        starts_word = is_candidate & (is_first | ~tf.gather(self._continues_word, ids))
+        starts_word = is_candidate & (is_first | ~self._continuations(ids))
         word = tf.cumsum(tf.cast(starts_word, tf.int32), axis=1) * candidates  # [B, L], 0 for none
         sizes = tf.math.bincount(word, candidates, minlength=ids.shape[1], axis=-1)  # [B, words]
         sizes = tf.ensure_shape(sizes, [ids.shape[0], None])

@@ -6,6 +6,7 @@ import contextlib
 import html
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from bertlib import console
 from bertlib.data import files, table_files, text_files
 from bertlib.data.table import TEXTS, Role
 from bertlib.errors import UserError
+from bertlib.tokenizer import splitters
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.vocabulary import require_known_text
 
@@ -33,6 +35,7 @@ _JSON_ARRAY = re.compile(r"\s*\[\s*\{")
 _COLUMN_NAME = re.compile(r"[\w:#.-]*")
 _QUOTED = re.compile(r'(?<![^\n\t,;|])"((?:[^"]++|"")*+)(?:"|$)')  # the sample may end inside
 _SAMPLE_LINES = 100
+_SAMPLE_FILES = 8
 
 _ARTICLE_START = re.compile(r"<doc(?:\s+[\w:-]+\s*=[^<]*)?\s*>", re.IGNORECASE)
 _ARTICLE_END = "</doc>"
@@ -287,6 +290,16 @@ def read_documents(
         else:
             documents.append(part)
     return documents
+
+
+def suited_splitter(paths: Sequence[str], encoding: str | None) -> str | None:
+    """The word splitter for a corpus's script, judging by the starts of some of its files."""
+    lines: list[str] = []
+    for path in paths[:: math.ceil(len(paths) / _SAMPLE_FILES)]:
+        if os.path.isfile(path) or files.is_remote(path):  # a pipe is read only once
+            for passage in next(in_batches(read_passages([path], encoding), PASSAGE_SIZE), []):
+                lines += passage.lines
+    return splitters.suited_to("".join(line[:PASSAGE_SIZE] for line in lines))
 
 
 def no_text_error(paths: Sequence[str]) -> UserError:

@@ -63,8 +63,10 @@ def describe(flags: Mapping[str, object], tokenizer: StoredTokenizer) -> dict[st
     """All that decides the shards but for the corpus, as the manifest records it."""
     rules = "\n".join(tokenizer.tokens)
     if tokenizer.style != PLAIN:
-        rules += repr((tokenizer.style, tokenizer.pipeline))
+        # Manifests of the first format know a style without that field.
+        rules += repr((tokenizer.style, tokenizer.pipeline)).replace(", words=None", "", 1)
     deciding = {f"--{name}": flags[name] for name in _DECIDING_FLAGS}
+    deciding["--word_splitter"] = tokenizer.word_splitter
     return deciding | {"vocabulary": hashlib.sha256(rules.encode()).hexdigest()}
 
 

@@ -1,17 +1,20 @@
 """Learns a WordPiece vocabulary from a corpus's words, and sizes a new model to go with it."""
 
+import dataclasses
 import importlib
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from bertlib import console
 from bertlib.corpus import reading
 from bertlib.errors import UserError
 from bertlib.tokenizer import characters
+from bertlib.tokenizer.stored import StoredTokenizer
 from bertlib.tokenizer.vocabulary import SPECIAL
+from bertlib.tokenizer.word_rules import WordRules
 
 # The layers and hidden size of Google's releases.
 MODEL_SIZES = {
@@ -35,11 +38,6 @@ _MAX_WORD_LENGTH = 50
 _COVERAGE = 0.999  # of the text's characters
 _LEAST_COVERAGE = 0.9
 _CLOSE_ENOUGH = 0.95  # of the wanted size; the next lower threshold fills the rest
-
-
-class Vocabulary(NamedTuple):
-    tokens: list[str]  # by id
-    do_lower_case: bool
 
 
 def named_config(
@@ -68,25 +66,24 @@ def learn_vocabulary(
     do_lower_case: bool | None = None,
     encoding: str | None = None,
     min_count: int = 2,
-) -> Vocabulary:
-    """Special tokens, characters and longer pieces: `vocab_size` in all, if the corpus has enough.
+    word_splitter: str | None = None,
+) -> tuple[StoredTokenizer, bool]:
+    """A new tokenizer, and whether it lower-cases.
 
-    A longer piece must occur `min_count` times. By default the text is lower-cased, unless that
-    would damage its script.
+    It has special tokens, characters and longer pieces: `vocab_size` in all, if the corpus has
+    enough. A longer piece must occur `min_count` times. By default the text is lower-cased, unless
+    it is MeCab's or that would damage its script.
     """
     _load_learner()  # if it is missing, that shows before the corpus is read
-    words = count_words(paths, encoding)
-    damage = _lower_casing_damage(words)
-    if damage and do_lower_case is None:
-        console.say(f"The vocabulary is cased, as lower-casing would damage this corpus: {damage}.")
-    elif damage and do_lower_case:
-        console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
-    if do_lower_case is None:
-        do_lower_case = not damage
-    if do_lower_case:
+    new = StoredTokenizer(list(SPECIAL)).with_splitter(word_splitter, bool(do_lower_case), True)
+    rules = new.style.words
+    words = count_words(paths, encoding, rules)
+    if rules:
+        do_lower_case = rules.lower_case
+    elif do_lower_case := _settled_casing(words, do_lower_case):
         words = lower_cased(words)
 
-    alphabet = _alphabet(words, vocab_size - len(SPECIAL))
+    alphabet = _alphabet(words, vocab_size - len(SPECIAL), rules)
     room = vocab_size - len(SPECIAL) - len(alphabet)
     known = set(alphabet)
     commonest = [
@@ -104,18 +101,33 @@ def learn_vocabulary(
             f"That is less than --vocab_size={vocab_size}, since the learner finds no more "
             f"pieces that occur --min_count={min_count} times."
         )
-    return Vocabulary(tokens, do_lower_case)
+    return dataclasses.replace(new, tokens=tokens), do_lower_case
 
 
-def count_words(paths: Sequence[str], encoding: str | None) -> Counter[str]:
-    """How often each of BERT's words occurs in a corpus, with its capitals and accents."""
+def _settled_casing(words: Counter[str], do_lower_case: bool | None) -> bool:
+    damage = _lower_casing_damage(words)
+    if damage and do_lower_case is None:
+        console.say(f"The vocabulary is cased, as lower-casing would damage this corpus: {damage}.")
+    elif damage and do_lower_case:
+        console.warn(f"Lower-casing damages this corpus: {damage}. Use --do_lower_case=false.")
+    return not damage if do_lower_case is None else do_lower_case
+
+
+def count_words(
+    paths: Sequence[str], encoding: str | None, rules: WordRules | None = None
+) -> Counter[str]:
+    """How often each word occurs: by these rules, or as BERT's with its capitals and accents."""
     words: Counter[str] = Counter()
     for batch in reading.in_batches(reading.read_passages(paths, encoding), _BATCH_SIZE):
-        # No word reaches across a space, so what lies between two is split only once a batch.
-        spans: Counter[str] = Counter()
-        for passage in batch:
-            spans.update(" ".join(passage.lines).split(" "))
-        words.update(_normalized(spans, lower_case=False))
+        texts = (" ".join(passage.lines) for passage in batch)
+        if rules:
+            words.update(word for text in texts for word in rules.words(text))
+        else:
+            # No word reaches across a space, so what lies between two is split only once a batch.
+            spans: Counter[str] = Counter()
+            for text in texts:
+                spans.update(text.split(" "))
+            words.update(_normalized(spans, lower_case=False))
         if len(words) > _MAX_COUNTED_WORDS:
             words = Counter(dict(words.most_common(_MAX_COUNTED_WORDS // 2)))
     if not words:
@@ -182,7 +194,7 @@ def _load_learner() -> Callable[..., list[str]]:
     return wordpiece_tokenizer_learner_lib.learn
 
 
-def _alphabet(words: Counter[str], room: int) -> list[str]:
+def _alphabet(words: Counter[str], room: int, rules: WordRules | None) -> list[str]:
     """The commonest characters, alone and after ##. Rare ones get a tenth of the room."""
     counts = _character_counts(words)
     tokens: list[str] = []
@@ -191,7 +203,7 @@ def _alphabet(words: Counter[str], room: int) -> list[str]:
     limit = room
     for char in sorted(counts, key=lambda char: (-counts[char], char)):
         is_always_a_word = len(characters.normalize(char * 2, lower_case=False).split()) == 2
-        forms = [char] if is_always_a_word else [char, f"##{char}"]
+        forms = [char] if is_always_a_word and not rules else [char, f"##{char}"]
         if covered >= _COVERAGE * total:
             limit = min(limit, len(tokens) + room // 10)
         if len(tokens) + len(forms) > limit:

@@ -5,7 +5,7 @@ import itertools
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from bertlib.errors import UserError
@@ -19,6 +19,7 @@ _IDEOGRAPH = re.compile(
     r"[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
     r"\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f]"
 )
+_DOUBLED_QUOTE = re.compile("``|''")  # which ALBERT makes one character
 _MAX_TABLE_SIZE = 100_000  # ample for real text; all of Unicode would take over 100 MB a table
 _SLACK = 16  # bytes by which a token may lie further on than expected
 
@@ -78,6 +79,15 @@ def normalize(text: str, lower_case: bool) -> str:
     if lower_case:
         text = strip_accents(text.lower())
     return text.translate(_PUNCTUATION_APART)
+
+
+def split_punctuation(word: str) -> list[str]:
+    return word.translate(_PUNCTUATION_APART).split()
+
+
+def joins_ideographs(token: str) -> bool:
+    """Whether BERT's own rules, which set each ideograph apart, could never give this token."""
+    return len(token.removeprefix("##")) > 1 and bool(_IDEOGRAPH.search(token))
 
 
 def split_around(text: str, tokens: tuple[str, ...]) -> list[str]:
@@ -160,6 +170,44 @@ def _letter_count(char: str, lower_case: bool) -> int:
     return len(normalize(char, lower_case).replace(" ", ""))
 
 
+def locate(text: str, parts: Iterable[str]) -> tuple[list[int], list[int]]:
+    """The start and end in the text of each of its consecutive parts, which are normalized.
+
+    Taken apart by NFKD, both have the same letters but for their case, and for the spaces,
+    controls and marks that were dropped.
+    """
+    apart = [(letter, at) for at, char in enumerate(text) for letter in _taken_apart(char)]
+    starts: list[int] = []
+    ends: list[int] = []
+    done = 0
+    for part in parts:
+        places = []
+        for letter in _taken_apart(part):
+            while done < len(apart) and apart[done][0] != letter and _may_vanish(apart[done][0]):
+                done += 1
+            if done < len(apart) and (apart[done][0] == letter or not _may_vanish(letter)):
+                places.append(apart[done][1])
+                done += 1
+        last_end = ends[-1] if ends else 0
+        starts.append(places[0] if places else last_end)
+        ends.append(places[-1] + 1 if places else last_end)
+    # An accent that was dropped belongs to its letter.
+    for number, next_start in enumerate([*starts, len(text)][1:]):
+        while ends[number] < next_start and unicodedata.category(text[ends[number]]) == "Mn":
+            ends[number] += 1
+    return starts, ends
+
+
+def _taken_apart(text: str) -> str:
+    return unicodedata.normalize("NFKD", text)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _may_vanish(char: str) -> bool:
+    category = unicodedata.category(char)
+    return category == "Mn" or category[0] in "CZ" or char == "\N{REPLACEMENT CHARACTER}"
+
+
 def align(
     text: str,
     spellings: list[bytes],
@@ -202,8 +250,9 @@ def align(
 
 def _clusters(text: str) -> Iterator[tuple[int, int]]:
     """Each character with those that normalizing may merge into it."""
-    firsts = [at for at, char in enumerate(text) if not at or not _attaches(char)]
-    return itertools.pairwise([*firsts, len(text)])
+    merged = {match.end() - 1 for match in _DOUBLED_QUOTE.finditer(text)}
+    merged.update(at for at, char in enumerate(text) if at and _attaches(char))
+    return itertools.pairwise(at for at in range(len(text) + 1) if at not in merged)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bertlib.errors import UserError
-from bertlib.tokenizer import characters, vocabulary
+from bertlib.tokenizer import characters, splitters, vocabulary
 
 if TYPE_CHECKING:
     from bertlib.tokenizer.graph_tokenizer import GraphTokenizer
     from bertlib.tokenizer.stored import StoredTokenizer
+    from bertlib.tokenizer.word_rules import WordRules
 
 _YEAR = re.compile(r"(1[5-9]|20)\d\d")
 _CLOSING = set(".,;:!?%…")
@@ -57,6 +58,7 @@ class Style(NamedTuple):
     has_segments: bool = True
     cuts_left: bool = False
     favours_longer: bool = False  # where both texts are cut, that keeps the odd token, and not A
+    words: "WordRules | None" = None  # where WordPiece gets other words than BERT's
 
 
 PLAIN = Style()
@@ -95,6 +97,7 @@ class Tokenizer(abc.ABC):
     do_lower_case: bool
     may_import_tensorflow = True  # for its faster kernels, once there is much text
     style = PLAIN
+    word_splitter: str | None = None  # shows whole-word masking the words of unspaced text
     stored: "StoredTokenizer"  # as it is written to a model's folder
 
     @abc.abstractmethod
@@ -201,8 +204,31 @@ class Tokenizer(abc.ABC):
         return Row(ids, len(first if style.has_segments else ids), is_truncated, self.pad_id)
 
     def continues_word(self, token: str) -> bool:
-        """Whether whole-word masking joins this token to the one before."""
+        """Whether the token's own form shows that it belongs to the word before."""
         return token.startswith("##")
+
+    def continuations(self, tokens: list[str]) -> list[bool]:
+        """For each token of a row, whether whole-word masking joins it to the one before.
+
+        A word splitter reads the text that the tokens spell, so it leaves their ids alone.
+        """
+        marked = list(map(self.continues_word, tokens))
+        if not self.word_splitter:
+            return marked
+        split = splitters.load(self.word_splitter, splitters.USUAL_DICTIONARY)
+        inside = self._inside_words(tokens, split)
+        return [
+            is_inside if splitters.UNSPACED.match(self._letters_of(token)) else is_marked
+            for token, is_inside, is_marked in zip(tokens, inside, marked, strict=True)
+        ]
+
+    def _inside_words(self, tokens: list[str], split: splitters.Split) -> list[bool]:
+        reserved = self.reserved_tokens()
+        parts = [" " if token in reserved else self._letters_of(token) for token in tokens]
+        return splitters.begin_inside_words(parts, split)
+
+    def _letters_of(self, token: str) -> str:
+        return token.removeprefix("##")
 
     def reserved_tokens(self) -> set[str]:
         """All special tokens: the five with a role, and those that the model adds."""
@@ -230,7 +256,9 @@ class Tokenizer(abc.ABC):
 
     def graph_tokenizer(self) -> "GraphTokenizer":
         """This tokenizer as a tf.Module."""
-        raise UserError("Only WordPiece without added tokens can run in a TensorFlow graph.")
+        raise UserError(
+            "Only WordPiece with BERT's own words, and no added tokens, can run in a graph."
+        )
 
 
 class _Borrowed(Tokenizer):

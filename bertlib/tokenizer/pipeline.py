@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bertlib.errors import UserError
-from bertlib.tokenizer import characters
+from bertlib.tokenizer import characters, unigram
 from bertlib.tokenizer.interface import AddedToken, Style, Tokenizer, as_text, as_texts
+from bertlib.tokenizer.unigram import SPACE_MARK
 
 if TYPE_CHECKING:
     from bertlib.tokenizer.stored import StoredTokenizer
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 Part = tuple[int, int, str | None]  # a start, an end, and the added token there, if it is one
 
-_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 # Byte-level BPE spells a visible byte as itself, and the others with the characters from U+0100.
 _INVISIBLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
@@ -34,6 +34,7 @@ class PipelineTokenizer(Tokenizer):
         self.stored = stored
         self.vocab_file = path
         self.style = style
+        self.word_splitter = stored.word_splitter
         self.do_lower_case = lowers_case(pipeline)
         self._engine = _compile(pipeline, path)
         self.vocab = dict(sorted(self._engine.get_vocab().items(), key=lambda item: item[1]))
@@ -41,11 +42,14 @@ class PipelineTokenizer(Tokenizer):
         self._added = {token.content for token in style.added}
         if moved := [t.content for t in style.added if self.vocab.get(t.content) != t.id]:
             raise UserError(f"{path}: the id of {moved[0]!r} leaves a gap. Restore the file.")
-        self._is_byte_level = _SPACE_MARK not in self.vocab
+        self._is_byte_level = SPACE_MARK not in self.vocab
         self._pad_id = self.vocab.get(style.special.pad, 0)
         # The library tells neither offsets nor normalized text, but one token a byte shows that.
         model = {"type": "BPE", "vocab": _BYTE_OF, "merges": []}
-        steps = {"normalizer": pipeline.get("normalizer"), "pre_tokenizer": _BYTE_LEVEL}
+        # It gets a character at a time, of which stripping would take each space.
+        kept = [step for step in unigram.normalizing_steps(pipeline) if step.get("type") != "Strip"]
+        normalizer = {"type": "Sequence", "normalizers": kept}
+        steps = {"normalizer": normalizer, "pre_tokenizer": _BYTE_LEVEL}
         self._to_bytes = _compile(steps | {"model": model}, path)
 
     def _encode(self, text: str) -> list[int]:
@@ -71,7 +75,7 @@ class PipelineTokenizer(Tokenizer):
 
     def _normalize(self, text: str) -> str:
         normalized = bytes(self._to_bytes.encode(text).ids).decode()
-        return normalized if self._is_byte_level else normalized.replace(_SPACE_MARK, " ")
+        return normalized if self._is_byte_level else normalized.replace(SPACE_MARK, " ")
 
     def _spelling(self, token: str) -> bytes:
         if token in self._added:
@@ -80,7 +84,10 @@ class PipelineTokenizer(Tokenizer):
             return bytes(_BYTE_OF.get(char, 32) for char in token)
         if len(token) == 6 and token.startswith("<0x"):  # a byte of an unknown character
             return bytes.fromhex(token[3:5])
-        return token.replace(_SPACE_MARK, " ").encode()
+        return token.replace(SPACE_MARK, " ").encode()
+
+    def _letters_of(self, token: str) -> str:
+        return self._spelling(token).decode(errors="ignore")
 
     def word_spans(self, text: str) -> list[tuple[int, int]]:
         return characters.plain_word_spans(text)
@@ -119,8 +126,7 @@ def _compile(pipeline: Json, path: str) -> Any:
 
 
 def lowers_case(pipeline: Json) -> bool:
-    normalizer = pipeline.get("normalizer") or {}
-    steps = normalizer.get("normalizers", [normalizer])
+    steps = unigram.normalizing_steps(pipeline)
     return any(step.get("type") == "Lowercase" or step.get("lowercase") for step in steps)
 
 
@@ -143,9 +149,9 @@ def as_in_transformers(
     """The pipeline with what the other files say. Cutting and padding are left to `frame`."""
     splitter = pipeline.get("pre_tokenizer") or {}
     adds_space = settings.get("add_prefix_space")
-    if class_name == "XLMRobertaTokenizer":
+    if class_name == unigram.XLM_R:
         scheme = "never" if adds_space is False else "always"
-        marker = {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": scheme}
+        marker = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme}
         splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marker]}
     elif class_name == "RobertaTokenizer":
         splitter = (splitter or _BYTE_LEVEL) | {"add_prefix_space": bool(adds_space)}
@@ -190,6 +196,7 @@ class WithAddedTokens(Tokenizer):
         self._wordpiece = wordpiece
         self.stored = wordpiece.stored
         self.style = wordpiece.style
+        self.word_splitter = wordpiece.word_splitter
         self.vocab_file = wordpiece.vocab_file
         self.do_lower_case = wordpiece.do_lower_case
         self.vocab, self.inv_vocab = wordpiece.vocab, wordpiece.inv_vocab
@@ -215,7 +222,11 @@ class WithAddedTokens(Tokenizer):
                 self._searches.append((normalized, re.compile("|".join(patterns)), own))
 
     def _letters(self, text: str, normalized: bool) -> Sequence[str]:
-        return [_normalized(char, self.do_lower_case) for char in text] if normalized else text
+        if not normalized:
+            return text
+        if self.style.words:
+            return list(map(self.style.words.as_added_tokens_see, text))
+        return [_normalized(char, self.do_lower_case) for char in text]
 
     def _parts(self, text: str, shift: int = 0, step: int = 0) -> Iterator[Part]:
         """Cuts a text at its added tokens. Each search runs on what the one before has left."""
@@ -270,6 +281,9 @@ class WithAddedTokens(Tokenizer):
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         return self._wordpiece.decode(ids, after)
+
+    def continuations(self, tokens: list[str]) -> list[bool]:
+        return self._wordpiece.continuations(tokens)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -10,16 +10,26 @@ from typing import Any, Self
 
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
+from bertlib.tokenizer import characters, splitters, unigram, vocabulary, word_rules
 from bertlib.tokenizer import pipeline as library
-from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import PLAIN, AddedToken, Style
-from bertlib.tokenizer.vocabulary import SPECIAL, SpecialTokens
+from bertlib.tokenizer.splitters import MECAB
+from bertlib.tokenizer.vocabulary import SPECIAL, SpecialTokens, unsupported
+from bertlib.tokenizer.word_rules import JAPANESE, LEGACY, WordRules
 
 VOCAB, PIPELINE, SETTINGS = "vocab.txt", "tokenizer.json", "tokenizer_config.json"
 _BPE_VOCAB, _MERGES = "vocab.json", "merges.txt"
 _ADDED, _ROLES = "added_tokens.json", "special_tokens_map.json"
 FILE_NAMES = (VOCAB, PIPELINE, SETTINGS, _BPE_VOCAB, _MERGES, _ADDED, _ROLES)
-NEEDED = f"{VOCAB} (nor a {PIPELINE}, nor a {_BPE_VOCAB} with {_MERGES})"
+# These count only where there is no tokenizer.json, and are never written.
+SENTENCEPIECE_NAMES = (
+    "spm.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "tokenizer.model",
+)
+NEEDED = f"{VOCAB} (nor a {PIPELINE}, a SentencePiece model, or a {_BPE_VOCAB} with {_MERGES})"
 
 # What we leave beside a tokenizer, in a model's folder and in an export.
 _OUR_FILES = {"bert_record.json", "export.json"}
@@ -38,7 +48,11 @@ _WORDPIECE_CLASSES = {
     "electra": "ElectraTokenizer",
     "mpnet": "MPNetTokenizer",
 }
-_PIPELINE_CLASSES = {"roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
+_UNIGRAM_CLASSES = {"albert": unigram.ALBERT, "deberta-v2": unigram.DEBERTA}
+_PIPELINE_CLASSES = {"roberta": "RobertaTokenizer", "xlm-roberta": unigram.XLM_R} | _UNIGRAM_CLASSES
+# Their models learned from segments, which these classes give only if their settings ask for them.
+_SILENT_ON_SEGMENTS = (unigram.ALBERT, JAPANESE, LEGACY)
+_LEAST_WORDS_IN_KANJI = 0.01  # of the tokens, in a vocabulary that was learned from MeCab's words
 
 Json = dict[str, Any]
 
@@ -55,12 +69,44 @@ class StoredTokenizer:
     # Where Hugging Face's WordPiece differs from the original's. It keeps a literal [SEP] whole.
     whole_tokens: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     max_word_length: int = dataclasses.field(default=_ORIGINAL_WORD_LENGTH, compare=False)
+    options: Json = dataclasses.field(default_factory=dict, compare=False)  # behind the pipeline
+    word_splitter: str | None = dataclasses.field(default=None, compare=False)  # for masking
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
         """The files of a tokenizer, which may be a program's own with only a `vocab_file`."""
         return getattr(tokenizer, "stored", None) or cls(
             vocabulary.read_tokens(tokenizer.vocab_file)
+        )
+
+    def with_splitter(self, name: str | None, lower_case: bool, is_new: bool = False) -> Self:
+        """Under this --word_splitter. `is_new` says that the vocabulary was just learned with it.
+
+        MeCab decides the ids of a vocabulary of Japanese words. Any other keeps its ids, and the
+        splitter only shows masking the words.
+        """
+        if name is None:
+            return self
+        rules = self.style.words
+        if rules and rules.splitter == MECAB and name != MECAB:
+            raise UserError(
+                f"--word_splitter={name} contradicts {self.path}, whose words are MeCab's. "
+                "Leave the flag out."
+            )
+        if name == splitters.NONE:
+            return dataclasses.replace(self, word_splitter=None)
+        splitters.require(name, rules.dictionary if rules else splitters.USUAL_DICTIONARY)
+        in_kanji = sum(map(characters.joins_ideographs, self.tokens))
+        has_words = is_new or in_kanji > _LEAST_WORDS_IN_KANJI * len(self.tokens)
+        if name != MECAB or self.pipeline or self.style != PLAIN or not has_words:
+            return dataclasses.replace(self, word_splitter=name)
+        return dataclasses.replace(
+            self,
+            style=Style(words=WordRules(JAPANESE, lower_case, MECAB)),
+            class_name=JAPANESE,
+            whole_tokens=tuple(token for token in SPECIAL if token in self.tokens),
+            max_word_length=_HUB_WORD_LENGTH,
+            word_splitter=MECAB,
         )
 
     def pipeline_casing(self, flag: bool | None) -> bool:
@@ -86,6 +132,12 @@ class StoredTokenizer:
             settings["add_prefix_space"] = True
         if not style.has_segments:
             settings["model_input_names"] = ["input_ids", "attention_mask"]
+        elif self.class_name in _SILENT_ON_SEGMENTS:
+            settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+        if style.words:
+            settings |= style.words.settings()
+        if self.word_splitter:
+            settings["word_splitter"] = self.word_splitter
         if style.added:
             settings["added_tokens_decoder"] = {
                 str(token.id): {key: value for key, value in token._asdict().items() if key != "id"}
@@ -95,19 +147,30 @@ class StoredTokenizer:
             kept_whole = self.whole_tokens or any(token.special for token in style.added)
             settings["split_special_tokens"] = not kept_whole
             settings["max_input_chars_per_word"] = self.max_word_length
-        return settings
+        return settings | self.options
 
     def write(self, folder: str, lower_case: bool | None = None, **more_settings: Any) -> None:
         """Writes the files that `read` takes. The original's tokenizer needs only vocab.txt."""
-        if self.pipeline:
-            files.write_text(os.path.join(folder, PIPELINE), json.dumps(self.pipeline))
-        else:
-            files.write_text(os.path.join(folder, VOCAB), "\n".join([*self.tokens, ""]))
         if lower_case is not None and not self.pipeline:
             more_settings["do_lower_case"] = lower_case
         path = os.path.join(folder, SETTINGS)
-        if more_settings or self.style != PLAIN or self.has_hub_rules or files.exists(path):
+        is_originals = self.style == PLAIN and not (self.has_hub_rules or self.word_splitter)
+        if more_settings or not is_originals or files.exists(path):
             files.write_json(path, self.settings() | more_settings)
+        # The vocabulary comes last, so that it is never there without its settings.
+        if self.pipeline:
+            files.write_text(os.path.join(folder, PIPELINE), json.dumps(self.pipeline))
+        else:
+            files.write_text(os.path.join(folder, VOCAB), "\n".join([*self._pieces(), ""]))
+
+    def _pieces(self) -> list[str]:
+        """The tokens for vocab.txt. The Python classes would take an added one there as a piece."""
+        pieces = list(self.tokens)
+        if self.class_name in (JAPANESE, LEGACY):
+            added = {token.content for token in self.style.added if not token.special}
+            while pieces[-1] in added:
+                pieces.pop()
+        return pieces
 
     @property
     def has_hub_rules(self) -> bool:
@@ -122,7 +185,7 @@ def find(folder: str) -> str | None:
         order.insert(0, VOCAB)
     if _MERGES in names:
         order.append(_BPE_VOCAB)
-    order += ["sentencepiece.bpe.model", "spiece.model", "sentencepiece.model", "tokenizer.model"]
+    order += SENTENCEPIECE_NAMES
     return next((os.path.join(folder, name) for name in order if name in names), None)
 
 
@@ -133,12 +196,7 @@ def read(path: str, as_original: bool = False) -> StoredTokenizer:
     and a vocab.txt counts whatever the tokenizer.json beside it holds.
     """
     folder, name = os.path.split(path)
-    if name.endswith(".model"):
-        raise UserError(
-            f"{path} is a SentencePiece model, which cannot be read alone. Load the tokenizer in "
-            f"transformers and save it again, which writes the {PIPELINE} that is needed."
-        )
-    if name != VOCAB and not name.endswith(".json"):
+    if name != VOCAB and not name.endswith((".json", ".model")):
         return StoredTokenizer(vocabulary.read_tokens(path), path=path)
     with _known_form(folder):
         return _interpret(path, _settings(folder), as_original)
@@ -148,12 +206,15 @@ def read_casing(folder: str) -> bool | None:
     """Whether the folder's tokenizer lower-cases, if it says. Refuses one that we cannot follow."""
     with _known_form(folder):
         settings = _settings(folder)
+        if options := unigram.options(settings["tokenizer_class"], settings):
+            return options["do_lower_case"]
         pipeline = _read_object(folder, PIPELINE)
         if not _is_wordpiece(pipeline):
             return library.lowers_case(pipeline)
         if settings["tokenizer_class"] in _PIPELINE_CLASSES.values():
             return None
-        return _wordpiece_casing(folder, settings, pipeline)
+        lowers, _ = _wordpiece_rules(folder, settings, pipeline)
+        return lowers
 
 
 def read_max_length(folder: str) -> Any:
@@ -186,14 +247,6 @@ def _damaged(folder: str, fault: str) -> UserError:
     return UserError(f"In the tokenizer of {folder or '.'}, {fault}. Restore its files.")
 
 
-def _unsupported(folder: str, what: str) -> UserError:
-    return UserError(
-        f"The tokenizer of {folder or '.'} is not supported: {what}. Choose a model with the "
-        "tokenizer of BERT, RoBERTa or XLM-R. For Japanese and 50 other languages there is "
-        f"{vocabulary.MULTILINGUAL_MODEL}."
-    )
-
-
 def _settings(folder: str) -> Json:
     """tokenizer_config.json, with the class that transformers would take, or "" for none."""
     settings = _read_object(folder, SETTINGS)
@@ -204,6 +257,8 @@ def _settings(folder: str) -> Json:
     except UserError:  # other tools leave files of that name too
         config = {}
     usual = (_WORDPIECE_CLASSES | _PIPELINE_CLASSES).get(config.get("model_type", ""))
+    if usual in _UNIGRAM_CLASSES.values() and files.exists(os.path.join(folder, VOCAB)):
+        usual = None  # as for the Chinese ALBERTs, which have BERT's WordPiece
     name = settings.get("tokenizer_class") or config.get("tokenizer_class") or usual or ""
     name = name.removesuffix("Fast").replace("TokenizersBackend", _GENERAL)
     if name == _WORDPIECE_CLASSES["bert"] and usual in _WORDPIECE_CLASSES.values():
@@ -220,11 +275,16 @@ def _is_wordpiece(pipeline: Json) -> bool:
     return not is_other and model.get("type", "WordPiece") == "WordPiece"
 
 
-def _wordpiece_casing(folder: str, settings: Json, pipeline: Json) -> bool | None:
-    """Whether WordPiece lower-cases, if the files say. Refuses steps other than BERT's."""
+def _wordpiece_rules(
+    folder: str, settings: Json, pipeline: Json
+) -> tuple[bool | None, WordRules | None]:
+    """Whether WordPiece lower-cases, if the files say, and its rules, if they are not BERT's."""
     name = settings["tokenizer_class"]
-    if name not in ("", _GENERAL, *_WORDPIECE_CLASSES.values()):
-        raise _unsupported(folder, f"it is a {name}")
+    if name == JAPANESE:
+        rules = word_rules.japanese(folder, settings)
+        return rules.lower_case, rules
+    if name not in ("", _GENERAL, LEGACY, *_WORDPIECE_CLASSES.values()):
+        raise unsupported(folder, f"it is a {name}")
     normalizer = pipeline.get("normalizer") or {}
     # A named class makes its normalizer from its own settings. The general one runs the file's.
     if name == _GENERAL:
@@ -243,6 +303,11 @@ def _wordpiece_casing(folder: str, settings: Json, pipeline: Json) -> bool | Non
         stated = pipeline.get(step)
         return stated["type"] != berts if stated else name == _GENERAL
 
+    # The library has neither of these two settings, so a model with its file did without them.
+    splits_words = settings.get("do_basic_tokenize", True)
+    never_split = word_rules.never_split_in(settings)
+    is_legacy = name == LEGACY or (not pipeline and bool(never_split or not splits_words))
+
     model = pipeline.get("model") or {}
     differs_from_bert = {
         "normalizer": is_other("normalizer", "BertNormalizer"),
@@ -250,34 +315,48 @@ def _wordpiece_casing(folder: str, settings: Json, pipeline: Json) -> bool | Non
         "clean_text": name == _GENERAL and not normalizer.get("clean_text", True),
         "continuing_subword_prefix": model.get("continuing_subword_prefix", "##") != "##",
         "word_tokenizer_type": settings.get("word_tokenizer_type", "basic") != "basic",
-        "do_basic_tokenize": not settings.get("do_basic_tokenize", True),
-        "tokenize_chinese_chars (or handle_chinese_chars)": not splits_chinese,
-        "strip_accents": strips_accents not in (None, lowers is not False),
-        "never_split": bool(set(settings.get("never_split") or []) - set(SPECIAL)),
+        "do_basic_tokenize or never_split": is_legacy and name == _WORDPIECE_CLASSES["mpnet"],
     }
     for key, differs in differs_from_bert.items():
         if differs:
-            raise _unsupported(folder, f"it is WordPiece, but its {key} is not BERT's")
-    return lowers
+            raise unsupported(folder, f"it is WordPiece, but its {key} is not BERT's")
+
+    lower_case = lowers is not False
+    strips_accents = lower_case if strips_accents is None else bool(strips_accents)
+    if splits_chinese and strips_accents == lower_case and not is_legacy:
+        return lowers, None
+    if is_legacy and not splits_words:
+        return lower_case, WordRules(LEGACY, lower_case, splitters.NONE)
+    return lower_case, WordRules(
+        LEGACY if is_legacy else "",
+        lower_case,
+        never_split=never_split if is_legacy else (),
+        strips_accents=strips_accents,
+        splits_ideographs=bool(splits_chinese),
+    )
 
 
 def _interpret(path: str, settings: Json, as_original: bool) -> StoredTokenizer:
     folder, name = os.path.split(path)
     class_name = settings["tokenizer_class"]
-    pipeline = _read_object(folder, PIPELINE if name == VOCAB else name)
+    if name.endswith(".model"):
+        pipeline = unigram.read(path, class_name)
+    else:
+        pipeline = _read_object(folder, PIPELINE if name == VOCAB else name)
     if name == _BPE_VOCAB:
         merges = os.path.join(folder, _MERGES)
         lines = text_files.read_lines(merges, limit=text_files.MAX_TOKENIZER_SIZE)
         pipeline = library.roberta_pipeline(pipeline, lines)
         class_name = class_name or _PIPELINE_CLASSES["roberta"]
     is_wordpiece = name == VOCAB or _is_wordpiece(pipeline)
+    words = None
     if is_wordpiece:
-        _wordpiece_casing(folder, settings, pipeline)
+        _, words = _wordpiece_rules(folder, settings, pipeline)
         class_name = class_name or _WORDPIECE_CLASSES["bert"]
     elif class_name in ("", *_WORDPIECE_CLASSES.values()):
         class_name = _GENERAL
     elif class_name not in (_GENERAL, *_PIPELINE_CLASSES.values()):
-        raise _unsupported(folder, f"it is a {class_name}")
+        raise unsupported(folder, f"it is a {class_name}")
 
     by_id = _own_tokens(path, pipeline)
     if name == VOCAB and not as_original:
@@ -287,20 +366,34 @@ def _interpret(path: str, settings: Json, as_original: bool) -> StoredTokenizer:
     tokens = _by_id(path, by_id | {token.id: token.content for token in added})
     others = [token.content for token in added if token.special and token.content not in SPECIAL]
     if settings.get("split_special_tokens") and (others or not is_wordpiece):
-        raise _unsupported(folder, "it has split_special_tokens, and tokens beyond BERT's five")
+        raise unsupported(folder, "it has split_special_tokens, and tokens beyond BERT's five")
 
     side = settings.get("truncation_side") or (pipeline.get("truncation") or {}).get("direction")
     side = (side or "right").lower()
     if side not in ("left", "right"):
         raise _damaged(folder, f"truncation_side is {side!r:.40}")
-    style = Style(special, tuple(added), cuts_left=side == "left", favours_longer=True)
+    style = Style(special, tuple(added), cuts_left=side == "left", favours_longer=True, words=words)
+    if class_name == unigram.DEBERTA and settings.get("split_by_punct"):
+        raise unsupported(folder, "it has split_by_punct, which the tokenizers library cannot run")
+    if options := unigram.options(class_name, settings):
+        vocabulary.require_tokens(tokens, [special.cls, special.sep], path)
+        frame = {
+            "cls": [special.cls, tokens.index(special.cls)],
+            "sep": [special.sep, tokens.index(special.sep)],
+        }
+        pipeline = unigram.with_steps(pipeline, class_name, options, frame)
     if not is_wordpiece:
         pipeline = library.as_in_transformers(pipeline, class_name, settings, added)
     if class_name == _GENERAL or not is_wordpiece:
         style = library.with_template(style, pipeline, tokens, path)
     if "token_type_ids" not in settings.get("model_input_names", ["token_type_ids"]):
         style = style._replace(has_segments=False)
-    found = StoredTokenizer(tokens, style, pipeline, class_name, path)
+    splitter = MECAB if words and words.splitter == MECAB else settings.get("word_splitter")
+    if splitter not in (None, MECAB, splitters.JIEBA):
+        raise unsupported(folder, f"its word_splitter is {splitter!r:.40}, and not mecab or jieba")
+    found = StoredTokenizer(
+        tokens, style, pipeline, class_name, path, options=options, word_splitter=splitter
+    )
     return _as_wordpiece(found, settings, as_original) if is_wordpiece else found
 
 
@@ -332,7 +425,7 @@ def _as_wordpiece(found: StoredTokenizer, settings: Json, as_original: bool) -> 
     max_word_length = settings.get("max_input_chars_per_word", _HUB_WORD_LENGTH)
     if class_name == _GENERAL:
         if model.get("unk_token", style.special.unk) != style.special.unk:
-            raise _unsupported(folder, "its two files name different tokens as unk_token")
+            raise unsupported(folder, "its two files name different tokens as unk_token")
         max_word_length = model.get("max_input_chars_per_word", _HUB_WORD_LENGTH)
         kind = "mpnet" if style.separators == 2 else "bert" if style.has_segments else "distilbert"
         class_name = _WORDPIECE_CLASSES[kind]
@@ -349,8 +442,11 @@ def _as_wordpiece(found: StoredTokenizer, settings: Json, as_original: bool) -> 
         has_segments=style.has_segments and not is_mpnet,
         favours_longer=class_name != _WORDPIECE_CLASSES["bert"] or style.cuts_left,
     )
-    wordpiece = StoredTokenizer(found.tokens, style, None, class_name, found.path)
-    if not _follows_transformers(folder, settings, as_original):
+    if style.words:  # of two long texts, the Python classes cut as the original does
+        class_name = style.words.class_name or class_name
+        style = style._replace(favours_longer=not style.words.class_name)
+    wordpiece = dataclasses.replace(found, style=style, pipeline=None, class_name=class_name)
+    if not (style.words or _follows_transformers(folder, settings, as_original)):
         return wordpiece
 
     whole = [token for token in found.style.added if token.content in SPECIAL]
@@ -389,7 +485,11 @@ def _special_tokens(settings: Json, known: set[str], pipeline: Json, name: str) 
     """As stated, or else in the spelling that the vocabulary has."""
     known |= {token["content"] for token in pipeline.get("added_tokens") or []}
     usual = _ANGLED if name in _PIPELINE_CLASSES.values() else SPECIAL
-    if name == _WORDPIECE_CLASSES["mpnet"]:
+    if name == unigram.DEBERTA:
+        usual = SPECIAL
+    elif name == unigram.ALBERT:
+        usual = SPECIAL._replace(pad=_ANGLED.pad, unk=_ANGLED.unk)
+    elif name == _WORDPIECE_CLASSES["mpnet"]:
         usual = _ANGLED._replace(unk=SPECIAL.unk)
     elif name == _GENERAL and SPECIAL.cls not in known:
         usual = _ANGLED
@@ -424,6 +524,8 @@ def _added_tokens(
 
     ids = {token: index for index, token in by_id.items()}
     ids = {content: entry["id"] for content, entry in entries.items() if "id" in entry} | ids
+    if settings["tokenizer_class"] == unigram.DEBERTA:  # whose SentencePiece model has no mask
+        ids.setdefault(special.mask, max(ids.values()) + 1)
     added = []
     for content, entry in entries.items():
         if content not in ids and content not in special:

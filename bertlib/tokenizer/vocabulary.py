@@ -66,6 +66,14 @@ def require_tokens(vocab: Container[str], names: Iterable[str], path: Path) -> N
         )
 
 
+def unsupported(place: str, what: str) -> UserError:
+    return UserError(
+        f"The tokenizer of {place or '.'} is not supported: {what}. Choose a model with the "
+        "tokenizer of BERT, RoBERTa, XLM-R, ALBERT or DeBERTa-v3. For Japanese and 50 other "
+        f"languages there is {MULTILINGUAL_MODEL}."
+    )
+
+
 def is_unused(token: str) -> bool:
     return bool(re.fullmatch(r"\[unused\d+\]", token))
 

@@ -18,6 +18,7 @@ WORDS = (MICRO / "vocab.txt").read_text().splitlines()
 VOCAB = {token: index for index, token in enumerate(WORDS)}
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 GENERAL = {"tokenizer_class": "PreTrainedTokenizerFast"}
+JAPANESE = {"tokenizer_class": "BertJapaneseTokenizer", "word_tokenizer_type": "mecab"}
 PIPELINE = {
     "version": "1.0",
     "added_tokens": [
@@ -192,6 +193,13 @@ def test_without_token_type_ids_among_the_inputs_a_pair_has_one_segment(tmp_path
     assert tokenizer.frame([7], [8], 9).first_length == 5
 
 
+def test_the_general_class_takes_accents_and_ideographs_from_its_file(tmp_path):
+    steps = {"strip_accents": False, "handle_chinese_chars": False}
+    folder = hub_folder(tmp_path, GENERAL | {"strip_accents": None}, normalizer=steps)
+    tokenizer = FullTokenizer.from_pretrained(folder)
+    assert tokenizer.tokenize("The thé the中") == ["the", "[UNK]", "[UNK]"]
+
+
 def test_robertas_class_adds_a_space_only_if_its_own_settings_say_so(tmp_path):
     folder = shutil.copytree(REFERENCE / "tokenizers" / "roberta", tmp_path / "roberta")
     pipeline = json.loads((folder / "tokenizer.json").read_text())
@@ -211,16 +219,17 @@ def test_robertas_class_adds_a_space_only_if_its_own_settings_say_so(tmp_path):
         (GENERAL, {"pre_tokenizer": None}, "its pre_tokenizer"),
         (GENERAL, {"normalizer": {"type": "NFKC"}}, "its normalizer"),
         (GENERAL, {"normalizer": {"clean_text": False}}, "its clean_text"),
-        (GENERAL | {"strip_accents": None}, {"normalizer": {"strip_accents": False}}, "strip_acc"),
         (GENERAL, {"model": {"continuing_subword_prefix": "@@"}}, "continuing_subword_prefix"),
         (GENERAL, {"model": {"unk_token": "[MASK]"}}, "unk_token"),
         ({}, {"model": {"vocab": VOCAB | {"a": VOCAB["b"], "b": VOCAB["a"]}}}, "different tokens"),
         ({"split_special_tokens": True, "extra_special_tokens": ["<e>"]}, {}, "split_special"),
-        (
-            {"tokenizer_class": "BertJapaneseTokenizer"},
-            {},
-            "not supported: it is a BertJapaneseTokenizer.*multilingual-MiniLM-L12-v2",
-        ),
+        ({"tokenizer_class": "RoFormerTokenizer"}, {}, "not supported: it is a RoFormerTokenizer"),
+        ({"word_splitter": "sudachi"}, {}, "word_splitter is 'sudachi'"),
+        (JAPANESE | {"word_tokenizer_type": "sudachi"}, {}, "'sudachi'.*multilingual-MiniLM-L12"),
+        (JAPANESE | {"word_tokenizer_type": "jumanpp"}, {}, "'jumanpp', and not mecab"),
+        (JAPANESE | {"subword_tokenizer_type": "sentencepiece"}, {}, "is 'sentencepiece'"),
+        (JAPANESE | {"mecab_kwargs": {"mecab_dic": "os"}}, {}, "mecab_dic is 'os'"),
+        (JAPANESE | {"mecab_kwargs": {"mecab_option": "-u own.dic"}}, {}, "mecab_option"),
     ],
 )
 def test_what_changes_the_ids_and_is_not_followed_is_refused(tmp_path, settings, steps, message):

@@ -18,6 +18,7 @@ from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.inference.batching import Arrays
 from bertlib.settings import EncodingSettings, setting
+from bertlib.tokenizer import splitters
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.training import data_order
 from bertlib.training.output_folder import digest
@@ -203,6 +204,12 @@ class DataSettings(TrainingSettings, EncodingSettings):
     )
     dynamic_masking: bool = setting(False, "Mask records afresh on each pass, as text always is.")
     do_whole_word_mask: bool = setting(False, "When masking afresh, mask whole words.")
+    word_splitter: str | None = setting(
+        None,
+        "Finds the words of Japanese (mecab) or Chinese (jieba). By default, the vocabulary's, or "
+        "the one that suits --input_text.",
+        choices=splitters.CHOICES,
+    )
     masked_lm_prob: float = setting(0.15, "When masking afresh, the share to mask.", most=1)
 
     @property

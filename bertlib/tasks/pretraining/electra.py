@@ -24,11 +24,10 @@ def generator_config(config: BertConfig, fraction: float) -> dict[str, Any]:
     width = 2 * max(round(config.hidden_size * fraction / 2), 1)  # rotation needs pairs
     heads = max(n for n in range(1, max(width // _HEAD_WIDTH, 1) + 1) if width % (2 * n) == 0)
     sizes = {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": 4 * width}
-    return (
-        vars(config)
-        | sizes
-        | {"model_type": "electra", "embedding_size": config.embedding_width(), "exact_gelu": True}
-    )
+    own = {"model_type": "electra", "embedding_size": config.embedding_width(), "exact_gelu": True}
+    if config.position_embedding_type == "none" and config.option("relative_attention"):
+        own["position_embedding_type"] = "relative"  # DeBERTa's are in its own layers
+    return vars(config) | sizes | own
 
 
 class ReplacedTokenDetection(TaskModel):
