@@ -33,7 +33,7 @@ class Layout:
 
     def packed(self, document_starts: tf.Tensor | None) -> "Layout":
         """Several documents share a row. Each counts its own positions, and sees only itself."""
-        self._starts = document_starts
+        self._starts = None if document_starts is None else tf.cast(document_starts, tf.int32)
         return self
 
     def from_rows(self, rows: tf.Tensor) -> tf.Tensor:

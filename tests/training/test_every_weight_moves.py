@@ -8,12 +8,14 @@ import tarfile
 
 import numpy as np
 import pytest
+from export_helpers import add_sentence_settings, edit_json
 from helpers import MICRO, ROOT, as_flags
 from released_runs import V1
+from safetensors.numpy import save_file
 from training_helpers import RECORDS, assert_same_tensors, tensors
 
 DATA = V1 / "data"
-FAMILIES = ("distilbert", "electra", "modernbert", "mpnet", "roberta")
+FAMILIES = ("albert", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet", "roberta")
 # The first step has the whole learning rate, and the second shows the moments at work.
 STEPS = {"do_train": True, "train_batch_size": 4, "num_train_steps": 2, "num_warmup_steps": 0}
 STEPS |= {"save_checkpoints_steps": 1, "learning_rate": 1e-3, "max_seq_length": 32}
@@ -34,6 +36,8 @@ RUNS = {
         | {"max_query_length": 8, "doc_stride": 16},
     ),
     "modernbert": ("run_embedder", MOODS),
+    "albert": ("run_embedder", MOODS),  # with a Dense module
+    "deberta-v2": ("run_classifier", MOODS),
     "electra": ("run_pretraining", TEXT | {"objective": "electra", "optimizer": "muon"}),
     "masked_lm": (
         "run_pretraining",
@@ -73,8 +77,7 @@ for script, flags in json.loads(sys.argv[1]):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
     for family in FAMILIES:
-        (path,) = (ROOT / "tests").rglob(f"{family}.tar.xz")
-        with tarfile.open(path) as archive:
+        with tarfile.open(ROOT / f"tests/models/families/files/{family}.tar.xz") as archive:
             archive.extractall(folder / family, filter="data")
         model = folder / family / "pretraining"
         vocab = (MICRO / "vocab.txt").read_text("utf-8")
@@ -84,6 +87,11 @@ def folder(tmp_path_factory):
         (model / "vocab.txt").write_text(vocab, "utf-8")
         settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": True}
         (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    model = folder / "albert" / "pretraining"
+    add_sentence_settings(model, ("Transformer", "Pooling", "Dense"))
+    edit_json(model / "2_Dense/config.json", in_features=8, out_features=5, bias=False)
+    weight = np.random.RandomState(0).normal(0, 0.2, (5, 8)).astype("f4")
+    save_file({"linear.weight": weight}, model / "2_Dense/model.safetensors")
     config = json.loads((MICRO / "bert_config.json").read_text())
     config |= {"is_decoder": True, "num_hidden_layers": 2}
     (folder / "causal.json").write_text(json.dumps(config))

@@ -2,12 +2,13 @@
 
 import json
 import pathlib
+import re
 import shutil
 import tarfile
 
 import numpy as np
 import pytest
-from export_helpers import export
+from export_helpers import add_sentence_settings, export
 from helpers import EXPECTED, MICRO, refusal, run
 from safetensors.numpy import load_file, save_file
 from training_helpers import results_of, tensors
@@ -22,14 +23,23 @@ from bertlib import hardware
 from bertlib.configs import families
 from bertlib.export.source import Source
 from bertlib.frameworks import keras, tf
-from bertlib.models import huggingface, loading, weights
+from bertlib.models import huggingface, loading, mean_layer, weights
+from bertlib.models.stored_model import find_model
+from bertlib.nn.layers import by_checkpoint_name
 from bertlib.nn.mode import Mode
 
 FILES = pathlib.Path(__file__).parent / "files"
 FAMILIES = sorted(path.name.removesuffix(".tar.xz") for path in FILES.iterdir())
 HEADS = ["encoder", "classifier", "regression", "tagging", "squad", "pretraining"]
 # A regression is a classifier with one output in every family, so one family stands for all.
-MODELS = [(family, head) for family in FAMILIES for head in HEADS if head != "regression"]
+# Likewise DeBERTa's variants have the heads of v3.
+VARIANTS = {"deberta-v2": "tagging", "deberta-options": "classifier"}
+MODELS = [
+    (family, head)
+    for family in FAMILIES
+    for head in HEADS
+    if head != "regression" and VARIANTS.get(family, head) == head
+]
 MODELS.append(("roberta", "regression"))
 OUR_NAMES = {"last_hidden_state": "sequence_output", "pooler_output": "pooled_output"}
 INPUT_NAMES = {"input_ids": "input_ids", "attention_mask": "input_mask"}
@@ -102,23 +112,31 @@ def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, fa
     np.testing.assert_equal(ours, theirs)
     theirs, ours = (json.loads((f / "config.json").read_text()) for f in (source, exported))
     shared = {key for key in ours.keys() & theirs.keys() if not key.endswith(("_id", "2id"))}
+    shared.discard("pos_att_type")  # whose order means nothing. The last line compares it.
     assert {key: ours[key] for key in shared} == {key: theirs[key] for key in shared}
     assert {"architectures", "model_type"} <= shared
     assert huggingface.translate_config(ours, "") == huggingface.translate_config(theirs, "")
 
 
-@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased"])
+def gradients_of(model, inputs, mode):
+    with tf.GradientTape() as tape:
+        loss = model.loss_sums(inputs | {"label_ids": np.array([2, 0, 1])}, mode)["examples"]
+    found = tape.gradient(loss, by_checkpoint_name(model.trainable_variables))
+    return {name: tf.convert_to_tensor(gradient).numpy() for name, gradient in found.items()}
+
+
+def assert_same_gradients(actual, expected):
+    for name, values in expected.items():
+        tolerance = 1e-4 * max(np.abs(values).max(), 1)
+        np.testing.assert_allclose(actual[name], values, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "modernbert-biased", "albert", "deberta-v2"])
 def test_the_fast_path_gives_the_same_gradients(folders, family):
     model = load(folders / family / "classifier")
-    batch = recorded(folders / family / "classifier")[0] | {"label_ids": np.array([2, 0, 1])}
-
-    def gradients(mode):
-        with tf.GradientTape() as tape:
-            loss = model.loss_sums(batch, mode)["examples"]
-        return list(map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables)))
-
-    for padded, unpadded in zip(gradients(Mode()), gradients(Mode(unpadded=True)), strict=True):
-        np.testing.assert_allclose(unpadded, padded, atol=1e-4 * max(np.abs(padded).max(), 1))
+    inputs, _ = recorded(folders / family / "classifier")
+    fast = gradients_of(model, inputs, Mode(unpadded=True, recomputes=True))
+    assert_same_gradients(fast, gradients_of(model, inputs, Mode()))
 
 
 def test_a_fine_tuned_model_takes_pairs_and_reopens(folders, tmp_path):
@@ -151,7 +169,9 @@ def test_masked_lm_training_goes_on_without_next_sentences(folders, tmp_path, ca
     assert run_inference.Predictor(tmp_path).fill_mask("the [MASK] sat")[0]["masks"]
 
 
-@pytest.mark.parametrize("family", ["electra", "mpnet", "modernbert-biased"])
+@pytest.mark.parametrize(
+    "family", ["electra", "mpnet", "modernbert-biased", "albert", "deberta-v2"]
+)
 def test_keras_files_and_saved_folders(folders, tmp_path, family):
     source = folders / family / "classifier"
     model = load(source)
@@ -161,8 +181,9 @@ def test_keras_files_and_saved_folders(folders, tmp_path, family):
     assert_as_recorded(source, load(tmp_path / "saved", "classifier").named_outputs)
 
 
-def test_onnx_follows_the_length(folders, tmp_path):
-    source = folders / "modernbert-biased" / "tagging"
+@pytest.mark.parametrize("family", ["modernbert-biased", "albert", "deberta-v2"])
+def test_onnx_follows_the_length(folders, tmp_path, family):
+    source = folders / family / "tagging"
     assert_as_recorded(
         source, hardware.load_onnx(f"{export(source, 'onnx', tmp_path / 'o')}/model.onnx")
     )
@@ -198,6 +219,140 @@ def test_roberta_counts_positions_after_the_padding_token(folders):
     np.testing.assert_allclose(shifted["sequence_output"][:, 2:], plain, atol=1e-5)
 
 
+def test_albert_s_layer_gets_the_sum_of_its_uses_gradients_in_one_update(folders, tmp_path):
+    source = folders / "albert" / "classifier"
+    shared = load(source)
+    apart = run_classifier.BertClassifier(shared.config.to_dict() | {"model_type": "electra"}, 3)
+    apart.bert.pooler = shared.bert.pooler  # three layers, which otherwise compute the same
+    for name, variable in apart.bert.named_weights().items():
+        variable.assign(shared.named_weights()[re.sub(r"layer_\d", "layer_0", name)])
+    inputs, _ = recorded(source)
+
+    def gradients(model):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model.bert.pool(inputs, Mode()))
+        layers = by_checkpoint_name(model.bert.transformer_model.weights)
+        return tape.gradient(loss, layers)
+
+    summed = gradients(shared)
+    each = gradients(apart)
+    assert len(summed) == 16
+    expected = {
+        name: sum(each[name.replace("layer_0", f"layer_{n}")] for n in range(3)) for name in summed
+    }
+    assert_same_gradients(summed, expected)
+
+    # From moments of zero, one update of Adam moves a weight by 0.1 / sqrt(0.001) of its rate.
+    flags = {"num_train_steps": 1, "num_warmup_steps": 0, "learning_rate": 0.01, "weight_decay": 0}
+    flags |= {"layerwise_lr_decay": 0.5, "keep_layers": 2, "do_train": True, **MRPC}
+    run(run_classifier, init_checkpoint=source, output_dir=tmp_path, **flags)
+    name = "bert/encoder/layer_0/output/dense/kernel"
+    moved = tensors(tmp_path)[name] - shared.named_weights()[name].numpy()
+    assert np.abs(moved).max() == pytest.approx(0.5 * 0.01 * 0.1 / 0.001**0.5, rel=0.01)
+    assert len(load(tmp_path, "encoder")(inputs)["all_encoder_layers"]) == 2
+
+
+def test_each_use_of_albert_s_layer_has_its_own_dropout_and_attention(folders, monkeypatch):
+    source = folders / "albert" / "encoder"
+    model = load(source)
+    inputs, _ = recorded(source)
+    seen = model.attention_probabilities(inputs)
+    assert len({probabilities.numpy().tobytes() for probabilities in seen}) == 3
+
+    masks = []
+    dropout = Mode.dropout
+
+    def noting(self, values, rate, site):
+        masks.append(dropout(self, tf.ones(64), 0.5, site).numpy().tobytes())
+        return values
+
+    monkeypatch.setattr(Mode, "dropout", noting)
+    model(inputs, training=True)
+    assert len(set(masks)) == len(masks) == 1 + 3 * 3
+
+
+def test_albert_s_layer_is_frozen_for_all_uses_or_none(folders):
+    model = load(folders / "albert" / "encoder")
+    with pytest.raises(ValueError, match="share their weights.*give 3"):
+        model.freeze(2)
+    assert not model.non_trainable_weights
+    model.freeze(3)
+    assert all("/pooler/" in name for name in by_checkpoint_name(model.trainable_weights))
+
+
+def test_deberta_s_distances_and_convolution_are_frozen_with_its_first_layer(folders):
+    model = load(folders / "deberta-v2" / "encoder")
+    model.freeze(1)
+    assert set(by_checkpoint_name(model.trainable_weights)) == {
+        name for name in model.named_weights() if "/layer_1/" in name
+    }
+
+
+def test_deberta_s_packed_documents_do_not_see_each_other(folders):
+    model = load(folders / "deberta-v2" / "encoder")
+    packed = {"input_ids": [[7, 8, 9, 20, 21, 22, 23]], "document_starts": [[0, 0, 0, 3, 3, 3, 3]]}
+    alone = [
+        model({"input_ids": [ids]})["sequence_output"] for ids in ([7, 8, 9], [20, 21, 22, 23])
+    ]
+    np.testing.assert_allclose(model(packed)["sequence_output"], np.hstack(alone), atol=1e-5)
+
+
+def test_deberta_s_published_files_are_read_with_either_masked_lm_head(folders, tmp_path):
+    source = folders / "deberta-v2" / "pretraining"
+    assert_as_recorded(source, load(source).named_outputs)
+    # Those have this head without saying so in the config, beside tensors that are never run.
+    published = changed(source, tmp_path / "pretraining", legacy=True)
+    stored = load_file(source / "model.safetensors")
+    assert "lm_predictions.lm_head.dense.weight" in stored
+    for name in (
+        "deberta.embeddings.position_embeddings.weight",
+        "deberta.embeddings.word_embeddings._weight",
+        "mask_predictions.dense.weight",
+    ):
+        stored[name] = np.ones((64, 8), "f4")
+    save_file(stored, published / "model.safetensors")
+    exported = export(published, "huggingface", tmp_path / "out")
+    assert_as_recorded(source, load(exported, "pretraining").named_outputs)
+
+    # Of two heads, the config's counts.
+    stored["cls.predictions.bias"] = np.ones(198, "f4")
+    save_file(stored, published / "model.safetensors")
+    assert np.all(load(published).word_bias.numpy() == 1)
+
+
+def test_deberta_s_classifier_drops_at_two_rates(folders, tmp_path):
+    source = changed(folders / "deberta-v3" / "classifier", tmp_path / "c", cls_dropout=0.5)
+    transform = load(source, "classifier").transform
+    vectors = tf.ones((2000, 8))
+    kept = transform(vectors, mode=Mode(dropout_key=tf.constant([1, 2]))).numpy()
+    assert np.mean(kept == 0) == pytest.approx(0.5, abs=0.02)
+    plain = transform(vectors, mode=Mode()).numpy()  # pooler_dropout is 0, so the input is whole
+    np.testing.assert_allclose(kept[kept != 0], 2 * plain[kept != 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["deberta-v2", "deberta-options", "albert"])
+def test_the_mean_layer_gives_the_mean_or_stays_away(folders, tmp_path, family):
+    folder = add_sentence_settings(shutil.copytree(folders / family / "encoder", tmp_path / "m"))
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    found = mean_layer.add_if_useful(find_model(folder))
+    if family == "albert":
+        assert not isinstance(found, mean_layer.WithMeanLayer)
+        return
+    model = loading.load_model(found, modeling.BertModel).model
+    seen = model.attention_probabilities({"input_ids": np.arange(5, 25)[None]})
+    assert len(seen) == 3
+    np.testing.assert_allclose(seen[-1], 1 / 20, rtol=1e-5)
+
+
+def test_a_descendant_without_safetensors_is_told_how_to_convert(folders, tmp_path):
+    folder = shutil.copytree(folders / "deberta-v3" / "encoder", tmp_path / "encoder")
+    (folder / "model.safetensors").unlink()
+    for name in ("pytorch_model.bin", "optimizer.pt", "tf_model.h5"):
+        (folder / name).write_bytes(b"never read")
+        with pytest.raises(ValueError, match=r"weights_only=True.* pytorch_model\*\.bin"):
+            load(folder)
+
+
 def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
     keys = {"model_type": "electra", "vocab_size": 30, "embedding_size": 6, "hidden_size": 128}
     keys |= {"num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 10}
@@ -230,6 +385,18 @@ def test_googles_electra_checkpoint_needs_no_config(folders, tmp_path):
         ("electra", "hidden_act", "silu"),
         ("electra", "embedding_size", "6"),
         ("mpnet", "relative_attention_num_buckets", 64),
+        ("albert", "num_hidden_groups", 3),
+        ("albert", "inner_group_num", 2),
+        ("albert", "position_embedding_type", "relative_key"),
+        ("deberta-v2", "embedding_size", 6),
+        ("deberta-v2", "attention_head_size", 8),
+        ("deberta-v2", "conv_groups", 2),
+        ("deberta-v2", "conv_kernel_size", 4),
+        ("deberta-v2", "conv_act", "silu"),
+        ("deberta-v2", "position_buckets", 7),
+        ("deberta-v2", "max_relative_positions", 10**7),
+        ("deberta-v2", "share_att_key", "true"),
+        ("deberta-v2", "pooler_hidden_act", "tanh"),
         ("modernbert", "classifier_pooling", "max"),
         ("modernbert", "classifier_activation", "silu"),
         ("modernbert", "decoder_bias", False),
