@@ -1,8 +1,10 @@
 """How every script starts and ends: flags from settings, and errors without a traceback."""
 
+import atexit
 import contextlib
 import difflib
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -68,6 +70,9 @@ def run(
         return
     try:
         _parse(flags, arguments)
+        if argv is None:  # the process is ours, and its modules never become garbage
+            gc.freeze()
+            atexit.register(gc.freeze)  # spares the collections with which Python ends
         with _exit_on_sigterm():
             action(read(settings_class, flags))
     except UserError as error:
