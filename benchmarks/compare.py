@@ -1,6 +1,7 @@
 """Measures the port beside its peers, each in a process of its own, in alternation.
 
 python -m benchmarks.compare --mrpc glue_data/MRPC --corpus corpus.txt [--other_text text.txt]
+  [--triplets triplets.tsv]
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 import huggingface_hub
 
 from benchmarks.arithmetic import TRAINING_PASSES, forward_flops
-from benchmarks.measuring import MARK, Job
+from benchmarks.measuring import MARK, Job, processor
 from bertlib.hardware import BFLOAT16, ENGINES, FLOAT32, INT8
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,10 +37,14 @@ MODELS = {
     "tiny": "google/bert_uncased_L-2_H-128_A-2",
     "base": "google-bert/bert-base-uncased",
     "distilroberta": "distilbert/distilroberta-base",
+    "english": "sentence-transformers/all-MiniLM-L12-v2",
+    "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 WORKS = ["tiny", "base", "distilroberta", "predict", "latency", "embed", "start", "many"]
 WORKS += ["pretrain", "long", "recompute", "english", "other", "records"]
+WORKS += ["commands", "multilingual", "cached", "server"]
+PEERS = ("peers", "peer_engines")
 SEED = 1
 PEER_BATCH_SIZES = [4, 8, 16]
 
@@ -50,6 +55,7 @@ class Contender:
     job: Job
     side: str = "port"  # the module that runs it
     flops: float | None = None  # needed for one example
+    is_yardstick: bool = False  # of the others in its work, as a peer is
     results: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     def values(self, figure: str) -> list[float]:
@@ -98,9 +104,10 @@ class Bench:
     def run(self, job: Job, side: str = "port") -> dict[str, float]:
         shutil.rmtree(self.folder / "output", ignore_errors=True)
         environment = os.environ | {"BERT_CACHE_DIR": str(self.folder / "cache")}
+        environment["ORT_DISABLE_TELEMETRY"] = "1"
         if not self.options.gpu:
             environment["CUDA_VISIBLE_DEVICES"] = "-1"
-        python = sys.executable if side == "port" else self.peer_python
+        python = self.peer_python if side in PEERS else sys.executable
         argument = json.dumps(self.shared | job | {"launched": time.time()})
         process = subprocess.run(
             [python, "-m", f"benchmarks.{side}", argument],
@@ -156,21 +163,23 @@ class Bench:
     def _mean_flops(self, size: str, shapes: list[list[int]]) -> float:
         return statistics.mean(forward_flops(self.data["configs"][size], *row) for row in shapes)
 
+    def _on_mrpc(self, name: str, size: str, steps: int, precision: str = FLOAT32) -> Contender:
+        task = "--task_name=mrpc", f"--data_dir={self.options.mrpc}", f"--precision={precision}"
+        job = self._training("run_classifier", size, steps, 32, *task) | {"precision": precision}
+        batches = self.data["batches"][job["warm_up"] :][: job["steps"]]
+        train = self.data["train"][MODELS[size]]
+        lengths = [[len(train[row]["input_ids"])] for rows in batches for row in rows]
+        return Contender(name, job, flops=TRAINING_PASSES * self._mean_flops(size, lengths))
+
     def _fine_tuning(self, size: str, steps: int) -> Iterator[Work]:
         for precision in [each for each in self.options.precisions if each != INT8]:
-            task = "--task_name=mrpc", f"--data_dir={self.options.mrpc}", f"--precision={precision}"
-            job = self._training("run_classifier", size, steps, 32, *task) | {
-                "precision": precision
-            }
-            batches = self.data["batches"][job["warm_up"] :][: job["steps"]]
-            train = self.data["train"][MODELS[size]]
-            lengths = [[len(train[row]["input_ids"])] for rows in batches for row in rows]
-            flops = TRAINING_PASSES * self._mean_flops(size, lengths)
-            peer = job | {"kind": "transformers_train"}
+            port = self._on_mrpc("This port", size, steps, precision)
+            peer = port.job | {"kind": "transformers_train"}
+            flops = port.flops
             yield (
                 f"Fine-tune {size.title()}, {precision}, examples/s",
                 [
-                    Contender("This port", job, flops=flops),
+                    port,
                     Contender("transformers", peer | {"sorted": False}, "peers", flops),
                     Contender(
                         "transformers, grouped by length", peer | {"sorted": True}, "peers", flops
@@ -186,6 +195,48 @@ class Bench:
 
     def distilroberta(self) -> Iterator[Work]:
         return self._fine_tuning("distilroberta", self.options.base_steps)
+
+    def multilingual(self) -> Iterator[Work]:
+        english = self._on_mrpc("English", "english", 10)
+        english.is_yardstick = True
+        multilingual = self._on_mrpc("Multilingual", "multilingual", 10)
+        yield "Fine-tune MiniLM-L12, examples/s", [english, multilingual]
+
+    def cached(self) -> Iterator[Work]:
+        job = {
+            "kind": "train_ours",
+            "data": str(self.options.triplets),
+            "folder": f"{self.folder}/output",
+            "bfloat16": False,
+            "warm_up": 1,
+        }
+        small = job | {"batch_size": 32, "steps": 31}  # so that both meet the same rows
+        large = job | {"batch_size": 512, "steps": 1}
+        contenders = [
+            Contender("Batches of 32", small, "sentence_vectors", is_yardstick=True),
+            Contender("Cached batches of 512", large, "sentence_vectors"),
+        ]
+        yield "Train MiniLM-L6, triplets/s", contenders if self.options.triplets else []
+
+    def commands(self) -> Iterator[Work]:
+        def command(name: str, *arguments: str) -> Contender:
+            return Contender(name, {"kind": "whole_command", "arguments": arguments})
+
+        imports = command("`import tensorflow, keras`", "-c", "import tensorflow, keras")
+        imports.is_yardstick = True
+        answer = "run_inference.py", f"--init_checkpoint={EMBEDDER}", "--text=A quiet river."
+        inference = command("`run_inference.py --text`, MiniLM-L6", *answer)
+        self.run(inference.job)  # which converts the model
+        flags = self._on_mrpc("", "base", 1).job["flags"]
+        step = command("One step of Base", "run_classifier.py", *flags, "--num_train_steps=1")
+        yield "Whole commands, seconds", [imports, inference, step]
+
+    def server(self) -> Iterator[Work]:
+        contenders = [
+            Contender("`Predictor`, all at once", {"kind": "embed_at_once"}, is_yardstick=True),
+            Contender("The server, 32 clients", {"kind": "serve"}),
+        ]
+        yield "Serve MiniLM-L6, sentences/s", contenders
 
     def _own_engines(self, kind: str, precision: str, model: str | None = None) -> list[Contender]:
         job = {"kind": kind, "precision": precision, "model": model or f"{self.folder}/classifier"}
@@ -310,10 +361,12 @@ class Bench:
 
 def print_table(works: list[Work], limits: list[Contender]) -> None:
     gigaflops = {each.name: statistics.median(each.values("rate")) for each in limits}
-    print("\n| Work | Who | Median | Range | ÷ best peer | Of the limit | Batch", end=" ")
+    print(f"\n{processor()}")
+    print("\n| Work | Who | Median | Range | ÷ yardstick | Of the limit | Batch", end=" ")
     print("| Peak MB | Growth MB | Start-up s | Compile s |\n|---|---|" + "--:|" * 9)
     for title, contenders in [("Matrix products, GFLOP/s", limits), *works]:
-        peers = [statistics.median(c.values("rate")) for c in contenders if c.side != "port"]
+        yardsticks = [each for each in contenders if each.is_yardstick or each.side in PEERS]
+        peers = [statistics.median(each.values("rate")) for each in yardsticks]
         for contender in contenders:
             rate = statistics.median(rates := contender.values("rate"))
             cells = [title if contender is contenders[0] else "", contender.name, f"{rate:.4g}"]
@@ -340,6 +393,7 @@ def parse_options() -> argparse.Namespace:
     add("--mrpc", type=path, required=True, help="the folder of GLUE's MRPC")
     add("--corpus", type=path, required=True, help="English text, a sentence a line")
     add("--other_text", type=path, help="text that is mostly not ASCII")
+    add("--triplets", type=path, help="a TSV of anchor, positive and negative")
     add("--works", nargs="+", choices=WORKS, default=WORKS)
     add("--rounds", type=int, default=3)
     add("--base_steps", type=int, default=3, help="timed steps of BERT-Base in each round")
@@ -357,7 +411,7 @@ def main() -> None:
     bench = Bench(options)
     works = [work for name in options.works for work in getattr(bench, name)()]
     if options.no_peers:
-        works = [(title, [c for c in group if c.side == "port"]) for title, group in works]
+        works = [(title, [c for c in group if c.side not in PEERS]) for title, group in works]
     floats = [each for each in options.precisions if each != INT8]
     limits = [Contender(each, {"kind": "matrix_rate", "precision": each}) for each in floats]
     for number in range(1, options.rounds + 1):

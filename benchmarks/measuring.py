@@ -5,6 +5,7 @@ It needs only the standard library, since the peers run it in an environment of 
 
 import json
 import os
+import platform
 import resource
 import statistics
 import sys
@@ -43,6 +44,18 @@ def best_rate(job: Job, rows: int, work_at: Callable[[int], Callable[[], object]
     report(rate=rows / min(seconds(work_at(size)) for _ in range(2)), batch_size=size)
 
 
+def processor() -> str:
+    """Its name, and the cores that this process may use."""
+    if sys.platform != "linux":
+        return f"{platform.processor()}, {os.cpu_count()} cores"
+    with open("/proc/cpuinfo") as lines:
+        facts = dict(map(str.strip, line.split(":", 1)) for line in lines if ":" in line)
+    name = facts.get("model name", platform.machine())
+    if "cpu family" in facts:  # a virtual machine's name may leave out the generation
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
+    return f"{name}, {len(os.sched_getaffinity(0))} cores"
+
+
 def peak_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -53,7 +66,7 @@ def peak_bytes() -> int:
 
 def report(**figures: float) -> NoReturn:
     """Prints the figures with this process's peak memory, and ends it."""
-    figures["megabytes"] = peak_bytes() / 1e6
+    figures.setdefault("megabytes", peak_bytes() / 1e6)
     print(f"\n{MARK}{json.dumps(figures)}", flush=True)
     os._exit(0)
 

@@ -1,12 +1,16 @@
 """The port's side of compare.py: the scripts themselves, with a clock on their steps."""
 
+import asyncio
 import importlib
 import itertools
 import json
 import random
+import subprocess
+import sys
 import time
 from typing import Any
 
+from benchmarks import server_load
 from benchmarks.measuring import (
     Job,
     StepClock,
@@ -16,6 +20,7 @@ from benchmarks.measuring import (
     peak_bytes,
     report,
     run_job,
+    seconds,
     time_tokenizer,
 )
 
@@ -71,6 +76,29 @@ def first_answer(job: Job) -> None:
     flags = (f"--{name}={job[name]}" for name in ("engine", "precision"))
     run_inference.main([f"--init_checkpoint={job['model']}", f"--text={ONE_TEXT}", *flags])
     report(rate=1 / (time.time() - job["launched"]))
+
+
+def whole_command(job: Job) -> None:
+    """Its `rate` is the seconds from its start to its end."""
+    taken = seconds(lambda: subprocess.run([sys.executable, *job["arguments"]], check=True))
+    report(rate=taken, megabytes=0)
+
+
+def embed_at_once(job: Job) -> None:
+    from run_inference import Predictor
+
+    predictor = Predictor(server_load.MODEL)
+    texts = job_data(job)["sentences"]
+    best_rate(job, len(texts), lambda _: lambda: predictor.embed(texts))
+
+
+def serve(job: Job) -> None:
+    texts = job_data(job)["sentences"]
+    command = sys.executable, "-m", "run_server", f"--init_checkpoint={server_load.MODEL}"
+    with server_load.started(*command) as (port, _):
+        asyncio.run(server_load.rate(port, texts, 2))
+        rate = asyncio.run(server_load.rate(port, texts, 8))
+    report(rate=rate, megabytes=0)
 
 
 def many_texts(job: Job) -> None:

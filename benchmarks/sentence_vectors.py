@@ -141,8 +141,6 @@ def main() -> None:
                 job |= {"bfloat16": bfloat16, "folder": str(Path(folder, str(number)))}
                 print(f"{bfloat16=}, ours", measure(kind="train_ours", **job))
                 print(f"{bfloat16=}, peer", measure(options.peer_python, kind="train_peer", **job))
-            job |= {"bfloat16": False, "batch_size": 512, "warm_up": 1, "steps": 1}
-            print("512, cached", measure(kind="train_ours", **job | {"folder": f"{folder}/large"}))
         ways = ("storing", "exact", "clustering", "approximate") if options.work == "search" else ()
         for way in ways:
             print(way, measure(kind="search", way=way, count=int(options.data), folder=folder))
