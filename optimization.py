@@ -202,9 +202,14 @@ class AdamWeightDecayOptimizer(keras.optimizers.Optimizer):
         new_square = self.beta_2 * square + (1 - self.beta_2) * ops.square(gradient)
         name = name.removesuffix(":0")
         update = self._direction(name, gradient, new_mean, new_square, step)
-        if self.weight_decay_rate and not any(re.search(p, name) for p in self.decay_exclusions):
-            update += self.weight_decay_rate * variable
+        if decay_rate := self.decay_rate_of(name):
+            update += decay_rate * variable
         return new_mean, new_square, update
+
+    def decay_rate_of(self, name: str) -> float:
+        """The weight decay of the variable that has this name in a checkpoint."""
+        is_excluded = any(re.search(pattern, name) for pattern in self.decay_exclusions)
+        return 0.0 if is_excluded else self.weight_decay_rate
 
     def _direction(
         self,

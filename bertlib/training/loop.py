@@ -18,12 +18,23 @@ from bertlib.models.checkpoints import LoopState
 from bertlib.training.run_log import NoLog, RunLog
 from bertlib.training.settings import Schedule, TrainingSettings
 from bertlib.training.steps import StepResult, TrainStep
+from bertlib.training.used_rows import Batchable
 
 # Given a step, it yields this worker's rows of that step's batch, then of the next, and so on.
 Batches = Callable[[int], Generator[Mapping[str, Any], None, None]]
 
 _UNTIMED_STEPS = 3  # which include tracing and compiling
 _TRIAL_SECONDS = 15
+
+
+class Shuffled(NamedTuple):
+    """`Batches` whose rows all come from `examples`."""
+
+    batches_from: Batches
+    examples: Batchable
+
+    def __call__(self, first_step: int) -> Generator[Mapping[str, Any], None, None]:
+        return self.batches_from(first_step)
 
 
 class Validation(NamedTuple):
@@ -142,8 +153,12 @@ class Loop:
             self.state.adjust_loss_scale(overflowed)
         return figures
 
-    def _score_start(self, log: RunLog | NoLog) -> None:
+    def _prepare_model(self) -> None:
+        self.train_step.catch_up()
         self.validation.prepare()
+
+    def _score_start(self, log: RunLog | NoLog) -> None:
+        self._prepare_model()
         results = self.validation.evaluate()
         log.add_evaluation(0, results)
         metric = self.validation.metric or ""
@@ -153,7 +168,7 @@ class Loop:
             self._save(log)
 
     def _evaluate(self) -> Mapping[str, float]:
-        self.validation.prepare()
+        self._prepare_model()
         results = self.validation.evaluate()
         if metric := self.validation.metric:
             self.state.note_score(self.step, metric, results[metric])
@@ -161,7 +176,7 @@ class Loop:
 
     def _save(self, log: RunLog | NoLog) -> None:
         """All workers must call this together."""
-        self.validation.prepare()
+        self._prepare_model()
         log.flush()  # so that the log never lags behind a checkpoint
         variables = self.train_step.model.named_weights()
         for name, variable in variables.items():
@@ -169,7 +184,7 @@ class Loop:
                 raise self._diverged(f"{name} is not finite")
         cluster = self.train_step.cluster
         if cluster.is_chief:
-            tensors = {name: v.value for name, v in (variables | self.train_step.moments()).items()}
+            tensors = {name: v.value for name, v in variables.items()} | self.train_step.moments()
             self.save(self.step, tensors | {"global_step": np.int64(self.step)})
         cluster.from_each_worker(0)  # the others wait until the checkpoint is there
 

@@ -23,10 +23,11 @@ from bertlib.models.stored_model import StoredModel
 from bertlib.models.weights import Weights
 from bertlib.nn import devices
 from bertlib.nn.heads import TaskModel
+from bertlib.nn.layers import checkpoint_name
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
-from bertlib.training import data_order
-from bertlib.training.loop import Batches, Loop, Validation
+from bertlib.training import data_order, used_rows
+from bertlib.training.loop import Batches, Loop, Shuffled, Validation
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.settings import (
     SHAPE_THE_WEIGHTS,
@@ -53,12 +54,6 @@ class Split(Protocol):
 
     def summary(self) -> str:
         """Tells these examples from any others."""
-
-
-class Batchable(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, rows: np.ndarray) -> Mapping[str, np.ndarray]: ...
 
 
 class Run(contextlib.ExitStack, Generic[Settings]):
@@ -264,7 +259,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
 
     # Training.
 
-    def shuffled(self, examples: Batchable) -> Batches:
+    def shuffled(self, examples: used_rows.Batchable) -> Shuffled:
         """Full batches of examples in memory, in a new order for each epoch."""
         size = self.settings.train_batch_size
         seed = self.settings.random_seed
@@ -273,7 +268,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
             for rows in data_order.shuffled_rows(len(examples), size, seed, first_step):
                 yield examples.batch(rows[self.cluster.own_rows(size)])
 
-        return batches
+        return Shuffled(batches, examples)
 
     def plan(
         self: "Run[FineTuningSettings]", train: Split, dev: Split | None, count: int | None = None
@@ -289,7 +284,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
 
     def fine_tune(
         self: "Run[FineTuningSettings]",
-        batches: Batches,
+        batches: Shuffled,
         schedule: Schedule,
         validation: Validation,
         contrastive: Contrastive | None = None,
@@ -303,33 +298,43 @@ class Run(contextlib.ExitStack, Generic[Settings]):
                 settings.optimizer, rate, settings.weight_decay
             )
 
-        train_step = self.train_step(make_optimizer, contrastive, settings.layerwise_lr_decay)
+        train_step = self.train_step(
+            make_optimizer, contrastive, settings.layerwise_lr_decay, self._used_ids(batches)
+        )
         self.train(train_step, batches, schedule, validation)
+
+    def _used_ids(self, batches: Shuffled) -> np.ndarray | None:
+        """The rows of the word table that need updates, where skipping the others saves time."""
+        table = self.model.bert.embedding_lookup.table
+        if self.cluster.replicas > 1 or self.shapes.is_static or not table.trainable:
+            return None
+        names = [checkpoint_name(table) + suffix for suffix in weights.MOMENT_SUFFIXES]
+        moments = [self._stored_moments[name] for name in names if name in self._stored_moments]
+        is_used = used_rows.find(batches.examples, table.shape[0], moments)
+        return is_used if np.sum(~is_used) >= used_rows.LEAST_UNUSED else None
 
     def train_step(
         self,
         make_optimizer: MakeOptimizer,
         contrastive: Contrastive | None = None,
         layer_decay: float = 1.0,
+        used_ids: np.ndarray | None = None,
     ) -> TrainStep:
         """What updates the model's trainable weights, with the moments that the folder has."""
         with self.cluster.strategy.scope():
-            optimizer = make_optimizer()
-            optimizer.build(self.model.trainable_variables)
             step_class = functools.partial(GradCacheStep, contrastive) if contrastive else TrainStep
             train_step = step_class(
                 self.model,
-                optimizer,
+                make_optimizer(),
                 self.cluster,
                 self.shapes,
                 seed=self.settings.random_seed,
                 micro_batches=self.settings.gradient_accumulation_steps,
                 recomputes=self.settings.recompute_activations,
                 layer_decay=layer_decay,
+                used_ids=used_ids,
             )
-            for name, moment in train_step.moments().items():
-                if name in self._stored_moments:  # not so for a variable that was frozen until now
-                    moment.assign(self._stored_moments.pop(name))
+            train_step.load_moments(self._stored_moments)
         self._stored_moments.clear()
         return train_step
 

@@ -1,9 +1,11 @@
 """One training step, traced."""
 
 import collections
+import contextlib
 import functools
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from bertlib.nn.heads import TaskModel, Tensors
 from bertlib.nn.layers import checkpoint_name
 from bertlib.nn.mode import Mode, make_key
 from bertlib.tokenizer.sequences import Sequences
+from bertlib.training.used_rows import UsedRows
 from optimization import AdamWeightDecayOptimizer
 
 _LAYER = re.compile(r"layer_\d+")
@@ -60,6 +63,17 @@ def traced(function: Callable, compiled: bool = False) -> Callable:
     return tf.function(function, autograph=False, jit_compile=compiled)
 
 
+@contextlib.contextmanager
+def _without_graph_optimizer() -> Iterator[None]:
+    """On a CPU it takes seconds for a step's graph, and makes that no faster."""
+    earlier = tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"]
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": earlier})
+
+
 def sum_over_replicas(values: Any) -> Any:
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
@@ -72,6 +86,7 @@ class TrainStep:
     """One update of the weights, from this worker's rows of a global batch.
 
     The rate and the seed are arguments of the trace, so that it can serve several runs.
+    Given `used_ids` [vocabulary], it updates only those rows of the word table in each step.
     """
 
     def __init__(
@@ -84,6 +99,7 @@ class TrainStep:
         micro_batches: int = 1,
         recomputes: bool = False,
         layer_decay: float = 1.0,
+        used_ids: np.ndarray | None = None,
     ) -> None:
         self.model = model
         self.cluster = cluster
@@ -92,7 +108,14 @@ class TrainStep:
         self._micro_batches = micro_batches
         self._recomputes = recomputes
         self._layer_decay = layer_decay
-        self._variables = model.trainable_variables
+        self._weights = model.trainable_variables
+        self._variables = self._weights  # what the optimizer updates for each
+        self._used: UsedRows | None = None
+        if used_ids is not None:
+            table = model.bert.embedding_lookup.table
+            self._used = UsedRows(table, used_ids, optimizer.decay_rate_of(checkpoint_name(table)))
+            self._variables = [self._used.variable if w is table else w for w in self._weights]
+        optimizer.build(self._variables)
         self.scales_loss = model.compute_dtype == "float16"
         self._compiled_gradients = traced(self._gradients, compiled=True)
         self._compiled_updates: dict[_Layer | None, Callable] = {}
@@ -102,8 +125,10 @@ class TrainStep:
 
     def restart(self, schedule: Callable[[tf.Tensor], tf.Tensor], seed: int) -> None:
         """Begins another run on the same model: the moments are zero, and the traces stay."""
-        for moment in self.moments().values():
+        for _, _, moment in self._moments():
             moment.assign(tf.zeros(moment.shape, moment.dtype))
+        if self._used:
+            self._used.restart()
         self._follow(schedule, seed)
 
     def _follow(self, schedule: Callable[[tf.Tensor], tf.Tensor], seed: int) -> None:
@@ -130,19 +155,42 @@ class TrainStep:
         if key not in self._traces:
             signature = [specs, tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs)]
             self._traces[key] = tf.function(self._on_all_replicas, signature, autograph=False)
-        values = self._traces[key](batch, inputs).numpy().tolist()
+        is_cpu = self.cluster.device_type == "CPU"
+        with _without_graph_optimizer() if is_cpu else contextlib.nullcontext():
+            values = self._traces[key](batch, inputs).numpy().tolist()
         norm, rate, stops, loss, *tallies = values
+        was_skipped = self.scales_loss and not math.isfinite(norm)
+        if self._used and not was_skipped:
+            self._used.note_update(rate * self._share_of_rate(checkpoint_name(self._used.table)))
         figures = self.model.figures(dict(zip(self.model.TALLIES, tallies, strict=True)))
         return StepResult(loss, norm, rate, bool(stops), figures)
 
-    def moments(self) -> dict[str, keras.Variable]:
-        """The optimizer's variables, by their names in a checkpoint."""
-        named = {}
+    def catch_up(self) -> None:
+        """Brings all weights up to date. Call it before the model is evaluated or saved."""
+        if self._used:
+            self._used.catch_up()
+
+    def moments(self) -> dict[str, tf.Tensor]:
+        """The optimizer's moments, with their names and shapes in a checkpoint."""
+        return {
+            name: used.expanded(moment.value) if used else moment.value
+            for name, used, moment in self._moments()
+        }
+
+    def load_moments(self, stored: Mapping[str, np.ndarray]) -> None:
+        """A variable that was frozen until now has none stored."""
+        for name, used, moment in self._moments():
+            if name in stored:
+                moment.assign(used.compact(stored[name]) if used else stored[name])
+
+    def _moments(self) -> Iterator[tuple[str, UsedRows | None, keras.Variable]]:
         for variable in self._variables:
             moments = self._optimizer.moments(variable)
             for suffix, moment in zip(MOMENT_SUFFIXES, moments, strict=True):
-                named[checkpoint_name(variable) + suffix] = moment
-        return named
+                yield checkpoint_name(variable) + suffix, self._rows_of(variable), moment
+
+    def _rows_of(self, variable: keras.Variable) -> UsedRows | None:
+        return self._used if self._used and variable is self._used.variable else None
 
     def _on_all_replicas(self, batch: Tensors, inputs: _StepInputs) -> tf.Tensor:
         strategy = self.cluster.strategy
@@ -205,11 +253,13 @@ class TrainStep:
     def _backward(
         self, tape: tf.GradientTape, result: tf.Tensor, upstream: tf.Tensor | None = None
     ) -> list[tf.Tensor]:
-        gradients = tape.gradient(result, [v.value for v in self._variables], upstream)
-        return [
-            tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
-            for gradient, variable in zip(gradients, self._variables, strict=True)
-        ]
+        gradients = tape.gradient(result, [weight.value for weight in self._weights], upstream)
+        dense = []
+        for gradient, variable in zip(gradients, self._variables, strict=True):
+            used = self._rows_of(variable)
+            gradient = used.gradient(gradient) if used else tf.convert_to_tensor(gradient)
+            dense.append(tf.ensure_shape(gradient, variable.shape))
+        return dense
 
     def _update(
         self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor, loss_scale: tf.Tensor
@@ -229,6 +279,8 @@ class TrainStep:
             for layer, updates in layers.items():
                 own_rate = rate * layer.share_of_rate
                 self._compiled_update(layer)(updates, norm, own_rate, step, loss_scale)
+            if self._used:
+                self._used.write_back()
 
         if self.scales_loss:  # an overflow then costs a step, not the run
             tf.cond(tf.math.is_finite(norm), apply, lambda: None)
@@ -254,7 +306,7 @@ class TrainStep:
             index = int(layer[1])
         else:
             return 1.0
-        return self._layer_decay ** (self.model.config.num_hidden_layers - index)
+        return self._layer_decay ** (self.model.config.distinct_layers() - index)
 
     def _unscaled(self, gradient: tf.Tensor, loss_scale: tf.Tensor) -> tf.Tensor:
         return gradient / loss_scale if self.scales_loss else gradient
@@ -330,7 +382,16 @@ class GradCacheStep(TrainStep):
         return tf.cast(self._contrastive.vectors(batch, self._mode(dropout_key)), tf.float32)
 
     def _micro_batch(self, batch: Tensors, index: tf.Tensor) -> Tensors:
-        return self._shapes.trim(super()._micro_batch(batch, index))
+        if self._shapes.is_static:
+            return self._shapes.trim(super()._micro_batch(batch, index))
+        # Each has a like share of the tokens, or that of the longest rows would fill the memory.
+        lengths = tf.reduce_sum(batch["input_mask"], 1)
+        count = self._micro_batches
+        bounds = index + tf.range(2)
+        starts = tf.cumsum(lengths, exclusive=True) * count
+        rows = tf.searchsorted(starts, bounds * tf.reduce_sum(lengths))
+        rows = tf.minimum(rows, lengths.shape[0] - count + bounds)  # each later one needs a row
+        return self._shapes.trim({name: v[rows[0] : rows[1]] for name, v in batch.items()})
 
     def _first_pass(self, batch: Tensors, inputs: _StepInputs) -> tf.Tensor:
         vectors_of = self._vectors
@@ -345,7 +406,7 @@ class GradCacheStep(TrainStep):
         _, parts = tf.while_loop(
             lambda index, _: index < self._micro_batches, add, start, parallel_iterations=1
         )
-        return tf.reshape(parts.stack(), [-1, self.model.config.hidden_size])
+        return parts.concat()
 
     def _loss(
         self, vectors: tf.Tensor, batch: Tensors, loss_scale: tf.Tensor

@@ -67,7 +67,6 @@ def test_pretraining_script_takes_the_originals_steps(tmp_path):
 
 def test_classifier_step_is_the_originals(classifier_without_dropout):
     model, optimizer = classifier_without_dropout, optimization.create_optimizer(1e-3, 10, 3)
-    optimizer.build(model.trainable_variables)
     step = TrainStep(model, optimizer, Cluster(tf.distribute.get_strategy()), Shapes(19), 0)
     batch = {name: CLASSIFIER[name] for name in (*TOKEN_NAMES, "label_ids")}
     losses = [step(batch, number).loss for number in range(8)]

@@ -34,7 +34,7 @@ class Shared:
         self.cluster: Cluster | None = None
         self.model: TaskModel | None = None
         self.forward: Forward | None = None
-        self.train_steps: dict[int, TrainStep] = {}  # by the number of micro-batches
+        self.train_steps: dict[tuple, TrainStep] = {}  # by the micro-batches and the used ids
         self.start: _Start | None = None
         self._splits: dict[str, Splits] = {}
         self._do_lower_case: bool | None = None
@@ -107,14 +107,16 @@ class SharingRun(Run[SourceSettings]):
         make_optimizer: MakeOptimizer,
         contrastive: Contrastive | None = None,
         layer_decay: float = 1.0,
+        used_ids: np.ndarray | None = None,
     ) -> TrainStep:
         if self.model is not self._shared.model:
-            return super().train_step(make_optimizer, contrastive, layer_decay)
+            return super().train_step(make_optimizer, contrastive, layer_decay, used_ids)
         steps = self._shared.train_steps
-        micro_batches = self.settings.gradient_accumulation_steps
-        if micro_batches in steps:
-            steps[micro_batches].restart(make_optimizer().schedule, self.settings.random_seed)
+        rows = None if used_ids is None else used_ids.tobytes()
+        key = (self.settings.gradient_accumulation_steps, rows)
+        if key in steps:
+            steps[key].restart(make_optimizer().schedule, self.settings.random_seed)
         else:
             steps.clear()  # each has moments of its own
-            steps[micro_batches] = super().train_step(make_optimizer, contrastive, layer_decay)
-        return steps[micro_batches]
+            steps[key] = super().train_step(make_optimizer, contrastive, layer_decay, used_ids)
+        return steps[key]

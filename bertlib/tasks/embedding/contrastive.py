@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from bertlib.frameworks import tf
 from bertlib.tokenizer.sequences import Sequences
 from bertlib.training import data_order, steps
-from bertlib.training.loop import Batches
+from bertlib.training.loop import Shuffled
 from bertlib.training.run import Run
 
 POSITIVE = 1
@@ -143,7 +143,7 @@ class Classes:
         return self._texts[both], targets
 
 
-def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> Batches:
+def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> Shuffled:
     size, seed = run.settings.train_batch_size, run.settings.random_seed
 
     def batches(first_step: int) -> Generator[dict[str, np.ndarray], None, None]:
@@ -152,4 +152,4 @@ def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> 
             rows, targets = data.draw(examples, data_order.generator(seed, step, 0))
             yield steps.own_part(sequences, rows, targets, run.cluster)
 
-    return batches
+    return Shuffled(batches, sequences)

@@ -112,9 +112,10 @@ def gradients(start, folder, **settings):
 
 
 def test_cached_gradients_equal_plain_ones(start, tmp_path):
-    # Two micro-batches have the dropout masks of the plain step's two halves.
-    plain_loss, plain = gradients(start, tmp_path / "plain")
-    loss, cached = gradients(start, tmp_path / "cached", gradient_accumulation_steps=2)
+    # With rows of one length, two micro-batches have the dropout masks of the plain step's halves.
+    plain_loss, plain = gradients(start, tmp_path / "plain", max_seq_length=4)
+    options = {"gradient_accumulation_steps": 2, "max_seq_length": 4}
+    loss, cached = gradients(start, tmp_path / "cached", **options)
     assert loss == pytest.approx(plain_loss, abs=1e-5) and np.abs(plain).max() > 0.01
     np.testing.assert_allclose(cached, plain, atol=1e-5)
 
@@ -124,7 +125,10 @@ def test_the_negatives_are_the_whole_batchs(start, tmp_path, jit_compile):
     keys = json.loads((start / "bert_config.json").read_text())
     config = write_config(tmp_path, **keys | NO_DROPOUT)
     options = {"gradient_accumulation_steps": 6, "jit_compile": jit_compile}
-    loss, _ = gradients(start, tmp_path / "out", bert_config_file=config, **options)
+    loss, cached = gradients(start, tmp_path / "out", bert_config_file=config, **options)
+    if not jit_compile:  # where the micro-batches differ in their number of rows
+        _, plain = gradients(start, tmp_path / "plain", bert_config_file=config)
+        np.testing.assert_allclose(cached, plain, atol=1e-5)
     texts = [row[key] for key in ("anchor", "positive", "negative") for row in TRIPLETS]
     vectors, expected = vectors_of(Predictor(start), texts), 0
     for part in unit(vectors), unit(vectors[:, :4]):
