@@ -26,7 +26,7 @@ _LEAST_STEPS = 50
 _MOST_WORK = 3e8  # rows times labels times steps
 _BIAS_INPUT = np.float32(0.25)  # small enough not to limit the rate
 _FOLDS = 5
-_CHOICE_PENALTY = 10.0  # high, since choices differ by little more than dropout's noise
+_CHOICE_PENALTY = 3.0  # larger weights would magnify dropout's noise too
 _SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
 
 

@@ -35,7 +35,7 @@ _NOT_FOR_CHOICES = {
     "teacher",
 }  # fmt: skip
 _BATCH_SIZE = 16  # questions, as the paper has it for SWAG
-_FROZEN_TOKENS = 60_000  # a frozen encoder tells little of a choice, so few rows are worth the time
+_FROZEN_TOKENS = 60_000  # a head with one output needs few rows
 
 WritePage = Callable[[str, str, ChoiceOutcome], None]  # from a path and the model's folder
 
