@@ -162,12 +162,14 @@ class FullTokenizer(Tokenizer):
 
     def encode_flat(self, texts: Iterable[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
         """All int32 ids end to end, and int64 splits: text i has ids[splits[i]:splits[i + 1]]."""
-        ids = [np.zeros(0, np.int32)]
-        lengths = [np.zeros(1, np.int64)]
-        for chunk in fast_wordpiece.chunks(interface.as_texts(texts)):
-            chunk_ids, chunk_lengths = self._encode_chunk(chunk)
-            ids.append(chunk_ids)
-            lengths.append(chunk_lengths)
+        listed = list(interface.as_texts(texts))
+        chunks = fast_wordpiece.chunks(listed)
+        if kernel := self._kernel_for(listed):
+            parts = kernel.encode(chunks, self._encode_plainly)
+        else:
+            parts = list(map(self._encode_plainly, chunks))
+        ids = [np.zeros(0, np.int32), *(own for own, _ in parts)]
+        lengths = [np.zeros(1, np.int64), *(own for _, own in parts)]
         return np.concatenate(ids), np.concatenate(lengths).cumsum()
 
     def graph_tokenizer(self) -> "GraphTokenizer":
@@ -202,12 +204,10 @@ class FullTokenizer(Tokenizer):
             self.basic_tokenizer.never_split,
         )
 
-    def _encode_chunk(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
-        if self.is_standard():
-            size = sum(map(len, texts))
-            if kernel := self._kernels.get(self._rules(), size, self.may_import_tensorflow):
-                return kernel.encode(texts, self._encode_plainly)
-        return self._encode_plainly(texts)
+    def _kernel_for(self, texts: list[str]) -> fast_wordpiece.Kernel | None:
+        if not self.is_standard():
+            return None
+        return self._kernels.get(self._rules(), sum(map(len, texts)), self.may_import_tensorflow)
 
     def _encode_plainly(self, texts: list[str]) -> fast_wordpiece.IdsAndLengths:
         try:

@@ -3,14 +3,17 @@
 The normalizer that comes with tensorflow-text follows other rules than BERT's, so it is not used.
 """
 
+import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
 import itertools
+import math
+import os
 import sys
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
@@ -21,6 +24,7 @@ from bertlib.tokenizer.vocabulary import SPECIAL
 
 # The ids of several texts end to end (int32), and how many belong to each text (int64).
 IdsAndLengths = tuple[np.ndarray, np.ndarray]
+Encode = Callable[[list[str]], IdsAndLengths]
 
 # Each cost is roughly the number of characters that the plain path gets through in that time.
 CALL_COST = 2_000
@@ -29,26 +33,18 @@ BUILD_COST_PER_TOKEN = 10
 IMPORT_COST = 5_000_000
 
 _MAX_BYTES_PER_CHARACTER = 4
-_CHUNK_CHARACTERS = 500_000
-_ASCII_CONTROLS = bytes(code for code in range(128) if characters.is_control(chr(code)))
+_CHUNK_CHARACTERS = 400_000
+_MOST_THREADS = 4  # a third of the work holds Python's lock
 _CAPITAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
 _ENTRY_BYTES = 12
 _UNFIT = 0xFF  # a byte that UTF-8 never uses
 
 
-def chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+def chunks(texts: list[str]) -> list[list[str]]:
     """Runs of texts whose size bounds the working memory, whatever the size of a batch."""
-    chunk = []
-    size = 0
-    for text in texts:
-        chunk.append(text)
-        size += len(text) + 1
-        if size >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk = []
-            size = 0
-    if chunk:
-        yield chunk
+    ends = np.cumsum(np.fromiter(map(len, texts), np.intp) + 1)
+    firsts = np.flatnonzero(np.diff(ends // _CHUNK_CHARACTERS, prepend=-1)).tolist()
+    return [texts[first:after] for first, after in itertools.pairwise([*firsts, len(texts)])]
 
 
 def _entry(char: str, lower_case: bool) -> bytes:
@@ -60,52 +56,59 @@ def _entry(char: str, lower_case: bool) -> bytes:
     normalized = characters.normalize(char, lower_case)
     # NFD sorts neighbouring marks, which shows in the few that outlive the loss of accents.
     may_move = lower_case and any(map(unicodedata.combining, normalized))
+    # The kernel itself ends a word at ideographs and at punctuation that every Unicode table has.
+    # Without the space in front of them, they fit in four bytes.
+    if unicodedata.ucd_3_2_0.category(char)[0] in "PL" and normalized == f" {char} ":
+        normalized = f"{char} "
     entry = normalized.encode()
     return bytes([_UNFIT]) if may_move or len(entry) > _ENTRY_BYTES else entry
 
 
 class FastNormalizer:
-    """characters.normalize for many texts, as one table look-up for each character."""
+    """characters.normalize for many texts at once, as one table look-up for each character."""
 
     def __init__(self, lower_case: bool, max_word_length: int) -> None:
         self._lower_case = lower_case
         self._max_word_length = max_word_length
-        ascii_table = bytes.maketrans(b"\t\n\r", b"   ")
-        self._ascii_table = ascii_table.lower() if lower_case else ascii_table
-        # Entries are padded with zeros, and made on first use: all of them would take seconds.
-        self._table = np.zeros(sys.maxunicode + 1, f"S{_ENTRY_BYTES}")
-        self._has_entry = np.zeros(sys.maxunicode + 1, bool)
+        # An entry is UTF-8 in columns of four bytes, padded with zeros. Most need only the first.
+        # They are made on first use, as all of them would take seconds.
+        self._table = np.zeros((_ENTRY_BYTES // 4, sys.maxunicode + 1), "<u4")
+        self._columns = np.zeros(sys.maxunicode + 1, np.uint8)  # 0 where there is no entry yet
 
-    def prepare(self, texts: list[str]) -> list[bytes | None]:
-        """The kernel's input for each text, or None for a rare one that it could get wrong."""
-        beyond_ascii = self._look_up([text for text in texts if not text.isascii()])
-        # In ASCII, punctuation can stay in place: the kernel splits it off just as BERT does.
-        prepared: list[bytes | None] = [
-            text.encode().translate(self._ascii_table, _ASCII_CONTROLS)
-            if text.isascii()
-            else next(beyond_ascii)
-            for text in texts
-        ]
-        for row, utf8 in enumerate(prepared):
-            if utf8 and len(utf8) > self._max_word_length and self._has_long_word(utf8.decode()):
-                prepared[row] = None
-        return prepared
+    def prepare(self, texts: list[str]) -> tuple[list[bytes], set[int]]:
+        """The kernel's input for each text, and the rows of the few that it could get wrong."""
+        utf8 = self._look_up(texts)
+        rows = utf8.split(b"\n")[:-1]
+        values = np.frombuffer(utf8, np.uint8)
+        row_ends = np.flatnonzero(values == ord("\n"))
+        unfit = set(row_ends.searchsorted(np.flatnonzero(values == _UNFIT)).tolist())
+        # A word that is too long covers a whole block of this size.
+        size = self._max_word_length // 2 + 1
+        blocks = values[: len(values) // size * size].reshape(-1, size)
+        unbroken = size * np.flatnonzero(blocks.min(axis=1) > ord(" "))
+        suspects = set(row_ends.searchsorted(unbroken).tolist()) - unfit
+        return rows, unfit | {row for row in suspects if self._has_long_word(rows[row].decode())}
 
-    def _look_up(self, texts: list[str]) -> Iterator[bytes | None]:
+    def _look_up(self, texts: list[str]) -> bytes:
+        """The normalized texts, each on a line."""
         if self._lower_case:
             # Sigma is the one letter whose small form depends on its neighbours.
             texts = [
                 characters.clean(text).lower() if _CAPITAL_SIGMA in text else text for text in texts
             ]
-        codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
-        for code in np.unique(codes[~self._has_entry.take(codes)]).tolist():
-            self._table[code] = _entry(chr(code), self._lower_case)
-            self._has_entry[code] = True
-        padded = self._table.take(codes).tobytes()
-        bounds = itertools.accumulate((_ENTRY_BYTES * len(text) for text in texts), initial=0)
-        for start, end in itertools.pairwise(bounds):
-            utf8 = padded[start:end].translate(None, b"\0")
-            yield None if _UNFIT in utf8 else utf8
+        utf32 = " ".join([*texts, ""]).encode("utf-32-le", "surrogatepass")
+        codes = np.frombuffer(utf32, "<u4").astype(np.intp)
+        columns = self._columns.take(codes)
+        if not columns.all():
+            for code in np.unique(codes[columns == 0]).tolist():
+                entry = _entry(chr(code), self._lower_case)
+                self._table[:, code] = np.frombuffer(entry.ljust(_ENTRY_BYTES, b"\0"), "<u4")
+                self._columns[code] = max(math.ceil(len(entry) / 4), 1)
+            columns = self._columns.take(codes)
+        padded = self._table[: columns.max()].take(codes, axis=1)  # [columns, characters]
+        text_ends = np.cumsum(np.fromiter(map(len, texts), np.intp) + 1) - 1
+        padded[0, text_ends] = ord("\n")
+        return padded.T.tobytes().translate(None, b"\0")
 
     def _has_long_word(self, text: str) -> bool:
         """BERT's limit on a word counts characters, while the kernel's counts bytes."""
@@ -173,23 +176,32 @@ class Kernel:
                 token_out_type=tf.int32,
             )
 
-    def encode(
-        self, texts: list[str], encode_plainly: Callable[[list[str]], IdsAndLengths]
-    ) -> IdsAndLengths:
-        """The rare texts that the kernel could get wrong go to `encode_plainly`."""
+    def encode(self, chunks: list[list[str]], encode_plainly: Encode) -> list[IdsAndLengths]:
+        """Each chunk's ids. The few texts that it could get wrong go to `encode_plainly`."""
+        encode = functools.partial(self._encode_chunk, encode_plainly=encode_plainly)
+        threads = min(len(chunks), os.cpu_count() or 1, _MOST_THREADS)
+        if threads < 2:
+            return list(map(encode, chunks))
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(encode, chunks))
+
+    def _encode_chunk(self, texts: list[str], encode_plainly: Encode) -> IdsAndLengths:
         from bertlib.frameworks import tf
 
-        prepared = self._normalizer.prepare(texts)
+        prepared, unfit_rows = self._normalizer.prepare(texts)
         if self._whole_tokens:
             for row, text in enumerate(texts):
                 if "[" in text and any(token in text for token in self._whole_tokens):
-                    prepared[row] = None
+                    unfit_rows.add(row)
+        unfit = sorted(unfit_rows)
+        for row in unfit:
+            prepared[row] = b""
         with tf.init_scope(), tf.device("CPU"):
-            rows = self._wordpiece.tokenize(tf.constant([text or b"" for text in prepared]))
+            rows = self._wordpiece.tokenize(tf.constant(prepared))
         ids = self._ids.take(rows.values.numpy())
         row_splits = rows.row_splits.numpy()
         lengths = np.diff(row_splits)
-        if unfit := [row for row, text in enumerate(prepared) if text is None]:
+        if unfit:
             plain_ids, lengths[unfit] = encode_plainly([texts[row] for row in unfit])
             ids = np.insert(ids, row_splits[unfit].repeat(lengths[unfit]), plain_ids)
         return ids, lengths

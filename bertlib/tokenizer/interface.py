@@ -85,7 +85,7 @@ def as_text(text: str | bytes) -> str:
 def as_texts(texts: Iterable[str | bytes]) -> Iterator[str]:
     if isinstance(texts, str | bytes):
         raise UserError("Expected a list of texts, but got one text. Pass [text] instead.")
-    return map(as_text, texts)
+    return (text if type(text) is str else as_text(text) for text in texts)
 
 
 class Tokenizer(abc.ABC):

@@ -116,6 +116,8 @@ def test_every_ideograph_is_a_word(micro, code_points):
     texts = in_runs(code_points["ideographs"])
     assert check(micro, texts) > 0.99
     assert list(map(len, micro.encode_batch(texts))) == list(map(len, texts))
+    after_letters = ["a".join(["", *text]) for text in texts]
+    assert list(map(len, micro.encode_batch(after_letters))) == list(map(len, after_letters))
 
 
 def test_every_other_code_point_is_part_of_a_word(micro, code_points):
