@@ -1,8 +1,8 @@
 """The server under load, beside Predictor and beside a plain wrapper of sentence-transformers.
 
-python -m benchmarks.server_load STS-B/dev.tsv PEER_PYTHON [--overload_minutes 10] [--engine NAME]
+python -m benchmarks.server_load STS-B/dev.tsv [PEER_PYTHON] [--overload_minutes N] [--engine NAME]
 
-PEER_PYTHON has sentence-transformers, FastAPI and uvicorn.
+PEER_PYTHON has sentence-transformers, FastAPI and uvicorn. Without it, a run takes half a minute.
 This process makes the load, and each server is another.
 """
 
@@ -22,7 +22,10 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-CLIENTS, SECONDS, LONE_REQUESTS = 32, 20, 300
+CLIENTS = 32
+ROUNDS = 3  # in which Predictor and the server take turns
+SECONDS = 4
+LONE_REQUESTS = 200
 
 
 def peer_app() -> Any:
@@ -70,7 +73,7 @@ class Client:
             else await asyncio.open_connection("127.0.0.1", self._port)
         )
         (reader, writer), body = own[:2], json.dumps({"inputs": text}).encode()
-        start = b"POST /embed HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+        start = b"POST /embed HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
         writer.write(start + b"Content-Length: %d\r\n\r\n" % len(body) + body)
         head = await reader.readuntil(b"\r\n\r\n")
         answer = await reader.readexactly(int(head.split(b"content-length: ")[1].split()[0]))
@@ -84,7 +87,10 @@ async def rate(port: int, texts: list[str], seconds: float) -> float:
     async def one_client() -> int:
         count = 0
         while time.perf_counter() - start < seconds:
-            count += (await client.embed(next(cycle)))[0] == 200
+            status, answer = await client.embed(next(cycle))
+            if status != 200:
+                raise RuntimeError(f"The server answered with {status}: {answer!r}")
+            count += 1
         return count
 
     counts = await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
@@ -132,9 +138,9 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("peer_python")
-    parser.add_argument("--engine", default="tensorflow")
-    parser.add_argument("--overload_minutes", type=int, default=10)
+    parser.add_argument("peer_python", nargs="?")
+    parser.add_argument("--engine", default="auto")
+    parser.add_argument("--overload_minutes", type=int, default=0)
     options = parser.parse_args()
     texts = [line.split("\t")[7] for line in options.data.read_text("utf-8").splitlines()[1:]]
     texts = np.random.RandomState(0).permutation(texts).tolist()
@@ -145,18 +151,27 @@ def main() -> None:
     }
     flags = f"--init_checkpoint={MODEL}", f"--engine={options.engine}"
     with started(sys.executable, "-m", "run_server", *flags) as (port, pid):
-        asyncio.run(rate(port, texts, 3))
-        start = time.perf_counter()
-        predictor.embed(texts * 2)
-        print(f"Predictor: {2 * len(texts) / (time.perf_counter() - start):.0f} texts a second")
-        print(f"Server: {(capacity := asyncio.run(rate(port, texts, SECONDS))):.0f}")
+        asyncio.run(rate(port, texts, 1))
+        batch_rates, server_rates = [], []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            predictor.embed(texts)
+            batch_rates.append(len(texts) / (time.perf_counter() - start))
+            server_rates.append(asyncio.run(rate(port, texts, SECONDS)))
+        batch_rate = statistics.median(batch_rates)
+        capacity = statistics.median(server_rates)
+        print(f"Predictor on {predictor.settings.engine}: {batch_rate:.0f} texts a second")
+        print(f"Server for {CLIENTS} clients: {capacity:.0f}, or {capacity / batch_rate:.0%}")
         served, direct = asyncio.run(lone_milliseconds(port, texts, predictor))
         print(f"A lone text: {served:.2f} ms, and {direct:.2f} in Predictor", flush=True)
-        asyncio.run(overload(port, pid, vectors, 2 * capacity, options.overload_minutes))
+        if options.overload_minutes:
+            asyncio.run(overload(port, pid, vectors, 2 * capacity, options.overload_minutes))
+    if not options.peer_python:
+        return
     peer = "-m", "uvicorn", "--factory", "benchmarks.server_load:peer_app", "--log-level=error"
     with started(options.peer_python, *peer) as (port, _):
         asyncio.run(rate(port, texts, 3))
-        print(f"Plain wrapper: {asyncio.run(rate(port, texts, SECONDS)):.0f}")
+        print(f"Plain wrapper: {asyncio.run(rate(port, texts, ROUNDS * SECONDS)):.0f}")
 
 
 if __name__ == "__main__":
