@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,10 +14,23 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper, save_m
 from bertlib.frameworks import keras, tf
 from bertlib.inference.batching import Arrays
 from bertlib.nn import mode
+from bertlib.nn.layout import Layout, UnpaddedLayout
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import PretrainedModel, Tensors
 
 OPSET = 17
+
+_ONE_AT_A_TIME = threading.Lock()  # `_converting` changes what all threads share
+
+
+class _WithoutPadding(Mode):
+    """Only attention sees the padding, as with `unpadded`, but nothing is handed to XLA.
+
+    A server's batches are of mixed lengths, and would be a third padding.
+    """
+
+    def layout(self, mask: tf.Tensor, first: tf.Tensor | int = 0) -> Layout:
+        return UnpaddedLayout(mask, first)
 
 
 def write_function(
@@ -27,7 +41,8 @@ def write_function(
     The weights get a file of their own, which engines map into memory.
     """
     specs = {name: tf.TensorSpec([None] * x.ndim, x.dtype) for name, x in sample.items()}
-    graph = convert(model, lambda batch: function(model, batch, Mode(), **options), specs)
+    unpadded = _WithoutPadding()
+    graph = convert(model, lambda batch: function(model, batch, unpadded, **options), specs)
     save_model(graph, path, save_as_external_data=True, location="weights")
 
 
@@ -49,7 +64,7 @@ def convert(
         with keras.StatelessScope(values):
             return function(inputs)
 
-    with _converting(model):
+    with _ONE_AT_A_TIME, _converting(model):
         converted, _ = tf2onnx.convert.from_function(
             tf.function(outputs, autograph=False),
             signature,
