@@ -8,6 +8,7 @@ To listen beyond loopback, the server needs a key or --allow_anonymous.
 """
 
 import contextlib
+import gc
 import ipaddress
 import os
 import signal
@@ -17,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from bertlib import command, console
 from bertlib.errors import UserError, require_extra
-from bertlib.hardware import ENGINE_KEYS, EngineSettings
+from bertlib.hardware import ENGINE_KEYS, AutoEngineSettings
 from bertlib.inference.predictor import Predictor
 from bertlib.models.choice import FinishedModelSettings
 from bertlib.server.service import Limits
@@ -39,7 +40,7 @@ _MODEL_KEYS = ("bert_config_file", "vocab_file", "do_lower_case", "max_seq_lengt
 _CLOSING_SECONDS = 600  # after a signal, for answers that a client does not fetch
 
 
-class Settings(FinishedModelSettings, EngineSettings, RankingSettings, Limits):
+class Settings(FinishedModelSettings, AutoEngineSettings, RankingSettings, Limits):
     """The script's flags, and the keywords of `create_app`."""
 
     host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
@@ -100,8 +101,7 @@ def _app(settings: Settings, access: "Access") -> "ASGIApp":
 
     predictor, index = _load(settings)
     relevant_label = None if settings.reranker else settings.relevant_label
-    facts = {"engine": settings.engine, "precision": settings.precision}
-    return app.create(predictor, index, settings, access, relevant_label, facts)
+    return app.create(predictor, index, settings, access, relevant_label)
 
 
 def create_app(**settings: Any) -> "ASGIApp":
@@ -150,10 +150,12 @@ def _run(settings: Settings) -> None:
             http="h11",  # which, unlike httptools, limits the size of headers
             lifespan="off",
             ws="none",
+            proxy_headers=False,  # nothing reads a client's address
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=_CLOSING_SECONDS,
         )
+        gc.freeze()  # or each full collection would visit all that has been loaded
         server = uvicorn.Server(config)
         # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -1,18 +1,20 @@
 """The engines and their precisions: which this machine and process can run, and starting them."""
 
+import dataclasses
 import functools
+import importlib.util
 import os
 import pathlib
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from bertlib import console
 from bertlib.data import text_files
-from bertlib.errors import UserError, require_extra
+from bertlib.errors import ModelFailure, UserError, require_extra
 from bertlib.settings import BaseSettings, setting
 
 if TYPE_CHECKING:
@@ -25,13 +27,21 @@ Run = Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]]  # a loaded ON
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = "float32", "mixed_bfloat16", "mixed_float16", "int8"
 PRECISIONS = (FLOAT32, BFLOAT16, FLOAT16, INT8)
-TENSORFLOW, ONNXRUNTIME, OPENVINO = "tensorflow", "onnxruntime", "openvino"
+AUTO, TENSORFLOW, ONNXRUNTIME, OPENVINO = "auto", "tensorflow", "onnxruntime", "openvino"
 ENGINES = {
     TENSORFLOW: (FLOAT32, BFLOAT16, FLOAT16),
     ONNXRUNTIME: (FLOAT32, INT8),
     OPENVINO: (FLOAT32, BFLOAT16, INT8),
 }
 ENGINE_KEYS = ("engine", "precision", "calibration_file")
+
+# The engines that beat TensorFlow on a CPU, the fastest first. docs/performance.md has the figures.
+_FASTER_ENGINES = {
+    FLOAT32: (ONNXRUNTIME, OPENVINO),
+    BFLOAT16: (OPENVINO,),
+    INT8: (OPENVINO, ONNXRUNTIME),
+}
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and in WSL
 
 # As Linux names them, on x86 and on Arm.
 _INSTRUCTIONS = {
@@ -41,9 +51,13 @@ _INSTRUCTIONS = {
 }
 
 
+class EngineFailure(ModelFailure):
+    """A model cannot be converted, kept or run for an engine. TensorFlow may still run it."""
+
+
 class PrecisionSettings(BaseSettings):
     precision: str = setting(
-        FLOAT32, "The format of numbers. int8 needs another --engine.", choices=PRECISIONS
+        FLOAT32, "The format of numbers. TensorFlow has no int8.", choices=PRECISIONS
     )
 
     @property
@@ -53,13 +67,29 @@ class PrecisionSettings(BaseSettings):
 
 
 class EngineSettings(PrecisionSettings):
-    engine: str = setting(TENSORFLOW, "What runs the finished model.", choices=tuple(ENGINES))
+    engine: str = setting(TENSORFLOW, "What runs the finished model.", choices=(AUTO, *ENGINES))
     calibration_file: str | None = setting(
         None, "For int8, texts like those to come, one or 'A ||| B' a line."
     )
 
+    def with_chosen_engine(self, prefers_tensorflow: bool) -> Self:
+        """With the fastest installed engine that has the precision, in the place of auto.
+
+        TensorFlow is to be preferred on a GPU, and for a model that it holds already.
+        """
+        if self.engine != AUTO:
+            return self
+        is_int8 = self.precision == INT8
+        if is_int8 or not prefers_tensorflow:
+            for engine in _FASTER_ENGINES.get(self.precision, ()):
+                if _is_usable(engine, self.precision):
+                    return dataclasses.replace(self, engine=engine)
+        return dataclasses.replace(self, engine=ONNXRUNTIME if is_int8 else TENSORFLOW)
+
     def check_engine(self) -> None:
         """Refuses what the engine cannot do, and warns of what it does slowly here."""
+        if self.engine == AUTO:
+            return self.with_chosen_engine(prefers_tensorflow=True).check_engine()
         if self.precision not in ENGINES[self.engine]:
             others = [name for name, own in ENGINES.items() if self.precision in own]
             raise UserError(
@@ -78,6 +108,25 @@ class EngineSettings(PrecisionSettings):
                 "This processor has no instructions for int8, so that OpenVINO may be slower than "
                 "in float32. Give --engine=onnxruntime, which gains without them."
             )
+
+
+class AutoEngineSettings(EngineSettings):
+    """For what only serves a finished model. The original's scripts keep to TensorFlow."""
+
+    engine: str = AUTO
+
+
+def _is_usable(engine: str, precision: str) -> bool:
+    """Without instructions for a precision, OpenVINO is slow in it, or takes float32 instead."""
+    if engine == OPENVINO and precision != FLOAT32 and not has_instructions(precision):
+        return False
+    return importlib.util.find_spec(engine) is not None
+
+
+def may_have_gpu() -> bool:
+    """Whether it is worth importing TensorFlow to ask."""
+    is_wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() not in ("", "-1")
+    return is_wanted and any(map(os.path.exists, _GPU_DRIVER_FILES))
 
 
 @functools.cache
@@ -108,9 +157,8 @@ def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) ->
     try:
         run = _in_openvino(path, precision) if engine == OPENVINO else _in_onnxruntime(path)
     except Exception as error:  # the engines' errors share no other base
-        cause = str(error).strip().rpartition("\n")[2][-200:]
-        raise UserError(
-            f"{engine} cannot load {path} ({cause}). Delete it, and make it anew."
+        raise EngineFailure(
+            f"{engine} cannot load {path} ({cause_of(error)}). Delete it, and make it anew."
         ) from error
     process = os.getpid()
 
@@ -120,9 +168,19 @@ def load_onnx(path: str, engine: str = ONNXRUNTIME, precision: str = FLOAT32) ->
                 f"This process is a fork of one that had started {engine}, whose threads are lost "
                 'in a fork. Load the model only in the child, or start children with "spawn".'
             )
-        return run(inputs)
+        try:
+            return run(inputs)
+        except Exception as error:
+            raise EngineFailure(
+                f"{engine} cannot run {path} ({cause_of(error)}). Choose another --engine."
+            ) from error
 
     return unless_forked
+
+
+def cause_of(error: Exception) -> str:
+    """The end of an engine's or a converter's long message, where the cause stands."""
+    return str(error).strip().rpartition("\n")[2][-200:] or type(error).__name__
 
 
 def onnxruntime_options() -> "onnxruntime.SessionOptions":

@@ -83,6 +83,27 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def faster_engines():
+    """`auto` finds no engine faster than TensorFlow, or nearly every test would convert a model.
+
+    It gives the real table, for the tests of `auto` itself.
+    """
+    from bertlib import hardware
+
+    real = hardware._FASTER_ENGINES
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "_FASTER_ENGINES", {})
+        yield real
+
+
+@pytest.fixture
+def real_auto(faster_engines, monkeypatch):
+    """`auto` as users have it on a CPU."""
+    monkeypatch.setattr("bertlib.hardware._FASTER_ENGINES", faster_engines)
+    monkeypatch.setattr("bertlib.hardware._GPU_DRIVER_FILES", ())
+
+
 @pytest.fixture
 def narrow_bfloat16(monkeypatch):
     """The tests' models are so narrow that a CPU would train them in float32."""

@@ -14,6 +14,7 @@ import os
 import secrets
 import shutil
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -22,8 +23,8 @@ import numpy as np
 
 from bertlib import console, hardware
 from bertlib.data import files
-from bertlib.errors import UserError, require_extra
-from bertlib.hardware import INT8, EngineSettings, Run
+from bertlib.errors import UserError
+from bertlib.hardware import INT8, EngineFailure, EngineSettings, Run
 from bertlib.inference import batching, text_input
 from bertlib.inference.batching import Arrays
 from bertlib.models.stored_model import digest_of_files
@@ -40,6 +41,9 @@ MAX_CACHE_BYTES = 10 << 30
 
 _PACKAGES = ("tensorflow", "keras", "openvino", *CONVERTERS)  # whose versions bear on a graph
 _CHECKSUM_NAME = "checksum"
+_KEY_DIGITS = 16  # an entry's name has so many for its model, and as many for its part
+_MODELS_OF_A_FOLDER = 2  # that are kept, such as a run's best checkpoint and its last
+_FAILURE_SECONDS = 24 * 3600  # its cause, such as a full disk, may pass
 _BATCH_TOKENS = 512  # more would leave the processor's caches, and add padding
 _CALIBRATION_TEXTS = 256  # of the user's, at most
 _CALIBRATION_LENGTH = 256
@@ -83,12 +87,17 @@ class ConvertedForward:
         sequences.require_segments(bool(batch["segment_ids"].any()), self._segment_count)
         with self._lock:
             if self._run is None:
-                samples = calibration_batches(
-                    self._settings, self._tokenizer, self._max_length, self._segment_count
-                )
-                other_inputs = {name: np.zeros_like(values[:1]) for name, values in batch.items()}
-                self._run = self._load([other_inputs | sample for sample in samples])
+                self._run = self._load(self._samples(batch))
         return batching.require_finite(self._run(batch))
+
+    def _samples(self, batch: Mapping[str, np.ndarray]) -> list[Arrays]:
+        blank = {name: np.zeros_like(values[:1]) for name, values in batch.items()}
+        if self._settings.precision != INT8:
+            return [blank]
+        samples = calibration_batches(
+            self._settings, self._tokenizer, self._max_length, self._segment_count
+        )
+        return [blank | sample for sample in samples]
 
 
 def on_engine(
@@ -100,6 +109,7 @@ def on_engine(
     **options: Any,
 ) -> "Forward | ConvertedForward":
     """Moves to the chosen engine what `forward` runs: `function`, or the model's `row_outputs`."""
+    settings = settings.with_chosen_engine(prefers_tensorflow=True)
     if settings.engine == hardware.TENSORFLOW:
         return forward
     function = function or type(model).row_outputs
@@ -117,48 +127,58 @@ def load_function(
     model_key: str,
     settings: EngineSettings,
     samples: list[Arrays],
+    task: str = "",
     **options: Any,
 ) -> Run:
     """Loads the graph of `function(model, batch, mode, **options)` into the engine.
 
-    `model_key` tells the model from all others, so that `get_model` is called only if the graph is
-    not in the cache. `samples` are batches of the graph's inputs, on which int8 is calibrated.
+    `model_key` tells the model from all others, and `task` its head, so that `get_model` is called
+    only if the graph is not in the cache. `samples` are batches of the graph's inputs, on which
+    int8 is calibrated.
     """
     inputs = {name: [values.ndim, values.dtype.name] for name, values in samples[0].items()}
-    key = [model_key, _source_digest(function), function.__qualname__, options, inputs]
+    part = [task, _source_digest(function), function.__qualname__, options, inputs]
 
     def convert(folder: str) -> None:
-        require_extra("Converting a model", "onnx", *CONVERTERS)
+        hardware.require_unforked()
         console.say(f"Converting the model once, into {cache_root()}.")
-        from bertlib.inference import conversion
+        model = get_model()
+        try:
+            from bertlib.inference import conversion
 
-        path = os.path.join(folder, MODEL_NAME)
-        conversion.write_function(path, get_model(), function, options, samples[0])
+            path = os.path.join(folder, MODEL_NAME)
+            conversion.write_function(path, model, function, options, samples[0])
+        except (UserError, OSError):
+            raise
+        except Exception as error:  # the converter's errors share no other base
+            raise EngineFailure(
+                f"The model cannot be converted for {settings.engine} "
+                f"({hardware.cause_of(error)}). Give --engine=tensorflow."
+            ) from error
 
     def float_path() -> str:
-        return os.path.join(cache_entry(key, convert), MODEL_NAME)
+        return os.path.join(cache_entry(model_key, part, convert), MODEL_NAME)
 
     if settings.precision == INT8:
-        return load_quantized(float_path, key, settings.engine, samples)
+        return load_quantized(float_path, model_key, part, settings.engine, samples)
     return hardware.load_onnx(float_path(), settings.engine, settings.precision)
 
 
 def load_quantized(
-    float_path: Callable[[], str], key: object, engine: str, samples: list[Arrays]
+    float_path: Callable[[], str], model_key: str, part: object, engine: str, samples: list[Arrays]
 ) -> Run:
-    """Loads the int8 form of the ONNX file that `key` stands for, and `float_path` gives."""
+    """Loads the int8 form of the ONNX file that `float_path` gives, which is a model's `part`."""
     # Without instructions for them, a processor overflows on sums of full 8-bit products.
     levels = 127 if hardware.has_instructions(INT8) else 63
 
     def quantize(folder: str) -> None:
-        require_extra("--precision=int8", "onnx", "onnx", "onnxruntime")
         from bertlib.inference import quantization
 
         target = os.path.join(folder, MODEL_NAME)
         console.say(quantization.quantize(float_path(), target, samples, levels, engine) + ".")
 
     texts = [sample["input_ids"].tolist() for sample in samples]
-    folder = cache_entry([key, sorted(samples[0]), levels, texts, engine], quantize)
+    folder = cache_entry(model_key, [part, sorted(samples[0]), levels, texts, engine], quantize)
     return hardware.load_onnx(os.path.join(folder, MODEL_NAME), engine, INT8)
 
 
@@ -188,24 +208,35 @@ def calibration_batches(
 
 def cache_root() -> Path:
     general = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("BERT_CACHE_DIR") or general / "bert-tf2").expanduser() / "converted"
+    try:
+        own = Path(os.environ.get("BERT_CACHE_DIR") or general / "bert-tf2").expanduser()
+    except RuntimeError as error:
+        raise EngineFailure("There is no home folder for the cache. Set BERT_CACHE_DIR.") from error
+    return own / "converted"
 
 
-def cache_folder(key: object) -> Path:
-    """Where the cache keeps what a key of plain values stands for."""
-    return cache_root() / hashlib.sha256(json.dumps([key, _versions()]).encode()).hexdigest()[:32]
+def cache_folder(model_key: str, part: object) -> Path:
+    """Where the cache keeps a part of a model, such as a graph. `part` is of plain values."""
+    return cache_root() / (_hash([model_key, _versions()]) + _hash(part))
 
 
-def cache_entry(key: object, write: Callable[[str], None]) -> Path:
-    """Gives the key's folder. If that is missing or damaged, `write` first fills a new one."""
-    folder = cache_folder(key)
-    exists = folder.exists()
+def _hash(key: object) -> str:
+    return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:_KEY_DIGITS]
+
+
+def cache_entry(model_key: str, part: object, write: Callable[[str], None]) -> Path:
+    """Gives the part's folder. If that is missing or damaged, `write` first fills a new one."""
+    folder = cache_folder(model_key, part)
+    exists = os.path.exists(folder)
     with contextlib.suppress(OSError, ValueError):
         if exists and (folder / _CHECKSUM_NAME).read_text() == _checksum(folder):
             with contextlib.suppress(OSError):  # a finished cache may be read-only
                 folder.touch()
             return folder
     try:
+        # The weights may be private. A folder that the user has named may be meant for sharing.
+        mode = 0o777 if os.environ.get("BERT_CACHE_DIR") else 0o700
+        folder.parent.mkdir(mode, parents=True, exist_ok=True)
         with files.atomic_folder(folder, replace=exists) as draft:
             write(draft)
             checksum = Path(draft, _CHECKSUM_NAME)
@@ -213,7 +244,7 @@ def cache_entry(key: object, write: Callable[[str], None]) -> Path:
             for path in Path(draft).iterdir():  # onnx keeps weights private, whatever the umask
                 shutil.copymode(checksum, path)
     except OSError as error:
-        raise UserError(
+        raise EngineFailure(
             f"The converted model cannot be written to {cache_root()} ({error.strerror}). "
             "Make room, or set BERT_CACHE_DIR to another folder."
         ) from error
@@ -226,14 +257,66 @@ def _checksum(folder: Path) -> str:
 
 
 def _evict() -> None:
-    """Deletes the entries that were used longest ago, but never the newest."""
+    """Deletes the entries that were used longest ago, but never the newest.
+
+    The rest stay within the limit, and take no more of the disk than they leave free.
+    """
     with contextlib.suppress(OSError):  # another process may be doing the same
-        folders = sorted(cache_root().glob("[0-9a-f]" * 32), key=os.path.getmtime, reverse=True)
-        total = 0
-        for folder in folders:
-            total += sum(path.stat().st_size for path in folder.iterdir())
-            if total > MAX_CACHE_BYTES and folder != folders[0]:
+        folders = _newest_first("[0-9a-f]" * 2 * _KEY_DIGITS)
+        sizes = [sum(path.stat().st_size for path in folder.iterdir()) for folder in folders]
+        room = min(MAX_CACHE_BYTES, (sum(sizes) + shutil.disk_usage(cache_root()).free) // 2)
+        while len(folders) > 1 and sum(sizes) > room:
+            shutil.rmtree(folders.pop())
+            sizes.pop()
+
+
+def _newest_first(pattern: str) -> list[Path]:
+    return sorted(cache_root().glob(pattern), key=os.path.getmtime, reverse=True)
+
+
+def note_place(model_key: str, place: str) -> None:
+    """Notes where a model lies, and deletes the entries of those that lay there before.
+
+    Otherwise each checkpoint of a run would leave a copy of its weights.
+    """
+    with contextlib.suppress(EngineFailure, OSError):  # a finished cache may be read-only
+        cache_entry(model_key, ["place", os.path.realpath(place)], lambda _: None)
+        for note in _notes_of(place)[_MODELS_OF_A_FOLDER:]:
+            for folder in _newest_first(note.name[:_KEY_DIGITS] + "*"):
                 shutil.rmtree(folder)
+
+
+def knows_place(place: str) -> bool:
+    """Whether a model from there has been converted."""
+    try:
+        return bool(_notes_of(place))
+    except (EngineFailure, OSError):
+        return False
+
+
+def _notes_of(place: str) -> list[Path]:
+    return _newest_first("*" + _hash(["place", os.path.realpath(place)]))
+
+
+def note_failure(model_key: str, engine: str, failure: EngineFailure) -> None:
+    """Spares later calls a conversion that would fail again."""
+
+    def write(folder: str) -> None:
+        Path(folder, "failure.txt").write_text(str(failure), "utf-8", "replace")
+
+    with contextlib.suppress(EngineFailure):
+        cache_entry(model_key, ["failure", engine], write)
+
+
+def require_no_failure(model_key: str, engine: str) -> None:
+    """Raises the failure that was noted within the last day."""
+    folder = cache_folder(model_key, ["failure", engine])
+    note = folder / "failure.txt"
+    with contextlib.suppress(OSError):
+        if time.time() - note.stat().st_mtime < _FAILURE_SECONDS:
+            failure = note.read_text("utf-8", "replace")
+            raise EngineFailure(f"{failure} To try again within a day, delete {folder}.")
+        shutil.rmtree(folder)
 
 
 def cache_key(model: "PretrainedModel") -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from bertlib import console, hardware
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.hardware import FLOAT32, TENSORFLOW
+from bertlib.hardware import AUTO, FLOAT32, TENSORFLOW
 from bertlib.inference import served_model
 from bertlib.inference.text_input import Result, Texts, TextsOrPairs
 from bertlib.models import loading, sentence_settings
@@ -45,7 +45,7 @@ class Predictor:
         max_seq_length: int | None = None,
         batch_size: int = 8,
         tokenizer: Tokenizer | None = None,
-        engine: str = TENSORFLOW,
+        engine: str = AUTO,
         precision: str = FLOAT32,
         calibration_file: files.Path | None = None,
         encoding: str | None = None,
@@ -77,7 +77,6 @@ class Predictor:
         model.tokenizer.may_import_tensorflow = False
 
         self.name = model.name
-        self.settings = model.settings  # an ONNX export may change the engine and the precision
         self.stored = model.stored  # None for a model that was made in memory
         self.text_files = model.files
         self.tokenizer = model.tokenizer
@@ -88,6 +87,11 @@ class Predictor:
         self.warns_of_truncation = True
         self._model = model
         self._handlers: dict[str, Callable[..., list[Result]]] = {}
+
+    @property
+    def settings(self) -> served_model.PredictorSettings:
+        """With the engine that runs the model now, and the precision of an ONNX export."""
+        return self._model.settings
 
     def classify(
         self,

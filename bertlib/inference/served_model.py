@@ -11,15 +11,25 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from bertlib import hardware
+import numpy as np
+
+from bertlib import console, hardware
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.hardware import FLOAT32, INT8, ONNXRUNTIME, TENSORFLOW, EngineSettings
+from bertlib.hardware import (
+    AUTO,
+    FLOAT32,
+    INT8,
+    ONNXRUNTIME,
+    TENSORFLOW,
+    AutoEngineSettings,
+    EngineFailure,
+)
 from bertlib.inference import batching, converted
-from bertlib.models import loading, sentence_settings, stored_model, weights
+from bertlib.models import hub, loading, sentence_settings, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
@@ -35,9 +45,11 @@ EXPORT_MANIFEST = "export.json"
 
 # For the manifests of version 0.1.0, which hold no description.
 _TASKS = {"classifier": "classify", "tagging": "tag", "squad": "answer", "encoder": "embed"}
+# A converted graph holds all heads' scores at once. On longer rows TensorFlow's heads take turns.
+_LONGEST_CONVERTED_ROW = 2048
 
 
-class PredictorSettings(FinishedModelSettings, EngineSettings, EncodingSettings):
+class PredictorSettings(FinishedModelSettings, AutoEngineSettings, EncodingSettings):
     batch_size: int = setting(8, "Full-length texts computed at once.")
 
 
@@ -118,30 +130,35 @@ class ServedModel(abc.ABC):
 
         An ONNX export has only one graph, and gives that one's outputs instead.
         """
-        settings = self.settings
+        if self.settings.engine == TENSORFLOW:
+            return self._tensorflow_forward(task, function, length, options)
+        load = functools.partial(self._load_graph, task, function, options)
         segment_count = self.description.segment_count
-        if settings.engine != TENSORFLOW:
-            load = functools.partial(self._load_graph, task, function, options)
-            return converted.ConvertedForward(
-                load, settings, self.tokenizer, segment_count, length, settings.batch_size
-            )
+        return converted.ConvertedForward(
+            load, self.settings, self.tokenizer, segment_count, length, self.settings.batch_size
+        )
 
+    def _tensorflow_forward(
+        self, task: str, function: Callable, length: int, options: dict[str, Any]
+    ) -> batching.Model:
         from bertlib.inference.forward import Forward
         from bertlib.nn import devices
 
+        settings = self.settings
         model = self.keras_model(task)
         device_settings = devices.DeviceSettings(precision=settings.precision)
         cluster = devices.one_device(device_settings)
         shapes = cluster.shapes(device_settings, length, model.HEAD)
         bound = functools.partial(function, model, **options)
-        return Forward(bound, shapes, settings.batch_size, cluster, segment_count)
+        return Forward(bound, shapes, settings.batch_size, cluster, self.description.segment_count)
 
     def _load_graph(
         self, task: str, function: Callable, options: dict[str, Any], samples: list[batching.Arrays]
     ) -> hardware.Run:
         get_model = functools.partial(self.keras_model, task)
-        key = self._cache_key() + task
-        return converted.load_function(function, get_model, key, self.settings, samples, **options)
+        return converted.load_function(
+            function, get_model, self._cache_key(), self.settings, samples, task, **options
+        )
 
     def _cache_key(self) -> str:
         return self.digest()
@@ -157,29 +174,83 @@ class ServedModel(abc.ABC):
 
 
 class OnDisk(ServedModel):
-    """Whatever --init_checkpoint names, with all the heads that it has."""
+    """Whatever --init_checkpoint names, with all the heads that it has.
+
+    Under --engine=auto, TensorFlow answers once the chosen engine has failed.
+    """
 
     stored: StoredModel
 
     def __init__(self, name: str, settings: PredictorSettings, tokenizer: Tokenizer | None) -> None:
+        self._may_fall_back = settings.engine == AUTO and settings.precision != INT8
+        settings = settings.with_chosen_engine(self._may_fall_back and _has_gpu())
         settings.check_engine()
         self.name = name
         self.settings = settings
-        self._choice = ModelChoice(dataclasses.replace(settings, init_checkpoint=name))
-        self._choice.require_config()  # refuses a missing config before a missing vocabulary
+        found_as = name if settings.engine == TENSORFLOW else _as_converted(name)
+        self._choice = ModelChoice(dataclasses.replace(settings, init_checkpoint=found_as))
         self.stored = self._choice.require_initial()
+        self.stored.name = name
+        owner = self._choice.require_config()  # refuses a missing config before a vocabulary
+        self._config_owner = owner or self.stored
         self.files = self._choice.model_files()
         self.tokenizer = tokenizer or self._choice.tokenizer()
         self._digest: str | None = None
         if settings.engine == TENSORFLOW:
             self.description = self._describe()
             return
-        self._digest = self._choice.digest()
-        if not converted.cache_folder(self.digest()).exists():
+        try:
+            self.description = self._cached_description()
+        except EngineFailure as failure:
+            if not self._may_fall_back:
+                raise
+            self._leave_engine(failure)
+            self.description = self._describe()
+
+    def _cached_description(self) -> Description:
+        digest = self.digest()
+        if not os.path.exists(converted.cache_folder(self._cache_key(), "description")):
+            first_choice = self.stored.weight_paths[0]
             self._digest = None
             self._describe()  # here damaged weights give way to earlier ones, with another digest
-        folder = converted.cache_entry(self.digest(), self._write_description)
-        self.description = Description(**text_files.read_json(folder / "description.json"))
+            if self.stored.weight_paths[0] == first_choice:
+                self._require_digest(digest)
+                self._digest = digest
+        key = self._cache_key()
+        if self._may_fall_back:
+            converted.require_no_failure(key, self.settings.engine)
+        folder = converted.cache_entry(key, "description", self._write_description)
+        description = Description(**text_files.read_json(folder / "description.json"))
+        # An archive is unpacked into another folder each time.
+        is_archive = stored_model.is_archive(self.name)
+        converted.note_place(key, self.name if is_archive else self.stored.folder)
+        return description
+
+    def forward(self, task: str, function: Callable, length: int, **options: Any) -> batching.Model:
+        forward = super().forward(task, function, length, **options)
+        if self.settings.engine == TENSORFLOW or not self._may_fall_back:
+            return forward
+        in_tensorflow = functools.partial(self._tensorflow_forward, task, function, length, options)
+        return _ForwardWithFallback(self, forward, in_tensorflow)
+
+    def fall_back(self, failure: EngineFailure) -> None:
+        """Moves to TensorFlow, and tells later calls not to try the engine."""
+        engine = self.settings.engine
+        if engine != TENSORFLOW:  # another thread may have been quicker
+            self._leave_engine(failure)
+            converted.note_failure(self._cache_key(), engine, failure)
+
+    def _leave_engine(self, failure: EngineFailure) -> None:
+        console.warn(f"TensorFlow answers in the place of {self.settings.engine}. {failure}")
+        self.settings = dataclasses.replace(self.settings, engine=TENSORFLOW)
+
+    def _cache_key(self) -> str:
+        # The same config means another GELU under the name config.json than as bert_config.json.
+        return self.digest() + self._config_as_read
+
+    @functools.cached_property
+    def _config_as_read(self) -> str:
+        return json.dumps(self._config_owner.config(), sort_keys=True)
 
     @functools.cached_property
     def _heads(self) -> list[loading.Loaded]:
@@ -190,13 +261,17 @@ class OnDisk(ServedModel):
             heads.append(
                 loading.load_model(self.stored, model_class, encoder, dtype=self.settings.dtype)
             )
-        # Otherwise the cache would keep these weights under the digest of others.
-        if self._digest and self._digest != self._choice.digest():
+        if self._digest:
+            self._require_digest(self._digest)
+        return heads
+
+    def _require_digest(self, digest: str) -> None:
+        """Otherwise the cache would keep the loaded weights under the digest of others."""
+        if digest != self._choice.digest():
             raise UserError(
                 f"{self.name} has changed or been damaged since it was first read. "
                 "Load it again, or name another checkpoint."
             )
-        return heads
 
     def _describe(self) -> Description:
         description = Description.of([head.model for head in self._heads])
@@ -221,12 +296,57 @@ class OnDisk(ServedModel):
         return self.stored.weights_fingerprint()
 
 
+def _has_gpu() -> bool:
+    if not hardware.may_have_gpu():
+        return False
+    from bertlib.nn import devices
+
+    return devices.one_device(devices.DeviceSettings()).device_type == "GPU"
+
+
+def _as_converted(name: str) -> str:
+    """A hub name that was converted before gets its commit, so that the hub need not be asked."""
+    folder = hub.cached_folder(name)
+    if folder and converted.knows_place(folder):
+        return hub.pinned_name(name, folder)
+    return name
+
+
+class _ForwardWithFallback:
+    """An engine's forward pass, and TensorFlow's for long rows and once the engine has failed."""
+
+    def __init__(
+        self, model: OnDisk, on_engine: batching.Model, in_tensorflow: Callable[[], batching.Model]
+    ) -> None:
+        self._model = model
+        self._on_engine = on_engine
+        self._in_tensorflow = functools.cache(in_tensorflow)
+
+    def _forward_for(self, length: int) -> batching.Model:
+        if self._model.settings.engine != TENSORFLOW and length <= _LONGEST_CONVERTED_ROW:
+            return self._on_engine
+        hardware.require_unforked()
+        return self._in_tensorflow()
+
+    def rows_at(self, length: int) -> int:
+        return self._forward_for(length).rows_at(length)
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> batching.Arrays:
+        length = batch["input_ids"].shape[-1]
+        try:
+            return self._forward_for(length)(batch)
+        except EngineFailure as failure:
+            self._model.fall_back(failure)
+        return self._forward_for(length)(batch)
+
+
 class InMemory(ServedModel):
-    """A Keras model of the user's."""
+    """A Keras model of the user's. Under --engine=auto it runs as it is, and may go on learning."""
 
     def __init__(
         self, model: "PretrainedModel", settings: PredictorSettings, tokenizer: Tokenizer | None
     ) -> None:
+        settings = settings.with_chosen_engine(prefers_tensorflow=True)
         settings.check_engine()
         if getattr(model.config, "is_encoder_decoder", False):
             raise UserError("This is a translation model. Use run_translation.Translator.")
@@ -259,7 +379,7 @@ class InMemory(ServedModel):
 
 
 class OnnxExport(ServedModel):
-    """The folder of `export_model.py --format=onnx`. By default ONNX Runtime runs it."""
+    """The folder of `export_model.py --format=onnx`. ONNX Runtime stands in for TensorFlow."""
 
     stored: StoredModel
 
@@ -294,6 +414,7 @@ class OnnxExport(ServedModel):
             settings = dataclasses.replace(settings, precision=INT8)
         elif settings.precision == INT8 and "description" not in manifest:
             raise UserError(f"{name} is too old to be quantized here. Export it again with --int8.")
+        settings = settings.with_chosen_engine(prefers_tensorflow=False)
         if settings.engine == TENSORFLOW:
             settings = dataclasses.replace(settings, engine=ONNXRUNTIME)
         settings.check_engine()
@@ -330,5 +451,6 @@ class OnnxExport(ServedModel):
     ) -> hardware.Run:
         engine = self.settings.engine
         if self.settings.precision == INT8 and not self._is_int8:
-            return converted.load_quantized(lambda: self._path, self.digest(), engine, samples)
+            key = self.digest()
+            return converted.load_quantized(lambda: self._path, key, task, engine, samples)
         return hardware.load_onnx(self._path, engine, self.settings.precision)

@@ -3,9 +3,11 @@
 import contextlib
 import fnmatch
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 
 from bertlib.configs import families
@@ -18,6 +20,7 @@ from bertlib.tokenizer import stored
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 _FILE_SUFFIX = re.compile(r"\.(ckpt|safetensors|index|bin|h5|pb|zip|tar|tgz)\b")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 # Each format's files, the preferred format first.
 _WEIGHTS = (
     huggingface.SAFETENSORS_FILES,
@@ -44,9 +47,51 @@ def could_be_name(name: str) -> bool:
     return not files.exists(os.path.join(match[1].split("/")[0], "bert_config.json"))
 
 
+def pinned_name(name: str, folder: str) -> str:
+    """NAME@COMMIT, for a model's folder in the hub's cache."""
+    return f"{name.partition('@')[0]}@{os.path.basename(folder)}"
+
+
+def cached_folder(name: str) -> str | None:
+    """Where the hub's cache has what a name last stood for. NAME@main is always to be asked for."""
+    if not could_be_name(name) or files.exists(f"{name}.index") or name.endswith("@main"):
+        return None
+    storage = _storage(name)
+    revision = name.partition("@")[2] or "main"
+    with contextlib.suppress(OSError, ValueError):  # a commit stands for itself
+        revision = Path(storage, "refs", revision).read_text()
+    return os.path.join(storage, "snapshots", revision)
+
+
+def _storage(name: str) -> str:
+    from huggingface_hub import constants
+
+    own = f"models/{name.partition('@')[0]}".replace("/", "--")
+    return os.path.join(os.path.realpath(os.path.expanduser(constants.HF_HUB_CACHE)), own)
+
+
+def _has_all(folder: str, patterns: Sequence[str]) -> bool:
+    """Whether the cache's list of a commit's files shows that none of these is left to fetch.
+
+    The client would find the same, but importing it takes longer than a converted model's start.
+    """
+    snapshots, commit = os.path.split(folder)
+    try:
+        listing = Path(snapshots).with_name("trees") / f"{commit}.json"
+        listed = json.loads(listing.read_bytes())["files"]
+    except (OSError, ValueError, LookupError):
+        return False
+    wanted = (path for pattern in patterns for path in fnmatch.filter(listed, pattern))
+    return os.path.isdir(folder) and all(Path(folder, path).exists() for path in wanted)
+
+
 def download(name: str, weights: bool) -> str:
     """Fetches a model, with or without its weights, and gives its folder in the hub's cache."""
     folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
+    commit = os.path.basename(folder)
+    if not stored.find(folder) and not keras_preset.is_in(folder):  # as DeBERTa-v3
+        with contextlib.suppress(UserError):  # offline; what needs a tokenizer names its lack
+            _fetch(name, commit, stored.SENTENCEPIECE_NAMES)
     if not weights:
         return folder
     formats: Sequence[Sequence[str]] = _WEIGHTS
@@ -54,7 +99,6 @@ def download(name: str, weights: bool) -> str:
         keys = huggingface.read_config(config)  # refuses an unknown kind before its weights come
         if families.of(keys) is not families.BERT:  # the other formats are read for BERT alone
             formats = [huggingface.SAFETENSORS_FILES]
-    commit = os.path.basename(folder)
     with contextlib.suppress(UserError):  # offline; what needs these asks again with `add_files`
         # With every step's config, or the digest would change once another program fetched them.
         _fetch(name, commit, [*SENTENCE_FILES, "[0-9]*/config.json"])
@@ -90,6 +134,8 @@ def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
     snapshots, commit = os.path.split(folder)
     if os.path.basename(os.path.dirname(snapshots)) != f"models/{repo}".replace("/", "--"):
         return
+    if _has_all(folder, patterns):
+        return
     with contextlib.suppress(UserError):  # its message would not name the files
         _fetch(name, commit, patterns)
     wanted = list(patterns)
@@ -111,12 +157,16 @@ def add_files(name: str, folder: str, patterns: Sequence[str]) -> None:
 
 
 def _fetch(name: str, revision: str, patterns: Sequence[str], show_progress: bool = False) -> str:
+    # With config.json something matches, which keeps the client from warning.
+    wanted = [huggingface.CONFIG_NAME, *patterns]
+    if _COMMIT.fullmatch(revision):
+        folder = os.path.join(_storage(name), "snapshots", revision)
+        if _has_all(folder, wanted):
+            return folder
     with (
         _client(name) as client,
         contextlib.nullcontext() if show_progress else client.utils.disable_progress_bars(),
     ):
-        # With config.json something matches, which keeps the client from warning.
-        wanted = [huggingface.CONFIG_NAME, *patterns]
         repo = name.partition("@")[0]
         return client.snapshot_download(repo, revision=revision or None, allow_patterns=wanted)
 

@@ -290,14 +290,18 @@ def find_model(name: files.Path, weights: bool = True) -> StoredModel:
         return _model_in(name, path, weights)
     if files.exists(path) and is_weights_file:
         return describe_folder(name, os.path.dirname(path), [path])
-    if files.exists(path) and _ARCHIVE_SUFFIX.search(path):
+    if is_archive(path):
         return _model_in(name, _unpacked(path, files.size_and_time(path)), weights)
     if not hub.could_be_name(name):
         raise _not_found(name, prefix)
     model = _model_in(name, hub.download(name, weights), weights)
     model.metadata.base_model = name
-    model.hub_name = f"{name.partition('@')[0]}@{os.path.basename(model.folder)}"
+    model.hub_name = hub.pinned_name(name, model.folder)
     return model
+
+
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE_SUFFIX.search(name)) and files.exists(os.path.expanduser(name))
 
 
 def beside_vocab(vocab_file: str) -> StoredModel:

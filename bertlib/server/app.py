@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import hmac
 import ipaddress
 import pathlib
@@ -105,6 +106,7 @@ def _host_name(host: str) -> str:
     return re.sub(r":\d+$", "", host.strip().lower()).strip("[]").removesuffix(".")
 
 
+@functools.lru_cache(maxsize=16)
 def _is_loopback(address: str) -> bool | None:
     """None for what is no IP address, such as a name or the path of a Unix socket."""
     try:
@@ -133,9 +135,8 @@ def create(
     limits: Limits,
     access: Access,
     relevant_label: str | None,
-    facts: dict[str, Any],
 ) -> ASGIApp:
-    """Gives the warmed-up application. `facts` join those of /info."""
+    """Gives the warmed-up application."""
     metrics = Metrics()
     service = Service(predictor, index, limits, metrics.batch_texts.observe, relevant_label)
     # The pages of documentation would load scripts from elsewhere.
@@ -152,7 +153,7 @@ def create(
     served = _served_routes(service)
     options = "".join(f"<option>{route}</option>" for route in served)
     html = pages.filled(pathlib.Path(__file__).with_name("page"), options=options)
-    facts = facts | {
+    facts = {
         "model_id": predictor.name,
         "routes": served,
         "max_tokens": service.max_tokens,
@@ -173,7 +174,8 @@ def create(
     @app.get("/info")
     async def info() -> dict[str, Any]:
         """The model, the routes that it serves, and the limits."""
-        return facts
+        used = predictor.settings  # an engine that fails gives way to TensorFlow
+        return {"engine": used.engine, "precision": used.precision} | facts
 
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:

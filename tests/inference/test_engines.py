@@ -125,7 +125,8 @@ def test_every_pooling(pooling):
 
 
 @pytest.mark.parametrize(
-    "family", ["distilbert", "electra", "modernbert-biased", "mpnet", "roberta"]
+    "family",
+    ["albert", "deberta-v2", "distilbert", "electra", "modernbert-biased", "mpnet", "roberta"],
 )
 def test_every_family(family, tmp_path):
     """Their other heads are converted by the tests of their exports."""
@@ -482,7 +483,7 @@ def test_features_on_an_engine(tmp_path):
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [
-        (run_inference, {"precision": "int8"}, "tensorflow has no --precision=int8. Choose the"),
+        (run_inference, {"engine": "tensorflow", "precision": "int8"}, "int8. Choose the engine"),
         (run_inference, {"engine": "onnxruntime", "precision": "mixed_bfloat16"}, "or openvino"),
         (run_inference, {"engine": "openvino", "precision": "mixed_float16"}, "has no --precision"),
         (run_inference, {"calibration_file": "a.txt"}, "serves int8 alone"),

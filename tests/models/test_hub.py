@@ -31,9 +31,11 @@ def sha(data):
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.requests += 1
         path = urllib.parse.urlsplit(self.path).path.removeprefix("/api/models")
         _, _, name, action, revision, *file = map(urllib.parse.unquote, path.split("/"))
         revisions = self.server.models.get(name, {})
+        revision = self.server.moved.get(revision, revision)
         commits = {sha(key.encode()): folder for key, folder in revisions.items()}
         commit = revision if revision in commits else sha(revision.encode())
         if commit not in commits:
@@ -77,7 +79,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.models, server.fetched = {}, set()
+        server.models, server.fetched, server.requests = {}, set(), 0
+        server.moved = {}  # branches that now stand for another revision
         url = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": url,
@@ -110,6 +113,24 @@ def test_a_name_pins_a_revision_also_offline(revisions, monkeypatch, revision):
     assert online.hub_name == f"us/bert@{os.path.basename(online.folder)}"
     error = np.abs(model(INPUTS)["pooled_output"] - REFERENCE["pooled_output"]).max()
     assert (error < 1e-4) == bool(revision)
+
+
+def test_a_converted_model_asks_the_hub_only_at_main(revisions, hub, real_auto):
+    def commit(name):
+        predictor = run_inference.Predictor(name)
+        assert predictor.name == name and predictor.max_tokens("embed") == 64
+        return predictor.stored.hub_name.removeprefix("us/bert@")
+
+    assert commit("us/bert") == sha(b"main")
+    hub.moved, hub.requests = {"main": "v1.0"}, 0
+    assert commit("us/bert") == commit(f"us/bert@{sha(b'main')}") == sha(b"main")
+    assert hub.requests == 0
+    assert commit("us/bert@main") == sha(b"v1.0")
+    hub.requests = 0
+    assert (commit("us/bert"), hub.requests) == (sha(b"v1.0"), 0)
+
+    os.remove(os.path.join(find_model("us/bert").folder, "model.safetensors"))
+    assert commit("us/bert") == sha(b"v1.0")
 
 
 def test_pooling_settings_come_from_the_pinned_revision(revisions, hub, tmp_path):

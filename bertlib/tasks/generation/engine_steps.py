@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bertlib.frameworks import tf
-from bertlib.hardware import EngineSettings
+from bertlib.hardware import TENSORFLOW, EngineSettings
 from bertlib.inference import converted
 from bertlib.inference.batching import Arrays
 from bertlib.nn.mode import Mode
@@ -21,6 +21,9 @@ def move(
     steps: DecoderSteps, model: PretrainedModel, tokenizer: Tokenizer, settings: EngineSettings
 ) -> None:
     """Converts the model's steps, which the engine runs from now on."""
+    settings = settings.with_chosen_engine(prefers_tensorflow=True)
+    if settings.engine == TENSORFLOW:
+        return
     scopes = list(steps.cache_specs)
 
     def flat(cache: Cache, prefix: str) -> dict:

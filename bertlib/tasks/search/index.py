@@ -15,7 +15,7 @@ from bertlib.data.python_data import Data, as_file
 from bertlib.data.table_files import FormSettings
 from bertlib.errors import UserError, require_extra
 from bertlib.evaluation import retrieval
-from bertlib.hardware import ENGINE_KEYS, EngineSettings
+from bertlib.hardware import ENGINE_KEYS, AutoEngineSettings
 from bertlib.inference import text_input
 from bertlib.inference.predictor import Predictor
 from bertlib.inference.text_input import Result, require_positive
@@ -36,7 +36,7 @@ _COSINE = "cosine"
 _DOT = "dot"
 
 
-class IndexSettings(EngineSettings, FormSettings, ranking.RankingSettings):
+class IndexSettings(AutoEngineSettings, FormSettings, ranking.RankingSettings):
     text_columns: list[str] | None = setting(
         None, "The corpus's columns to join into a text. By default usual ones: title and text."
     )
