@@ -239,6 +239,8 @@ class QuestionTable:
                 )
         if not rows:
             raise UserError(f"{self.table.path} has no examples. Check that it is the right file.")
+        if not any(row.question.text for row in rows):
+            raise UserError(f"{self.table.path}: all questions are empty. Check --text_columns.")
         self.label_form, answers = self._read_labels(rows)
         return [row.question._replace(answer=at) for row, at in zip(rows, answers, strict=True)]
 

@@ -143,6 +143,7 @@ def test_rows_without_a_label_are_skipped_only_if_asked(read):
         ("question,A,B,option1,option2,label\nWho?,a,b,c,d,0\n", "--choice_columns"),
         ("question,A,B,answer,correct\nWho?,cat,dog,B,0\n", "'answer', 'correct' could hold"),
         ("question,choices,label\nWho?,cat or dog,0\n", "no list"),
+        ("question,A,B,label\n,cat,dog,A\n", "all questions are empty"),
         (pets("frage,A,B,C,label", 0, 2), "--text_columns"),
         ([{"question": "Who?", "choices": ["a"] * 1001, "label": 0}], "1,001 choices"),
         ([{"question": "Who?", "choices": [["a"], "b"], "label": 0}], "one text is needed"),
