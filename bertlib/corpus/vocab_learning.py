@@ -78,9 +78,8 @@ def learn_vocabulary(
     new = StoredTokenizer(list(SPECIAL)).with_splitter(word_splitter, bool(do_lower_case), True)
     rules = new.style.words
     words = count_words(paths, encoding, rules)
-    if rules:
-        do_lower_case = rules.lower_case
-    elif do_lower_case := _settled_casing(words, do_lower_case):
+    do_lower_case = rules.lower_case if rules else _settled_casing(words, do_lower_case)
+    if do_lower_case and not rules:
         words = lower_cased(words)
 
     alphabet = _alphabet(words, vocab_size - len(SPECIAL), rules)

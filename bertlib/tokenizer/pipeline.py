@@ -143,6 +143,39 @@ def roberta_pipeline(vocab: Json, merge_lines: Iterable[str]) -> Json:
     }
 
 
+def wordpiece_pipeline(stored: "StoredTokenizer", lower_case: bool) -> Json:
+    """What a vocab.txt and its settings stand for, where the library has such steps."""
+    special, rules = stored.style.special, stored.style.words
+    vocab = {token: index for index, token in enumerate(stored.tokens)}
+    added = {token: AddedToken(vocab[token], token, special=True) for token in special}
+    added |= {token.content: token for token in stored.style.added}
+    return {
+        "version": "1.0",
+        "added_tokens": [token._asdict() for token in sorted(added.values())],
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": rules.splits_ideographs if rules else True,
+            "strip_accents": rules.strips_accents if rules else lower_case,
+            "lowercase": lower_case,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "model": {
+            "type": "WordPiece",
+            "vocab": vocab,
+            "unk_token": special.unk,
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": stored.max_word_length,
+        },
+        "post_processor": {
+            "type": "BertProcessing",
+            "cls": [special.cls, vocab[special.cls]],
+            "sep": [special.sep, vocab[special.sep]],
+        },
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
+
+
 def as_in_transformers(
     pipeline: Json, class_name: str, settings: Json, added: Iterable[AddedToken]
 ) -> Json:

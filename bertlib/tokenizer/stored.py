@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Self
 
+from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
 from bertlib.tokenizer import characters, splitters, unigram, vocabulary, word_rules
@@ -162,6 +163,19 @@ class StoredTokenizer:
             files.write_text(os.path.join(folder, PIPELINE), json.dumps(self.pipeline))
         else:
             files.write_text(os.path.join(folder, VOCAB), "\n".join([*self._pieces(), ""]))
+
+    def complete_for_modernbert(self, folder: str, lower_case: bool) -> None:
+        """Adds to the written files. For that family, AutoTokenizer reads only a tokenizer.json."""
+        if self.pipeline:
+            return
+        if self.class_name in (JAPANESE, LEGACY) or self.style.separators > 1:
+            console.warn(
+                "For a ModernBERT, transformers' AutoTokenizer cannot load this tokenizer. "
+                f"Call {self.class_name}.from_pretrained in its place."
+            )
+        else:
+            pipeline = library.wordpiece_pipeline(self, lower_case)
+            files.write_text(os.path.join(folder, PIPELINE), json.dumps(pipeline))
 
     def _pieces(self) -> list[str]:
         """The tokens for vocab.txt. The Python classes would take an added one there as a piece."""

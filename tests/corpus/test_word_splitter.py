@@ -143,9 +143,9 @@ def training(tmp_path):
 
 
 def test_pretraining_chooses_mecab_for_a_new_vocabulary(tmp_path, training):
-    for steps in (1, 2):
-        flags = training | {"num_train_steps": steps}
-        run(run_pretraining, **flags, input_text=corpus(tmp_path, "mecab"))
+    training |= {"input_text": corpus(tmp_path, "mecab"), "do_whole_word_mask": None}
+    for _ in range(2):  # the second finds its own vocabulary, and nothing left to train
+        run(run_pretraining, **training)
     tokenizer = FullTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.tokenize("学生が新聞を読む。") == SENTENCES["mecab"][0].split()
 

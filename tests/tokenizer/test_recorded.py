@@ -71,6 +71,20 @@ def test_older_folders_name_berts_class_for_these_options(folders, name, tmp_pat
     assert tokenizer.stored.settings()["tokenizer_class"] == "BertTokenizerLegacy"
 
 
+def test_a_modernbert_gets_a_tokenizer_json_or_a_hint(folders, tmp_path, capsys):
+    FullTokenizer.from_pretrained(folders / "mecab").stored.complete_for_modernbert(tmp_path, False)
+    assert "Call BertJapaneseTokenizer.from_pretrained" in capsys.readouterr().err
+    own = FullTokenizer.from_pretrained(folders / "accents_kept").stored
+    own.write(tmp_path, True)
+    own.complete_for_modernbert(tmp_path, True)
+    assert FullTokenizer.from_pretrained(tmp_path).stored == own
+    written, theirs = (
+        json.loads((folder / "tokenizer.json").read_text("utf-8"))
+        for folder in (tmp_path, folders / "accents_kept")
+    )
+    assert all(written[key] == theirs[key] for key in ("added_tokens", "normalizer", "decoder"))
+
+
 def test_offsets_point_into_the_text_as_it_was_given(folders):
     assert spelled(folders / "mecab", "ｶﾞｲﾄﾞﾌﾞｯｸ　の㈱か\u3099っこう😀本") == [
         ("ガイド", "ｶﾞｲﾄﾞ"), ("##ブック", "ﾌﾞｯｸ"), ("の", "の"), ("(", "㈱"), ("株", "㈱"),

@@ -15,17 +15,13 @@ from bertlib.inference import batching
 from bertlib.tasks.squad.question_windows import QuestionWindows
 from bertlib.tasks.squad.reading import Question
 from bertlib.tokenizer import sequences
+from bertlib.tokenizer.splitters import UNSPACED
 
 NO_SPAN_ODDS = 1e6  # stands for infinity, which JSON lacks
 
 _MEASURES = ("exact_match", "f1")
 _NO_PUNCTUATION = dict.fromkeys(map(ord, string.punctuation))
 _ARTICLE = re.compile(r"\b(?:the|an?)\b")
-# Chinese characters and Japanese kana, which are written without spaces.
-_WORD_OF_ITS_OWN = re.compile(
-    r"[\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
-    r"\U00020000-\U0003ffff]"
-)
 
 
 class Span(NamedTuple):
@@ -215,7 +211,7 @@ def is_scorable(example: Question) -> bool:
 
 def scored_words(text: str) -> list[str]:
     """What is compared: lower-case words, without ASCII punctuation and English articles."""
-    text = _WORD_OF_ITS_OWN.sub(r" \g<0> ", text.lower().translate(_NO_PUNCTUATION))
+    text = UNSPACED.sub(r" \g<0> ", text.lower().translate(_NO_PUNCTUATION))
     return _ARTICLE.sub(" ", text).split()
 
 
