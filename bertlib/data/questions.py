@@ -301,7 +301,8 @@ def _text(cell: Any, place: str) -> str:
 
 def _listed_choices(cell: Any, place: str) -> tuple[list[str], list[Any]]:
     """The names of the choices in one cell, if they have any, and the choices."""
-    match parse_list(cell.strip(), place) if isinstance(cell, str) else cell:
+    parsed: Any = parse_list(cell.strip(), place) if isinstance(cell, str) else cell
+    match parsed:
         case {"label": list(names), "text": list(texts)} if len(names) == len(texts):
             return list(map(str, names)), texts
         case dict(by_name):

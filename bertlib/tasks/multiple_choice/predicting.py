@@ -36,7 +36,7 @@ class EncodedQuestions:
         self.counts = np.array(list(map(len, self.orders)), int)
         self.firsts = np.cumsum(self.counts) - self.counts
         self.exists = np.arange(self.counts.max(initial=1)) < self.counts[:, None]  # [N, C]
-        self.is_truncated = self.spread(self.sequences.is_truncated, False).any(axis=1)
+        self.is_truncated = self.spread(self.sequences.is_truncated, False).sum(axis=1) > 0
 
     def __len__(self) -> int:
         return len(self.questions)
