@@ -148,7 +148,9 @@ def create(
     app.include_router(routes.router, responses=errors)
     # For a client that is given the address alone.
     own_route = routes.predict if predictor.task == "classify" else routes.embed
-    app.post("/", responses=errors, dependencies=routes.router.dependencies)(own_route)
+    app.router.add_api_route(
+        "/", own_route, methods=["POST"], responses=errors, route_class_override=routes.ModelRoute
+    )
 
     served = _served_routes(service)
     options = "".join(f"<option>{route}</option>" for route in served)

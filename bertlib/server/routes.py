@@ -4,12 +4,13 @@ import asyncio
 import base64
 import contextlib
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic_core
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import ClientDisconnect
 
@@ -130,7 +131,7 @@ def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-async def require_few_texts(request: Request) -> None:
+async def _require_few_texts(request: Request) -> None:
     """It comes before the check of each text, which would hold up all other requests."""
     most = _service(request).limits.max_client_batch_size
     with contextlib.suppress(ValueError, AttributeError, RecursionError):  # that check names those
@@ -139,7 +140,25 @@ async def require_few_texts(request: Request) -> None:
                 raise Refusal(TOO_MUCH, f"There are {len(values):,} texts. Send at most {most:,}.")
 
 
-router = APIRouter(dependencies=[Depends(require_few_texts)])
+class ModelRoute(APIRoute):
+    """Hands a good body straight to its function. FastAPI's slower way names a bad one's fault."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        usual_way = super().get_route_handler()
+        body_class: type[Body] = self.endpoint.__annotations__["body"]
+
+        async def handle(request: Request) -> Response:
+            await _require_few_texts(request)
+            body = None
+            if request.headers.get("content-type") == "application/json":
+                with contextlib.suppress(ValueError, RecursionError):
+                    body = body_class.model_validate(await request.json())
+            return await (usual_way(request) if body is None else self.endpoint(body, request))
+
+        return handle
+
+
+router = APIRouter(route_class=ModelRoute)
 
 
 async def _ask(
