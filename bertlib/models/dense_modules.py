@@ -76,14 +76,15 @@ def read(model: "StoredModel", folders: Sequence[str]) -> tuple[DenseModule, ...
     for index, folder in enumerate(folders):
         config = _config(model, folder)
         arrays = _arrays(model, folder, index)
-        shapes = {"kernel": (width or config.get("in_features"), config.get("out_features"))}
+        outputs = config.get("out_features")
+        shapes: dict[str, tuple] = {"kernel": (width or config.get("in_features"), outputs)}
         if config.get("bias", True):
-            shapes["bias"] = (config.get("out_features"),)
+            shapes["bias"] = (outputs,)
         if (found := {part: array.shape for part, array in arrays.items()}) != shapes:
             raise UserError(f"The weights of {folder} have the shapes {found}, and not {shapes}.")
         has_tanh = config.get("activation_function", _TANH).endswith("Tanh")
         modules.append(DenseModule(arrays["kernel"], arrays.get("bias"), has_tanh))
-        width = config["out_features"]
+        width = outputs
     return tuple(modules)
 
 
