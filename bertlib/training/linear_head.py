@@ -26,7 +26,8 @@ _LEAST_STEPS = 50
 _MOST_WORK = 3e8  # rows times labels times steps
 _BIAS_INPUT = np.float32(0.25)  # small enough not to limit the rate
 _FOLDS = 5
-_CHOICE_PENALTY = 3.0  # larger weights would magnify dropout's noise too
+_CHOICE_PENALTY = 3.0
+_DROPOUT_VARIANCE = 0.1  # roughly, as a share of a value's square
 _SPREAD = 0.5  # of the values that reach the pooler's activation, which is then nearly linear
 
 
@@ -141,7 +142,10 @@ def fit_choices(vectors: np.ndarray, counts: np.ndarray, targets: np.ndarray) ->
 
     # What a question's choices have in common has no effect on the softmax.
     rows = vectors - total(vectors) / counts.repeat(counts)[:, None]
-    spread = np.sqrt(np.square(rows).sum(axis=1).mean()) + 1e-3
+    # Differences that are smaller than dropout's noise must not be made up for by huge weights.
+    variance = np.square(rows).sum(axis=1).mean()
+    noise = _DROPOUT_VARIANCE * np.square(vectors).sum(axis=1).mean()
+    spread = np.sqrt(max(variance, noise)) + 1e-3
     rows /= spread
     rate = 1 / (np.linalg.norm(rows.T @ rows, 2) / 2 + _CHOICE_PENALTY)
     weights = ahead = np.zeros(rows.shape[1])
