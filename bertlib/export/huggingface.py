@@ -38,6 +38,8 @@ def write(source: Source, folder: str) -> str:
 
     files.write_json(os.path.join(folder, huggingface.CONFIG_NAME), _config(source, tokenizer))
     tokenizer.stored.write(folder, tokenizer.do_lower_case, model_max_length=source.max_seq_length)
+    if source.model.config.family is families.MODERNBERT:
+        tokenizer.stored.complete_for_modernbert(folder, tokenizer.do_lower_case)
     source.copy_sentence_files(folder)
     with files.atomic_write(os.path.join(folder, huggingface.SAFETENSORS_FILES[0])) as file:
         file.write(safetensors.numpy.save(_tensors(source), {"format": "pt"}))

@@ -110,6 +110,8 @@ def test_an_export_is_what_transformers_wrote(folders, tmp_path, monkeypatch, fa
     exported = export(source, "huggingface", tmp_path / "out")
     theirs, ours = (load_file(folder / "model.safetensors") for folder in (source, exported))
     np.testing.assert_equal(ours, theirs)
+    if family.startswith("modernbert"):  # for which transformers reads no vocab.txt
+        assert (exported / "tokenizer.json").exists()
     theirs, ours = (json.loads((f / "config.json").read_text()) for f in (source, exported))
     shared = {key for key in ours.keys() & theirs.keys() if not key.endswith(("_id", "2id"))}
     shared.discard("pos_att_type")  # whose order means nothing. The last line compares it.
