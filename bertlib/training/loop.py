@@ -27,7 +27,8 @@ _UNTIMED_STEPS = 3  # which include tracing and compiling
 _TRIAL_SECONDS = 15
 
 
-class Shuffled(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Shuffled:
     """`Batches` whose rows all come from `examples`."""
 
     batches_from: Batches
