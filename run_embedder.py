@@ -34,11 +34,11 @@ from bertlib.settings import setting
 from bertlib.tasks.embedding import contrastive, reading
 from bertlib.tasks.embedding.examples import Examples
 from bertlib.tasks.embedding.predicting import text_vectors
+from bertlib.training.grad_cache import Contrastive
 from bertlib.training.loop import Validation
 from bertlib.training.output_folder import Outputs
 from bertlib.training.run import Run
 from bertlib.training.settings import OwnTextSettings
-from bertlib.training.steps import Contrastive
 
 _MINED_NAME = "hard_negatives.json"
 _BEFORE = "before_training"  # a key of the metadata

@@ -49,7 +49,8 @@ def processor() -> str:
     if sys.platform != "linux":
         return f"{platform.processor()}, {os.cpu_count()} cores"
     with open("/proc/cpuinfo") as lines:
-        facts = dict(map(str.strip, line.split(":", 1)) for line in lines if ":" in line)
+        parts = [line.partition(":") for line in lines]
+    facts = {key.strip(): value.strip() for key, _, value in parts}
     name = facts.get("model name", platform.machine())
     if "cpu family" in facts:  # a virtual machine's name may leave out the generation
         name += f" (family {facts['cpu family']}, model {facts['model']})"

@@ -12,7 +12,14 @@ from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
-from bertlib.hardware import BFLOAT16, FLOAT32, TENSORFLOW, PrecisionSettings, warn_if_slower_on_cpu
+from bertlib.hardware import (
+    BFLOAT16,
+    FLOAT32,
+    TENSORFLOW,
+    PrecisionSettings,
+    may_have_gpu,
+    warn_if_slower_on_cpu,
+)
 from bertlib.nn.pretrained import Head
 from bertlib.settings import setting
 from bertlib.tokenizer.sequences import TOKEN_FEATURES
@@ -56,7 +63,6 @@ class Shapes:
 
 
 _LEAST_BFLOAT16_WIDTH = 256  # in narrower models, a CPU loses more on casts than products gain
-_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")  # on Linux, and in WSL
 _LOST_WORKER = (
     tf.errors.UnavailableError,
     tf.errors.DeadlineExceededError,
@@ -168,9 +174,7 @@ def one_device(settings: DeviceSettings) -> Cluster:
 @functools.cache
 def _warn_of_unused_gpu() -> None:
     """TensorFlow's own warning is hidden with its other logs. Asking starts CUDA, so ask late."""
-    is_wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() not in ("", "-1")
-    has_driver = any(map(os.path.exists, _GPU_DRIVER_FILES))
-    if is_wanted and has_driver and not tf.config.list_physical_devices("GPU"):
+    if may_have_gpu() and not tf.config.list_physical_devices("GPU"):
         console.warn(
             "This machine has NVIDIA's driver, but TensorFlow can use no GPU, and runs on the CPU. "
             'Its CUDA libraries may be missing. In a checkout, run: pip install ".[cuda]". '

@@ -27,6 +27,7 @@ from bertlib.nn.layers import checkpoint_name
 from bertlib.tokenizer import vocabulary
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.training import data_order, used_rows
+from bertlib.training.grad_cache import Contrastive, GradCacheStep
 from bertlib.training.loop import Batches, Loop, Shuffled, Validation
 from bertlib.training.output_folder import OutputFolder, Outputs
 from bertlib.training.settings import (
@@ -36,7 +37,7 @@ from bertlib.training.settings import (
     Schedule,
     TrainingSettings,
 )
-from bertlib.training.steps import Contrastive, GradCacheStep, TrainStep
+from bertlib.training.steps import TrainStep
 
 Settings = TypeVar("Settings", bound=TrainingSettings, covariant=True)
 Model = TypeVar("Model", bound=TaskModel)

@@ -66,7 +66,7 @@ def test_control_characters_are_shown_and_not_obeyed(capsys):
     ],
 )
 def test_a_gpu_that_goes_unused_is_named(monkeypatch, capsys, has_driver, visible, gpus, warns):
-    monkeypatch.setattr(devices, "_GPU_DRIVER_FILES", [__file__] * has_driver)
+    monkeypatch.setattr("bertlib.hardware._GPU_DRIVER_FILES", [__file__] * has_driver)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(devices.tf.config, "list_physical_devices", lambda _: gpus)
     devices._warn_of_unused_gpu.__wrapped__()

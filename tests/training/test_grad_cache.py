@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+import modeling
 import optimization
 import run_classifier
 from bertlib.frameworks import tf
 from bertlib.nn.devices import Cluster, Shapes
-from bertlib.training.steps import GradCacheStep
+from bertlib.training.grad_cache import GradCacheStep
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ from bertlib.training.steps import GradCacheStep
     ],
 )
 def test_micro_batches_share_the_tokens_and_none_is_empty(lengths, parts):
-    config = run_classifier.modeling.BertConfig(30, 8, 2, 2, 12)
+    config = modeling.BertConfig(30, 8, 2, 2, 12)
     step = GradCacheStep(
         None,
         run_classifier.BertClassifier(config, 2),

@@ -13,10 +13,10 @@ from bertlib.nn.mode import Mode
 from bertlib.tasks.classification.examples import Examples
 from bertlib.tasks.embedding import contrastive
 from bertlib.training import linear_head
+from bertlib.training.grad_cache import Contrastive
 from bertlib.training.loop import Validation
 from bertlib.training.run import Run
 from bertlib.training.settings import FineTuningSettings, Schedule
-from bertlib.training.steps import Contrastive
 
 _EPOCHS = 5.0
 _LEAST_STEPS = 40

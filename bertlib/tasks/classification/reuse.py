@@ -13,9 +13,10 @@ from bertlib.nn.devices import Cluster
 from bertlib.nn.heads import TaskModel
 from bertlib.tasks.classification.examples import Splits, read_splits
 from bertlib.tasks.classification.sources import Source, SourceSettings
+from bertlib.training.grad_cache import Contrastive
 from bertlib.training.output_folder import Outputs
 from bertlib.training.run import MakeOptimizer, Model, Run
-from bertlib.training.steps import Contrastive, TrainStep
+from bertlib.training.steps import TrainStep
 
 
 class _Start(NamedTuple):

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from bertlib.frameworks import tf
 from bertlib.tokenizer.sequences import Sequences
-from bertlib.training import data_order, steps
+from bertlib.training import data_order, grad_cache
 from bertlib.training.loop import Shuffled
 from bertlib.training.run import Run
 
@@ -150,6 +150,6 @@ def shuffled(data: Pairs | Scored | Classes, sequences: Sequences, run: Run) -> 
         order = data_order.shuffled_rows(len(data), size, seed, first_step)
         for step, examples in enumerate(order, first_step):
             rows, targets = data.draw(examples, data_order.generator(seed, step, 0))
-            yield steps.own_part(sequences, rows, targets, run.cluster)
+            yield grad_cache.own_part(sequences, rows, targets, run.cluster)
 
     return Shuffled(batches, sequences)
