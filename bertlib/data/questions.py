@@ -42,6 +42,9 @@ _LABEL_NAMES = (
     "correct_choice", "correct_option", "right", "right_answer", "gold", "solution", "正解", "答案",
 )  # fmt: skip
 _LIST_NAMES = ("choices", "options", "endings", "candidates", "alternatives", "answers")
+# As R, Excel and pandas write an empty cell. "Na", "NaN" and "None" may be real choices.
+_EMPTY_CELLS = ("NA", "#N/A", "<NA>", "nan")
+_EMPTY_ITEMS = ("None", "null", "NaN")  # without quotes, in a printed list
 _CHOICE_NAME = re.compile(
     r"(choice|option|ending|candidate|alternative|answer|ans|opt|op|sol|選択肢|选项|(?=\D))"
     r"([0-9]{1,4}|[a-z])"
@@ -130,7 +133,10 @@ class QuestionTable:
             self.choices = self._usual_choices()
         self._used = self.texts + self.choices + self.labels
         if not wanted.texts and self._names(self.texts) != self._trained.get("text_names"):
+            self._require_whole_question()
             self._warn_of_unread_text()
+        if not wanted.choices:
+            self._require_all_choices()
         is_as_trained = self._names(self.labels) == self._trained.get("label_names")
         if has_labels and not (wanted.label or is_as_trained):
             self._require_one_label()
@@ -145,6 +151,43 @@ class QuestionTable:
         keys = set(map(loose_key, usual))
         names = enumerate(self.table.names)
         return [name for at, name in names if at not in self._used and loose_key(name) in keys]
+
+    def _unread(self) -> dict[str, str]:
+        """By their loose keys, the headings of unread columns that hold neither ids nor labels."""
+        labels = set(map(loose_key, [*_LABEL_NAMES, *self._trained.get("label_names", ())]))
+        names = [name for at, name in enumerate(self.table.names) if at not in self._used]
+        keys = {loose_key(unicodedata.normalize("NFKC", name)): name for name in names if name}
+        return {k: name for k, name in keys.items() if k not in labels and not k.endswith("id")}
+
+    def _require_whole_question(self) -> None:
+        unread = self._unread()
+        if len(self.texts) >= len(self._trained.get("text_names", ())):
+            if loose_key(self._names(self.texts)[0]) not in _PASSAGE_NAMES:
+                return
+            unread = {k: v for k, v in unread.items() if any(n in k for n in _QUESTION_NAMES)}
+        if unread:
+            raise UserError(
+                f"{self.table.path}: is {listed(list(unread.values()))} part of the question, "
+                f"beside {listed(self._names(self.texts))}? Give --text_columns the question's "
+                "column, and then any passage's."
+            )
+
+    def _require_all_choices(self) -> None:
+        """Refuses a column that is named as one more of the choices, but would not be read."""
+        last = loose_key(unicodedata.normalize("NFKC", self._names(self.choices)[-1]))
+        match = _CHOICE_NAME.fullmatch(last)
+        if not match or len(self.choices) == 1:
+            return
+        stem, mark = match.groups()
+        following = chr(ord(mark) + 1) + r"\b"
+        if mark.isdigit():
+            following = rf"{int(mark) + 1}(?!\d)"
+        for key, name in self._unread().items():
+            if key == stem or re.match(stem + following, key):
+                raise UserError(
+                    f"{self.table.path}: is {quoted(name)} a choice too, beside "
+                    f"{listed(self._names(self.choices))}? Name all of them in --choice_columns."
+                )
 
     def _warn_of_unread_text(self) -> None:
         unread = self._unused([*_QUESTION_NAMES, *_PASSAGE_NAMES])
@@ -213,7 +256,9 @@ class QuestionTable:
                 names = self._names(self.choices)
                 items = [by_column[at] for at in self.choices]
             texts = [_text(item, place) for item in items]
-            require_choices(texts, place)
+            texts = ["" if text in _EMPTY_CELLS else text for text in texts]
+            if self.labels or any(parts + texts):  # a blank row gets an empty answer
+                require_choices(texts, place)
             start = parts.pop() if is_swag else ""
             choices = tuple(f"{start} {text}".lstrip() if text else "" for text in texts)
             question = Question(" ".join(filter(None, parts)), choices, place)
@@ -248,8 +293,10 @@ class QuestionTable:
         readings = {form: list(map(read, rows)) for form, read in _LABEL_FORMS.items()}
         names = self._names(self.choices)
         trained_form = self._trained.get("label_form")
-        if names == self._trained.get("choice_names") and trained_form in (_FROM_0, _FROM_1):
-            del readings[_FROM_1 if trained_form == _FROM_0 else _FROM_0]
+        alike = {_FROM_0, _FROM_1, _TEXT}  # which numbers could each be
+        if names == self._trained.get("choice_names") and trained_form in alike:
+            for form in alike - {trained_form}:
+                del readings[form]
         fitting = [form for form, answers in readings.items() if None not in answers]
         if not fitting:
             raise _unreadable(rows, readings)
@@ -301,8 +348,13 @@ def _text(cell: Any, place: str) -> str:
 
 def _listed_choices(cell: Any, place: str) -> tuple[list[str], list[Any]]:
     """The names of the choices in one cell, if they have any, and the choices."""
-    parsed: Any = parse_list(cell.strip(), place) if isinstance(cell, str) else cell
+    parsed: Any = cell
+    if isinstance(cell, str) and (parsed := parse_list(cell.strip(), place)):
+        bare = [mark for mark in _EMPTY_ITEMS if not re.search(f"['\"]{mark}['\"]", cell)]
+        parsed = ["" if item in bare else item for item in parsed]
     match parsed:
+        case None if not cell:
+            return [], []
         case {"label": list(names), "text": list(texts)} if len(names) == len(texts):
             return list(map(str, names)), texts
         case dict(by_name):

@@ -96,6 +96,49 @@ def test_an_empty_choice_keeps_the_others_in_their_places(read):
     assert read(content) == [("Who?", ("cat", "", "None", ""), 2)]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'question,A,B,C,D,answer\n"Who?","cat","None",NA,#N/A,"A"\n',
+        """question,choices,answer\nWho?,"['cat', 'None', null, nan]",A\n""",
+    ],
+)
+def test_marks_of_empty_cells_are_no_choices(read, content):
+    assert read(content) == [("Who?", ("cat", "None", "", ""), 0)]
+
+
+@pytest.mark.parametrize(
+    "later, cause",
+    [
+        ("story,question,A,B\nCats purr.,Who?,cat,dog\n", "'story' part of the question"),
+        ("context,Frage,A,B\nCats purr.,Who?,cat,dog\n", "'Frage' part of the question"),
+        ("context,question,A,B,C\nCats purr.,Who?,cat,dog,cow\n", "'C' a choice too"),
+    ],
+)
+def test_a_later_table_loses_no_part(read, later, cause):
+    read("context,question,A,B,label\nCats purr.,Who?,cat,dog,A\n", choices=["A", "B"])
+    trained = read.record
+    with pytest.raises(UserError, match=cause):
+        read(later, has_labels=False, trained=trained)
+    without_passage = read("id,question,A,B,comment_id\n1,Who?,cat,dog,7\n", False, trained=trained)
+    assert without_passage == [("Who?", ("cat", "dog"), None)]
+
+
+@pytest.mark.parametrize("content", ["id,question,A,B\n1,,,\n", "id,question,choices\n1,,\n"])
+def test_a_blank_row_may_be_predicted(read, content):
+    ((text, choices, _),) = read(content, has_labels=False)
+    assert not text and not any(choices)
+
+
+def test_numbers_mean_what_they_meant_in_training(read):
+    header = "question,choice0,choice1,choice2,label"
+    read(pets(header, 0, 2))
+    assert read(f"{header}\n1+2,1,2,3,2\n", trained=read.record)[0][2] == 2
+    read(pets(header, "cat", "cow"))
+    with pytest.raises(UserError, match="the label '3' is none"):
+        read(f"{header}\n1+1,2,5,7,2\n2+2,4,5,6,3\n", trained=read.record)
+
+
 def test_a_late_row_may_have_more_choices(read):
     row = {"question": "Who?", "choice0": "cat", "choice1": "dog", "label": 0}
     assert read([row] * 1000 + [row | {"choice2": "cow"}])[-1][1] == ("cat", "dog", "cow")
@@ -142,6 +185,9 @@ def test_rows_without_a_label_are_skipped_only_if_asked(read):
         (pets("question,choice1,choice2,choice4,label", 1, 3), "--choice_columns"),
         ("question,A,B,option1,option2,label\nWho?,a,b,c,d,0\n", "--choice_columns"),
         ("question,A,B,answer,correct\nWho?,cat,dog,B,0\n", "'answer', 'correct' could hold"),
+        ("context,question_text,A,B,answer\nCats purr.,Who?,cat,dog,A\n", "'question_text' part"),
+        (pets("question,Option 1,Option 2,Option 3 (optional),label", "A", "B"), "a choice too"),
+        (pets("question,choice,choice.1,choice.2,label", "A", "B"), "'choice' a choice too"),
         ("question,choices,label\nWho?,cat or dog,0\n", "no list"),
         ("question,A,B,label\n,cat,dog,A\n", "all questions are empty"),
         (pets("frage,A,B,C,label", 0, 2), "--text_columns"),

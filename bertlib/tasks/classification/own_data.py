@@ -57,7 +57,7 @@ class TableSettings(table_files.FormSettings):
     )
     problem_type: str | None = setting(
         None,
-        "By default the model's, or as the labels show.",
+        "By default the model's, or as the labels show. New training on choices needs it.",
         choices=(*PROBLEM_TYPES, metrics.MULTIPLE_CHOICE),
         ignores_case=True,
     )

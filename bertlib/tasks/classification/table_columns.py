@@ -126,9 +126,10 @@ class Finder:
         else:
             table = self._read_first(paths[0], labels)
             roles = [self._texts, self._labels]
-            if may_guess and column_guess.is_needed(table, self._texts, self._labels):
-                if not self._texts.given and self._is_multi is None:
-                    _refuse_choices(table)
+            guesses = may_guess and column_guess.is_needed(table, self._texts, self._labels)
+            if may_guess and not self._texts.given and self._is_multi is None:
+                _refuse_choices(table, is_understood=not guesses)
+            if guesses:
                 others = [table_files.read_table(path, self._options, roles) for path in paths[1:]]
                 return self._guess([table, *others])
             first = _located(table, self._texts, self._labels)
@@ -196,9 +197,15 @@ class Finder:
         return opened
 
 
-def _refuse_choices(table: Table) -> None:
-    """The position of the right choice would pass for a class, which no text could tell."""
+def _refuse_choices(table: Table, is_understood: bool) -> None:
+    """The position of the right choice would pass for a class, which no text could tell.
+
+    Where the text and the label have usual names, only columns that are called choices count.
+    """
     found = questions.usual_choice_columns(table)
+    if is_understood:
+        stems = ("choice", "option", "ending")
+        found = [run for run in found if table.names[run[0]].lower().startswith(stems)]
     if found and table.names_for(questions.Wanted().text_role):
         raise UserError(
             f"{table.path} seems to hold questions with choices, in "

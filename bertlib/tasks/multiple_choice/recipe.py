@@ -71,7 +71,7 @@ def choose(run: Run[DistillationSettings], write_page: WritePage) -> dict[str, f
     test = _encoded(run, tables.test, "test")
     answers = None
     if path := run.settings.values()["output_file"]:
-        is_blank = {question.place: False for question in tables.test}
+        is_blank = {question.place: not any(question.choices) for question in tables.test}
         answers = AnswerTable(path, tables.to_predict.table, CHOOSE, is_blank)
 
     if train:

@@ -224,3 +224,20 @@ def test_its_folder_is_not_taken_for_a_classifier(trained, capsys):
     flags = {"eval_file": trained.parent / "train.csv", "problem_type": "classification"}
     message = refusal(capsys, run_classifier, "--do_eval", output_dir=trained, **flags)
     assert "trained for multiple_choice" in message
+
+
+def test_choices_beside_a_usual_text_and_label_are_not_taken_for_classes(encoder, tmp_path, capsys):
+    (tmp_path / "q.csv").write_text("sentence,option1,option2,label\nA _.,sun,map,1\nB _.,a,b,2\n")
+    flags = {"train_file": tmp_path / "q.csv", "init_checkpoint": encoder, "do_train": True}
+    message = refusal(capsys, run_classifier, output_dir=tmp_path / "out", **flags)
+    assert "Give --problem_type=multiple_choice" in message
+
+
+def test_a_blank_row_gets_no_answer(trained, tmp_path):
+    (tmp_path / "q.csv").write_text("id,frage,w,x\n1,old blue,sun,map\n2,,,\n")
+    flags = {"init_checkpoint": trained, "output_file": tmp_path / "a.csv"}
+    run(run_inference, input_file=tmp_path / "q.csv", **flags)
+    flags |= {"output_file": tmp_path / "b.csv", "output_dir": tmp_path / "out"}
+    run(run_classifier, "--do_predict", predict_file=tmp_path / "q.csv", **flags)
+    for name in ("a.csv", "b.csv"):
+        assert [row["prediction"] for row in table(tmp_path / name)] == ["sun", ""]
