@@ -433,7 +433,7 @@ def _find_model(settings: Settings) -> stored_model.StoredModel:
 
 
 def _load_tokenizer(model: stored_model.StoredModel, settings: Settings) -> Tokenizer:
-    """A vocab.txt that is given alone has the original's rules, also in a Hugging Face folder."""
+    """A vocab.txt that is given alone has the original's rules, unless its folder states others."""
     is_alone = not settings.init_checkpoint and (settings.vocab_file or "").endswith(".txt")
     own = stored.read(model.require_vocab(), as_original=is_alone)
     flag = settings.do_lower_case

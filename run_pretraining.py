@@ -483,7 +483,13 @@ def _choose_splitter(run: Run[Settings]) -> None:
     masks_words = settings.do_train and settings.input_text and settings.do_whole_word_mask
     if settings.word_splitter:
         lower_case = choice.tokenizer().do_lower_case
-        choice.stored = choice.require_tokens().with_splitter(settings.word_splitter, lower_case)
+        earlier = choice.require_tokens()
+        choice.stored = earlier.with_splitter(settings.word_splitter, lower_case)
+        if choice.is_continued and choice.stored.style != earlier.style:
+            raise UserError(
+                f"--word_splitter={settings.word_splitter} would change the ids that the run in "
+                f"{run.folder} has learned. Leave it out, or choose a new --output_dir."
+            )
     elif choice.stored and masks_words and not (choice.stored.word_splitter or choice.is_continued):
         choice.stored = dataclasses.replace(choice.stored, word_splitter=_suited_splitter(settings))
     run.settle(word_splitter=choice.stored.word_splitter if choice.stored else None)

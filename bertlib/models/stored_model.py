@@ -486,6 +486,8 @@ def write_description(
             for name in stored.FILE_NAMES:
                 files.remove(os.path.join(folder, name))
         tokenizer.write(folder)
+    elif tokenizer and earlier:
+        tokenizer.update_settings(earlier)
     metadata.write(folder)
 
 

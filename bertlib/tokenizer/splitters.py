@@ -26,6 +26,9 @@ _LEAST_KANA = 0.1  # of the unspaced ones. Japanese has about half.
 
 # MeCab crashes on a very long text. So it gets parts, which end with a sentence if they can.
 _PART = re.compile(r".{1,30000}\Z|.{1,30000}[。\n]|.{1,30000}", re.DOTALL)
+# Its time is quadratic in a run of letters or of signs, so a space is put into a very long one.
+_LONGEST_RUN = 2000
+_RUN = re.compile(rf"\w{{1,{_LONGEST_RUN}}}|\W{{1,{_LONGEST_RUN}}}")
 # It would take a NUL for the text's end, and half of a surrogate pair has no UTF-8.
 _UNREADABLE = re.compile(r"[\0\ud800-\udfff]")
 
@@ -69,7 +72,12 @@ def _mecab(dictionary: str) -> Split:
     lock = threading.Lock()  # the next call overwrites the tagger's result
 
     def split(text: str) -> list[str]:
-        parts = _PART.findall(_UNREADABLE.sub(" ", text))
+        text = _UNREADABLE.sub(" ", text)
+        if len(text) > _LONGEST_RUN:
+            text = _RUN.sub(
+                lambda run: f"{run[0]} " if len(run[0]) == _LONGEST_RUN else run[0], text
+            )
+        parts = _PART.findall(text)
         with lock:
             return [word.surface for part in parts for word in tagger(part)]
 

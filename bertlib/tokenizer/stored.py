@@ -164,6 +164,16 @@ class StoredTokenizer:
         else:
             files.write_text(os.path.join(folder, VOCAB), "\n".join([*self._pieces(), ""]))
 
+    def update_settings(self, vocab_file: str) -> None:
+        """Stores these rules beside a file of this vocabulary, if it has others for words."""
+        own = read(vocab_file)
+        is_alike = (own.style.words, own.word_splitter) == (self.style.words, self.word_splitter)
+        if own.tokens == self.tokens and not is_alike:
+            folder = os.path.dirname(vocab_file)
+            kept = _read_object(folder, SETTINGS)
+            kept.pop("word_splitter", None)
+            files.write_json(os.path.join(folder, SETTINGS), kept | self.settings())
+
     def complete_for_modernbert(self, folder: str, lower_case: bool) -> None:
         """Adds to the written files. For that family, AutoTokenizer reads only a tokenizer.json."""
         if self.pipeline:

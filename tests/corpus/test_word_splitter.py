@@ -14,6 +14,7 @@ import run_pretraining
 from bertlib.corpus import reading
 from bertlib.corpus.masking import Masker, restored_ids
 from bertlib.frameworks import tf
+from bertlib.tokenizer import splitters
 from bertlib.tokenizer.vocabulary import SPECIAL
 from tokenization import FullTokenizer
 
@@ -164,3 +165,27 @@ def test_a_missing_splitter_gets_its_command(tmp_path, training, capsys, monkeyp
     assert '".[chinese]"' in refusal(capsys, run_pretraining, **training, word_splitter="jieba")
     assert run_pretraining._suited_splitter(run_pretraining.Settings.of(training)) is None
     assert '".[chinese]"' in capsys.readouterr().err
+
+
+def test_the_splitter_is_stored_beside_a_vocabulary_in_the_output_folder(
+    tmp_path, training, capsys
+):
+    words = sorted({word for sentence in SENTENCES["mecab"] for word in sentence.split()})
+    letters = character_vocab(tmp_path, "mecab").read_text("utf-8").split()
+    tokens = dict.fromkeys([*letters, *words])
+    training["input_text"] = corpus(tmp_path, "mecab")
+    for name, splitter in (("words", "mecab"), ("characters", "none")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vocab.txt").write_text("\n".join(tokens), "utf-8")
+        own = {"output_dir": tmp_path / name, "word_splitter": splitter, "do_lower_case": False}
+        run(run_pretraining, **training | own)
+    assert FullTokenizer.from_pretrained(tmp_path / "words").tokenize("学生が")[0] == "学生"
+    later = training | {"output_dir": tmp_path / "characters", "word_splitter": "mecab"}
+    assert "would change the ids" in refusal(capsys, run_pretraining, **later)
+
+
+def test_mecab_gets_no_endless_run_and_loses_nothing():
+    text = "ア" * 4500 + "学生が" + "、" * 4500
+    words = splitters.load("mecab", "unidic_lite")(text)
+    assert "".join(words) == text
+    assert {2000, 4000} <= set(np.cumsum(list(map(len, words))))
