@@ -30,6 +30,14 @@ def pytest_collection_finish():
     gc.freeze()  # TensorFlow's million objects, which each full collection would visit
 
 
+@pytest.fixture(scope="session", autouse=True)
+def small_blocks():
+    """A tiny model's activations then fill several blocks, and not a thousandth of one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bertlib.nn.mode._BLOCK_VALUES", 1 << 11)
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def less_compiling(request):
     """Optimizing a graph and compiling the update take 40% of a short run, and change no logic.

@@ -321,6 +321,7 @@ class TrainStep:
         step: tf.Tensor,
         scale: tf.Tensor,
     ) -> None:
-        for gradient, variable, mean, square, name in updates:
-            (clipped,) = self._optimizer.clip([self._unscaled(gradient, scale)], norm)
-            self._optimizer.update(clipped, variable, mean, square, name, rate, step)
+        gradients = [self._unscaled(update.gradient, scale) for update in updates]
+        clipped = self._optimizer.clip(gradients, norm)
+        for gradient, (_, variable, mean, square, name) in zip(clipped, updates, strict=True):
+            self._optimizer.update(gradient, variable, mean, square, name, rate, step)
