@@ -431,6 +431,15 @@ def _deberta_head(last_layer: str) -> HeadForm:
 
 
 # He et al. 2021 and 2023: v2, v3 and mDeBERTa, whose layers modeling_deberta.py describes.
+DEBERTA_OPTIONS = {
+    "max_relative_positions": -1,
+    "position_buckets": -1,
+    "pos_att_type": [],
+    "share_att_key": False,
+    "norm_rel_ebd": "none",
+    "conv_kernel_size": 0,
+    "conv_act": "tanh",
+}
 DEBERTA = Family(
     "deberta-v2",
     class_name="DebertaV2",
@@ -446,13 +455,7 @@ DEBERTA = Family(
         "layer_norm_eps": 1e-7,
         "position_biased_input": True,
         "relative_attention": False,
-        "max_relative_positions": -1,
-        "position_buckets": -1,
-        "pos_att_type": [],
-        "share_att_key": False,
-        "norm_rel_ebd": "none",
-        "conv_kernel_size": 0,
-        "conv_act": "tanh",
+        **DEBERTA_OPTIONS,
         "pooler_dropout": 0.0,
         "cls_dropout": None,
     },

@@ -36,13 +36,7 @@ OPTIONS: Keys = {
     "local_attention": None,
     "global_attn_every_n_layers": None,
     "classifier_pooling": "cls",
-    "max_relative_positions": -1,
-    "position_buckets": -1,
-    "pos_att_type": [],
-    "share_att_key": False,
-    "norm_rel_ebd": "none",
-    "conv_kernel_size": 0,
-    "conv_act": "tanh",
+    **families.DEBERTA_OPTIONS,
     **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
 }
 
