@@ -58,6 +58,7 @@ _IRRELEVANT = re.compile(
     rf"|(?:no|not|non|un|ir|in|dis|mis){_ALIKE}"
 )
 _SINGLE_TEXT_TASKS = ("cola", "sst-2", "sst2")
+_PAIR_TASKS = ("mrpc", "sts-b", "stsb", "qqp", "mnli", "qnli", "rte", "wnli", "xnli")
 _SCORE = "score"  # what a model's one number is called
 
 
@@ -223,6 +224,9 @@ class Reranker:
                 f"class. Choose from {listed(labels)}."
             )
         self._position = labels.index(self._label)
+        # Of a model whose training is unknown, a class named 1 or yes may as well mean cheerful.
+        has_telling_name = len(labels) == 1 or re.fullmatch(_ALIKE, _label_key(self._label))
+        self.is_guess = not (relevant_label or has_telling_name or reads_pairs(predictor))
 
     def scores(self, query: str, texts: Sequence[str]) -> list[float]:
         """For each text, the model's score or the probability of the relevant class."""
@@ -238,9 +242,9 @@ class Reranker:
 
 
 def _relevant_label(predictor: Predictor, labels: list[str]) -> str:
-    reads_pairs = _reads_pairs(predictor)
+    is_for_pairs = reads_pairs(predictor)
     remedy = f"Give --relevant_label the one of {listed(labels)} that means relevant"
-    if reads_pairs is False:
+    if is_for_pairs is False:
         raise UserError(
             f"{predictor.name} was trained on single texts, and reranking gives it pairs. "
             f"{remedy}, or better, choose a cross-encoder."
@@ -251,7 +255,7 @@ def _relevant_label(predictor: Predictor, labels: list[str]) -> str:
         return labels[0]
     match = _RELEVANT.fullmatch(keys[others[0]]) if len(others) == 1 else None
     # A model of unknown training that says "positive" may well judge moods.
-    if not match or (match["mood"] and not reads_pairs):
+    if not match or (match["mood"] and not is_for_pairs):
         raise UserError(f"The classes of {predictor.name} do not tell how to rerank. {remedy}.")
     return others[0]
 
@@ -261,11 +265,13 @@ def _label_key(label: str) -> str:
     return label if label == "-1" else re.sub(r"[\W_]", "", label)
 
 
-def _reads_pairs(predictor: Predictor) -> bool | None:
+def reads_pairs(predictor: Predictor) -> bool | None:
     """Whether a classifier was trained on pairs of texts. None if its folder does not tell."""
     if predictor.stored is None:
         return None
     metadata = predictor.stored.metadata
     if texts := (metadata.own_data or {}).get("columns", {}).get("texts"):
         return len(texts) > 1
+    if metadata.task in _PAIR_TASKS:
+        return True
     return False if metadata.task in _SINGLE_TEXT_TASKS else None
