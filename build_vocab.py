@@ -15,12 +15,13 @@ from bertlib import command, console
 from bertlib.corpus import reading, vocab_learning
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.models import huggingface, stored_model
+from bertlib.models import finding, huggingface, saving, stored_model
 from bertlib.models.choice import ModelSettings
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.weights import Weights
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tokenizer import splitters, stored, vocabulary
+from bertlib.tokenizer.reading import read_tokenizer
 from bertlib.tokenizer.word_rules import WORDPIECE, WordRules
 
 _LEARNING_FLAGS = ("vocab_size", "model_size", "initializer_range")
@@ -88,7 +89,7 @@ def _learn(settings: Settings, folder: str) -> None:
         raise _already_holds(folder, "another vocabulary")
     if (
         files.exists(vocab_path)
-        and stored.read(vocab_path).word_splitter != tokenizer.word_splitter
+        and read_tokenizer(vocab_path).word_splitter != tokenizer.word_splitter
     ):
         raise _already_holds(folder, "another word splitter")
     if metadata.do_lower_case not in (None, do_lower_case):
@@ -115,12 +116,12 @@ def _extend(settings: Settings, name: str, folder: str) -> None:
             "a list of them."
         )
     _require_no_weights(folder)
-    model = stored_model.find_model(name)
+    model = finding.find_model(name)
     config_file = settings.bert_config_file
     config = huggingface.read_config(config_file) if config_file else model.config()
     vocab_file = settings.vocab_file or model.require_vocab()
     do_lower_case = model.casing(settings.do_lower_case, vocab_file)
-    old = stored.read(vocab_file).with_splitter(settings.word_splitter, do_lower_case)
+    old = read_tokenizer(vocab_file).with_splitter(settings.word_splitter, do_lower_case)
     rules = old.style.words
     if old.pipeline or (rules and rules.pieces != WORDPIECE):
         raise UserError(f"{vocab_file} is not WordPiece, and only that can be given new words.")
@@ -139,7 +140,7 @@ def _extend(settings: Settings, name: str, folder: str) -> None:
     pieces = [tokenizer.wordpiece_tokenizer.tokenize(word) for word in words]
     spellings = [tokenizer.convert_tokens_to_ids(own) for own in pieces]
     tensors = model.read(lambda weights: _extended_tensors(weights, len(old.tokens), spellings))
-    stored_model.save(
+    saving.save(
         folder,
         tensors,
         config | {"vocab_size": len(tensors[_EMBEDDINGS])},

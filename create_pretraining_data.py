@@ -19,10 +19,11 @@ from bertlib.corpus.reading import Document, Sentences
 from bertlib.corpus.records import Summary
 from bertlib.data import files, output_files
 from bertlib.errors import UserError
-from bertlib.models import stored_model
+from bertlib.models import finding, stored_model
 from bertlib.settings import EncodingSettings, require, setting
-from bertlib.tokenizer import splitters, stored, vocabulary
+from bertlib.tokenizer import splitters, vocabulary
 from bertlib.tokenizer.interface import Tokenizer, adapt
+from bertlib.tokenizer.reading import read_tokenizer
 
 if TYPE_CHECKING:
     from bertlib.frameworks import tf
@@ -424,18 +425,18 @@ def _find_model(settings: Settings) -> stored_model.StoredModel:
     path = settings.vocab_file
     if path and (path.endswith(".txt") or (files.exists(path) and not files.is_dir(path))):
         if settings.init_checkpoint:
-            return stored_model.find_model(settings.init_checkpoint, weights=False).with_vocab(path)
-        return stored_model.beside_vocab(path).with_vocab(path)
+            return finding.find_model(settings.init_checkpoint, weights=False).with_vocab(path)
+        return finding.beside_vocab(path).with_vocab(path)
     name = path or settings.init_checkpoint
     if not name:
         raise UserError("Give --vocab_file, or a model's name as --init_checkpoint. See --help.")
-    return stored_model.find_model(name, weights=False)
+    return finding.find_model(name, weights=False)
 
 
 def _load_tokenizer(model: stored_model.StoredModel, settings: Settings) -> Tokenizer:
     """A vocab.txt that is given alone has the original's rules, unless its folder states others."""
     is_alone = not settings.init_checkpoint and (settings.vocab_file or "").endswith(".txt")
-    own = stored.read(model.require_vocab(), as_original=is_alone)
+    own = read_tokenizer(model.require_vocab(), as_original=is_alone)
     flag = settings.do_lower_case
     lower_case = own.pipeline_casing(flag) if own.pipeline else model.casing(flag)
     own = own.with_splitter(settings.word_splitter, lower_case)

@@ -19,7 +19,7 @@ from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
 from bertlib.inference import converted
 from bertlib.inference.served_model import EXPORT_MANIFEST
-from bertlib.models import loading, stored_model, weights
+from bertlib.models import loading, saving, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting
 
@@ -95,7 +95,7 @@ def _files_in(folder: files.Path) -> list[str]:
 
 
 def _write_checkpoint(source: Source, folder: str) -> str:
-    stored_model.save(
+    saving.save(
         folder,
         source.weights | source.other_heads,
         source.model.config.to_dict(),

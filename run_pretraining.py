@@ -41,6 +41,7 @@ from bertlib.tasks.pretraining.data import OBJECTIVES, DataSettings, Pretraining
 from bertlib.tf1 import scopes
 from bertlib.tokenizer import splitters
 from bertlib.tokenizer import stored as tokenizer_files
+from bertlib.tokenizer.reading import find_vocab_file
 from bertlib.training import data_order, loop
 from bertlib.training.loop import Batches, Validation
 from bertlib.training.output_folder import Outputs, digest
@@ -430,7 +431,7 @@ def _choose_vocabulary(run: Run[Settings]) -> None:
     settings = run.settings
     if settings.vocab_file or settings.init_checkpoint or not settings.input_text:
         return
-    if path := tokenizer_files.find(run.folder):
+    if path := find_vocab_file(run.folder):
         size = (ModelMetadata.read(run.folder) or ModelMetadata()).trained_with("vocab_size")
         if "vocab_size" in settings.given and size != settings.vocab_size:
             raise UserError(

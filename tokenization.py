@@ -13,8 +13,9 @@ import numpy as np
 
 from bertlib.data.files import Path
 from bertlib.errors import UserError
-from bertlib.tokenizer import characters, fast_wordpiece, interface, pipeline, stored, vocabulary
+from bertlib.tokenizer import characters, fast_wordpiece, interface, pipeline, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.reading import read_tokenizer
 from bertlib.tokenizer.stored import StoredTokenizer
 from bertlib.tokenizer.word_rules import WithWordRules
 
@@ -59,7 +60,7 @@ def load_vocab(vocab_file: Path) -> dict[str, int]:
 def _read_tokens(path: str) -> list[str]:
     if not path.endswith((".json", ".model")):
         return vocabulary.read_tokens(path)
-    files = stored.read(path)
+    files = read_tokenizer(path)
     if files.pipeline:
         raise UserError(
             f"{path} is not WordPiece. Give its folder to FullTokenizer.from_pretrained."
@@ -108,7 +109,7 @@ class FullTokenizer(Tokenizer):
         For a model with BPE, Unigram, added tokens or other words than BERT's, such as MeCab's,
         that is a Tokenizer of another class.
         """
-        from bertlib.models.stored_model import find_model
+        from bertlib.models.finding import find_model
 
         tokenizer = find_model(os.fsdecode(name), weights=False).tokenizer(do_lower_case)
         if cls is FullTokenizer or type(tokenizer) is not FullTokenizer:
@@ -302,6 +303,6 @@ def with_original_rules(tokenizer: Tokenizer) -> Tokenizer:
     files = getattr(tokenizer, "stored", None)
     if files is None or not files.has_hub_rules:
         return tokenizer
-    plain = from_stored(stored.read(files.path, as_original=True), tokenizer.do_lower_case)
+    plain = from_stored(read_tokenizer(files.path, as_original=True), tokenizer.do_lower_case)
     plain.may_import_tensorflow = tokenizer.may_import_tensorflow
     return plain

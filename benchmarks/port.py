@@ -157,7 +157,7 @@ def prepare(job: Job) -> None:
     import run_classifier
     import run_pretraining
     import tokenization
-    from bertlib.models import stored_model
+    from bertlib.models import finding
     from bertlib.training import data_order
 
     models, processor = job["models"], run_classifier.MrpcProcessor()
@@ -192,7 +192,7 @@ def prepare(job: Job) -> None:
             [int(row["input_mask"].sum()), int(row["masked_lm_weights"].sum())]
             for row in pretraining.take(5000).as_numpy_iterator()
         ],
-        "configs": {size: stored_model.find_model(name).config() for size, name in models.items()},
+        "configs": {size: finding.find_model(name).config() for size, name in models.items()},
     }
     with open(f"{job['folder']}/data.json", "w") as file:
         json.dump(content, file)

@@ -15,7 +15,7 @@ mkdir -p "$out"
 if [ ! -d "$out/vocabulary" ] && vocab=$(
   PYTHONPATH="$ROOT" HF_HUB_ETAG_TIMEOUT=10 "$PYTHON" -c '
 import sys
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 print(find_model(sys.argv[1]).require_vocab())' "$model" 2>/dev/null
 ); then
   start=("--init_checkpoint=$model")

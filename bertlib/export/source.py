@@ -10,7 +10,7 @@ import numpy as np
 import tokenization
 from bertlib.errors import UserError
 from bertlib.frameworks import keras, tf
-from bertlib.models import dense_modules, loading, sentence_settings, weights
+from bertlib.models import dense_modules, loading, saving, sentence_settings, weights
 from bertlib.models.choice import ModelChoice, ModelSettings, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.sentence_settings import SentenceSettings
@@ -74,7 +74,8 @@ class Source:
     def copy_sentence_files(self, folder: str) -> None:
         """An encoder whose settings cannot be followed goes without them, as was asked."""
         if self.sentence or self.head.weights:
-            self.stored.copy_sentence_files(folder, self.max_seq_length if self.sentence else None)
+            length = self.max_seq_length if self.sentence else None
+            saving.copy_sentence_files(self.stored, folder, length)
 
     @functools.cached_property
     def samples(self) -> list[tuple[Arrays, Arrays]]:

@@ -29,7 +29,7 @@ from bertlib.hardware import (
     EngineFailure,
 )
 from bertlib.inference import batching, converted
-from bertlib.models import hub, loading, sentence_settings, stored_model, weights
+from bertlib.models import finding, hub, loading, sentence_settings, stored_model, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice, length_limit
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
@@ -167,7 +167,7 @@ class ServedModel(abc.ABC):
         """That of --vocab_file, or else the one that the model came with."""
         source = self.stored
         if vocab_file := self.settings.vocab_file:
-            source = stored_model.beside_vocab(vocab_file).with_vocab(vocab_file)
+            source = finding.beside_vocab(vocab_file).with_vocab(vocab_file)
         if source is None:
             raise UserError("This model came without a vocabulary. Give a tokenizer.")
         return source.tokenizer(self.settings.do_lower_case)
@@ -222,7 +222,7 @@ class OnDisk(ServedModel):
         folder = converted.cache_entry(key, "description", self._write_description)
         description = Description(**text_files.read_json(folder / "description.json"))
         # An archive is unpacked into another folder each time.
-        is_archive = stored_model.is_archive(self.name)
+        is_archive = finding.is_archive(self.name)
         converted.note_place(key, self.name if is_archive else self.stored.folder)
         return description
 
@@ -391,7 +391,7 @@ class OnnxExport(ServedModel):
     def __init__(self, name: str, settings: PredictorSettings, tokenizer: Tokenizer | None) -> None:
         folder = os.path.expanduser(name)
         self.name = name
-        self.stored = stored_model.describe_folder(name, folder, [])
+        self.stored = finding.describe_folder(name, folder, [])
         self.files = [entry.path for entry in os.scandir(folder)]
         self._path = os.path.join(folder, converted.MODEL_NAME)
         self._manifest_path = place = os.path.join(folder, EXPORT_MANIFEST)

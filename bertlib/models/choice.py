@@ -11,12 +11,13 @@ from bertlib import console
 from bertlib.configs import model_config
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, huggingface, stored_model
+from bertlib.models import checkpoints, finding, huggingface, stored_model
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
 from bertlib.settings import BaseSettings, setting
 from bertlib.tokenizer import stored, vocabulary
 from bertlib.tokenizer.interface import Tokenizer
+from bertlib.tokenizer.reading import read_tokenizer
 
 if TYPE_CHECKING:
     from bertlib.inference.served_model import Description
@@ -122,7 +123,7 @@ class ModelChoice:
         # The original's command, with its flag and its checkpoint, gets the original's tokens.
         has_hub_weights = self.source and huggingface.is_weights_file(self.source.weight_paths[0])
         as_original = bool(settings.vocab_file) and not has_hub_weights
-        self.stored = stored.read(self.vocab_file, as_original) if self.vocab_file else None
+        self.stored = read_tokenizer(self.vocab_file, as_original) if self.vocab_file else None
         self.tokens = self.stored.tokens if self.stored else None
 
     @functools.cached_property
@@ -142,7 +143,7 @@ class ModelChoice:
         if folder is None:
             return StoredModel("", "")
         series = checkpoints.newest_first if self._do_train else checkpoints.for_inference
-        output = stored_model.describe_folder(folder, folder, series(folder))
+        output = finding.describe_folder(folder, folder, series(folder))
         if missing := checkpoints.missing_latest(folder):
             instead = output.weight_paths[0] if output.weight_paths else "no checkpoint from there"
             console.warn(f"{missing} is listed as the latest, but is missing. Using {instead}.")
@@ -162,7 +163,7 @@ class ModelChoice:
             return None
         if self.is_continued and self._lies_in_output(name):
             return None  # it may have been pruned since the command was written
-        return stored_model.find_model(name)
+        return finding.find_model(name)
 
     def _lies_in_output(self, name: str) -> bool:
         folder = os.path.realpath(self.output.folder)
@@ -330,7 +331,7 @@ class ModelChoice:
             if model.metadata.do_lower_case is not None:
                 return model
         vocab_file = self._settings.vocab_file or self.vocab_file
-        return stored_model.beside_vocab(vocab_file) if vocab_file else self.output
+        return finding.beside_vocab(vocab_file) if vocab_file else self.output
 
     def stated_casing(self) -> bool | None:
         """Whether text is lower-cased, if the flag or a model says."""

@@ -17,6 +17,7 @@ from bertlib.models import huggingface
 from bertlib.models.formats import keras_preset, tensors
 from bertlib.models.weights import reading
 from bertlib.tokenizer import stored
+from bertlib.tokenizer.reading import find_vocab_file
 
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?")
 _FILE_SUFFIX = re.compile(r"\.(ckpt|safetensors|index|bin|h5|pb|zip|tar|tgz)\b")
@@ -89,7 +90,7 @@ def download(name: str, weights: bool) -> str:
     """Fetches a model, with or without its weights, and gives its folder in the hub's cache."""
     folder = _fetch(name, name.partition("@")[2], [*stored.FILE_NAMES, *keras_preset.TEXT_FILES])
     commit = os.path.basename(folder)
-    if not stored.find(folder) and not keras_preset.is_in(folder):  # as DeBERTa-v3
+    if not find_vocab_file(folder) and not keras_preset.is_in(folder):  # as DeBERTa-v3
         with contextlib.suppress(UserError):  # offline; what needs a tokenizer names its lack
             _fetch(name, commit, stored.SENTENCEPIECE_NAMES)
     if not weights:

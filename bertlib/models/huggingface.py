@@ -14,7 +14,7 @@ from bertlib.errors import UserError
 from bertlib.models.formats import tensors
 from bertlib.models.formats.tensors import Tensor, Tensors
 from bertlib.models.metadata import CLASSIFIER_OPTIONS, ModelMetadata, read_object
-from bertlib.tokenizer import stored
+from bertlib.tokenizer.reading import read_casing, read_max_length
 
 if TYPE_CHECKING:
     import safetensors
@@ -121,7 +121,7 @@ def read_metadata(folder: str, name: str) -> ModelMetadata:
     """The casing, length and head that a folder states. `name` is the model's."""
     place = os.path.join(folder, CONFIG_NAME)
     config = read_object(folder, CONFIG_NAME)
-    metadata = ModelMetadata(stored.read_casing(folder))
+    metadata = ModelMetadata(read_casing(folder))
     labels = _read_labels(config, place)
     if labels != _unnamed_labels(len(labels)):
         metadata.labels = labels
@@ -222,7 +222,7 @@ def _read_length(folder: str, config: dict[str, Any]) -> int | None:
         return None
     if ours.get("positions_follow_padding") and type(ours["pad_token_id"]) is int:
         most -= ours["pad_token_id"] + 1
-    stated = stored.read_max_length(folder)
+    stated = read_max_length(folder)
     if isinstance(stated, int | float) and 3 <= stated < most:
         return int(stated)
     tasks = ("SequenceClassification", "TokenClassification", "MultipleChoice")

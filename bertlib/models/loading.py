@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from bertlib import console
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, hub, stored_model, weights
+from bertlib.models import checkpoints, hub, saving, weights
+from bertlib.models.finding import find_model
 from bertlib.models.metadata import ModelMetadata
-from bertlib.models.stored_model import StoredModel, find_model
+from bertlib.models.stored_model import StoredModel
 from bertlib.models.weights import Weights
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.stored import StoredTokenizer
@@ -174,15 +175,15 @@ def save_pretrained(
         metadata.base_model = origin.metadata.base_model
     folder = os.fspath(folder)
     config = model.config.to_dict()
-    stored_model.save(folder, model.named_weights(), config, own, metadata, overwrite)
+    saving.save(folder, model.named_weights(), config, own, metadata, overwrite)
 
     if origin is None:
         if overwrite:
-            stored_model.remove_sentence_files(folder)
+            saving.remove_sentence_files(folder)
         return
     if not model.HEAD.weights:
         try:
             hub.add_files(origin.name, origin.folder, hub.SENTENCE_FILES)
         except UserError as error:  # a refusal could cost the weights that were just trained
             console.warn(f"{folder} may lack sentence settings. {error}")
-    origin.copy_sentence_files(folder)
+    saving.copy_sentence_files(origin, folder)

@@ -1,44 +1,32 @@
-"""A model on disk: the one way from a name to its files, and the writing of its folder.
-
-A name is a checkpoint, a folder, an archive or a model on the hub.
-"""
+"""A model on disk: its config, tokenizer, weights and metadata, and the files that hold them."""
 
 import contextlib
 import dataclasses
 import fnmatch
-import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import tokenization
 from bertlib import console
-from bertlib.configs import families, model_config
+from bertlib.configs import model_config
 from bertlib.data import files
 from bertlib.errors import UserError
-from bertlib.models import checkpoints, dense_modules, hub, huggingface
-from bertlib.models.formats import keras_preset, model_garden, tensors
+from bertlib.models import checkpoints, huggingface
+from bertlib.models.formats import keras_preset, model_garden
 from bertlib.models.metadata import FILE_NAME as METADATA_NAME
 from bertlib.models.metadata import ModelMetadata, read_json
-from bertlib.models.weights import (
-    DamagedCheckpoint,
-    Weights,
-    open_weights,
-    reading,
-    write_checkpoint,
-)
+from bertlib.models.weights import DamagedCheckpoint, Weights, open_weights, reading
 from bertlib.tokenizer import stored, vocabulary
 from bertlib.tokenizer.interface import PLAIN, Tokenizer
+from bertlib.tokenizer.reading import read_tokenizer
 from bertlib.tokenizer.stored import StoredTokenizer
 
 CONFIG_NAME = "bert_config.json"
 RELEASE_PREFIX = "bert_model.ckpt"
 
-# The files that stand for a format other than a checkpoint, the preferred ones first.
-_WEIGHT_FILES = (*huggingface.WEIGHT_FILES, keras_preset.FILE_NAME, model_garden.GRAPH_NAME)
-_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tgz|tar|tar\.(gz|xz|bz2))$", re.IGNORECASE)
 _OWN_NAME = re.compile(
     r"checkpoint|(vocab|merges|eval_results)\.txt|(train|eval)_log\.jsonl"
     r"|(bert_record|export|modules|vocab|tokenizer|added_tokens|special_tokens_map)\.json"
@@ -53,7 +41,7 @@ Result = TypeVar("Result")
 class StoredModel:
     """A model's config, tokenizer, weights and metadata, in whichever format they are stored.
 
-    `find_model` makes one. Nothing large is read until it is asked for.
+    `finding.find_model` makes one. Nothing large is read until it is asked for.
     """
 
     name: str  # as the user gave it
@@ -112,17 +100,17 @@ class StoredModel:
 
     def stored_tokenizer(self) -> StoredTokenizer | None:
         """The vocabulary with its settings, if the model has one."""
-        return stored.read(self.vocab_file) if self.vocab_file else None
+        return read_tokenizer(self.vocab_file) if self.vocab_file else None
 
     def tokenizer(self, do_lower_case: bool | None = None) -> Tokenizer:
         """The model's tokenizer. `do_lower_case` is the flag, which must not contradict it."""
-        own = stored.read(self.require_vocab())
+        own = read_tokenizer(self.require_vocab())
         casing = do_lower_case if own.pipeline else self.casing(do_lower_case)
         return tokenization.from_stored(own, casing)
 
     def with_vocab(self, path: str) -> Self:
         """With --vocab_file in place of its own. A bare copy of its own keeps its settings."""
-        given = stored.read(path, as_original=True)
+        given = read_tokenizer(path, as_original=True)
         own = None
         with contextlib.suppress(UserError):  # for which the flag may be the remedy
             own = self.stored_tokenizer()
@@ -152,7 +140,7 @@ class StoredModel:
         if stated is not None and self.metadata.do_lower_case is not None:
             return stated
         vocab_file = vocab_file or self.require_vocab()
-        own = stored.read(vocab_file, as_original=True)
+        own = read_tokenizer(vocab_file, as_original=True)
         if own.pipeline:
             return own.pipeline_casing(flag)
         inferred = vocabulary.looks_lower_cased(own.tokens)
@@ -214,16 +202,6 @@ class StoredModel:
                     found.append(name)
         return [name for name in found if self._existing(name)]
 
-    def copy_sentence_files(self, folder: str, max_length: int | None = None) -> None:
-        """Gives another folder this model's sentence settings, in place of any that it has."""
-        contents = {name: read_json(self.folder, name) for name in self.sentence_files()}
-        remove_sentence_files(folder)
-        for name, content in contents.items():
-            if max_length:
-                _replace_lengths(content, max_length)
-            files.write_json(os.path.join(folder, name), content)
-        dense_modules.copy_weights(self, folder)
-
     def _weight_files(self) -> list[str]:
         """A checkpoint's index stands for its data, since it holds a checksum of each tensor."""
         if not self.weight_paths:
@@ -255,16 +233,6 @@ class StoredModel:
             )
 
 
-def _replace_lengths(settings: object, length: int) -> None:
-    """sentence-transformers takes a length from any of several keys, some of them nested."""
-    if not isinstance(settings, dict):
-        return
-    for key, value in settings.items():
-        if value and key in ("max_seq_length", "model_max_length", "max_length"):
-            settings[key] = length
-        _replace_lengths(value, length)
-
-
 def digest_of_files(paths: Iterable[files.Path]) -> str:
     """Hashes the files' contents alone, so that they may be moved."""
     digest = hashlib.sha256()
@@ -272,236 +240,6 @@ def digest_of_files(paths: Iterable[files.Path]) -> str:
         with files.open_to_read(path) as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def find_model(name: files.Path, weights: bool = True) -> StoredModel:
-    """Finds a model, and fetches or unpacks it if need be.
-
-    Without `weights`, its config and vocabulary are enough.
-    """
-    name = os.fspath(name)
-    path = os.path.expanduser(name)
-    path = model_garden.enclosing_saved_model(path) or path
-    prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-    is_weights_file = huggingface.is_weights_file(path) or os.path.basename(path) in _WEIGHT_FILES
-    if files.exists(prefix + ".index"):
-        return describe_folder(name, os.path.dirname(prefix), [prefix])
-    if files.is_dir(path):
-        return _model_in(name, path, weights)
-    if files.exists(path) and is_weights_file:
-        return describe_folder(name, os.path.dirname(path), [path])
-    if is_archive(path):
-        return _model_in(name, _unpacked(path, files.size_and_time(path)), weights)
-    if not hub.could_be_name(name):
-        raise _not_found(name, prefix)
-    model = _model_in(name, hub.download(name, weights), weights)
-    model.metadata.base_model = name
-    model.hub_name = hub.pinned_name(name, model.folder)
-    return model
-
-
-def is_archive(name: str) -> bool:
-    return bool(_ARCHIVE_SUFFIX.search(name)) and files.exists(os.path.expanduser(name))
-
-
-def beside_vocab(vocab_file: str) -> StoredModel:
-    """The model that a vocabulary lies beside, without its weights."""
-    beside = describe_folder(vocab_file, os.path.dirname(vocab_file), [])
-    if os.path.basename(vocab_file) not in stored.FILE_NAMES:
-        beside.metadata = ModelMetadata()  # which speaks of the folder's own alone
-    return beside
-
-
-def describe_folder(name: str, folder: str, weight_paths: list[str]) -> StoredModel:
-    """The model that has these weights, if any, with what its folder says of it."""
-    path = weight_paths[0] if weight_paths else ""
-    model = StoredModel(name, folder, weight_paths, vocab_file=stored.find(folder))
-    has_their_config = huggingface.has_model_config(folder)
-    has_our_config = files.exists(os.path.join(folder, CONFIG_NAME))
-    if has_their_config and (huggingface.is_weights_file(path) or not has_our_config):
-        model.config_file = os.path.join(folder, huggingface.CONFIG_NAME)
-    elif has_our_config:
-        model.config_file = os.path.join(folder, CONFIG_NAME)
-
-    recorded = ModelMetadata.read(folder)
-    with reading(path):
-        if os.path.basename(path) == keras_preset.FILE_NAME:
-            keras_preset.describe(model)
-        elif os.path.basename(path) == model_garden.GRAPH_NAME:
-            model_garden.describe_saved_model(model)
-        elif path and tensors.is_object_based(path):
-            model_garden.describe_checkpoint(model)
-    is_other = bool(model.shown_config)
-    if path and not recorded and not is_other:
-        _describe_google_electra(model)
-    has_their_files = has_their_config or files.exists(os.path.join(folder, stored.SETTINGS))
-    if huggingface.is_weights_file(path) or (has_their_files and not recorded and not is_other):
-        if model.has_config:
-            model.config()  # another model type is a clearer refusal than its tokenizer
-        model.metadata = huggingface.read_metadata(folder, name)
-    if recorded:  # it may hold only the casing, where a model was saved beside a vocabulary
-        known = {key: value for key, value in recorded.to_dict().items() if value is not None}
-        model.metadata = model.metadata.updated(known)
-    if model.metadata.do_lower_case is None:
-        model.metadata.do_lower_case = _casing_by_name(folder)
-    return model
-
-
-def _model_in(name: str, folder: str, needs_weights: bool) -> StoredModel:
-    names = files.list_dir(folder)
-    paths = []
-    if needs_weights:
-        paths = _weights_in(folder, name)
-    elif stored.VOCAB not in names and stored.SETTINGS not in names:
-        # These formats keep their vocabulary in a place of their own.
-        if keras_preset.is_in(folder):
-            paths = [os.path.join(folder, keras_preset.FILE_NAME)]
-        elif model_garden.GRAPH_NAME in names:
-            paths = [os.path.join(folder, model_garden.GRAPH_NAME)]
-    model = describe_folder(name, folder, paths)
-    model.warn_if_unfinished()
-    return model
-
-
-def _weights_in(folder: str, name: str) -> list[str]:
-    if series := checkpoints.for_inference(folder):
-        return series
-    names = files.list_dir(folder)
-    prefixes = _checkpoints_among(names)
-    if RELEASE_PREFIX in prefixes:
-        prefixes = [RELEASE_PREFIX]
-    if len(prefixes) > 1:
-        raise UserError(f"{name} holds several checkpoints: {', '.join(prefixes)}. Name one.")
-    if found := prefixes or [entry for entry in _WEIGHT_FILES if entry in names]:
-        return [os.path.join(folder, found[0])]
-    tensors.refuse_unread(name, names)
-    raise UserError(
-        f"{name} holds no weights: no TensorFlow checkpoint (NAME.index and NAME.data-*), nor "
-        f"one of {', '.join(_WEIGHT_FILES)}. Give the folder that has them."
-    )
-
-
-def _checkpoints_among(names: list[str]) -> list[str]:
-    finished = [name for name in names if not name.startswith(files.TEMPORARY_PREFIX)]
-    return [name.removesuffix(".index") for name in finished if name.endswith(".index")]
-
-
-def _not_found(name: str, prefix: str) -> UserError:
-    if files.exists(prefix):
-        tensors.refuse_unread(name, [os.path.basename(prefix)])
-    others = _checkpoints_among(files.list_dir(os.path.dirname(prefix)))
-    hint = f" Its folder has {', '.join(others)}." if others else ""
-    cause = "is not a model" if files.exists(name) else "does not exist"
-    return UserError(
-        f"The checkpoint {name} {cause}: there is no {os.path.basename(prefix)}.index.{hint} Give "
-        "a TensorFlow checkpoint's prefix, a model's folder or archive, or a hub name."
-    )
-
-
-@functools.cache
-def _unpacked(archive: str, _size_and_time: tuple[int, int]) -> str:
-    """The folder of the one model in an archive. It lasts until the process ends."""
-    # The archive's name may state the casing, so the folder gets it.
-    stem = _ARCHIVE_SUFFIX.sub("", os.path.basename(archive)).lstrip(".")
-    top = os.path.join(tensors.scratch_folder(), stem)
-    files.unpack(archive, top)
-    found = []
-    for folder, inner, names in os.walk(top):
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
-        if any(re.fullmatch(r"[^.].*\.(index|pb|h5|safetensors|bin)", name) for name in names):
-            found.append(folder)
-            inner.clear()
-    if len(found) != 1:
-        names = [os.path.relpath(folder, top) for folder in found[:5]]
-        cause = f"several models ({', '.join(names)})" if found else "no model's weights"
-        raise UserError(f"{archive} holds {cause}. Unpack it, and give one model's folder.")
-    return found[0]
-
-
-def _describe_google_electra(model: StoredModel) -> None:
-    """Those checkpoints come without a config. A look at the index spares others the opening."""
-    prefix = model.weight_paths[0]
-    index = prefix + ".index"
-    if not files.exists(index) or b"electra/" not in files.read_bytes(index):
-        return
-    stated = model.config() if model.config_file else {}
-    with reading(prefix):
-        shapes = {name: tensor.shape for name, tensor in tensors.in_checkpoint(prefix).items()}
-        if not families.is_google_electra(shapes) or stated.get("model_type") == "electra":
-            return
-        config = families.google_electra_config(shapes) | stated | {"model_type": "electra"}
-    model.shown_config = huggingface.translate_config(config, model.name)
-
-
-def _casing_by_name(folder: str) -> bool | None:
-    """Google's releases state their casing in the folder's name, also in the hub's cache."""
-    folder = folder if files.is_remote(folder) else os.path.abspath(folder)
-    folder = folder.removesuffix("/tmp/temp_dir/raw")  # where Model Garden's archives keep it
-    cached = re.search(r"models--google--bert_([^/]+)/snapshots/", folder)
-    release = cached[1] if cached else os.path.basename(folder.rstrip("/"))
-    return vocabulary.release_casing(f"/{release}/{RELEASE_PREFIX}")
-
-
-def save(
-    folder: files.Path,
-    values: Mapping[str, Any],
-    config: Mapping[str, Any],
-    tokenizer: StoredTokenizer | list[str] | None,
-    metadata: ModelMetadata,
-    overwrite: bool = False,
-) -> None:
-    """Writes a model as Google's releases are laid out, with its metadata beside it.
-
-    `values` are its arrays or variables, by their names in a checkpoint.
-    """
-    folder = os.fspath(folder)
-    names = files.list_dir(folder)
-    if any(name.startswith("model.ckpt-") for name in names):
-        raise UserError(f"{folder} holds the checkpoints of a training run. Choose a new folder.")
-    own = (f"{RELEASE_PREFIX}.index", CONFIG_NAME, "model.safetensors", *stored.FILE_NAMES)
-    taken = [name for name in own if name in names]
-    if taken and not overwrite:
-        raise UserError(f"{folder} already holds {', '.join(taken)}. Choose a new folder.")
-    files.make_dirs(folder)
-    write_checkpoint(os.path.join(folder, RELEASE_PREFIX), values)
-    write_description(folder, config, tokenizer, metadata, overwrite)
-
-
-def write_description(
-    folder: str,
-    config: Mapping[str, Any],
-    tokenizer: StoredTokenizer | list[str] | None,
-    metadata: ModelMetadata,
-    overwrite: bool = False,
-) -> None:
-    """Writes the metadata, and the config and tokenizer unless the folder has them already."""
-    config_path = os.path.join(folder, CONFIG_NAME)
-    if overwrite or not files.exists(config_path):
-        files.write_json(config_path, dict(config))
-    if isinstance(tokenizer, list):
-        tokenizer = StoredTokenizer(tokenizer)
-    earlier = stored.find(folder)
-    if tokenizer and (overwrite or not earlier):
-        if earlier and not _holds(earlier, tokenizer):  # its settings would apply to the new one
-            for name in stored.FILE_NAMES:
-                files.remove(os.path.join(folder, name))
-        tokenizer.write(folder)
-    elif tokenizer and earlier:
-        tokenizer.update_settings(earlier)
-    metadata.write(folder)
-
-
-def remove_sentence_files(folder: str) -> None:
-    """Deletes the sentence settings of a model that another is replacing."""
-    for name in StoredModel(folder, folder).sentence_files():
-        files.remove(os.path.join(folder, name))
-
-
-def _holds(vocab_file: str, tokenizer: StoredTokenizer) -> bool:
-    try:
-        return stored.read(vocab_file) == tokenizer
-    except UserError:
-        return False
 
 
 def own_files(folder: str) -> list[str]:

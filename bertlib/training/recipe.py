@@ -20,8 +20,8 @@ import optimization
 from bertlib import console
 from bertlib.errors import UserError
 from bertlib.models import checkpoints, mean_layer
+from bertlib.models.finding import find_model
 from bertlib.models.metadata import ModelMetadata
-from bertlib.models.stored_model import find_model
 from bertlib.training import loop
 from bertlib.training.loop import Batches
 from bertlib.training.run import START_ANEW, Run

@@ -16,7 +16,7 @@ from bertlib.errors import UserError
 from bertlib.hardware import TENSORFLOW
 from bertlib.inference import converted
 from bertlib.inference.forward import Forward
-from bertlib.models import checkpoints, loading, stored_model, weights
+from bertlib.models import checkpoints, loading, saving, weights
 from bertlib.models.choice import ModelChoice
 from bertlib.models.metadata import ModelMetadata
 from bertlib.models.stored_model import StoredModel
@@ -378,7 +378,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
         if not self._is_described:
             self.output.set_aside_results()
             config = self.config.to_dict()
-            stored_model.write_description(self.folder, config, self.choice.stored, self.metadata)
+            saving.write_description(self.folder, config, self.choice.stored, self.metadata)
             for write in self.companions:
                 write()
             self._is_described = True

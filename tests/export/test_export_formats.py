@@ -25,7 +25,7 @@ import run_classifier
 import run_inference
 import tokenization
 from bertlib.frameworks import tf
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from bertlib.tasks.tagging.word_windows import Chain
 from bertlib.tokenizer.sequences import Sequences
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from helpers import MICRO
 
-from bertlib.models import stored_model, weights
+from bertlib.models import saving, weights
 from bertlib.models.metadata import ModelMetadata
 
 KEYWORDS = ("storm", "sun", "北")
@@ -42,5 +42,5 @@ def keyword_model(folder, problem_type="classification", **record):
     record |= {"problem_type": problem_type, "labels": labels}
     config = json.loads((MICRO / "bert_config.json").read_text())
     tensors = {name: values.astype(np.float32) for name, values in tensors.items()}
-    stored_model.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record))
+    saving.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record))
     return folder

@@ -14,10 +14,10 @@ import run_tagger
 from bertlib.errors import UserError
 from bertlib.frameworks import keras
 from bertlib.inference.forward import Forward
-from bertlib.models import huggingface, stored_model, weights
+from bertlib.models import huggingface, saving, weights
+from bertlib.models.finding import find_model
 from bertlib.models.loading import heads_of
 from bertlib.models.metadata import ModelMetadata
-from bertlib.models.stored_model import find_model
 from bertlib.nn.devices import Shapes
 from run_inference import Predictor
 
@@ -37,7 +37,7 @@ def variant(folder, keep=(), drop="?", record=None, **tensors):
     config = json.loads((MICRO / "bert_config.json").read_text())
     tokens = (MICRO / "vocab.txt").read_text(encoding="utf-8").splitlines()
     tensors = {name: stored.read(name) for name in names} | tensors
-    stored_model.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
+    saving.save(folder, tensors, config, tokens, ModelMetadata(True).updated(record or {}))
     return folder
 
 

@@ -22,7 +22,7 @@ import run_classifier
 import run_inference
 from bertlib.errors import UserError
 from bertlib.models import sentence_settings
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 
 
 def sha(data):

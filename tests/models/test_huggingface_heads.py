@@ -14,7 +14,7 @@ import modeling
 import run_classifier
 import run_inference
 from bertlib.errors import UserError
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 
 
 def with_head(folder, logits, architecture="BertForSequenceClassification", **config):

@@ -16,7 +16,7 @@ import modeling
 import run_classifier
 import run_inference
 import tokenization
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 
 REFERENCE = dict(np.load(EXPECTED / "pretraining.npz"))
 INPUTS = {name: REFERENCE[name] for name in ("input_ids", "input_mask", "segment_ids")}

@@ -10,8 +10,8 @@ import run_inference
 import tokenization
 from bertlib.frameworks import keras, tf
 from bertlib.models import loading
+from bertlib.models.finding import find_model
 from bertlib.models.loading import heads_of
-from bertlib.models.stored_model import find_model
 
 ARGUMENTS = {
     "classifier": {"labels": ["b", "a", "c"]},

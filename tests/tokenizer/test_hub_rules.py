@@ -11,7 +11,8 @@ from helpers import MICRO, REFERENCE, run
 import create_pretraining_data
 from bertlib.models.choice import ModelChoice, ModelSettings
 from bertlib.models.metadata import ModelMetadata
-from bertlib.tokenizer import fast_wordpiece, stored
+from bertlib.tokenizer import fast_wordpiece
+from bertlib.tokenizer.reading import read_max_length, read_tokenizer
 from tokenization import FullTokenizer, with_original_rules
 
 WORDS = (MICRO / "vocab.txt").read_text().splitlines()
@@ -119,7 +120,7 @@ def test_a_folder_shows_whose_rules_it_has_and_a_copy_keeps_them(
     own = FullTokenizer.from_pretrained(folder, True).stored
     own.write(copy)
     assert keeps_sep(copy) is expected
-    assert stored.read(str(copy / "vocab.txt")).max_word_length == own.max_word_length
+    assert read_tokenizer(str(copy / "vocab.txt")).max_word_length == own.max_word_length
 
 
 def test_the_originals_rules_can_be_had_from_a_hub_folder(tmp_path):
@@ -209,7 +210,7 @@ def test_robertas_class_adds_a_space_only_if_its_own_settings_say_so(tmp_path):
         '{"tokenizer_class": "RobertaTokenizer", "max_len": 9}'
     )
     assert not FullTokenizer.from_pretrained(folder).tokenize("the")[0].startswith("Ġ")
-    assert stored.read_max_length(str(folder)) == 9
+    assert read_max_length(str(folder)) == 9
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import sys
 import pytest
 from helpers import MICRO, REFERENCE, ROOT
 
-from bertlib.tokenizer import stored
+from bertlib.tokenizer.reading import find_vocab_file, read_tokenizer
 from bertlib.tokenizer.sequences import Sequences
 from tokenization import FullTokenizer
 
@@ -130,7 +130,7 @@ def test_other_refusals(tmp_path):
         FullTokenizer(TOKENIZERS / "roberta/tokenizer.json")
     (tmp_path / "sentencepiece.bpe.model").touch()
     with pytest.raises(ValueError, match="SentencePiece"):
-        stored.read(stored.find(str(tmp_path)))
+        read_tokenizer(find_vocab_file(str(tmp_path)))
 
 
 def test_tokenizing_leaves_tensorflow_alone():

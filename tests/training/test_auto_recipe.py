@@ -27,7 +27,7 @@ import run_classifier
 import run_tagger
 from bertlib.errors import UserError
 from bertlib.models import checkpoints, loading, mean_layer, sentence_settings
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from bertlib.training import linear_head, recipe
 from run_inference import Predictor
 

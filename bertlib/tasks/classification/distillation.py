@@ -20,8 +20,8 @@ from bertlib.errors import UserError, listed, quoted
 from bertlib.evaluation.metrics import CLASSIFICATION, Calibration, confusion_rows
 from bertlib.hardware import ENGINES, PRECISIONS
 from bertlib.inference.predictor import Predictor
-from bertlib.models import metadata, stored_model
-from bertlib.models.stored_model import find_model
+from bertlib.models import metadata, saving
+from bertlib.models.finding import find_model
 from bertlib.models.weights import Weights
 from bertlib.settings import setting
 from bertlib.tasks.classification import glue, table_columns
@@ -71,7 +71,7 @@ def keep_lower_layers(run: Run[DistillationSettings]) -> None:
         }
 
     def write(path: str) -> None:
-        stored_model.save(
+        saving.save(
             os.path.dirname(path),
             found.read(lower_part),
             config | {"num_hidden_layers": count},

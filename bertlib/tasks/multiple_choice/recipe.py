@@ -13,8 +13,8 @@ from bertlib.data.questions import Question
 from bertlib.errors import UserError
 from bertlib.evaluation.metrics import CLASSIFICATION, MULTIPLE_CHOICE
 from bertlib.inference.text_input import CHOOSE
+from bertlib.models.finding import find_model
 from bertlib.models.metadata import ModelMetadata
-from bertlib.models.stored_model import find_model
 from bertlib.tasks.classification import distillation, outcome
 from bertlib.tasks.classification.answer_table import AnswerTable
 from bertlib.tasks.classification.distillation import DistillationSettings

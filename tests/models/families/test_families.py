@@ -24,7 +24,7 @@ from bertlib.configs import families
 from bertlib.export.source import Source
 from bertlib.frameworks import keras, tf
 from bertlib.models import huggingface, loading, mean_layer, weights
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from bertlib.nn.layers import by_checkpoint_name
 from bertlib.nn.mode import Mode
 

@@ -26,8 +26,8 @@ from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.models import weights
+from bertlib.models.finding import find_model
 from bertlib.models.formats import tensors
-from bertlib.models.stored_model import find_model
 
 FILES = Path(__file__).parent / "files"
 INPUT_NAMES = ("input_ids", "input_mask", "segment_ids")
@@ -229,7 +229,7 @@ def test_finding_a_model_needs_no_tensorflow(unpacked, tmp_path):
         zipped(tmp_path / "a.zip", ""),
     )
     program = (
-        "import sys; from bertlib.models.stored_model import find_model\n"
+        "import sys; from bertlib.models.finding import find_model\n"
         "for found in map(find_model, sys.argv[1:]): found.config(), found.casing()\n"
         "assert not {'tensorflow', 'keras'} & sys.modules.keys()"
     )

@@ -28,7 +28,7 @@ from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.models import loading
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from bertlib.models.weights import Weights
 from bertlib.tasks.classification import glue, glue_checks, glue_published, glue_trials, reuse
 from bertlib.training import steps

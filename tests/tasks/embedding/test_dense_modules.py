@@ -16,7 +16,7 @@ import run_embedder
 from bertlib import hardware
 from bertlib.frameworks import keras
 from bertlib.models import sentence_settings
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from bertlib.tokenizer.sequences import Sequences
 from run_inference import Predictor
 from run_search import SearchIndex

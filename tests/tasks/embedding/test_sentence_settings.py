@@ -11,7 +11,7 @@ from export_helpers import export, saved
 
 import run_classifier
 from bertlib.models import sentence_settings
-from bertlib.models.stored_model import find_model
+from bertlib.models.finding import find_model
 from run_inference import Predictor
 
 TEXTS = ["the baker repaired the door.", "a boat"]
