@@ -177,14 +177,7 @@ class TextEmbedder:
             text_input.require_positive(dimensions=dimensions)
         if pooling == "pooler" and self._model.stored and not self._is_first_format:
             require_trained_pooler(self._model.stored)
-        settings = SentenceSettings(pooling) if pooling else self.settings
-        if length := settings.role_lengths.get(role or prompt_name or ""):
-            settings = dataclasses.replace(settings, max_length=length)
-        if prompt_name is not None:
-            prompt = self._prompts.named_prompt(prompt_name)
-        if prompt is not None:
-            settings = settings.with_prompt(prompt)
-
+        settings = self._settings_for(pooling, prompt_name, prompt, role)
         pairs = map(settings.prepare, text_input.as_pairs(texts))
         length = self._model.length(stated=settings.max_length)
         rows = Sequences.from_texts(pairs, self._tokenizer, length)
@@ -209,6 +202,28 @@ class TextEmbedder:
                 vectors.tolist(), rows.is_truncated.tolist(), strict=True
             )
         ]
+
+    def fits(
+        self, text: str, pooling: str | None, prompt_name: str | None, prompt: str | None, role: str
+    ) -> bool:
+        """Whether a call with these arguments would read the whole text."""
+        settings = self._settings_for(pooling, prompt_name, prompt, role)
+        prepared, _ = settings.prepare((text, ""))
+        (ids,) = self._tokenizer.encode_batch([prepared])
+        length = self._model.length(stated=settings.max_length)
+        return len(ids) + self._tokenizer.special_count() <= length
+
+    def _settings_for(
+        self, pooling: str | None, prompt_name: str | None, prompt: str | None, role: str | None
+    ) -> SentenceSettings:
+        settings = SentenceSettings(pooling) if pooling else self.settings
+        if length := settings.role_lengths.get(role or prompt_name or ""):
+            settings = dataclasses.replace(settings, max_length=length)
+        if prompt_name is not None:
+            prompt = self._prompts.named_prompt(prompt_name)
+        if prompt is not None:
+            settings = settings.with_prompt(prompt)
+        return settings
 
     def _vectors(self, rows: Sequences, pooling: str) -> np.ndarray:
         key = (pooling, rows.max_length)
