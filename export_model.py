@@ -18,7 +18,7 @@ from bertlib.export import graphs, huggingface
 from bertlib.export.source import Source, load
 from bertlib.frameworks import tf
 from bertlib.inference import converted
-from bertlib.inference.served_model import EXPORT_MANIFEST
+from bertlib.inference.onnx_export import EXPORT_MANIFEST
 from bertlib.models import loading, saving, weights
 from bertlib.models.choice import FinishedModelSettings, ModelChoice
 from bertlib.settings import require, setting

@@ -19,6 +19,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import google_crc32c
 import numpy as np
 
 from bertlib import console, hardware
@@ -253,7 +254,13 @@ def cache_entry(model_key: str, part: object, write: Callable[[str], None]) -> P
 
 
 def _checksum(folder: Path) -> str:
-    return digest_of_files(sorted(path for path in folder.iterdir() if path.name != _CHECKSUM_NAME))
+    """Every start checks its entries, and a CRC is several times as fast as SHA-256."""
+    checksum = google_crc32c.Checksum()
+    for path in sorted(path for path in folder.iterdir() if path.name != _CHECKSUM_NAME):
+        with path.open("rb") as file:
+            while block := file.read(1 << 18):
+                checksum.update(block)
+    return checksum.hexdigest().decode()
 
 
 def _evict() -> None:

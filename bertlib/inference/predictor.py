@@ -13,6 +13,8 @@ from bertlib.data import files
 from bertlib.errors import UserError
 from bertlib.hardware import AUTO, FLOAT32, TENSORFLOW
 from bertlib.inference import served_model
+from bertlib.inference.on_disk import OnDisk
+from bertlib.inference.onnx_export import OnnxExport
 from bertlib.inference.text_input import Result, Texts, TextsOrPairs
 from bertlib.models import loading, sentence_settings
 from bertlib.tokenizer.interface import Tokenizer
@@ -66,15 +68,16 @@ class Predictor:
         model: served_model.ServedModel
         if not isinstance(name, str | os.PathLike):
             model = served_model.InMemory(name, settings, tokenizer)
-        elif served_model.OnnxExport.is_in(os.fspath(name)):
-            model = served_model.OnnxExport(os.fspath(name), settings, tokenizer)
+        elif OnnxExport.is_in(os.fspath(name)):
+            model = OnnxExport(os.fspath(name), settings, tokenizer)
         else:
-            model = served_model.OnDisk(os.fspath(name), settings, tokenizer)
+            model = OnDisk(os.fspath(name), settings, tokenizer)
         description = model.description
         largest_id = max(index for token, index in model.tokenizer.vocab.items() if token)
         if largest_id >= description.vocab_size:
             raise UserError(f"{model.name} has fewer tokens than the tokenizer. Give its own.")
         model.tokenizer.may_import_tensorflow = False
+        model.read_sentence_settings()
 
         self.name = model.name
         self.stored = model.stored  # None for a model that was made in memory

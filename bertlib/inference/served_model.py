@@ -1,7 +1,6 @@
 """What a task runs texts on: a finished model with its tokenizer, on an engine.
 
-The model may lie on disk, be in memory, or be an ONNX export. It is built in TensorFlow only if
-that cannot be avoided.
+A model in memory is served here. `on_disk` and `onnx_export` have the other two kinds.
 """
 
 import abc
@@ -9,29 +8,17 @@ import dataclasses
 import functools
 import hashlib
 import json
-import math
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from bertlib import console, hardware
-from bertlib.data import files, text_files
+from bertlib import hardware
 from bertlib.errors import UserError
-from bertlib.hardware import (
-    AUTO,
-    FLOAT32,
-    INT8,
-    ONNXRUNTIME,
-    TENSORFLOW,
-    AutoEngineSettings,
-    EngineFailure,
-)
+from bertlib.hardware import FLOAT32, TENSORFLOW, AutoEngineSettings
 from bertlib.inference import batching, converted
-from bertlib.models import finding, hub, loading, sentence_settings, stored_model, weights
-from bertlib.models.choice import FinishedModelSettings, ModelChoice, length_limit
+from bertlib.models import finding, sentence_settings
+from bertlib.models.choice import FinishedModelSettings, length_limit
 from bertlib.models.metadata import ModelMetadata
+from bertlib.models.sentence_settings import SentenceSettings
 from bertlib.models.stored_model import StoredModel
 from bertlib.settings import EncodingSettings, setting
 from bertlib.tokenizer.interface import Tokenizer
@@ -41,12 +28,8 @@ if TYPE_CHECKING:
     from bertlib.nn.pretrained import PretrainedModel, Tensors
 
 EMBED = "embed"  # which any encoder serves
-EXPORT_MANIFEST = "export.json"
 
-# For the manifests of version 0.1.0, which hold no description.
-_TASKS = {"classifier": "classify", "tagging": "tag", "squad": "answer", "encoder": "embed"}
-# A converted graph holds all heads' scores at once. On longer rows TensorFlow's heads take turns.
-_LONGEST_CONVERTED_ROW = 2048
+SentenceReader = Callable[[StoredModel], SentenceSettings]
 
 
 class PredictorSettings(FinishedModelSettings, AutoEngineSettings, EncodingSettings):
@@ -69,7 +52,7 @@ class Description:
         """Describes models that share an encoder."""
         config = models[0].config
         return cls(
-            tasks={task: model.head_record() for task, model in _by_task(models).items()},
+            tasks={task: model.head_record() for task, model in by_task(models).items()},
             lacks={},
             vocab_size=config.vocab_size,
             segment_count=config.segment_count(),
@@ -81,7 +64,8 @@ class Description:
         return self.longest
 
 
-def _by_task(models: "Sequence[PretrainedModel]") -> "dict[str, PretrainedModel]":
+def by_task(models: "Sequence[PretrainedModel]") -> "dict[str, PretrainedModel]":
+    """Models that share an encoder, and that encoder, under the tasks that they serve."""
     encoder = models[0].bert if hasattr(models[0], "bert") else models[0]
     encoder.origin = models[0].origin
     return {model.inference_task: model for model in models if model.HEAD.tasks} | {EMBED: encoder}
@@ -100,6 +84,7 @@ class ServedModel(abc.ABC):
     files: list[str]  # that it is read from
     tokenizer: Tokenizer
     description: Description
+    _sentence_settings: dict[SentenceReader, SentenceSettings | UserError]
 
     @abc.abstractmethod
     def keras_model(self, task: str) -> "PretrainedModel":
@@ -116,6 +101,27 @@ class ServedModel(abc.ABC):
     @property
     def metadata(self) -> ModelMetadata:
         return self.stored.metadata if self.stored else ModelMetadata()
+
+    def read_sentence_settings(self) -> None:
+        """Reads them for all tasks, before the folder can change. A refusal waits for its task."""
+        self._sentence_settings = {}
+        for reader in (
+            sentence_settings.read,
+            sentence_settings.prompts_of,
+            sentence_settings.read_for_classifier,
+        ):
+            try:
+                found = reader(self.stored) if self.stored else SentenceSettings()
+                self._sentence_settings[reader] = found
+            except UserError as refusal:
+                self._sentence_settings[reader] = refusal
+
+    def as_opened(self, reader: SentenceReader) -> SentenceSettings:
+        """What a reader of `sentence_settings` gave when the model was opened."""
+        found = self._sentence_settings[reader]
+        if isinstance(found, UserError):
+            raise found.with_traceback(None)  # which would grow with each call
+        return found
 
     def length(self, default: int | None = None, stated: int | None = None) -> int:
         """The first length that is known: the given one, `stated`, the trained one, or `default`.
@@ -173,173 +179,6 @@ class ServedModel(abc.ABC):
         return source.tokenizer(self.settings.do_lower_case)
 
 
-class OnDisk(ServedModel):
-    """Whatever --init_checkpoint names, with all the heads that it has.
-
-    Under --engine=auto, TensorFlow answers once the chosen engine has failed.
-    """
-
-    stored: StoredModel
-
-    def __init__(self, name: str, settings: PredictorSettings, tokenizer: Tokenizer | None) -> None:
-        self._may_fall_back = settings.engine == AUTO and settings.precision != INT8
-        settings = settings.with_chosen_engine(self._may_fall_back and _has_gpu())
-        settings.check_engine()
-        self.name = name
-        self.settings = settings
-        found_as = name if settings.engine == TENSORFLOW else _as_converted(name)
-        self._choice = ModelChoice(dataclasses.replace(settings, init_checkpoint=found_as))
-        self.stored = self._choice.require_initial()
-        self.stored.name = name
-        owner = self._choice.require_config()  # refuses a missing config before a vocabulary
-        self._config_owner = owner or self.stored
-        self.files = self._choice.model_files()
-        self.tokenizer = tokenizer or self._choice.tokenizer()
-        self._digest: str | None = None
-        if settings.engine == TENSORFLOW:
-            self.description = self._describe()
-            return
-        try:
-            self.description = self._cached_description()
-        except EngineFailure as failure:
-            if not self._may_fall_back:
-                raise
-            self._leave_engine(failure)
-            self.description = self._describe()
-
-    def _cached_description(self) -> Description:
-        digest = self.digest()
-        if not os.path.exists(converted.cache_folder(self._cache_key(), "description")):
-            first_choice = self.stored.weight_paths[0]
-            self._digest = None
-            self._describe()  # here damaged weights give way to earlier ones, with another digest
-            if self.stored.weight_paths[0] == first_choice:
-                self._require_digest(digest)
-                self._digest = digest
-        key = self._cache_key()
-        if self._may_fall_back:
-            converted.require_no_failure(key, self.settings.engine)
-        folder = converted.cache_entry(key, "description", self._write_description)
-        description = Description(**text_files.read_json(folder / "description.json"))
-        # An archive is unpacked into another folder each time.
-        is_archive = finding.is_archive(self.name)
-        converted.note_place(key, self.name if is_archive else self.stored.folder)
-        return description
-
-    def forward(self, task: str, function: Callable, length: int, **options: Any) -> batching.Model:
-        forward = super().forward(task, function, length, **options)
-        if self.settings.engine == TENSORFLOW or not self._may_fall_back:
-            return forward
-        in_tensorflow = functools.partial(self._tensorflow_forward, task, function, length, options)
-        return _ForwardWithFallback(self, forward, in_tensorflow)
-
-    def fall_back(self, failure: EngineFailure) -> None:
-        """Moves to TensorFlow, and tells later calls not to try the engine."""
-        engine = self.settings.engine
-        if engine != TENSORFLOW:  # another thread may have been quicker
-            self._leave_engine(failure)
-            converted.note_failure(self._cache_key(), engine, failure)
-
-    def _leave_engine(self, failure: EngineFailure) -> None:
-        console.warn(f"TensorFlow answers in the place of {self.settings.engine}. {failure}")
-        self.settings = dataclasses.replace(self.settings, engine=TENSORFLOW)
-
-    def _cache_key(self) -> str:
-        # The same config means another GELU under the name config.json than as bert_config.json.
-        return self.digest() + self._config_as_read
-
-    @functools.cached_property
-    def _config_as_read(self) -> str:
-        return json.dumps(self._config_owner.config(), sort_keys=True)
-
-    @functools.cached_property
-    def _heads(self) -> list[loading.Loaded]:
-        hardware.require_unforked()
-        heads: list[loading.Loaded] = []
-        for model_class in loading.heads_of(self.stored) or [loading.head_class("encoder")]:
-            encoder = heads[0].model.bert if heads else self._choice.config
-            heads.append(
-                loading.load_model(self.stored, model_class, encoder, dtype=self.settings.dtype)
-            )
-        if self._digest:
-            self._require_digest(self._digest)
-        return heads
-
-    def _require_digest(self, digest: str) -> None:
-        """Otherwise the cache would keep the loaded weights under the digest of others."""
-        if digest != self._choice.digest():
-            raise UserError(
-                f"{self.name} has changed or been damaged since it was first read. "
-                "Load it again, or name another checkpoint."
-            )
-
-    def _describe(self) -> Description:
-        description = Description.of([head.model for head in self._heads])
-        for head in self._heads:
-            if needed := head.needed_untrained():
-                description.lacks[head.model.inference_task] = weights.summarize(needed)
-        return description
-
-    def _write_description(self, folder: str) -> None:
-        path = os.path.join(folder, "description.json")
-        files.write_text(path, json.dumps(vars(self._describe())))
-
-    def keras_model(self, task: str) -> "PretrainedModel":
-        return _by_task([head.model for head in self._heads])[task]
-
-    def digest(self) -> str:
-        if self._digest is None:
-            self._digest = self._choice.digest()
-        return self._digest
-
-    def weights_fingerprint(self) -> str:
-        return self.stored.weights_fingerprint()
-
-
-def _has_gpu() -> bool:
-    if not hardware.may_have_gpu():
-        return False
-    from bertlib.nn import devices
-
-    return devices.one_device(devices.DeviceSettings()).device_type == "GPU"
-
-
-def _as_converted(name: str) -> str:
-    """A hub name that was converted before gets its commit, so that the hub need not be asked."""
-    folder = hub.cached_folder(name)
-    if folder and converted.knows_place(folder):
-        return hub.pinned_name(name, folder)
-    return name
-
-
-class _ForwardWithFallback:
-    """An engine's forward pass, and TensorFlow's for long rows and once the engine has failed."""
-
-    def __init__(
-        self, model: OnDisk, on_engine: batching.Model, in_tensorflow: Callable[[], batching.Model]
-    ) -> None:
-        self._model = model
-        self._on_engine = on_engine
-        self._in_tensorflow = functools.cache(in_tensorflow)
-
-    def _forward_for(self, length: int) -> batching.Model:
-        if self._model.settings.engine != TENSORFLOW and length <= _LONGEST_CONVERTED_ROW:
-            return self._on_engine
-        hardware.require_unforked()
-        return self._in_tensorflow()
-
-    def rows_at(self, length: int) -> int:
-        return self._forward_for(length).rows_at(length)
-
-    def __call__(self, batch: Mapping[str, np.ndarray]) -> batching.Arrays:
-        length = batch["input_ids"].shape[-1]
-        try:
-            return self._forward_for(length)(batch)
-        except EngineFailure as failure:
-            self._model.fall_back(failure)
-        return self._forward_for(length)(batch)
-
-
 class InMemory(ServedModel):
     """A Keras model of the user's. Under --engine=auto it runs as it is, and may go on learning."""
 
@@ -364,7 +203,7 @@ class InMemory(ServedModel):
             self._model.origin = model.origin
 
     def keras_model(self, task: str) -> "PretrainedModel":
-        return _by_task([self._model])[task]
+        return by_task([self._model])[task]
 
     def digest(self) -> str:
         settings = sentence_settings.digest(self.stored) if self.stored else ""
@@ -376,81 +215,3 @@ class InMemory(ServedModel):
 
     def _cache_key(self) -> str:
         return converted.cache_key(self._model)
-
-
-class OnnxExport(ServedModel):
-    """The folder of `export_model.py --format=onnx`. ONNX Runtime stands in for TensorFlow."""
-
-    stored: StoredModel
-
-    @staticmethod
-    def is_in(folder: str) -> bool:
-        names = [EXPORT_MANIFEST, converted.MODEL_NAME]
-        return all(os.path.isfile(os.path.join(os.path.expanduser(folder), n)) for n in names)
-
-    def __init__(self, name: str, settings: PredictorSettings, tokenizer: Tokenizer | None) -> None:
-        folder = os.path.expanduser(name)
-        self.name = name
-        self.stored = finding.describe_folder(name, folder, [])
-        self.files = [entry.path for entry in os.scandir(folder)]
-        self._path = os.path.join(folder, converted.MODEL_NAME)
-        self._manifest_path = place = os.path.join(folder, EXPORT_MANIFEST)
-        manifest = text_files.read_json(place, limit=text_files.MAX_CONFIG_SIZE)
-        try:
-            self._is_int8 = manifest["int8"]
-            flags = manifest.get("flags", {"max_seq_length": manifest["max_seq_length"]})
-            self.stored.metadata = ModelMetadata.from_dict(manifest | {"flags": flags}, place)
-            self.description = self._describe(manifest)
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{place} is damaged ({error!r}). Export the model again.") from error
-
-        if self._is_int8:
-            if settings.calibration_file:
-                raise UserError(
-                    f"{name} is in int8 already. Give --calibration_file to the export."
-                )
-            if settings.precision not in (FLOAT32, INT8):
-                raise UserError(f"{name} is in int8 already. Leave out --precision.")
-            settings = dataclasses.replace(settings, precision=INT8)
-        elif settings.precision == INT8 and "description" not in manifest:
-            raise UserError(f"{name} is too old to be quantized here. Export it again with --int8.")
-        settings = settings.with_chosen_engine(prefers_tensorflow=False)
-        if settings.engine == TENSORFLOW:
-            settings = dataclasses.replace(settings, engine=ONNXRUNTIME)
-        settings.check_engine()
-        self.settings = settings
-        self.tokenizer = tokenizer or self._own_tokenizer()
-
-    def _describe(self, manifest: dict[str, Any]) -> Description:
-        if "description" in manifest:
-            keys = manifest["description"]
-            return Description(**keys | {"longest": keys["longest"] or math.inf})
-        word_task = "generate" if manifest.get("objective") == "causal_lm" else "fill_mask"
-        vocabulary = self.stored.stored_tokenizer()
-        return Description(
-            tasks={_TASKS.get(manifest["head"], word_task): manifest},
-            lacks={},
-            vocab_size=len(vocabulary.tokens) if vocabulary else 0,
-            segment_count=2,
-            max_position_embeddings=manifest["max_seq_length"],
-            longest=manifest["max_seq_length"],
-        )
-
-    def keras_model(self, task: str) -> "PretrainedModel":
-        raise UserError(f"{self._path} is an export. Give the model that it was made from.")
-
-    def digest(self) -> str:
-        own = stored_model.digest_of_files([self._path, self._manifest_path])
-        return hashlib.sha256((own + self.stored.digest()).encode()).hexdigest()
-
-    def weights_fingerprint(self) -> str:
-        return stored_model.digest_of_files([self._path])
-
-    def _load_graph(
-        self, task: str, function: Callable, options: dict[str, Any], samples: list[batching.Arrays]
-    ) -> hardware.Run:
-        engine = self.settings.engine
-        if self.settings.precision == INT8 and not self._is_int8:
-            key = self.digest()
-            return converted.load_quantized(lambda: self._path, key, task, engine, samples)
-        return hardware.load_onnx(self._path, engine, self.settings.precision)

@@ -52,6 +52,7 @@ class StoredModel:
     metadata: ModelMetadata = dataclasses.field(default_factory=ModelMetadata)
     hub_name: str | None = None  # NAME@COMMIT, for a model from the hub
     shown_config: dict[str, Any] | None = None  # of a format that needs no config file
+    held_weights: Weights | None = None  # open already, and read in the place of the files
 
     @property
     def has_config(self) -> bool:
@@ -154,9 +155,15 @@ class StoredModel:
 
     def read(self, use: Callable[[Weights], Result]) -> Result:
         """Calls `use` on the weights. If they prove damaged, tries the checkpoint before."""
+        if self.held_weights:
+            return use(self.held_weights)
+        return self.try_checkpoints(lambda path: use(open_weights(path)))
+
+    def try_checkpoints(self, use: Callable[[str], Result]) -> Result:
+        """Calls `use` on each of `weight_paths` in turn, until one does not prove damaged."""
         while True:
             try:
-                return use(open_weights(self.weight_paths[0]))
+                return use(self.weight_paths[0])
             except DamagedCheckpoint:
                 if len(self.weight_paths) == 1:
                     raise

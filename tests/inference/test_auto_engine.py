@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import MICRO, ROOT, run
 from starlette.testclient import TestClient
-from test_engines import RELEASED, TEXTS, assert_alike, in_tensorflow
+from test_engines import RELEASED, TEXTS, assert_alike, in_tensorflow, serve
 
 import extract_features
 import modeling
@@ -20,7 +20,8 @@ import run_server
 import run_translation
 from bertlib import hardware
 from bertlib.frameworks import tf
-from bertlib.inference import conversion, converted, served_model
+from bertlib.inference import conversion, converted, on_disk
+from bertlib.models import weights
 from run_inference import Predictor
 from run_search import SearchIndex
 
@@ -95,6 +96,41 @@ assert "tensorflow" not in sys.modules
     assert "Converting" not in second.stderr and not list(home.iterdir())
 
 
+def test_a_predictor_keeps_its_model_whatever_happens_to_the_files(cache, tmp_path):
+    folder = shutil.copytree(MICRO, tmp_path / "model")
+    Predictor(folder)
+    converting, falling_back = Predictor(folder), Predictor(folder)
+    (data,) = folder.glob("*.data-*")
+    data.write_bytes(bytes(data.stat().st_size))  # in place, as cp does
+    shutil.rmtree(folder)
+    shutil.rmtree(cache)
+    assert_alike(serve(converting, "classify"), in_tensorflow("classify"))
+    assert converting.settings.engine == "onnxruntime"
+    # That graph is kept under the old weights' digest, and so must be of those.
+    assert_alike(serve(Predictor(MICRO), "classify"), in_tensorflow("classify"))
+    assert len(list(cache.glob("*/model.onnx"))) == 1
+
+    shutil.rmtree(cache)
+    cache.touch()  # so that nothing can be converted
+    expected = Predictor(MICRO, engine="tensorflow").embed("a", pooling="pooler")
+    assert_alike(falling_back.embed("a", pooling="pooler"), expected)
+
+
+def test_weights_that_change_while_they_are_read_are_not_kept(cache, tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASED / "mrpc", tmp_path / "model")
+    open_weights = weights.open_weights
+
+    def change_and_open(path):
+        stored = open_weights(path)
+        weights.write_checkpoint(path, {name: -stored.read(name) for name in stored.model_names()})
+        return open_weights(path)
+
+    monkeypatch.setattr(weights, "open_weights", change_and_open)
+    with pytest.raises(ValueError, match="has changed while it was read"):
+        Predictor(folder)
+    assert not list(cache.iterdir())
+
+
 def test_without_a_cache_tensorflow_answers(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "file" / "cache"))
@@ -155,7 +191,7 @@ def test_long_rows_alone_go_to_tensorflow(monkeypatch):
         return on_engine(self, batch)
 
     monkeypatch.setattr(converted.ConvertedForward, "__call__", noting)
-    monkeypatch.setattr(served_model, "_LONGEST_CONVERTED_ROW", 4)
+    monkeypatch.setattr(on_disk, "_LONGEST_CONVERTED_ROW", 4)
     predictor = Predictor(MICRO)
     assert_alike([predictor.embed(text)[0] for text in TEXTS], in_tensorflow("embed"))
     assert widths == [2] and predictor.config.hidden_size == 24

@@ -310,15 +310,6 @@ def test_damaged_entries_are_replaced_and_old_ones_go(own_cache, monkeypatch):
     assert {path.stat().st_mode & 0o777 for path in stored.parent.iterdir()} == {0o640}
 
 
-def test_weights_that_changed_after_opening_are_not_kept_as_the_old_ones(own_cache, tmp_path):
-    predictor = Predictor(shutil.copytree(MICRO, tmp_path / "model"), engine="onnxruntime")
-    model = run_classifier.BertClassifier.from_pretrained(MICRO)
-    model.head.output_bias.assign([9.0, -9.0])
-    model.save_pretrained(tmp_path / "model", overwrite=True)
-    with pytest.raises(ValueError, match="has changed"):
-        predictor.classify("A cat.")
-
-
 def test_a_checkpoint_that_stands_in_for_a_damaged_one_is_cached_as_itself(tmp_path):
     model = run_classifier.BertClassifier.from_pretrained(MICRO)
     for name in ("bert_config.json", "vocab.txt"):
