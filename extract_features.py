@@ -35,7 +35,7 @@ from bertlib.nn import devices
 from bertlib.settings import EncodingSettings, require, setting
 from bertlib.tasks.embedding.predicting import require_trained_pooler, text_vectors, token_vectors
 from bertlib.tf1 import scopes
-from bertlib.tokenizer.sequences import Sequences, split_pair
+from bertlib.tokenizer.sequences import Sequences, split_pair, split_pair_as_original
 
 _DECIMALS = 6
 _DEFAULT_LAYERS = (-1, -2, -3, -4)
@@ -108,7 +108,7 @@ def convert_examples_to_features(
 
 def read_examples(input_file: files.Path) -> list[InputExample]:
     """Reads a whole file, with an example for each line. The script itself streams its input."""
-    pairs = map(split_pair, text_files.read_lines(input_file))
+    pairs = map(split_pair_as_original, text_files.read_lines(input_file))
     return [InputExample(number, a, b or None) for number, (a, b) in enumerate(pairs)]
 
 
@@ -244,14 +244,17 @@ def _run(settings: Settings) -> None:
         given_length = settings.max_seq_length if "max_seq_length" in settings.given else None
         length = length_limit(bert.config, given_length, settings.max_seq_length)
         forward = _forward(settings, bert, tokenizer, cluster, layers, length)
+        split = split_pair if settings.pooling else split_pair_as_original
         truncated = text_files.LineCounter()
+        unsplit = text_files.LineCounter()
 
         def groups() -> Iterator[Sequences]:
             with tqdm(unit=" lines", disable=None, leave=False) as progress:
                 for lines in text_files.read(input_file, settings.encoding):
                     if settings.pooling and lines and not truncated.lines:
                         _require_plain_text(input_file, lines[0])
-                    rows = Sequences.from_texts(map(split_pair, lines), tokenizer, length)
+                    rows = Sequences.from_texts(map(split, lines), tokenizer, length)
+                    unsplit.add(split(line) != split_pair(line) for line in lines)
                     truncated.add(rows.is_truncated.tolist())
                     yield rows
                     progress.update(len(rows))
@@ -263,6 +266,10 @@ def _run(settings: Settings) -> None:
             else:
                 lines = _feature_lines(groups(), forward, tokenizer, layers, settings.batch_size)
                 output_files.write_json_lines(file, lines)
+        unsplit.warn(
+            "Read as one text, as the original does",
+            "For a pair, write a space on each side of |||.",
+        )
         truncated.warn(f"Truncated to {length} tokens", "Raise --max_seq_length, or split them.")
         console.say(f"Wrote the features of {truncated.lines:,} lines to {output_file}.")
 

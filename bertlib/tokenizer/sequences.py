@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
@@ -16,13 +17,27 @@ Pair = tuple[str, str]  # a single text has an empty second part
 
 TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
 PAIR_MARK = " ||| "
+# That mark, or three bars between two texts with any other spacing, as in "A|||B".
+ANY_PAIR_MARK = re.compile(r" \|\|\| |(?<=[^|\s])\s*\|\|\|\s*(?=[^|\s])")
 
 _CHUNK_ROWS = 4096
 _LENGTH_BONUS = 0.01  # for each token of a window, when windows compete for a token
 
 
 def split_pair(line: str) -> Pair:
-    """A line as one text, or as the two on either side of its last " ||| "."""
+    """A line as one text, or as the two on either side of its last mark.
+
+    A mark with its spaces goes before any other, so the texts beside it may hold bars.
+    """
+    line = line.strip()
+    marks = list(ANY_PAIR_MARK.finditer(line))
+    if PAIR_MARK in line or not marks:
+        return split_pair_as_original(line)
+    return line[: marks[-1].start()], line[marks[-1].end() :]
+
+
+def split_pair_as_original(line: str) -> Pair:
+    """A line as one text, or as the two on either side of its last " ||| ", with both spaces."""
     first, mark, second = line.strip().rpartition(PAIR_MARK)
     return (first, second) if mark else (second, "")
 

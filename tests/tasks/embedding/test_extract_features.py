@@ -64,15 +64,18 @@ def test_long_lines_are_cut_and_counted(tmp_path, capsys):
     assert "Truncated to 6 tokens: 2 of 3 lines, first line 2." in capsys.readouterr().err
 
 
-def test_lines_are_split_at_the_last_mark_and_blank_ones_count(tmp_path):
-    (tmp_path / "in.txt").write_bytes("\r\na ||| a ||| the\r\n the ||| \r\n".encode("utf-16"))
+def test_lines_are_split_at_the_last_mark_and_blank_ones_count(tmp_path, capsys):
+    text = "\r\na ||| a ||| the\r\n the ||| \r\na|||the"
+    (tmp_path / "in.txt").write_bytes(text.encode("utf-16"))
     lines, _ = extract(tmp_path / "out.jsonl", tmp_path / "in.txt")
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
     assert [[token["token"] for token in line["features"]] for line in lines] == [
         ["[CLS]", "[SEP]"],
         ["[CLS]", *tokenizer.tokenize("a ||| a"), "[SEP]", "the", "[SEP]"],
         ["[CLS]", *tokenizer.tokenize("the |||"), "[SEP]"],
+        ["[CLS]", *tokenizer.tokenize("a|||the"), "[SEP]"],
     ]
+    assert "as the original does: 1 of 4 lines, first line 4" in capsys.readouterr().err
     # The model has fewer layers than the default names.
     assert [layer["index"] for layer in lines[0]["features"][0]["layers"]] == [-1, -2, -3]
 
@@ -112,9 +115,11 @@ def test_many_lines_keep_their_order_and_are_traced_once(tmp_path, monkeypatch):
         modeling.EmbeddingLookup, "call", lambda self, ids: traces.append(1) or call(self, ids)
     )
     lengths = np.random.RandomState(0).randint(0, 12, 2500)
-    text = "".join("the " * length + "\n" for length in lengths)
+    text = "".join("the " * length + "\n" for length in lengths) + "a ||| the\na|||the\n"
     (tmp_path / "in.gz").write_bytes(gzip.compress(text.encode()))
     matrix = extract(tmp_path / "out.npy", tmp_path / "in.gz", pooling="mean")
+    np.testing.assert_allclose(matrix[-1], matrix[-2], atol=1e-5)  # a pair, however it is spaced
+    matrix = matrix[:-2]
     _, first_of_length = np.unique(lengths, return_index=True)
     np.testing.assert_allclose(matrix, matrix[first_of_length][lengths], atol=1e-5)
     assert len(np.unique(matrix[first_of_length, 0].round(4))) == 12
