@@ -23,9 +23,14 @@ _LEVELS = 65535  # a probability is stored in 16 bits
 
 
 def filled(template: pathlib.Path, **fields: str) -> bytes:
-    """The .html of that name with its .css and .js. The `fields` must be escaped already."""
-    parts = (template.with_suffix(suffix) for suffix in (".html", ".css", ".js"))
-    page, style, script = (part.read_text("utf-8") for part in parts)
+    """The .html of that name with its .css and .js. The `fields` must be escaped already.
+
+    Scripts named NAME_*.js come before NAME.js, which may use what they declare.
+    """
+    scripts = [*sorted(template.parent.glob(f"{template.name}_*.js")), template.with_suffix(".js")]
+    script = "\n".join(path.read_text("utf-8") for path in scripts)
+    style = template.with_suffix(".css").read_text("utf-8")
+    page = template.with_suffix(".html").read_text("utf-8")
     own = {"style": style, "script": script}
     hashes = {f"{name}_hash": _hash(source) for name, source in own.items()}
     text = string.Template(page).substitute(fields | own | hashes)

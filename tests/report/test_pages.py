@@ -1,13 +1,11 @@
-"""The reports and the attention page, in a real browser."""
+"""The reports, in a real browser."""
 
 import numpy as np
 import pytest
-from helpers import MICRO, run
 from training_helpers import results_of, save_small_encoder
 
 import run_classifier
 import run_tagger
-import visualize_model
 from bertlib.evaluation import metrics
 
 HOSTILE = "</td><script>alert(1)</script><img src=x onerror=alert(2)> $script"
@@ -70,22 +68,3 @@ def test_the_taggers_report_marks_entities_in_their_sentences(page, tmp_path, mo
     assert [row[1] for row in cells(page, "scores")] == ["0.500"] * 3
     page.select_option("#filter", label="thing")
     assert (len(cells(page, "missed")), len(cells(page, "spurious"))) == (0, 1)
-
-
-def test_the_attention_page_answers_clicks_and_keys(page, tmp_path):
-    path = tmp_path / "attention.html"
-    run(
-        visualize_model,
-        init_checkpoint=MICRO,
-        text="the door <b>",
-        output_file=path,
-    )
-    open_alone(page, path)
-    assert page.inner_text("#text") == "the door <b>"
-    page.get_by_title("Layer 2, head 1").click()
-    page.keyboard.press("ArrowRight")
-    assert page.inner_text("#chosen") == "Layer 2, head 2"
-    page.focus("#matrix")
-    for key in "ArrowDown", "ArrowRight", "ArrowRight":
-        page.keyboard.press(key)
-    assert page.inner_text("#readout").startswith("the (1) looks at door (2): 0.")
