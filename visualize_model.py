@@ -23,8 +23,8 @@ from bertlib.errors import UserError
 from bertlib.inference.batching import require_finite
 from bertlib.models import weights
 from bertlib.models.choice import ModelChoice, ModelSettings
-from bertlib.report import pages, plots
-from bertlib.report.pages import View
+from bertlib.report import attention_page, plots
+from bertlib.report.attention_page import Text, View
 from bertlib.settings import require, setting
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Sequences, require_segments, split_pair
@@ -75,15 +75,16 @@ def _load(model_class: type[Model], choice: ModelChoice) -> Model:
 
 def _draw_attention(settings: Settings) -> None:
     name, text, output_file = require(settings, "init_checkpoint", "text", "output_file")
-    pages.check_attention_request(output_file, text)
+    attention_page.check_request(output_file, text)
     choice = _choose_model(settings, output_file)
     tokenizer = choice.tokenizer()
-    first, second = tokenizer.encode_batch(split_pair(text))
+    given = split_pair(text)
+    first, second = tokenizer.encode_batch(given)
     if not first:
         raise UserError("--text has no tokens. Give a text, or two as 'A ||| B'.")
     is_translator = getattr(choice.config, "is_encoder_decoder", False)
     views = _translation_views if is_translator else _encoder_views
-    pages.write_attention(output_file, name, text, views(choice, tokenizer, first, second))
+    attention_page.write(output_file, name, given, views(choice, tokenizer, first, second))
 
 
 def _encoder_views(
@@ -101,13 +102,19 @@ def _encoder_views(
             f"--text has {length} tokens with the special ones, but the model's "
             f"max_position_embeddings is {config.max_position_embeddings}. Shorten the text."
         )
-    pages.require_room([(heads, length, length)], "--text")
+    attention_page.require_room([(heads, length, length)], "--text")
 
     model = _load(modeling.BertModel, choice)
     layers = model.attention_probabilities(Sequences([row], length).batch([0]))
-    tokens = tokenizer.convert_ids_to_tokens(row.ids)
+    texts = [Text.of("Text", row.ids, tokenizer)]
+    if second:
+        start = length - len(second) - 1  # a model may have no segments to show it
+        texts = [
+            Text.of("First text", row.ids[:start], tokenizer),
+            Text.of("Second text", row.ids[start:], tokenizer),
+        ]
     sees = "itself and the tokens before it" if config.is_decoder else "all the tokens"
-    return [View("Self-attention", f"Each token looks at {sees}.", tokens, tokens, _stack(layers))]
+    return [View("Self-attention", f"Each token looks at {sees}.", texts, texts, _stack(layers))]
 
 
 def _translation_views(
@@ -136,7 +143,8 @@ def _translation_views(
         {"input_ids": np.array([source_ids]), "target_ids": np.array([target_ids])}
     )
     encoder, decoder, cross = (_stack(found[kind]) for kind in ("encoder", "decoder", "cross"))
-    source, target = map(tokenizer.convert_ids_to_tokens, (source_ids, target_ids))
+    source = [Text.of("Source", source_ids, tokenizer)]
+    target = [Text.of("Target", target_ids, tokenizer)]
     rows = f"{origin} While choosing the token that follows a row's own, the decoder looks at"
     return [
         View("Cross-attention", f"{rows} the source.", target, source, cross),
@@ -155,7 +163,7 @@ def _require_room(
     encoder = config.num_hidden_layers * config.num_attention_heads
     decoder = config.num_decoder_layers * config.num_attention_heads
     shapes = [(encoder, source, source), (decoder, target, target), (decoder, target, source)]
-    pages.require_room(shapes, what)
+    attention_page.require_room(shapes, what)
 
 
 def _stack(layers: Sequence[ArrayLike]) -> np.ndarray:
