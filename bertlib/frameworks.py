@@ -1,6 +1,7 @@
 """TensorFlow and Keras, imported without their start-up noise. Take them from here."""
 
 import contextlib
+import gc
 import os
 import platform
 import re
@@ -29,6 +30,20 @@ def _without_noise() -> Iterator[None]:
             console.write(_NOISE.sub(b"", caught.read()).decode(errors="replace"), sys.stderr, "")
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The imports make a million objects and no garbage, yet collecting takes a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # they now count as old, without having been visited
+        if was_enabled:
+            gc.enable()
+
+
 # A value that the user has set always wins.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or one process takes all memory
@@ -36,8 +51,10 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
     # TensorFlow leaves oneDNN off on older processors, though it is faster there too.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # The thread that asks for a product takes a share of it, and does not just wait.
+    os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
 
-with _without_noise():
+with _without_noise(), _without_collecting():
     import keras
     import tensorflow as tf
     from keras import ops
