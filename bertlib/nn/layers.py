@@ -155,7 +155,12 @@ class LayerNorm(ScopedLayer):
         if mode.is_converting.get():
             weights = (weight.value for weight in self.weights)
             return mode.onnx_op("LayerNormalization", values, *weights, epsilon=self.epsilon)
-        centered = values - ops.mean(values, axis=-1, keepdims=True)
-        variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
-        scaled = centered * ops.rsqrt(variance + self.epsilon) * self.gamma
+        scaled = _standardized(values, self.epsilon) * self.gamma
         return self.cast(scaled if self.beta is None else scaled + self.beta)
+
+
+@mode.traced_once
+def _standardized(values: tf.Tensor, epsilon: float) -> tf.Tensor:
+    centered = values - ops.mean(values, axis=-1, keepdims=True)
+    variance = ops.mean(ops.square(centered), axis=-1, keepdims=True)
+    return centered * ops.rsqrt(variance + epsilon)

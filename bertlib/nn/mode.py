@@ -110,6 +110,17 @@ def fresh_key(seeds: keras.random.SeedGenerator | None = None) -> tf.Tensor:
     return make_key(seeds.next())
 
 
+def traced_once(function: Callable) -> Callable:
+    """For a function of tensors that each layer calls: in a graph, they all share one trace."""
+    traced = tf.function(function, autograph=False)
+
+    @functools.wraps(function)
+    def call(*arguments: object) -> tf.Tensor:
+        return traced(*arguments) if tf.inside_function() else function(*arguments)
+
+    return call
+
+
 def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) -> tf.Tensor:
     """Zeroes a share `rate` of the values and scales up the rest. No key means no dropout.
 
@@ -117,15 +128,24 @@ def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) ->
     """
     if key is None or rate == 0:
         return values
-    site_key = tf.bitwise.bitwise_xor(key, [zlib.crc32(site.encode()) >> 1, 0])
+    site_key = tf.constant([zlib.crc32(site.encode()) >> 1, 0])
+    factors = _dropout_factors(tf.shape(values), values.dtype, rate, key, site_key)
+    factors.set_shape(values.shape)
+    return values * factors
+
+
+@traced_once
+def _dropout_factors(
+    shape: tf.Tensor, dtype: tf.DType, rate: float, key: tf.Tensor, site_key: tf.Tensor
+) -> tf.Tensor:
     # Drawing is the costly part, so each 32 random bits serve two values.
-    size = tf.size(values)
-    bits = tf.random.stateless_uniform([(size + 1) // 2], site_key, None, None, tf.int32)
+    size = tf.reduce_prod(shape)
+    seed = tf.bitwise.bitwise_xor(key, site_key)
+    bits = tf.random.stateless_uniform([(size + 1) // 2], seed, None, None, tf.int32)
     levels = tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:size]
     dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
     is_kept = levels >= dropped_levels - _LEVELS // 2
-    factors = tf.cast(is_kept, values.dtype) * (_LEVELS / (_LEVELS - dropped_levels))
-    return values * tf.ensure_shape(tf.reshape(factors, tf.shape(values)), values.shape)
+    return tf.reshape(tf.cast(is_kept, dtype) * (_LEVELS / (_LEVELS - dropped_levels)), shape)
 
 
 def in_float32(function: Callable, matrix: tf.Tensor) -> tf.Tensor:
