@@ -92,3 +92,15 @@ def save_small_encoder(folder, layers=2, **keys):
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
     modeling.BertModel(config | NO_DROPOUT | keys).save_pretrained(folder, tokenizer)
     return folder
+
+
+def save_with_unused_words(folder, **keys):
+    """An encoder of three layers, whose vocabulary has 1,200 words that no test's text has."""
+    words = (MICRO / "vocab.txt").read_text("utf-8").splitlines()
+    words += [f"rare{number}" for number in range(1200)]
+    (folder / "vocab.txt").write_text("\n".join(words), "utf-8")
+    keras.utils.set_random_seed(0)
+    config = modeling.BertConfig(len(words), 8, 3, 2, 12, initializer_range=0.2).to_dict()
+    tokenizer = tokenization.FullTokenizer(folder / "vocab.txt")
+    modeling.BertModel(config | keys).save_pretrained(folder / "model", tokenizer)
+    return folder / "model"

@@ -307,7 +307,7 @@ class Run(contextlib.ExitStack, Generic[Settings]):
     def _used_ids(self, batches: Shuffled) -> np.ndarray | None:
         """The rows of the word table that need updates, where skipping the others saves time."""
         table = self.model.bert.embedding_lookup.table
-        if self.cluster.replicas > 1 or self.shapes.is_static or not table.trainable:
+        if self.cluster.device_type == "TPU" or not table.trainable:
             return None
         names = [checkpoint_name(table) + suffix for suffix in weights.MOMENT_SUFFIXES]
         moments = [self._stored_moments[name] for name in names if name in self._stored_moments]

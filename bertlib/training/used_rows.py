@@ -4,6 +4,9 @@ The other rows never get a gradient, so their moments stay zero, and only weight
 No step reads them, so their decay can wait, and is then done for many steps in one pass.
 """
 
+import functools
+import math
+import mmap
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
@@ -46,7 +49,12 @@ class UsedRows:
         self._rows = np.flatnonzero(is_used)
         self._decay_rate = decay_rate
         self._waiting_rates: list[float] = []
-        self._compiled_decay = tf.function(self._decay, autograph=False, jit_compile=True)
+        self._copies = tf.distribute.get_strategy().experimental_local_results(table.value)
+        # Each device's copy has a function, since a trace may keep the variable of its first call.
+        self._compiled_decays = [
+            tf.function(functools.partial(self._decay, copy), autograph=False, jit_compile=True)
+            for copy in self._copies
+        ]
         self.variable = keras.Variable(tf.gather(table.value, self._rows), name="used_rows")
         self.variable.checkpoint_name = checkpoint_name(table)
 
@@ -72,7 +80,11 @@ class UsedRows:
 
     def expanded(self, moment: tf.Tensor) -> tf.Tensor:
         """[U, H] to [V, H], as a checkpoint has it."""
-        return tf.scatter_nd(self._rows[:, None], moment, self.table.shape)
+        # Pages that are never written take no memory, as long as TensorFlow makes no copy.
+        zeros = mmap.mmap(-1, 4 * math.prod(self.table.shape), access=mmap.ACCESS_COPY)
+        whole = np.frombuffer(zeros, np.float32).reshape(self.table.shape)
+        whole[self._rows] = moment.numpy()
+        return tf.experimental.dlpack.from_dlpack(whole.__dlpack__())
 
     def note_update(self, learning_rate: float) -> None:
         """The unused rows owe this step's decay."""
@@ -85,12 +97,14 @@ class UsedRows:
         """Decays the unused rows. Call it before they are read."""
         if self._waiting_rates:
             idle = [0.0] * (_STEPS_IN_A_PASS - len(self._waiting_rates))
-            self._compiled_decay(tf.constant(self._waiting_rates + idle))
+            for copy, decay in zip(self._copies, self._compiled_decays, strict=True):
+                with tf.device(copy.device):
+                    decay(tf.constant(self._waiting_rates + idle))
             self._waiting_rates.clear()
 
-    def _decay(self, learning_rates: tf.Tensor) -> None:
+    def _decay(self, table: tf.Variable, learning_rates: tf.Tensor) -> None:
         # One product of all factors would round otherwise, depending on where a run was stopped.
-        decayed = before = tf.convert_to_tensor(self.table.value)
+        decayed = before = tf.convert_to_tensor(table)
         for rate in tf.unstack(learning_rates):
             decayed -= rate * (self._decay_rate * decayed)
-        self.table.value.assign(tf.where(self.is_used[:, None], before, decayed))
+        table.assign(tf.where(self.is_used[:, None], before, decayed))

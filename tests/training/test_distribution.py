@@ -20,14 +20,17 @@ from training_helpers import (
     mrpc_flags,
     pretraining_flags,
     results_of,
+    save_with_unused_words,
     saved_steps,
 )
 
+import run_classifier
 import run_embedder
 import run_pretraining
 from bertlib.errors import UserError
 from bertlib.frameworks import tf
 from bertlib.nn import devices
+from bertlib.training import used_rows
 
 pytestmark = pytest.mark.as_shipped
 
@@ -40,10 +43,14 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import optimization, run_classifier, run_pretraining
 from bertlib.nn.mode import make_key
+from bertlib.training.used_rows import UsedRows
 
-pretraining, classifier = json.loads(sys.argv[1])
+pretraining, classifier, skipping = json.loads(sys.argv[1])
 run_pretraining.main(pretraining)
 run_classifier.main(classifier)
+decay = UsedRows._decay
+UsedRows._decay = lambda *given: print("Decays", given[1].device, file=sys.stderr) or decay(*given)
+run_classifier.main(skipping)
 
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
 with strategy.scope():
@@ -61,6 +68,8 @@ print(json.dumps([np.array(keys).tolist(), optimizer.moments(variable)[0].numpy(
 """
 SEVERAL_SCRIPTS = """
 import importlib, json, os, sys, time
+from bertlib.training import used_rows
+used_rows.LEAST_UNUSED = 1  # unlike in the run that the workers must equal
 for name, flags in {"run_pretraining": sys.argv[2:], **json.loads(sys.argv[1])}.items():
     importlib.import_module(name).main(flags)
     if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 0:
@@ -81,10 +90,15 @@ def assert_same_run(out, alone):
     assert results_of(out) == pytest.approx(results_of(alone), abs=1e-5)
 
 
-def test_two_logical_devices(alone, tmp_path):
+def test_two_logical_devices(alone, tmp_path, monkeypatch):
     pretraining = pretraining_flags(tmp_path, NO_DROPOUT, gradient_accumulation_steps=2, **OPTIONS)
     classifier = mrpc_flags(tmp_path / "c", do_predict=True)
-    commands = json.dumps([as_flags(**pretraining), as_flags(**classifier)])
+    # The steps go on past one pass of the unused rows' decay.
+    tuning = mrpc_flags(tmp_path / "whole", do_train=True, num_train_steps=34, weight_decay=2)
+    start = save_with_unused_words(tmp_path, classifier_dropout=0.0, **NO_DROPOUT)
+    tuning |= {"init_checkpoint": start, "max_seq_length": 12, "learning_rate": 1e-4}
+    skipping = tuning | {"output_dir": tmp_path / "skipped", "jit_compile": True}
+    commands = json.dumps([as_flags(**each) for each in (pretraining, classifier, skipping)])
     process = subprocess.run(
         [sys.executable, "-c", TWO_DEVICES, commands], cwd=ROOT, capture_output=True, text=True
     )
@@ -96,6 +110,11 @@ def test_two_logical_devices(alone, tmp_path):
     dropout_keys, mean_gradient = json.loads(process.stdout)
     assert dropout_keys[0] != dropout_keys[1]
     assert mean_gradient == pytest.approx([0.06, 0.08])  # clipped after the sum, not before
+
+    assert len({line for line in process.stderr.splitlines() if line.startswith("Decays")}) == 2
+    monkeypatch.setattr(used_rows, "LEAST_UNUSED", np.inf)
+    run(run_classifier, **tuning)
+    assert_same_tensors(tmp_path / "skipped", tmp_path / "whole" / "out", 1e-5)
 
 
 @pytest.fixture

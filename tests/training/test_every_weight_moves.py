@@ -67,6 +67,8 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # for speed
 import modeling
+from bertlib.training import used_rows
+used_rows.LEAST_UNUSED = 1  # unlike in the run on one device
 modeling.Mode.dropout = lambda self, values, rate, site: values
 for script, flags in json.loads(sys.argv[1]):
     importlib.import_module(script).main(flags)

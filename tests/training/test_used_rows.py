@@ -4,15 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import MICRO, run
+from helpers import run
 from released_runs import V1
-from training_helpers import assert_same_tensors, log_of, tensors
+from training_helpers import assert_same_tensors, log_of, save_with_unused_words, tensors
 
-import modeling
 import run_classifier
 import run_embedder
-import tokenization
-from bertlib.frameworks import keras
 from bertlib.training import used_rows
 
 TABLE = "bert/embeddings/word_embeddings"
@@ -26,13 +23,7 @@ CLASSIFIER = FLAGS | {"recipe": "bert", "train_file": MOODS, "gradient_accumulat
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     folder = tmp_path_factory.mktemp("start")
-    words = (MICRO / "vocab.txt").read_text("utf-8").splitlines()
-    words += [f"rare{number}" for number in range(1200)]
-    (folder / "vocab.txt").write_text("\n".join(words), "utf-8")
-    keras.utils.set_random_seed(0)
-    model = modeling.BertModel(modeling.BertConfig(len(words), 8, 3, 2, 12, initializer_range=0.2))
-    model.save_pretrained(folder / "model", tokenization.FullTokenizer(folder / "vocab.txt"))
-    return folder / "model"
+    return save_with_unused_words(folder)
 
 
 @pytest.fixture(scope="module")
