@@ -140,11 +140,11 @@ class TextEmbedder:
 
     @functools.cached_property
     def settings(self) -> SentenceSettings:
-        """The model's own. They are read on use, since a given pooling does without them."""
+        """The model's own. A given pooling does without them, and so without their refusal."""
         stored = self._model.stored
         if stored and self._is_first_format:
             return sentence_settings.first_format(stored)
-        return sentence_settings.read(stored) if stored else SentenceSettings()
+        return self._model.as_opened(sentence_settings.read)
 
     @functools.cached_property
     def _prompts(self) -> SentenceSettings:
@@ -152,7 +152,7 @@ class TextEmbedder:
         stored = self._model.stored
         if stored and self._is_first_format:
             return sentence_settings.first_format(stored, prompts_only=True)
-        return sentence_settings.prompts_of(stored) if stored else SentenceSettings()
+        return self._model.as_opened(sentence_settings.prompts_of)
 
     @property
     def max_tokens(self) -> int:
