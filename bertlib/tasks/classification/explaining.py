@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,13 @@ class Word(NamedTuple):
     end: int
 
 
+class Effort(NamedTuple):
+    """How many tokens the model may read for an explanation."""
+
+    round_tokens: int  # in each of at most two rounds
+    step_tokens: int | None = None  # between two pauses; None for a whole round
+
+
 class Explainer:
     """Weighs the words of texts. `encode` cuts a text as the classifier does."""
 
@@ -67,17 +74,27 @@ class Explainer:
 
         A weight is the fall in the label's log-odds, or in the score, when the word is taken out.
         """
+        *_, explanation = self.steps(pair, outputs, Effort(ROUND_TOKENS))
+        assert explanation is not None
+        return explanation
+
+    def steps(
+        self, pair: Pair, outputs: dict[str, int], effort: Effort
+    ) -> Iterator[list[Result] | None]:
+        """Yields None at each pause in the work, and then what a call gives."""
         if sum(map(len, pair)) > MOST_CHARACTERS:
             raise UserError(
                 f"A text of over {MOST_CHARACTERS:,} characters cannot be explained. Split it."
             )
         words, owners = self._words(pair)
         if not words or not outputs:
-            return []
+            yield []
+            return
         encoded = self._encode([self._settings.prepare(pair)], self._tokenizer)
         numbered = self._encode([pair], _WordNumbers(self._tokenizer, owners))
         strength = functools.partial(self._strength, encoded, list(outputs.values()))
-        weights = _Occlusion(self._forward, encoded, numbered, strength).weights(len(words))
+        weights = np.zeros((len(words), len(outputs)))
+        yield from _Occlusion(self._forward, encoded, numbered, strength, effort).weigh(weights)
         explanation = []
         for label, own_weights in zip(outputs, weights.T.tolist(), strict=True):
             for (part, start, end), weight in zip(words, own_weights, strict=True):
@@ -85,7 +102,7 @@ class Explainer:
                 if self._problem_type == MULTI_LABEL:
                     entry["label"] = label
                 explanation.append(entry | {"weight": weight})
-        return explanation
+        yield explanation
 
     def _strength(self, text: EncodedTexts, outputs: list[int], by_row: np.ndarray) -> np.ndarray:
         """These outputs' log-odds, which do not level off as probabilities do; or the score."""
@@ -170,8 +187,10 @@ class _Occlusion:
         encoded: EncodedTexts,
         numbered: EncodedTexts,
         strength: Callable[[np.ndarray], np.ndarray],
+        effort: Effort,
     ) -> None:
         self._forward = forward
+        self._effort = effort
         self._strength = strength
         self._sequences = encoded.sequences
         self._logits = batching.outputs_in_order(forward, self._sequences)["logits"]  # [rows, C]
@@ -183,31 +202,46 @@ class _Occlusion:
             for word in set(owners.tolist()) - {_NO_WORD}:
                 self._rows_of.setdefault(word, []).append(row)
 
-    def weights(self, word_count: int) -> np.ndarray:
-        """[words, outputs]. A word that the model has not read weighs nothing.
+    def weigh(self, weights: np.ndarray) -> Iterator[None]:
+        """Fills in `weights` [words, outputs], with pauses. Those of unread words stay 0.
 
-        Where a pass for each word would cost more than ROUND_TOKENS, neighbours go out together
+        Where a pass for each word would cost more than a round may, neighbours go out together
         and share their weight. A second round then weighs the words of the heaviest runs singly.
         """
-        weights = np.zeros((word_count, len(self._whole)))
-        costs = {word: self._sequences.lengths[rows].sum() for word, rows in self._rows_of.items()}
+        budget = self._effort.round_tokens
+        costs = {word: self._cost([word]) for word in self._rows_of}
         read = sorted(costs)
         if not read:
-            return weights
-        size = math.ceil(sum(costs.values()) / ROUND_TOKENS)
+            return
+        size = math.ceil(sum(costs.values()) / budget)
         runs = [read[first : first + size] for first in range(0, len(read), size)]
-        for run, fall in zip(runs, self._falls(runs), strict=True):
-            weights[run] = fall / len(run)
+        yield from self._round(runs, weights)
         if size > 1:
             ranked = sorted(read, key=lambda word: -np.abs(weights[word]).max())
             spent = np.cumsum([costs[word] for word in ranked])
-            if chosen := list(itertools.compress(ranked, spent <= ROUND_TOKENS)):
-                weights[chosen] = self._falls([[word] for word in chosen])
-        return weights
+            if chosen := list(itertools.compress(ranked, spent <= budget)):
+                yield from self._round([[word] for word in chosen], weights)
+
+    def _round(self, runs: list[list[int]], weights: np.ndarray) -> Iterator[None]:
+        at_once = len(runs)
+        if step_tokens := self._effort.step_tokens:
+            at_once = max(step_tokens // max(map(self._cost, runs)), 1)
+        for first in range(0, len(runs), at_once):
+            yield
+            step = runs[first : first + at_once]
+            for run, fall in zip(step, self._falls(step), strict=True):
+                weights[run] = fall / len(run)
+
+    def _rows_with(self, run: list[int]) -> list[int]:
+        return sorted({row for word in run for row in self._rows_of[word]})
+
+    def _cost(self, run: list[int]) -> int:
+        """The tokens that are read again when these words are left out."""
+        return int(self._sequences.lengths[self._rows_with(run)].sum())
 
     def _falls(self, runs: Sequence[list[int]]) -> list[np.ndarray]:
         """How much weaker the outputs are without each of these runs of words."""
-        touched = [sorted({row for word in run for row in self._rows_of[word]}) for run in runs]
+        touched = list(map(self._rows_with, runs))
         shortened = (
             self._without(run, row) for run, rows in zip(runs, touched, strict=True) for row in rows
         )

@@ -1,7 +1,7 @@
 """The label, the labels or the score of raw text."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from bertlib.inference import batching, text_input
 from bertlib.inference.served_model import ServedModel
 from bertlib.inference.text_input import Result, TextsOrPairs
 from bertlib.models import sentence_settings
-from bertlib.tasks.classification.explaining import Explainer
+from bertlib.tasks.classification.explaining import Effort, Explainer
 from bertlib.tasks.classification.long_texts import MAX_WINDOWS, TRUNCATE, WINDOWS, EncodedTexts
 from bertlib.tokenizer.interface import Tokenizer
 from bertlib.tokenizer.sequences import Pair
@@ -62,15 +62,13 @@ class TextClassifier:
                 f"{model.name} has labels of the same name: {listed(self.labels)}. Rename them."
             )
         self._tokenizer = model.tokenizer
-        self._settings = sentence_settings.SentenceSettings()
-        if model.stored:
-            self._settings = sentence_settings.read_for_classifier(model.stored)
-        self._length = model.length(stated=self._settings.max_length)
+        self.settings = model.as_opened(sentence_settings.read_for_classifier)
+        self._length = model.length(stated=self.settings.max_length)
         self._cutting = head.get("long_texts", TRUNCATE), head.get("max_windows", MAX_WINDOWS)
         self._forward = model.forward("classify", _scores, self._length)
         self.max_tokens = None if head.get("long_texts") == WINDOWS else self._length
         self._explainer = Explainer(
-            self._forward, self._tokenizer, self._encode, self._settings, self.problem_type
+            self._forward, self._tokenizer, self._encode, self.settings, self.problem_type
         )
 
     def __call__(
@@ -97,6 +95,12 @@ class TextClassifier:
             results.append(result | {"truncated": is_truncated})
         return results
 
+    def explain_in_steps(self, pair: Pair, effort: Effort) -> Iterator[Result | None]:
+        """Yields None at each pause in the work, and then the result with its `explanation`."""
+        (result,) = self([pair])
+        for explanation in self._explainer.steps(pair, _answered(result), effort):
+            yield None if explanation is None else result | {"explanation": explanation}
+
     def logits(self, texts: TextsOrPairs) -> np.ndarray:
         """Gives the logits as an array [texts, labels]."""
         return self._outputs(texts)[1]["logits"]
@@ -105,7 +109,7 @@ class TextClassifier:
         return EncodedTexts(pairs, tokenizer, self._length, *self._cutting)
 
     def _outputs(self, texts: TextsOrPairs) -> tuple[EncodedTexts, batching.Arrays]:
-        pairs = map(self._settings.prepare, text_input.as_pairs(texts))
+        pairs = map(self.settings.prepare, text_input.as_pairs(texts))
         encoded = self._encode(pairs, self._tokenizer)
         outputs = batching.outputs_in_order(self._forward, encoded.sequences)
         if encoded.has_windows:
@@ -117,7 +121,7 @@ class TextClassifier:
     def _result(self, scores: np.ndarray, top_k: int | None) -> Result:
         labels = self.labels or [str(index) for index in range(len(scores))]
         result = result_of(scores, self.problem_type, labels, self.thresholds)
-        if self.problem_type == REGRESSION and self._settings.has_sigmoid:
+        if self.problem_type == REGRESSION and self.settings.has_sigmoid:
             result["probability"] = float(metrics.scores_of(MULTI_LABEL, scores[None])[0, 0])
         if top_k:
             result["candidates"] = [

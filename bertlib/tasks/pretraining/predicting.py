@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -80,12 +81,24 @@ class MaskFiller:
         self._ids = ids[ids < model.description.vocab_size]
 
     def __call__(self, texts: text_input.Texts, top_k: int) -> list[Result]:
+        results = self.with_ids(texts, top_k)
+        for result in results:
+            for mask in result["masks"]:
+                for candidate in mask["candidates"]:
+                    del candidate["id"]
+        return results
+
+    def with_ids(
+        self, texts: text_input.Texts, top_k: int, among: Sequence[int] = ()
+    ) -> list[Result]:
+        """As a call, with each candidate's `id`. Given ids to choose `among`, no others appear."""
         require_positive(top_k=top_k)
         texts = text_input.as_texts(texts)
+        ids = np.intersect1d(self._ids, among) if among else self._ids
         rows = [row for number, text in enumerate(texts) for row in self._rows(number, text)]
         results: list[Result] = [{"masks": [], "truncated": False} for _ in texts]
         places = [re.finditer(re.escape(self._tokenizer.special.mask), text) for text in texts]
-        for masked, masks in zip(rows, self._candidates(rows, top_k), strict=True):
+        for masked, masks in zip(rows, self._candidates(rows, ids, top_k), strict=True):
             result = results[masked.text_number]
             result["truncated"] = masked.row.is_truncated
             for candidates in masks:
@@ -113,7 +126,9 @@ class MaskFiller:
                 rows.append(_MaskedRow(number, row, positions[first : first + _MASKS_IN_A_ROW]))
         return rows
 
-    def _candidates(self, rows: list[_MaskedRow], top_k: int) -> list[list[list[Result]]]:
+    def _candidates(
+        self, rows: list[_MaskedRow], ids: np.ndarray, top_k: int
+    ) -> list[list[list[Result]]]:
         """Gives them for each row and mask. Rows with equally many masks run together."""
         found = {}
         for count in {len(row.positions) for row in rows}:
@@ -125,16 +140,18 @@ class MaskFiller:
                 positions = np.array([rows[number].positions for number in numbers])
                 scores = _log_probabilities(self._forward, group, positions)
                 for number, masks in zip(numbers, scores, strict=True):
-                    found[number] = [self._likeliest(mask[self._ids], top_k) for mask in masks]
+                    found[number] = [self._likeliest(ids, mask[ids], top_k) for mask in masks]
         return [found[number] for number in range(len(rows))]
 
-    def _likeliest(self, scores: np.ndarray, top_k: int) -> list[Result]:
+    def _likeliest(self, ids: np.ndarray, scores: np.ndarray, top_k: int) -> list[Result]:
         best = np.sort(np.argpartition(-scores, min(top_k, len(scores)) - 1)[:top_k])
         best = best[np.argsort(-scores[best], kind="stable")]
-        tokens = self._tokenizer.readable(self._ids[best].tolist())
+        best_ids = ids[best].tolist()
+        tokens = self._tokenizer.readable(best_ids)
+        probabilities = np.exp(scores[best]).tolist()
         return [
-            {"token": token, "probability": probability}
-            for token, probability in zip(tokens, np.exp(scores[best]).tolist(), strict=True)
+            {"id": index, "token": token, "probability": probability}
+            for index, token, probability in zip(best_ids, tokens, probabilities, strict=True)
         ]
 
 

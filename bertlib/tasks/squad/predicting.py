@@ -41,7 +41,9 @@ class TextAnswerer:
         contexts: text_input.Texts | None,
         max_answer_length: int,
         null_threshold: float | None,
+        top_k: int | None = None,
     ) -> list[Result]:
+        """`top_k` adds so many `candidates`: the answer, and then the next best spans."""
         require_positive(max_answer_length=max_answer_length)
         if null_threshold is None:
             null_threshold = self._threshold
@@ -56,19 +58,27 @@ class TextAnswerer:
             answers = decoding.find_answers(
                 self._forward, windows, self._n_best_size, max_answer_length, null_threshold
             )
-            results += map(self._result, examples, answers)
+            for example, answer in zip(examples, answers, strict=True):
+                results.append(self._result(example, answer, top_k))
         return results
 
-    def _result(self, example: Question, answer: decoding.Answer) -> Result:
-        span = answer.chosen
+    def _result(self, example: Question, answer: decoding.Answer, top_k: int | None) -> Result:
         probabilities = dict(zip(answer.n_best, answer.probabilities, strict=True))
-        return {
-            "answer": example.context[span.start : span.end],
-            "start": span.start,
-            "end": span.end,
-            "probability": probabilities.get(span, 0.0),
-            "truncated": len(self._tokenizer.tokenize(example.question_text)) > self._query_length,
-        }
+
+        def entry(span: decoding.Span) -> Result:
+            return {
+                "answer": example.context[span.start : span.end],
+                "start": span.start,
+                "end": span.end,
+                "probability": probabilities.get(span, 0.0),
+            }
+
+        result = entry(answer.chosen)
+        if top_k:
+            others = [span for span in answer.n_best if span.text and span != answer.chosen]
+            result["candidates"] = list(map(entry, [answer.chosen, *others][:top_k]))
+        question_length = len(self._tokenizer.tokenize(example.question_text))
+        return result | {"truncated": question_length > self._query_length}
 
 
 def _chunks(pairs: Sequence[Pair]) -> Iterator[list[Question]]:
