@@ -1,4 +1,4 @@
-"""Serves a finished model over HTTP, to clients of OpenAI and of text-embeddings-inference.
+"""Serves a finished model over HTTP, to the clients of OpenAI, Cohere and Hugging Face.
 
 python run_server.py --init_checkpoint=sentence-transformers/all-MiniLM-L6-v2 --port=8080
 curl localhost:8080/embed -H 'Content-Type: application/json' -d '{"inputs": "A text."}'
@@ -30,7 +30,7 @@ from bertlib.tasks.search.ranking import RANKING_NEEDS, RankingSettings
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from bertlib.server.app import Access
+    from bertlib.server.guard import Access
 
 __all__ = ["Settings", "create_app", "main"]
 
@@ -78,7 +78,7 @@ def _require_extra() -> None:
 
 def _access(settings: Settings) -> "Access":
     """Refuses to leave the server open, unless that is said to be meant."""
-    from bertlib.server.app import Access
+    from bertlib.server.guard import Access
 
     host, port = require(settings, "host", "port")
     *_, address = _resolve(host, port)

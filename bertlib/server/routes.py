@@ -1,178 +1,100 @@
-"""The routes that use the model: those of text-embeddings-inference and OpenAI, and our own."""
+"""The table of the routes that use the model, and the way from a request to its function."""
 
 import asyncio
-import base64
-import contextlib
-import difflib
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-import numpy as np
 import pydantic_core
-from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
-from bertlib.errors import quoted
-from bertlib.evaluation import metrics
-from bertlib.evaluation.metrics import CLASSIFICATION, MULTI_LABEL
-from bertlib.inference.text_input import Result
-from bertlib.server.service import (
-    BAD_INPUT,
-    LACKS_TASK,
-    SEARCH,
-    TOO_MUCH,
-    Answered,
-    Refusal,
-    Service,
-    Work,
-)
+from bertlib.server import bodies, hub_routes, own_routes, tei_routes, versioned_routes
+from bertlib.server.service import BAD_INPUT, Refusal, Service
 
-_FUNCTIONS = {"softmax": CLASSIFICATION, "sigmoid": MULTI_LABEL}
-_MOST_UNKNOWN_KEYS = 20  # that are compared with the known ones
+# It takes the service and a `body` of the class that its annotation names, and gives plain values.
+Route = Callable[[Service, Any], Awaitable[object]]
 
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
-Pair = Annotated[list[Text], Field(min_length=1, max_length=2, fail_fast=True)]  # or one text
-Count = Annotated[int, Field(ge=1, le=100)]
-Dimensions = Annotated[int, Field(ge=1)] | None
+ROUTES: dict[str, Route] = {
+    "/": tei_routes.embed,  # for a client that is given the address alone; see `function_for`
+    "/embed": tei_routes.embed,
+    "/predict": tei_routes.predict,
+    "/rerank": tei_routes.rerank,
+    "/similarity": tei_routes.similarity,
+    "/tokenize": tei_routes.tokenize,
+    "/decode": tei_routes.decode,
+    "/v1/embeddings": versioned_routes.embeddings,
+    "/v1/rerank": versioned_routes.rerank,
+    "/v2/rerank": versioned_routes.rerank,
+    "/explain": own_routes.explain,
+    "/tag": own_routes.tag,
+    "/fill_mask": own_routes.fill_mask,
+    "/answer": own_routes.answer,
+    "/choose": own_routes.choose,
+    "/generate": own_routes.generate,
+    "/search": own_routes.search,
+}
 
-
-class Body(BaseModel):
-    # What every route takes. Other keys are ignored, since clients send more than is needed.
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    truncate: bool | None = None
-    truncation_direction: Literal["right", "Right"] = "right"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_misspelt_keys(cls, body: object) -> object:
-        if isinstance(body, dict):
-            absent = [name for name in cls.model_fields if name not in body]
-            unknown = [key for key in body if key not in cls.model_fields]
-            for key in unknown[:_MOST_UNKNOWN_KEYS]:
-                if close := difflib.get_close_matches(key.lower(), absent, n=1, cutoff=0.85):
-                    raise Refusal(BAD_INPUT, f"Unknown key {quoted(key)}. Did you mean {close[0]}?")
-        return body
+_NEEDED_TASKS = {
+    "/predict": "classify",
+    "/explain": "classify",
+    "/similarity": "embed",
+    "/v1/embeddings": "embed",
+}
+_HUB_ROUTES: dict[str, Route] = {
+    "tag": hub_routes.token_classification,
+    "fill_mask": hub_routes.fill_mask,
+}
 
 
-class Embeddings(Body):
-    input: Text | Texts
-    model: str | None = None
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Dimensions = None
+def served(service: Service) -> list[str]:
+    """The paths at which this model answers."""
+
+    def is_served(path: str) -> bool:
+        if path.endswith("/rerank"):
+            return service.reranker is not None
+        task = _NEEDED_TASKS.get(path, path.removeprefix("/"))
+        return task in ("tokenize", "decode", *service.max_tokens)
+
+    return list(filter(is_served, ROUTES))
 
 
-class Embed(Body):
-    inputs: Text | Texts
-    normalize: bool = True
-    prompt_name: str | None = None
-    dimensions: Dimensions = None
+def function_for(path: str, body: bodies.Json, service: Service) -> Route:
+    """The function that answers a body at this path.
+
+    huggingface_hub sends each call to the one address that it was given. Its bodies show which
+    call it is: they have an object as `inputs`, or else `parameters`, unless they ask for vectors.
+    """
+    inputs = body.get("inputs")
+    task = service.predictor.task if path == "/" else path.removeprefix("/")
+    if isinstance(inputs, dict) and path in ("/", "/answer"):
+        is_question = path == "/answer" or "question" in inputs
+        return hub_routes.question_answering if is_question else tei_routes.similarity
+    if isinstance(inputs, str) and "parameters" in body:
+        has_mask = service.predictor.tokenizer.special.mask in inputs
+        if path == "/" and has_mask and "fill_mask" in service.max_tokens:  # as one of its heads
+            task = "fill_mask"
+        if task in _HUB_ROUTES:
+            return _HUB_ROUTES[task]
+    return tei_routes.predict if task == "classify" else ROUTES[path]
 
 
-class Parameters(BaseModel):
-    """As huggingface_hub sends them."""
-
-    top_k: Annotated[int, Field(ge=1)] | None = None
-    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
-
-
-class Predict(Body):
-    inputs: Text | Pair | Annotated[list[Pair], Field(min_length=1, fail_fast=True)]
-    raw_scores: bool = False
-    parameters: Parameters | None = None
-
-
-class Rerank(Body):
-    query: Text
-    texts: Texts
-    return_text: bool = False
-    raw_scores: bool = False
+async def respond(service: Service, path: str, request: Request, content: bytes) -> Response:
+    """Answers a request whose body has been read as `content`, or raises a Refusal."""
+    keys = bodies.read(content, request.headers.get("content-type", ""))
+    bodies.require_few_texts(keys, service.limits.max_client_batch_size)
+    function = function_for(path, keys, service)
+    body = bodies.checked(keys, function.__annotations__["body"])
+    result = await _unless_gone(request, function(service, body))
+    try:
+        answer = pydantic_core.to_json(result)  # many times as fast as json, for vectors
+    except pydantic_core.PydanticSerializationError:  # of what a route gives back as it came
+        raise Refusal(BAD_INPUT, "The body is nested too deeply, or is no valid Unicode.") from None
+    return Response(answer, media_type="application/json")
 
 
-class Tag(Body):
-    inputs: Text | Texts
-
-
-class FillMask(Tag):
-    top_k: Count = 5
-
-
-class Answer(Body):
-    questions: Text | Texts
-    contexts: Text | Texts
-    max_answer_length: Annotated[int, Field(ge=1, le=512)] = 30
-    null_score_diff_threshold: float | None = None
-
-
-class Choose(Body):
-    question: Text
-    choices: Annotated[list[Text], Field(min_length=2, fail_fast=True)]
-
-
-class Search(Body):
-    queries: Text | Texts
-    top_k: Count = 10
-
-
-class Error(BaseModel):
-    error: str
-    error_type: str
-
-
-def _json(value: Any) -> Response:
-    """Many times as fast, for vectors, as FastAPI's own way."""
-    return Response(pydantic_core.to_json(value), media_type="application/json")
-
-
-def _service(request: Request) -> Service:
-    return request.app.state.service
-
-
-async def _require_few_texts(request: Request) -> None:
-    """It comes before the check of each text, which would hold up all other requests."""
-    most = _service(request).limits.max_client_batch_size
-    with contextlib.suppress(ValueError, AttributeError, RecursionError):  # that check names those
-        for values in (await request.json()).values():
-            if isinstance(values, list) and len(values) > most:
-                raise Refusal(TOO_MUCH, f"There are {len(values):,} texts. Send at most {most:,}.")
-
-
-class ModelRoute(APIRoute):
-    """Hands a good body straight to its function. FastAPI's slower way names a bad one's fault."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        usual_way = super().get_route_handler()
-        body_class: type[Body] = self.endpoint.__annotations__["body"]
-
-        async def handle(request: Request) -> Response:
-            await _require_few_texts(request)
-            body = None
-            if request.headers.get("content-type") == "application/json":
-                with contextlib.suppress(ValueError, RecursionError):
-                    body = body_class.model_validate(await request.json())
-            return await (usual_way(request) if body is None else self.endpoint(body, request))
-
-        return handle
-
-
-router = APIRouter(route_class=ModelRoute)
-
-
-async def _ask(
-    request: Request,
-    task: str,
-    inputs: str | Sequence[str | Sequence[str]],
-    body: Body,
-    **options: Any,
-) -> Answered:
-    """Waits for the results of a text, or of a list of texts or pairs, unless the client leaves."""
-    inputs = [inputs] if isinstance(inputs, str) else inputs
-    items = [(each,) if isinstance(each, str) else tuple(each) for each in inputs]
-    work = Work(task, tuple(options.items()))
-    answer = asyncio.ensure_future(_service(request).answer(work, items, body.truncate))
+async def _unless_gone(request: Request, work: Awaitable[object]) -> object:
+    """Waits for the work's result. If the client leaves first, the work is dropped."""
+    answer = asyncio.ensure_future(work)
     leaving = asyncio.ensure_future(request.receive())  # after the body, only that can come
     leaving.add_done_callback(lambda _: answer.cancel())
     try:
@@ -183,103 +105,3 @@ async def _ask(
         raise
     finally:
         leaving.cancel()
-
-
-@router.post("/v1/embeddings")
-async def embeddings(body: Embeddings, request: Request) -> Response:
-    """Vectors of length 1, as OpenAI gives them."""
-    options = {"normalize": True, "prompt_name": None, "dimensions": body.dimensions}
-    results, tokens = await _ask(request, "embed", body.input, body, **options)
-    vectors = [result["embedding"] for result in results]
-    if body.encoding_format == "base64":
-        vectors = [base64.b64encode(np.array(own, "<f4").tobytes()).decode() for own in vectors]
-    data = [{"object": "embedding", "index": n, "embedding": own} for n, own in enumerate(vectors)]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    name = _service(request).predictor.name
-    return _json({"object": "list", "data": data, "model": name, "usage": usage})
-
-
-@router.post("/embed")
-async def embed(body: Embed, request: Request) -> Response:
-    """A vector for each text."""
-    options = body.model_dump(include={"normalize", "prompt_name", "dimensions"})
-    results, _ = await _ask(request, "embed", body.inputs, body, **options)
-    return _json([result["embedding"] for result in results])
-
-
-@router.post("/predict")
-async def predict(body: Predict, request: Request) -> Response:
-    """The labels of a text or a pair, best first; for a batch, a list of those."""
-    is_batch = isinstance(body.inputs[0], list)
-    inputs: Any = body.inputs if is_batch else [body.inputs]
-    results, _ = await _ask(request, "classify", inputs, body, logits=True)
-    asked = body.parameters or Parameters()
-    function = "none" if body.raw_scores else asked.function_to_apply
-    rankings = [_ranking(result, function)[: asked.top_k] for result in results]
-    # huggingface_hub sends parameters, and takes the first of a list of answers.
-    return _json(rankings if is_batch or body.parameters else rankings[0])
-
-
-def _ranking(result: Result, function: str | None) -> list[Result]:
-    scores = result.get("probabilities") or {"score": result["score"]}
-    values = result["logits"] if function else scores.values()
-    if function in _FUNCTIONS:
-        values = metrics.scores_of(_FUNCTIONS[function], np.array([values]))[0].tolist()
-    entries = ({"label": label, "score": own} for label, own in zip(scores, values, strict=True))
-    return sorted(entries, key=lambda entry: -entry["score"])
-
-
-@router.post("/rerank")
-async def rerank(body: Rerank, request: Request) -> Response:
-    """How well each text suits the query, best first."""
-    service = _service(request)
-    if service.reranker is None:
-        raise Refusal(LACKS_TASK, service.why_no_reranker)
-    pairs = [(body.query, text) for text in body.texts]
-    results, _ = await _ask(request, "classify", pairs, body, logits=True)
-    odds = service.reranker.log_odds(np.array([result["logits"] for result in results]))
-    scores = (odds if body.raw_scores else metrics.scores_of(MULTI_LABEL, odds)).tolist()
-    entries = []
-    for at in np.argsort(-odds, kind="stable").tolist():
-        entries.append({"index": at, "score": scores[at]})
-        if body.return_text:
-            entries[-1]["text"] = body.texts[at]
-    return _json(entries)
-
-
-@router.post("/tag")
-async def tag(body: Tag, request: Request) -> Response:
-    """The entities in each text."""
-    return _json((await _ask(request, "tag", body.inputs, body)).results)
-
-
-@router.post("/fill_mask")
-async def fill_mask(body: FillMask, request: Request) -> Response:
-    """The candidates for each mask in each text."""
-    return _json((await _ask(request, "fill_mask", body.inputs, body, top_k=body.top_k)).results)
-
-
-@router.post("/answer")
-async def answer(body: Answer, request: Request) -> Response:
-    """The answer to each question, in its own context or in one for all."""
-    questions = [body.questions] if isinstance(body.questions, str) else body.questions
-    contexts = [body.contexts] * len(questions) if isinstance(body.contexts, str) else body.contexts
-    if len(contexts) != len(questions):
-        raise Refusal(BAD_INPUT, "Give a context for each question, or one string for all.")
-    options = body.model_dump(include={"max_answer_length", "null_score_diff_threshold"})
-    pairs = list(zip(questions, contexts, strict=True))
-    return _json((await _ask(request, "answer", pairs, body, **options)).results)
-
-
-@router.post("/choose")
-async def choose(body: Choose, request: Request) -> Response:
-    """The best of a question's choices, and the probability of each."""
-    results, _ = await _ask(request, "choose", [(body.question, *body.choices)], body)
-    return _json(results[0])
-
-
-@router.post("/search")
-async def search(body: Search, request: Request) -> Response:
-    """The best documents for each query."""
-    results, _ = await _ask(request, SEARCH, body.queries, body, top_k=body.top_k)
-    return _json([result["results"] for result in results])

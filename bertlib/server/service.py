@@ -1,21 +1,21 @@
-"""A model behind a queue: checks a request's texts, batches them with others, and computes them.
+"""A model behind a queue: checks a request's texts, counts their cost, and has them computed.
 
 Nothing here knows of HTTP but the statuses, so it is imported without the server's libraries.
 """
 
 import asyncio
-import collections
-import concurrent.futures
 import dataclasses
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertlib import console
 from bertlib.errors import ModelFailure, UserError
 from bertlib.inference.predictor import Predictor
 from bertlib.inference.text_input import Result
+from bertlib.server.request_queue import RequestQueue
 from bertlib.settings import BaseSettings, setting
+from bertlib.tasks.classification.explaining import Effort
 from bertlib.tasks.search.index import SearchIndex
 from bertlib.tasks.search.ranking import Reranker
 
@@ -26,16 +26,15 @@ BAD_INPUT = 422
 LACKS_TASK = 424
 OVERLOADED = 429
 
-_SERVED = ("embed", "classify", "tag", "answer", "choose", "fill_mask")
+CHARACTERS_AS_A_TOKEN = 64  # tokenizing so many takes about as long as computing one
+
+_SERVED = ("embed", "classify", "tag", "answer", "choose", "fill_mask", "generate")
 _CHARACTERS_IN_LOOP = 4000  # more are tokenized in a thread, so that other requests go on
-_CHARACTERS_AS_A_TOKEN = 64  # tokenizing so many takes about as long as computing one
 _MOST_MASKS = 32
-_PAUSE_SECONDS = 0.001
-_MOST_PAUSES = 18
-_ENOUGH_REQUESTS = 32
+_EXPLAINING_TOKENS = 128 * 128  # for a round of passes: each word of a text of 128 tokens
+_CUT_OR_SHORTEN = 'Shorten it, send "truncate": true, or start the server with --auto_truncate.'
 
 Item = tuple[str, ...]  # a text, a pair of texts, or a question and its choices
-Compute = Callable[[Any, list[Any]], Sequence[Any]]  # from a kind of work and items, to results
 
 
 class Limits(BaseSettings):
@@ -58,16 +57,27 @@ class Refusal(Exception):
         self.message = message.encode(errors="replace").decode()  # it may quote a lone surrogate
 
 
+class TextTooLong(Refusal):
+    """One of a request's texts is beyond a limit. The page takes this message apart again."""
+
+    def __init__(self, number: int, finding: str, remedy: str = "Split it.") -> None:
+        self.number = number
+        self.complaint = f"{finding}. {remedy}"
+        super().__init__(TOO_MUCH, f"Text {number} {self.complaint}")
+
+
 class Answered(NamedTuple):
     results: list[Result]
     tokens: int
 
 
-class Work(NamedTuple):
-    """A task with its keyword arguments. Only requests for the same work share a batch."""
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """A task with its keyword arguments. Only requests for equal work share a batch."""
 
     task: str
-    options: tuple[tuple[str, Any], ...] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    function: Callable[..., Iterable] | None = None  # in place of the predictor's method
 
 
 class Service:
@@ -89,6 +99,7 @@ class Service:
         self.max_tokens: dict[str, int | None] = {}  # by task; None where any length is read
         self.reranker: Reranker | None = None
         self.why_no_reranker = "Reranking needs a classifier of pairs."
+        self.is_told_to_rerank = bool(relevant_label)
         self._index = index
         self._lacks = {SEARCH: "Start the server with --index_dir."}  # why a task is not served
         self._queue = RequestQueue(self._compute, limits.max_batch_tokens, observe)
@@ -108,9 +119,9 @@ class Service:
 
     def _warm_up(self, task: str) -> None:
         text = f"a {self.predictor.tokenizer.special.mask}"
-        item = {"answer": (text, text), "choose": (text, "a", "b")}.get(task, (text,))
+        sample = {"answer": (text, text), "choose": (text, "a", "b")}.get(task, text)
         try:
-            self._compute(Work(task), [item])
+            self._compute(Work(task), [sample])
         except UserError as error:
             if task in (self.predictor.task, SEARCH):
                 raise
@@ -118,25 +129,63 @@ class Service:
         else:
             self.max_tokens[task] = self.predictor.max_tokens("embed" if task == SEARCH else task)
 
-    def _compute(self, work: Work, items: list[Item]) -> list[Result]:
-        options = dict(work.options)
-        if work.task == SEARCH:
-            assert self._index is not None
-            return list(self._index.answers([query for (query,) in items], **options))
-        inputs = [item if len(item) > 1 else item[0] for item in items]
-        return getattr(self.predictor, work.task)(inputs, **options)
+    def _compute(self, work: Work, inputs: list[Any]) -> list[Any]:
+        if work.function:
+            function = work.function
+        elif work.task == SEARCH and self._index is not None:
+            function = self._index.answers
+        else:
+            function = getattr(self.predictor, work.task)
+        return list(function(inputs, **work.options))
 
-    async def answer(self, work: Work, items: Sequence[Item], truncate: bool | None) -> Answered:
-        """Gives a result for each item, or raises a Refusal. Cancelling it drops the work."""
-        task = work.task
+    def require(self, task: str) -> None:
+        """Raises a Refusal unless the task is served."""
         if task not in self.max_tokens:
             cause = self._lacks.get(task, f"It can: {', '.join(self.max_tokens)}.")
             raise Refusal(LACKS_TASK, f"This model cannot {task}. {cause}")
+
+    def require_few_characters(self, items: Sequence[Item]) -> None:
+        """Raises a Refusal for a text that is too long even to be tokenized."""
+        most = self.limits.max_text_characters
+        for number, item in enumerate(items):
+            if max(map(len, item)) > most:
+                raise TextTooLong(number, f"has more than {most:,} characters")
+
+    async def answer(self, work: Work, items: Sequence[Item], truncate: bool | None) -> Answered:
+        """Gives a result for each item, or raises a Refusal. Cancelling it drops the work."""
         may_cut = self.limits.auto_truncate if truncate is None else truncate
-        tokens = await self._count_tokens(task, items, may_cut)
-        costs = self._costs(task, items, tokens)
+        tokens = await self._count_tokens(work.task, items, may_cut)
+        costs = [
+            self._cost(work, number, item, tokens[number]) for number, item in enumerate(items)
+        ]
+        inputs = [item if len(item) > 1 else item[0] for item in items]
+        results = await self.run(work, inputs, costs)
+        if not may_cut:
+            _require_whole(results)
+        return Answered(results, sum(tokens))
+
+    async def explain(self, item: Item, truncate: bool | None) -> Result:
+        """Classifies a text or a pair, and weighs its words, or raises a Refusal.
+
+        That takes many passes. They join the queue a batch at a time, so others go on meanwhile.
+        """
+        may_cut = self.limits.auto_truncate if truncate is None else truncate
+        await self._count_tokens("classify", [item], may_cut)
+        pair = (item[0], item[1] if len(item) > 1 else "")
+        batch_tokens = self.limits.max_batch_tokens
+        effort = Effort(_EXPLAINING_TOKENS, batch_tokens)
+        steps = self.predictor.handler("classify").explain_in_steps(pair, effort)
+        result = None
+        while result is None:
+            (result,) = await self.run(Work("explain", function=_advance), [steps], [batch_tokens])
+        if not may_cut:
+            _require_whole([result])
+        return result
+
+    async def run(self, work: Work, inputs: Sequence[Any], costs: Sequence[int]) -> list[Any]:
+        """Waits for the queue to compute checked inputs. `costs` are counted in tokens."""
         try:
-            results = await self._queue.submit(work, items, costs)
+            return await self._queue.submit(work, inputs, costs)
         except ModelFailure as error:
             console.warn(str(error))
             raise Refusal(LACKS_TASK, str(error)) from None
@@ -144,19 +193,13 @@ class Service:
             raise Refusal(BAD_INPUT, str(error)) from None
         except Exception as error:  # whose message may quote a text
             place = "".join(traceback.format_tb(error.__traceback__))
-            console.warn(f"{task} failed with {type(error).__name__}:\n{place}")
+            console.warn(f"{work.task} failed with {type(error).__name__}:\n{place}")
             raise Refusal(500, "The model failed. See the server's log.") from None
-        for number, result in enumerate(results):
-            if result.get("truncated") and not may_cut:  # by its prompt, or as a question
-                raise _too_long(number, "is too long for the model")
-        return Answered(results, sum(tokens))
 
     async def _count_tokens(self, task: str, items: Sequence[Item], may_cut: bool) -> list[int]:
         """How many tokens the model will read of each item, with the special ones."""
-        limits = self.limits
-        for number, item in enumerate(items):
-            if max(map(len, item)) > limits.max_text_characters:
-                raise _too_much(number, f"{limits.max_text_characters:,} characters")
+        self.require(task)
+        self.require_few_characters(items)
         is_small = sum(len(text) for item in items for text in item) <= _CHARACTERS_IN_LOOP
         most = self.max_tokens[task]
         counts = []
@@ -165,10 +208,11 @@ class Service:
                 count = self._length(task, item)
             else:
                 count = await asyncio.to_thread(self._length, task, item)
-            if not most and count > limits.max_text_tokens:
-                raise _too_much(number, f"{limits.max_text_tokens:,} tokens")
+            if not most and count > self.limits.max_text_tokens:
+                raise TextTooLong(number, f"has more than {self.limits.max_text_tokens:,} tokens")
             if most and count > most and not may_cut:
-                raise _too_long(number, f"has {count:,} tokens, and the model reads {most:,}")
+                finding = f"has {count:,} tokens, and the model reads {most:,}"
+                raise TextTooLong(number, finding, _CUT_OR_SHORTEN)
             counts.append(min(count, most or count))
         return counts
 
@@ -184,119 +228,35 @@ class Service:
         mask_count = len(parts) - 1
         return sum(map(len, parts)) + mask_count + special_count
 
-    def _costs(self, task: str, items: Sequence[Item], tokens: list[int]) -> list[int]:
-        """Each item's work, counted in tokens."""
-        if task == SEARCH and self._index is not None and self._index.reranker:
-            return [self.limits.max_batch_tokens] * len(items)
-        mask = self.predictor.tokenizer.special.mask
-        costs = []
-        for number, (item, count) in enumerate(zip(items, tokens, strict=True)):
-            masks = item[0].count(mask) if task == "fill_mask" else 0
-            if masks > _MOST_MASKS:  # each may need a window of its own
-                raise _too_much(number, f"{_MOST_MASKS} masks")
-            if task == "choose":  # whose choices cannot be spread over batches
-                count *= len(item) - 1
-                if count > self.limits.max_text_tokens:
-                    limit = f"{self.limits.max_text_tokens:,} tokens in all its choices"
-                    raise _too_much(number, limit)
-            costs.append(count * max(masks, 1) + sum(map(len, item)) // _CHARACTERS_AS_A_TOKEN)
-        return costs
+    def _cost(self, work: Work, number: int, item: Item, tokens: int) -> int:
+        """An item's work, counted in tokens. One that would hold up the queue is refused."""
+        most = self.limits.max_text_tokens
+        if work.task == SEARCH and self._index is not None and self._index.reranker:
+            return self.limits.max_batch_tokens
+        if work.task == "fill_mask":  # where each mask may need a window of its own
+            masks = item[0].count(self.predictor.tokenizer.special.mask)
+            if masks > _MOST_MASKS:
+                raise TextTooLong(number, f"has more than {_MOST_MASKS} masks")
+            tokens *= max(masks, 1)
+        elif work.task == "choose":  # whose choices cannot be spread over batches
+            tokens *= len(item) - 1
+            if tokens > most:
+                raise TextTooLong(number, f"has more than {most:,} tokens in all its choices")
+        elif work.task == "generate":  # which reads the text again for each new token
+            new = work.options["max_new_tokens"]
+            tokens = sum(min(tokens + done, self.predictor.max_seq_length) for done in range(new))
+            if tokens > most:
+                finding = f"is too long to be continued by {new} tokens"
+                raise TextTooLong(number, finding, "Shorten it, or lower max_new_tokens.")
+        return tokens + sum(map(len, item)) // CHARACTERS_AS_A_TOKEN
 
 
-def _too_much(number: int, limit: str) -> Refusal:
-    return Refusal(TOO_MUCH, f"Text {number} has more than {limit}. Split it.")
+def _advance(explanations: Sequence[Iterator[Result | None]]) -> list[Result | None]:
+    return [next(steps) for steps in explanations]
 
 
-def _too_long(number: int, finding: str) -> Refusal:
-    remedy = 'Shorten it, send "truncate": true, or start the server with --auto_truncate.'
-    return Refusal(TOO_MUCH, f"Text {number} {finding}. {remedy}")
-
-
-@dataclasses.dataclass(eq=False)
-class _Request:
-    kind: Hashable  # only requests of one kind share a batch
-    items: Sequence[Any]
-    tokens: Sequence[int]
-    answer: asyncio.Future
-    results: list[Any] = dataclasses.field(default_factory=list)
-
-
-class RequestQueue:
-    """Gathers the items of concurrent requests into batches, for one thread to compute.
-
-    A lone request never waits. Under load, a batch waits only while requests keep coming.
-    Requests take turns, an item at a time, so a large one holds up no other for long.
-    """
-
-    def __init__(
-        self, compute: Compute, batch_tokens: int, observe: Callable[[int], None] = lambda _: None
-    ) -> None:
-        self._compute = compute
-        self._batch_tokens = batch_tokens
-        self._observe = observe
-        self._waiting: collections.deque[_Request] = collections.deque()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "model")
-        self._task: asyncio.Task | None = None
-
-    def submit(self, kind: Hashable, items: Sequence[Any], tokens: Sequence[int]) -> asyncio.Future:
-        """Gives a result for each of one item or more. Cancelling it drops what is left."""
-        answer = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(kind, items, tokens, answer))
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._work())
-        return answer
-
-    async def _work(self) -> None:
-        while shares := self._next_batch():
-            await self._run(shares)
-            has_company = len(shares) + len(self._waiting) > 1
-            self._waiting.extend(request for request in shares if not request.answer.done())
-            if has_company:
-                await self._gather()
-
-    async def _gather(self) -> None:
-        """Clients that have just been answered often come back, and a fuller batch is cheaper."""
-        counts = [-1, -1]  # of the waiting requests, before each pause
-        for _ in range(_MOST_PAUSES):
-            if not counts[-2] < len(self._waiting) < _ENOUGH_REQUESTS:
-                break
-            counts.append(len(self._waiting))
-            await asyncio.sleep(_PAUSE_SECONDS)
-
-    def _next_batch(self) -> dict[_Request, int]:
-        """How many of its next items each request adds. Those that add any leave the queue."""
-        waiting = [request for request in self._waiting if not request.answer.done()]
-        turns = collections.deque(r for r in waiting if r.kind == waiting[0].kind)
-        shares: dict[_Request, int] = {}
-        room = self._batch_tokens
-        while turns:
-            request = turns.popleft()
-            item = len(request.results) + shares.get(request, 0)
-            if item < len(request.items) and (request.tokens[item] <= room or not shares):
-                shares[request] = shares.get(request, 0) + 1
-                room -= request.tokens[item]
-                turns.append(request)
-        self._waiting = collections.deque(r for r in waiting if r not in shares)
-        return shares
-
-    async def _run(self, shares: dict[_Request, int]) -> None:
-        items: list[Any] = []
-        for request, count in shares.items():
-            done = len(request.results)
-            items += request.items[done : done + count]
-        kind = next(iter(shares)).kind
-        loop = asyncio.get_running_loop()
-        self._observe(len(items))
-        try:
-            results = iter(await loop.run_in_executor(self._thread, self._compute, kind, items))
-        except Exception as error:
-            for request, count in shares.items():
-                if len(shares) > 1 and not request.answer.done():  # to find the one at fault
-                    await self._run({request: count})
-                elif not request.answer.done():
-                    request.answer.set_exception(error)
-            return
-        for request, count in shares.items():
-            request.results += [next(results) for _ in range(count)]
-            if len(request.results) == len(request.items) and not request.answer.done():
-                request.answer.set_result(request.results)
+def _require_whole(results: Sequence[Result]) -> None:
+    """A text that passed the count may yet be cut: after a prompt, or as a question."""
+    for number, result in enumerate(results):
+        if result.get("truncated"):
+            raise TextTooLong(number, "is too long for the model", _CUT_OR_SHORTEN)

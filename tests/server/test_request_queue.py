@@ -2,7 +2,7 @@
 
 import asyncio
 
-from bertlib.server.service import RequestQueue
+from bertlib.server.request_queue import RequestQueue
 
 
 def outcome(*requests, budget=4, cancelled=()):

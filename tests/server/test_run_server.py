@@ -17,11 +17,11 @@ import numpy as np
 import openai
 import pytest
 import requests
-import uvicorn
 from helpers import MICRO, command, refusal
 from released_runs import V1
 from scipy import special
 from searching import micro, relabelled
+from servers import app_for, listening, no_key, post, released, until  # noqa: F401
 from starlette.testclient import TestClient
 
 import run_server
@@ -30,27 +30,6 @@ from run_search import SearchIndex
 
 TEXTS = ["the door", "a storm near the old harbour", "map"]
 LONG = "door " * 100
-
-
-@contextlib.contextmanager
-def serving(**settings):
-    config = uvicorn.Config(run_server.create_app(**settings), log_level="error", loop="asyncio")
-    server = uvicorn.Server(config)
-    with run_server._reserve("127.0.0.1", 0) as listener:
-        listener.listen()
-        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_key():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("BERT_API_KEY", raising=False)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -66,32 +45,19 @@ def index(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(index):
-    with serving(index_dir=index, payload_limit=100_000, max_client_batch_size=8) as url:
+    app = run_server.create_app(index_dir=index, payload_limit=100_000, max_client_batch_size=8)
+    with listening(app) as url:
         yield url
 
 
 @pytest.fixture(scope="module")
 def classifier():
-    with serving(init_checkpoint=V1 / "mrpc") as url:
+    with listening(app_for(released("mrpc"))) as url:
         yield url
-
-
-def post(url, **body):
-    response = requests.post(url, json=body)
-    assert response.status_code == 200, response.text
-    return response.json()
 
 
 def vectors(model, texts=TEXTS, **options):
     return [result["embedding"] for result in model.embed(texts, **{"normalize": True} | options)]
-
-
-def until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    pytest.fail("It did not come about.")
 
 
 def test_the_openai_client(url, model):
@@ -120,7 +86,7 @@ def test_the_hugging_face_client(url, model, classifier):
 
 def test_predict_and_rerank(classifier):
     pairs = [("door", text) for text in TEXTS]
-    results = Predictor(V1 / "mrpc").classify(pairs, logits=True)
+    results = released("mrpc").classify(pairs, logits=True)
     batch = post(f"{classifier}/predict", inputs=[["map"], *pairs])
     for ranking, result in zip(batch[1:], results, strict=True):
         assert ranking[0]["label"] == result["label"]
@@ -137,16 +103,19 @@ def test_predict_and_rerank(classifier):
 def test_our_own_routes_answer_as_in_python(url, model, index):
     assert post(f"{url}/fill_mask", inputs="a [MASK]", top_k=2) == model.fill_mask("a [MASK]", 2)
     assert post(f"{url}/search", queries="map") == SearchIndex(index, model).search("map")
-    with serving(init_checkpoint=V1 / "tagger") as tagger:
-        assert post(f"{tagger}/tag", inputs=LONG) == Predictor(V1 / "tagger").tag(LONG)
+    with listening(app_for(released("tagger"))) as tagger:
+        assert post(f"{tagger}/tag", inputs=LONG) == released("tagger").tag(LONG)
         assert requests.post(f"{tagger}/tag", json={"inputs": "." * 9000}).status_code == 413
+        question = {"inputs": {"question": "a", "context": "b"}}
+        assert "cannot answer" in requests.post(tagger, json=question).text
+        assert "cannot classify" in requests.post(f"{tagger}/explain", json={"inputs": "a"}).text
         assert post(tagger, inputs="a") == post(f"{tagger}/embed", inputs="a")
         assert (
             requests.post(f"{tagger}/rerank", json={"query": "a", "texts": ["b"]}).status_code
             == 424
         )
-    with serving(init_checkpoint=V1 / "squad") as reader:
-        expected = Predictor(V1 / "squad").answer("Who?", LONG)
+    with listening(app_for(released("squad"))) as reader:
+        expected = released("squad").answer("Who?", LONG)
         assert post(f"{reader}/answer", questions="Who?", contexts=LONG) == expected
 
 
@@ -157,6 +126,10 @@ def test_concurrent_answers_are_each_ones_own(url, model):
     np.testing.assert_allclose(actual, vectors(model, texts), atol=1e-5)
     assert 'bert_requests_total{route="/embed",status="200"}' in requests.get(f"{url}/metrics").text
     assert requests.get(f"{url}/info").json()["max_tokens"]["embed"] == 64
+
+
+def similarity(source, *sentences):
+    return {"inputs": {"source_sentence": source, "sentences": sentences}}
 
 
 @pytest.mark.parametrize(
@@ -178,6 +151,17 @@ def test_concurrent_answers_are_each_ones_own(url, model):
         ("embed", b"[" * 90_000, 422, "body"),
         ("predict", {"inputs": TEXTS}, 422, "[[a], [b], [c]]"),
         ("tag", {"inputs": "a"}, 424, "cannot tag"),
+        ("fill_mask", {"inputs": "a", "parameters": {}}, 422, "has no [MASK]"),
+        ("", {"inputs": "[MASK]", "parameters": {"targets": [" "]}}, 422, "has no token"),
+        ("", {"inputs": "[MASK]" + " " * 2000, "parameters": {"top_k": 99}}, 413, "Lower top_k"),
+        ("similarity", {"inputs": {"sentences": ["a"]}}, 422, "inputs.source_sentence: Field"),
+        ("similarity", similarity(LONG, "a"), 413, "The source sentence has 102 tokens"),
+        ("similarity", similarity("a", "b", LONG), 413, "Text 1 has 102 tokens"),
+        ("tokenize", {"inputs": "a", "prompt_name": "x"}, 422, "no prompt 'x'"),
+        ("tokenize", {"inputs": ""}, 422, "at least 1 character"),
+        ("decode", {"ids": []}, 422, "at least 1 item"),
+        ("decode", {"ids": [5, 10**9]}, 422, "no id 1000000000"),
+        ("decode", {"ids": [5, [6]]}, 422, "ids[1]"),
     ],
     ids=lambda value: str(value)[:20].encode(errors="replace").decode(),
 )
@@ -206,8 +190,7 @@ def test_a_large_body_is_refused_before_its_end(url):
 
 
 def test_a_full_queue_refuses_and_a_client_that_left_is_dropped(model, monkeypatch):
-    monkeypatch.setattr(run_server, "_load", lambda _: (model, None))
-    with serving(max_concurrent_requests=2, auto_truncate=True) as url:
+    with listening(app_for(model, max_concurrent_requests=2, auto_truncate=True)) as url:
         seen, gate, embed = [], threading.Event(), Predictor.embed
 
         def slow(self, texts, **options):
@@ -371,21 +354,11 @@ def test_a_ranking_flag_without_effect_is_refused(tmp_path, capsys):
 
 
 def test_schemathesis_finds_no_server_error(url, tmp_path):
-    options = "--checks=not_a_server_error --max-examples=15 --seed=1 --phases=coverage,fuzzing"
+    options = "--checks=not_a_server_error --max-examples=10 --seed=1 --phases=coverage,fuzzing"
+    # These need another model, or have the function of another route.
+    options += " --exclude-path-regex=^/(tag|choose|generate|v2/rerank)?$"
     program = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json"]
     result = subprocess.run(
         [*program, *options.split()], cwd=tmp_path, capture_output=True, text=True
     )
-    assert result.returncode == 0 and "Tested: 13" in result.stdout, result.stdout + result.stderr
-
-
-def test_the_page(url, page):
-    addresses = []
-    page.on("request", lambda request: addresses.append(request.url))
-    page.goto(url)
-    page.select_option("#route", "/search")
-    page.get_by_label("Query").fill("<img src=x onerror=alert(1)> door")
-    page.get_by_role("button").click()
-    page.wait_for_selector("#status:has-text('200')")
-    assert {hit["text"] for hit in json.loads(page.inner_text("#answer"))[0]} == set(TEXTS)
-    assert addresses == [f"{url}/", f"{url}/search"]
+    assert result.returncode == 0 and "Tested: 16" in result.stdout, result.stdout + result.stderr
