@@ -163,7 +163,7 @@ def relevance(texts):
 
 
 def test_coheres_client(reranker):
-    cohere = pytest.importorskip("cohere", reason="it would hold the tokenizers library back")
+    cohere = pytest.importorskip("cohere", reason="cohere is installed by .ci/run")
     scores = relevance(DOCUMENTS)
     for client_class in cohere.Client, cohere.ClientV2:
         client = client_class(api_key="none", base_url=reranker)
