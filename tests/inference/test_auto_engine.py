@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import MICRO, ROOT, run
 from starlette.testclient import TestClient
-from test_engines import RELEASED, TEXTS, assert_alike, in_tensorflow, serve
+from test_engines import RELEASED, TEXTS, assert_alike, in_tensorflow, pooled, serve
 
 import extract_features
 import modeling
@@ -112,8 +112,7 @@ def test_a_predictor_keeps_its_model_whatever_happens_to_the_files(cache, tmp_pa
 
     shutil.rmtree(cache)
     cache.touch()  # so that nothing can be converted
-    expected = Predictor(MICRO, engine="tensorflow").embed("a", pooling="pooler")
-    assert_alike(falling_back.embed("a", pooling="pooler"), expected)
+    assert_alike(falling_back.embed(TEXTS, "pooler"), pooled("pooler"))
 
 
 def test_weights_that_change_while_they_are_read_are_not_kept(cache, tmp_path, monkeypatch):

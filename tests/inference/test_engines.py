@@ -82,12 +82,12 @@ def predictor_for(task, **options):
 
 @functools.cache
 def in_tensorflow(task):
-    return serve(predictor_for(task), task)
+    return serve(predictor_for(task, engine="tensorflow"), task)
 
 
 @functools.cache
 def pooled(pooling):
-    return Predictor(MICRO).embed(TEXTS, pooling)
+    return Predictor(MICRO, engine="tensorflow").embed(TEXTS, pooling)
 
 
 @pytest.fixture

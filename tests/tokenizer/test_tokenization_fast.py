@@ -121,7 +121,11 @@ def test_every_ideograph_is_a_word(micro, code_points):
 
 
 def test_every_other_code_point_is_part_of_a_word(micro, code_points):
-    texts = in_runs(code_points["alike"])
+    runs = in_runs(code_points["alike"])
+    # Planes 4 to 13 are wholly unassigned, and 15 and 16 wholly private, so a sample serves there.
+    texts = [
+        run for n, run in enumerate(runs) if ord(run[0]) >> 16 in (0, 1, 2, 3, 14) or n % 50 == 0
+    ]
     assert micro.encode_batch(texts) == [[micro.vocab["[UNK]"]]] * len(texts)
 
 
