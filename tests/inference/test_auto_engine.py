@@ -21,7 +21,7 @@ import run_translation
 from bertlib import hardware
 from bertlib.frameworks import tf
 from bertlib.inference import conversion, converted, on_disk
-from bertlib.models import weights
+from bertlib.models import sentence_settings, weights
 from run_inference import Predictor
 from run_search import SearchIndex
 
@@ -113,6 +113,15 @@ def test_a_predictor_keeps_its_model_whatever_happens_to_the_files(cache, tmp_pa
     shutil.rmtree(cache)
     cache.touch()  # so that nothing can be converted
     assert_alike(falling_back.embed(TEXTS, "pooler"), pooled("pooler"))
+
+
+def test_a_predictor_keeps_its_sentence_settings(tmp_path):
+    folder = shutil.copytree(MICRO, tmp_path / "model")
+    settings = sentence_settings.SentenceSettings(normalize=True)
+    sentence_settings.write(settings, 24, str(folder))
+    predictor = Predictor(folder, engine="tensorflow")
+    shutil.rmtree(folder)
+    assert np.linalg.norm(predictor.embed("a")[0]["embedding"]) == pytest.approx(1)
 
 
 def test_weights_that_change_while_they_are_read_are_not_kept(cache, tmp_path, monkeypatch):

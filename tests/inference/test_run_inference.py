@@ -48,8 +48,8 @@ def send(monkeypatch, blocks):
 
 
 def test_texts_on_the_command_line(micro, capsys):
-    run(run_inference, "--text=a ||| the", "--text=", **MODEL)
-    assert parsed(capsys.readouterr().out) == micro.classify([("a", "the"), ""])
+    run(run_inference, "--text=a ||| the", "--text=", "--text=a|||the", **MODEL)
+    assert parsed(capsys.readouterr().out) == micro.classify([("a", "the"), "", ("a", "the")])
 
 
 def test_an_output_folder_of_the_original_with_its_config_and_vocabulary(capsys):
@@ -112,6 +112,7 @@ def test_undecodable_standard_input_is_named(monkeypatch):
     ("name", "content", "flags"),
     [
         ("in.txt", f"who? ||| {CONTEXT}\n\n", {}),
+        ("in.csv", f"who?|||{CONTEXT}\n\n", {}),
         ("in.txt", "who?\n\n", {"context": CONTEXT}),
         ("in.txt", "who?\n\n", {"context_file": "context.txt"}),
         ("in.jsonl", json.dumps({"id": 1, "question": "who?", "context": CONTEXT}) + "\n\n", {}),
