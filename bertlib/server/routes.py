@@ -69,7 +69,7 @@ def function_for(path: str, body: bodies.Json, service: Service) -> Route:
     if isinstance(inputs, dict) and path in ("/", "/answer"):
         is_question = path == "/answer" or "question" in inputs
         return hub_routes.question_answering if is_question else tei_routes.similarity
-    if isinstance(inputs, str) and "parameters" in body:
+    if isinstance(inputs, str) and isinstance(body.get("parameters"), dict):
         has_mask = service.predictor.tokenizer.special.mask in inputs
         if path == "/" and has_mask and "fill_mask" in service.max_tokens:  # as one of its heads
             task = "fill_mask"

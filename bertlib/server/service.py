@@ -220,10 +220,10 @@ class Service:
         tokenizer = self.predictor.tokenizer
         special_count = tokenizer.special_count(len(item) > 1)
         if task == "choose":  # each choice is read beside the question
-            question, *choices = map(len, tokenizer.encode_batch(item))
+            question, *choices = (len(tokenizer.tokenize(text)) for text in item)
             return question + max(choices) + special_count
         if task != "fill_mask":
-            return sum(map(len, tokenizer.encode_batch(item))) + special_count
+            return sum(len(tokenizer.tokenize(text)) for text in item) + special_count
         parts = tokenizer.encode_around_masks(item[0])
         mask_count = len(parts) - 1
         return sum(map(len, parts)) + mask_count + special_count
