@@ -4,7 +4,8 @@ python run_search.py --init_checkpoint=sentence-transformers/all-MiniLM-L6-v2 \\
     --corpus_file=notes.txt --index_dir=index
 python run_search.py --index_dir=index --query="When is the rent due?"
 
-It writes a line of JSON for each query. In Python, use the class SearchIndex.
+The first command also brings the index up to date when the corpus has changed. The second writes
+a line of JSON for each query. In Python, use the class SearchIndex.
 """
 
 import os
@@ -32,7 +33,9 @@ __all__ = ["SearchIndex", "Settings", "main"]
 class Settings(IndexSettings):
     init_checkpoint: str | None = setting(None, "The sentence encoder. By default the index's.")
     index_dir: str | None = setting(None, "The index's folder. Building goes on after a stop.")
-    corpus_file: str | None = setting(None, "What to index: a table, JSON Lines or a text a line.")
+    corpus_file: str | None = setting(
+        None, "What the index is to hold: a table, JSON Lines or a text a line."
+    )
     query: list[str] | None = setting(None, "What to search for. May be repeated.", repeats=True)
     queries_file: str | None = setting(None, "A query a line, or a table with ids and texts.")
     top_k: int = setting(10, "Documents for each query.")
@@ -47,6 +50,7 @@ _NEEDS = RANKING_NEEDS | {
     "relevant_label": "reranker",
     "duplicate_threshold": "duplicates",
     "output_dir": "qrels_file",
+    "overwrite": "corpus_file",
 }
 
 

@@ -1,7 +1,8 @@
-"""The speed of contrastive training beside its peer, and search at scale.
+"""The speed of contrastive training beside its peer, search at scale, and an index's update.
 
 python -m benchmarks.sentence_vectors training TRIPLETS.tsv PEER_PYTHON
 python -m benchmarks.sentence_vectors search COUNT
+python -m benchmarks.sentence_vectors updating LINES.txt
 
 PEER_PYTHON has sentence-transformers. Each measurement is a process of its own.
 """
@@ -9,12 +10,14 @@ PEER_PYTHON has sentence-transformers. Each measurement is a process of its own.
 import argparse
 import csv
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from benchmarks import measuring
@@ -92,8 +95,8 @@ def search(job: Job) -> None:
     import numpy as np
 
     from bertlib.evaluation import retrieval
-    from bertlib.tasks.search import ranking, store
-    from bertlib.tasks.search.documents import Document
+    from bertlib.tasks.search import ranking, store, updating
+    from bertlib.tasks.search.documents import Corpus, Document
 
     generator, folder = np.random.default_rng(0), job["folder"]
 
@@ -102,11 +105,22 @@ def search(job: Job) -> None:
 
     if job["way"] == "storing":
         manifest = store.Manifest(model="", width=WIDTH, settings={}, digest="", tokenizer="")
-        rows = (Document(str(n), "word " * 50, "") for n in range(job["count"]))
-        measuring.report(
-            seconds=measuring.seconds(lambda: store.build(folder, manifest, rows, draw))
+        rows = (Document(str(n), f"{n} " + "word " * 50, "") for n in range(job["count"]))
+        encoder: Any = SimpleNamespace(
+            manifest=manifest,
+            reads_passages=False,
+            require_known_text=lambda *_: None,
+            embed=lambda texts, _: (draw(texts), []),
         )
-    matrix, queries, path = store.Store(folder).vectors, draw(range(256)), f"{folder}/faiss"
+        corpus = Corpus("", True, rows)
+        measuring.report(
+            seconds=measuring.seconds(lambda: updating.update(folder, corpus, encoder))
+        )
+    stored = store.open_store(folder)
+    assert stored
+    matrix = stored.vectors
+    queries = draw(range(256))
+    path = f"{folder}/faiss"
     if job["way"] == "clustering":
         measuring.report(
             seconds=measuring.seconds(lambda: ranking.write_clusters(ranking.cluster(matrix), path))
@@ -126,11 +140,30 @@ def search(job: Job) -> None:
     )
 
 
+def time_update(path: str, folder: str) -> None:
+    """Times the command that indexes 60,000 lines, and again after an edit and a deletion."""
+    lines = list(dict.fromkeys(filter(None, Path(path).read_text("utf-8").splitlines())))
+    lines += [f"Again: {line}" for line in lines]  # for a shorter file; copies would cost nothing
+    lines = lines[:60_000]
+    edited = [*lines[:100], *lines[101:200], "This line was edited.", *lines[201:]]
+    corpus = Path(folder, "corpus.txt")
+    command = [sys.executable, "-m", "run_search", f"--init_checkpoint={MODEL}"]
+    command += [f"--corpus_file={corpus}", f"--index_dir={folder}/index"]
+    for step, texts in ("first build", lines), ("update", edited):
+        corpus.write_text("\n".join(texts), "utf-8")
+        before = os.times()
+        subprocess.run(command, check=True)
+        after = os.times()
+        cpu = after.children_user - before.children_user
+        cpu += after.children_system - before.children_system
+        print(f"{step}: {after.elapsed - before.elapsed:.1f} s, {cpu:.1f} s of CPU")
+
+
 def main() -> None:
     if sys.argv[1:] and sys.argv[1].startswith("{"):
         measuring.run_job({f.__name__: f for f in (train_ours, train_peer, search)})
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["training", "search"])
+    parser.add_argument("work", choices=["training", "search", "updating"])
     parser.add_argument("data")
     parser.add_argument("peer_python", nargs="?")
     options = parser.parse_args()
@@ -141,6 +174,8 @@ def main() -> None:
                 job |= {"bfloat16": bfloat16, "folder": str(Path(folder, str(number)))}
                 print(f"{bfloat16=}, ours", measure(kind="train_ours", **job))
                 print(f"{bfloat16=}, peer", measure(options.peer_python, kind="train_peer", **job))
+        if options.work == "updating":
+            time_update(options.data, folder)
         ways = ("storing", "exact", "clustering", "approximate") if options.work == "search" else ()
         for way in ways:
             print(way, measure(kind="search", way=way, count=int(options.data), folder=folder))

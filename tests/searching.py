@@ -16,6 +16,20 @@ WORDS = ["door", "map", "gate", "coat", "coin", "engine", "basket", "pear", "riv
 WORDS += ["storm", "harbour"]
 TEXTS = [f"the {word} near {WORDS[n // 2]}" for n, word in enumerate(WORDS)]
 CORPUS = [{"_id": f"d{n}", "title": "Old", "text": text} for n, text in enumerate(TEXTS)]
+LONG = " ".join(f"the {first} near {second}." for first in WORDS[:3] for second in WORDS)
+OWN_FILES = ["documents.sqlite", "search_index.json", "vectors.f32"]
+
+
+def stored_index(version, path):
+    """A copy of what a release built from CORPUS, which in format 2 ends with LONG as "long".
+
+    Never build those again with later code.
+    """
+    return shutil.copytree(CASES.parent / f"index_v{version}", path)
+
+
+def names_in(folder):
+    return sorted({path.name for path in folder.iterdir()} - {".index.lock"})
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 A matrix of vectors is read in blocks, so it may be larger than memory.
 """
 
+import itertools
 import math
 import re
 import statistics
@@ -33,14 +34,31 @@ def largest(scores: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(scores, -count, axis=-1)[..., -count:]
 
 
-def exact(matrix: np.ndarray, queries: np.ndarray, count: int) -> Iterator[np.ndarray]:
-    """For each query, the numbers of its `count` nearest rows, in no set order."""
+def best_of_runs(scores: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """The highest score in each run along the last axis. Run i is firsts[i]:firsts[i + 1]."""
+    if len(firsts) - 1 == scores.shape[-1]:
+        return scores
+    return np.maximum.reduceat(scores, firsts[:-1], axis=-1)
+
+
+def exact(
+    matrix: np.ndarray, queries: np.ndarray, count: int, firsts: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
+    """For each query, the numbers of its `count` nearest documents, in no set order.
+
+    A document is a row of the matrix, or else the nearest of the rows firsts[i]:firsts[i + 1].
+    """
+    if firsts is None:
+        firsts = np.arange(len(matrix) + 1)
+    block_starts = np.searchsorted(firsts, range(0, len(matrix), BLOCK_ROWS))
+    bounds = np.union1d(block_starts, [len(firsts) - 1])  # so that no block splits a document
     for first in range(0, len(queries), _BLOCK_QUERIES):
         part = queries[first : first + _BLOCK_QUERIES]
         rows: np.ndarray = np.empty((len(part), 0), np.int64)
         scores: np.ndarray = np.empty((len(part), 0), np.float32)
-        for start in range(0, len(matrix), BLOCK_ROWS):
-            cosines = part @ matrix[start : start + BLOCK_ROWS].T
+        for start, stop in itertools.pairwise(bounds):
+            runs = firsts[start : stop + 1]
+            cosines = best_of_runs(part @ matrix[runs[0] : runs[-1]].T, runs - runs[0])
             best = largest(cosines, count)
             rows = np.hstack([rows, best + start])
             scores = np.hstack([scores, np.take_along_axis(cosines, best, 1)])

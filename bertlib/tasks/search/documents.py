@@ -1,5 +1,6 @@
 """Reads a corpus, queries, and the judgements that link them."""
 
+import dataclasses
 import html
 import itertools
 import re
@@ -11,6 +12,7 @@ from bertlib.data import files, table_files
 from bertlib.data.labelled_text import Cell, is_number, parse_score
 from bertlib.data.table import ID, LABEL, TEXTS, Role, Table
 from bertlib.data.table_files import LineReader, Options
+from bertlib.data.text_files import MAX_LINE_LENGTH
 from bertlib.errors import UserError, quoted
 from bertlib.tasks import overview
 
@@ -59,12 +61,24 @@ class Document(NamedTuple):
     place: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Documents that can be read once. Unless it `has_ids`, theirs are the rows' numbers."""
+
+    name: str
+    has_ids: bool
+    documents: Iterator[Document]
+
+    def __iter__(self) -> Iterator[Document]:
+        return self.documents
+
+
 def read_corpus(
     path: str,
     options: Options,
     text_columns: Sequence[str] | None = None,
     id_column: str | None = None,
-) -> Iterator[Document]:
+) -> Corpus:
     """Streams the rows, each as its texts with spaces between. Without ids, they count from 1."""
     texts = Role(TEXTS, _USUAL_TEXTS, "text_columns", text_columns or (), by_width={1: [0]})
     given_id = [id_column] if id_column else []
@@ -77,7 +91,7 @@ def read_queries(path: str, encoding: str | None) -> dict[str, str]:
     return by_id(_read(path, Options(encoding), _QUERY, _QUERY_ID))
 
 
-def _read(path: str, options: Options, texts: Role, ids: Role) -> Iterator[Document]:
+def _read(path: str, options: Options, texts: Role, ids: Role) -> Corpus:
     def open_text(path: str, read_lines: LineReader, *_: object) -> Table:
         if options.delimiter is None:
             start = "\n".join(itertools.islice(filter(str.strip, read_lines()), 5))
@@ -89,7 +103,8 @@ def _read(path: str, options: Options, texts: Role, ids: Role) -> Iterator[Docum
 
     table = table_files.read_table(path, options, [texts, ids], open_text=open_text)
     text_columns = table.columns(texts)
-    return _documents(table, text_columns, table.columns(ids))
+    id_columns = table.columns(ids)
+    return Corpus(path, bool(id_columns), _documents(table, text_columns, id_columns))
 
 
 def _documents(table: Table, texts: list[int], ids: list[int]) -> Iterator[Document]:
@@ -103,6 +118,8 @@ def _documents(table: Table, texts: list[int], ids: list[int]) -> Iterator[Docum
         text = " ".join(filter(None, parts))
         if not name:
             raise UserError(f"{place}: the id is empty. Fill it in, or take out the row.")
+        if len(text) > MAX_LINE_LENGTH:
+            raise UserError(f"{place}: the text has over {MAX_LINE_LENGTH:,} characters. Split it.")
         if table.names and not text:
             fate = "is kept all the same" if ids else "is left out"
             table.warn_once("empty", f"{place}: this row has no text, and {fate}.")

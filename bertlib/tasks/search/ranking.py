@@ -1,7 +1,9 @@
-"""The ways to rank beyond the exact cosine: BM25, FAISS's clusters, and a cross-encoder."""
+"""The ways to rank: by vectors, exactly or in FAISS's clusters, by BM25, and by a cross-encoder."""
 
+import contextlib
 import itertools
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -78,8 +80,80 @@ class RankingSettings(BaseSettings):
     )
 
 
+class Ranker:
+    """Finds the best documents in one generation of an index. Each counts as its best passage."""
+
+    def __init__(self, stored: store.Store, settings: RankingSettings) -> None:
+        self.stored = stored
+        self._settings = settings
+        self._bm25 = Bm25(stored, settings.language) if settings.hybrid else None
+        self._clusters = _cached_clusters(stored) if settings.approximate else None
+
+    def best(
+        self, queries: Sequence[str], vectors: np.ndarray, depth: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each query, the best passages of its `depth` best documents, and their scores.
+
+        The best comes first. A hybrid search may give up to twice as many.
+        """
+        stored = self.stored
+        if self._clusters is None:
+            nearest = retrieval.exact(stored.vectors, vectors, depth, stored.documents.firsts)
+        else:
+            nearest = self._approximate(self._clusters, vectors, depth)
+        for query, vector, rows in zip(queries, vectors, nearest, strict=True):
+            passages, scores = retrieval.best_first(*self._scored(query, vector, rows, depth))
+            _, places = np.unique(stored.documents.rows_of(passages), return_index=True)
+            places.sort()
+            yield passages[places], scores[places]
+
+    def _approximate(
+        self, clusters: "faiss.Index", vectors: np.ndarray, depth: int
+    ) -> Iterator[np.ndarray]:
+        """Each query's nearest rows. Where long documents crowd others out, it looks further."""
+        documents = self.stored.documents
+        has_long_documents = documents.passage_count > len(documents)
+        wanted = min(depth, len(documents)) if has_long_documents else 0
+        count = 4 * depth if has_long_documents else depth
+        probes = self._settings.probes
+        found = approximate(clusters, vectors, count, probes)
+        for vector, passages in zip(vectors, found, strict=True):
+            factor = 1
+            while len(rows := np.unique(documents.rows_of(passages))) < wanted:
+                factor *= 4
+                (passages,) = approximate(clusters, vector[None], factor * count, factor * probes)
+            yield rows
+
+    def _scored(
+        self, query: str, vector: np.ndarray, rows: np.ndarray, depth: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """All passages of these documents, with scores. A hybrid search adds BM25's best ones."""
+        documents = self.stored.documents
+        if self._bm25 is None:
+            passages = documents.passages_of(rows)
+            return passages, self.stored.vectors[passages] @ vector
+        bm25_scores = self._bm25.scores(query)
+        by_document = retrieval.best_of_runs(bm25_scores, documents.firsts)
+        matches = retrieval.largest(by_document, depth)
+        passages = documents.passages_of(np.union1d(rows, matches[by_document[matches] > 0]))
+        scores = self.stored.vectors[passages] @ vector
+        if len(passages):
+            scores = blend(scores, bm25_scores[passages], self._settings.keyword_weight)
+        return passages, scores
+
+
+def renew_caches(draft: store.Draft) -> None:
+    """Makes the caches that the folder has for its next generation, so that no server waits."""
+    for cache in filter(None, map(store.CACHE.fullmatch, os.listdir(draft.folder))):
+        with contextlib.suppress(ImportError):  # another installation made it, and can again
+            if cache["language"]:
+                Bm25(draft, cache["language"])
+            else:
+                _cached_clusters(draft)
+
+
 class Bm25:
-    """Scores an index's documents by their words. They are counted once, and the counts kept."""
+    """Scores an index's passages by their words. They are counted once, and the counts kept."""
 
     def __init__(self, stored: store.Store, language: str) -> None:
         import Stemmer
@@ -89,11 +163,11 @@ class Bm25:
         self._stemmer = None if language == NO_LANGUAGE else Stemmer.Stemmer(language)
         self._stopwords = frozenset(STOPWORDS_EN if language == "english" else ())
         self._documents = stored.documents
-        name = store.BM25_NAME.format(language=language, count=len(stored.documents))
-        self._counts = stored.derived(name, self._count, _write_counts, _read_counts)
+        name = store.BM25_NAME.format(language=language, generation=stored.generation)
+        self._counts = stored.cached(name, self._count, _write_counts, _read_counts)
 
     def scores(self, query: str) -> np.ndarray:
-        """Gives a score for each document."""
+        """Gives a score for each passage."""
         ids = self._counts.get_tokens_ids(self._terms(query, is_query=True))
         return self._counts.get_scores_from_ids(ids)
 
@@ -103,8 +177,7 @@ class Bm25:
         vocab = {"": 0}  # a corpus may have no word at all
         ids = [
             [vocab.setdefault(term, len(vocab)) for term in self._terms(text, is_query=False)]
-            for texts in self._documents.texts()
-            for text in texts
+            for text in self._documents.passages()
         ]
         counts = bm25s.BM25()
         counts.index(bm25s.tokenization.Tokenized(ids, vocab), show_progress=False)
@@ -166,6 +239,11 @@ def blend(cosines: np.ndarray, bm25_scores: np.ndarray, weight: float) -> np.nda
     return (1 - weight) * first + weight * second
 
 
+def _cached_clusters(stored: store.Store) -> "faiss.Index":
+    name = store.CLUSTERS_NAME.format(generation=stored.generation)
+    return stored.cached(name, lambda: cluster(stored.vectors), write_clusters, read_clusters)
+
+
 def cluster(matrix: np.ndarray) -> "faiss.Index":
     """FAISS's inverted file over 8-bit copies of the rows, in about √N clusters."""
     import faiss
@@ -196,7 +274,7 @@ def read_clusters(path: str) -> "faiss.Index":
 def approximate(
     clusters: "faiss.Index", queries: np.ndarray, count: int, probes: int
 ) -> Iterator[np.ndarray]:
-    """As `retrieval.exact`, but a query looks only into its `probes` nearest clusters."""
+    """For each query, at most `count` nearest rows from its `probes` nearest clusters."""
     import faiss
 
     parameters = faiss.SearchParametersIVF()

@@ -1,8 +1,8 @@
 """An index's folder: what made it, its documents in SQLite, and their vectors in one flat file.
 
-The manifest says how many documents the index has, and is replaced last. Readers ignore the rows
-and vectors beyond that number. The database is never changed in place. So after a kill at any
-moment, an index answers as before the command or as after it.
+No file is changed in place. An update writes a new generation of all files under names that carry
+the generation, and then replaces the manifest, which makes them the index. Only then do they get
+their plain names. So a reader, or a kill at any moment, finds the old index or the new one.
 """
 
 import contextlib
@@ -23,33 +23,40 @@ import numpy as np
 from bertlib import console
 from bertlib.data import files, text_files
 from bertlib.errors import UserError
-from bertlib.tasks.search import documents
-from bertlib.tasks.search.documents import Document
+from bertlib.tasks.search.passages import TRUNCATE, Span
 
 MANIFEST_NAME = "search_index.json"
 DOCUMENTS_NAME = "documents.sqlite"
 VECTORS_NAME = "vectors.f32"
 FORMAT_VERSION = 2
 
-# What follows from the documents is named by their number, since a corpus may grow.
-BM25_NAME = "keywords-v2-{language}-{count}"
-CLUSTERS_NAME = "clusters-{count}.faiss"
-_DERIVED = re.compile(r"(?:keywords-v2-[a-z_]+|clusters)-(\d+)(?:\.faiss)?")
+# Only a document of several passages has rows in the second table, which format 1 lacks.
+TABLES = """
+CREATE TABLE documents (row INTEGER PRIMARY KEY, id TEXT UNIQUE, text TEXT);
+CREATE TABLE passages (
+    document INTEGER, start INTEGER, stop INTEGER, PRIMARY KEY (document, start)
+) WITHOUT ROWID;
+"""
+
+BM25_NAME = "keywords-v2-{language}-{generation}"
+CLUSTERS_NAME = "clusters-{generation}.faiss"
+CACHE = re.compile(
+    r"(?:keywords-v2-(?P<language>[a-z_]+)|clusters)-(?P<generation>[0-9a-f]{16}|\d+)(?:\.faiss)?"
+)
+_PENDING = re.compile(r"(?P<generation>[0-9a-f]{16})-(?:documents\.sqlite|vectors\.f32)")
 _FIRST_BM25 = re.compile(r"keywords-[a-z_]+-\d+")  # of format 1, whose words were cut otherwise
-_DRAFT = re.compile(
-    re.escape(files.TEMPORARY_PREFIX) + r"[^-]+-(|documents.*|search_index.*|keywords.*|clusters.*)"
+_TEMPORARY = re.compile(
+    re.escape(files.TEMPORARY_PREFIX) + r"[^-]+-(|search_index.*|keywords.*|clusters.*)"
 )
 
-_CHUNK_ROWS = 1024  # sorted by length together, and the most that a stop loses
-_TABLE = "CREATE TABLE IF NOT EXISTS documents (row INTEGER PRIMARY KEY, id TEXT UNIQUE, text TEXT)"
 _COMMON_KEYS = {"model": str, "width": int, "settings": dict}
 _KEYS = {
     1: _COMMON_KEYS | {"fingerprint": str},
-    2: _COMMON_KEYS | {"digest": str, "tokenizer": str, "count": int, "similarity": str},
+    2: _COMMON_KEYS | {"digest": str, "tokenizer": str, "similarity": str},
 }
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
-Derived = TypeVar("Derived")
+Cache = TypeVar("Cache")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +72,13 @@ class Manifest:
     similarity: str = "cosine"
     allows_unknown_text: bool = False
     began_in_format_1: bool = False  # whose way to read the model's settings made its vectors
-    count: int | None = 0  # of the finished documents; format 1 does not say
+    generation: str | None = None  # 16 random hexadecimal digits, from the last update
     fingerprint: str | None = None  # format 1 alone knows its model by this
+
+    def embeds_like(self, other: "Manifest") -> bool:
+        """Whether the two give a text the same vectors."""
+        keys = ("digest", "tokenizer", "settings", "began_in_format_1")
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
 def read_manifest(folder: str) -> Manifest | None:
@@ -78,70 +90,29 @@ def read_manifest(folder: str) -> Manifest | None:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}. Install a newer release.")
     kinds = _KEYS.get(version) if isinstance(version, int) else None
-    if not kinds or not all(isinstance(keys.get(key), kind) for key, kind in kinds.items()):
+    is_whole = kinds and all(isinstance(keys.get(key), kind) for key, kind in kinds.items())
+    if not is_whole or not re.fullmatch("[0-9a-f]*", str(keys.get("generation", ""))):
         raise UserError(f"{path} is damaged. Restore it, or build the index in a new folder.")
+    keys["settings"].setdefault("long_texts", TRUNCATE)
     if version == 1:
-        keys |= {"count": None, "allows_unknown_text": True, "began_in_format_1": True}
+        keys |= {"allows_unknown_text": True, "began_in_format_1": True}
     names = {field.name for field in dataclasses.fields(Manifest)}
     return Manifest(**{key: value for key, value in keys.items() if key in names})
 
 
-def _write_manifest(folder: str, manifest: Manifest, count: int) -> None:
+def write_manifest(folder: str, manifest: Manifest) -> None:
     keys = {key: value for key, value in vars(manifest).items() if value is not None}
-    keys |= {"count": count, "format_version": FORMAT_VERSION}
-    files.write_json(os.path.join(folder, MANIFEST_NAME), keys)
+    files.write_json(os.path.join(folder, MANIFEST_NAME), keys | {"format_version": FORMAT_VERSION})
 
 
-class Documents:
-    """The first `count` rows of a database, or all of them. Threads may share it."""
-
-    def __init__(self, path: str, count: int | None = None) -> None:
-        self._path = path
-        # Where it may write, SQLite rolls back what a kill left of a change to format 1.
-        address = f"{pathlib.Path(path).resolve().as_uri()}?mode=rw"
-        with _database_errors(path):
-            self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
-        stored = self._select("coalesce(max(row) + 1, 0)")[0][0]
-        self._count = stored if count is None else min(count, stored)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __contains__(self, name: object) -> bool:
-        return self.text_of(str(name)) is not None
-
-    def text_of(self, name: str) -> str | None:
-        """The text of the document with this id, if there is one."""
-        found = self._select("text", "id = ? AND row < ?", name, self._count)
-        return found[0][0] if found else None
-
-    def at(self, rows: Iterable[int]) -> list[tuple[str, str]]:
-        """The id and the text in each of these rows."""
-        return [self._select("id, text", "row = ?", int(row))[0] for row in rows]
-
-    def texts(self, first: int = 0) -> Iterator[list[str]]:
-        """The texts from a row on, a chunk at a time."""
-        for start in range(first, self._count, _CHUNK_ROWS):
-            end = min(start + _CHUNK_ROWS, self._count)
-            chunk = self._select("text", "row >= ? AND row < ? ORDER BY row", start, end)
-            yield [text for (text,) in chunk]
-
-    def sample(self, size: int) -> tuple[np.ndarray, list[str]]:
-        """At most so many rows, evenly spread, and their texts."""
-        rows = np.arange(0, self._count, math.ceil(self._count / size))
-        return rows, [text for _, text in self.at(rows)]
-
-    def close(self) -> None:
-        self._database.close()
-
-    def _select(self, columns: str, condition: str = "1", *values: object) -> list[Any]:
-        with _database_errors(self._path):
-            query = f"SELECT {columns} FROM documents WHERE {condition}"
-            return self._database.execute(query, values).fetchall()
+def lock(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Whoever writes to the folder holds this. A second writer is refused."""
+    refusal = f"Another run is building {folder}. Wait."
+    return files.held(os.path.join(folder, ".index.lock"), refusal)
 
 
 @contextlib.contextmanager
-def _database_errors(path: str) -> Iterator[None]:
+def database_errors(path: str) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -151,227 +122,218 @@ def _database_errors(path: str) -> Iterator[None]:
         ) from error
 
 
+class Documents:
+    """The documents in a database, and their passages. A missing database has none.
+
+    Passages are numbered in the documents' order, as the vectors are. Those of the document in a
+    row have the numbers from `firsts[row]` up to `firsts[row + 1]`. Threads may share it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        # Where it may write, SQLite rolls back what a kill left of a change to format 1.
+        address = f"{pathlib.Path(path).resolve().as_uri()}?mode=rw"
+        with database_errors(path):
+            self._database = sqlite3.connect(
+                address if os.path.exists(path) else ":memory:", uri=True, check_same_thread=False
+            )
+        tables = {name for (name,) in self._select("name FROM sqlite_master")}
+        count = 0
+        if "documents" in tables:
+            ((count,),) = self._select("coalesce(max(row) + 1, 0) FROM documents")
+        sizes = np.ones(count, np.int64)
+        if "passages" in tables:
+            for row, size in self._select("document, count(*) FROM passages GROUP BY document"):
+                sizes[row] = size
+        self.firsts = np.concatenate([[0], np.cumsum(sizes)])
+        self.passage_count = int(self.firsts[-1])
+
+    def __len__(self) -> int:
+        return len(self.firsts) - 1
+
+    def __contains__(self, name: object) -> bool:
+        return self.text_of(str(name)) is not None
+
+    def text_of(self, name: str) -> str | None:
+        """The text of the document with this id, if there is one."""
+        found = list(self._select("text FROM documents WHERE id = ?", name))
+        return found[0][0] if found else None
+
+    def at(self, row: int) -> tuple[str, str]:
+        """The id and the text in this row."""
+        ((name, text),) = self._select("id, text FROM documents WHERE row = ?", int(row))
+        return name, text
+
+    def items(self) -> Iterator[tuple[str, str]]:
+        """Each document's id and text, in order."""
+        if len(self):
+            yield from self._select("id, text FROM documents ORDER BY row")
+
+    def sample(self, size: int) -> tuple[np.ndarray, list[str]]:
+        """At most so many rows, evenly spread, and their texts."""
+        rows = np.arange(0, len(self), math.ceil(len(self) / size))
+        return rows, [self.at(row)[1] for row in rows]
+
+    def spans(self, row: int, text: str) -> list[Span]:
+        """Where the passages lie in the `text` of this row."""
+        if self.firsts[row + 1] - self.firsts[row] == 1:
+            return [(0, len(text))]
+        query = "start, stop FROM passages WHERE document = ? ORDER BY start"
+        return list(self._select(query, int(row)))
+
+    def passages(self) -> Iterator[str]:
+        """Each passage's text, in order."""
+        for row, (_, text) in enumerate(self.items()):
+            for start, stop in self.spans(row, text):
+                yield text[start:stop]
+
+    def rows_of(self, passages: np.ndarray) -> np.ndarray:
+        """For each of these passages, its document's row."""
+        return np.searchsorted(self.firsts, passages, side="right") - 1
+
+    def passages_of(self, rows: Iterable[int]) -> np.ndarray:
+        """The numbers of all passages of the documents in these rows."""
+        runs = (range(self.firsts[row], self.firsts[row + 1]) for row in rows)
+        return np.fromiter(itertools.chain.from_iterable(runs), np.int64)
+
+    def _select(self, query: str, *values: object) -> Iterator[Any]:
+        with database_errors(self._path):
+            yield from self._database.execute(f"SELECT {query}", values)
+
+
+def mapped(path: str, kind: np.dtype) -> np.ndarray:
+    """The whole records in a file, mapped into memory. A missing file has none."""
+    count = os.path.getsize(path) // kind.itemsize if os.path.exists(path) else 0
+    return np.asarray(np.memmap(path, kind, "r", shape=count)) if count else np.empty(0, kind)
+
+
+def pending_path(folder: str, generation: str | None, name: str) -> str:
+    """Where a generation's file lies until it gets its plain `name`."""
+    return os.path.join(folder, f"{generation}-{name}")
+
+
+def _paths(folder: str, manifest: Manifest) -> list[str]:
+    """Where the documents and the vectors of the manifest's generation lie just now."""
+    paths = []
+    for name in (DOCUMENTS_NAME, VECTORS_NAME):
+        pending = pending_path(folder, manifest.generation, name)
+        paths.append(pending if os.path.exists(pending) else os.path.join(folder, name))
+    return paths
+
+
 class Store:
-    """The `documents` and `vectors` of a finished index, as they were when it was opened."""
+    """One generation's `documents`, and the `vectors` of their passages. It never changes.
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        manifest = read_manifest(folder)
-        count = finished_count(folder, manifest)
-        if not (manifest and count):
-            raise UserError(f"{folder} is not finished. Give its --corpus_file again, to go on.")
-        self.documents = Documents(os.path.join(folder, DOCUMENTS_NAME), count)
-        path = os.path.join(folder, VECTORS_NAME)
-        self.vectors = np.asarray(np.memmap(path, "<f4", "r", shape=(count, manifest.width)))
+    `open_store` opens the one that is the index. An unfinished one lacks vectors or documents.
+    """
 
-    def derived(
+    def __init__(self, folder: str, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        documents_path, vectors_path = _paths(folder, manifest)
+        self.documents = Documents(documents_path)
+        vectors = mapped(vectors_path, np.dtype(("<f4", (manifest.width,))))
+        self.vectors = vectors[: self.documents.passage_count]
+        self.is_finished = 0 < len(self.vectors) == self.documents.passage_count
+        # Format 1 named its caches by the number of documents.
+        self.generation = manifest.generation or str(len(self.documents))
+
+    def cached(
         self,
         name: str,
-        make: Callable[[], Derived],
-        write: Callable[[Derived, str], None],
-        read: Callable[[str], Derived],
-    ) -> Derived:
+        make: Callable[[], Cache],
+        write: Callable[[Cache, str], None],
+        read: Callable[[str], Cache],
+    ) -> Cache:
         """Reads what follows from the documents, or makes it and keeps it under this name.
 
         One that is damaged is made again. Where it cannot be kept, it serves from memory.
         """
-        path = os.path.join(self._folder, name)
+        path = os.path.join(self.folder, name)
         with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
             return read(path)
         console.say(f"Making {path}.")
         made = make()
         try:
-            with _lock(self._folder):
-                _remove(path)
-                _remove_outdated(self._folder, len(self.documents))
-                write(made, path)
+            self._keep(made, write, path)
         except UserError:
-            console.say(f"Another run is writing to {self._folder}, so {name} is not kept.")
+            console.say(f"Another run is writing to {self.folder}, so {name} is not kept.")
         except OSError as error:
             if error.errno not in _NOT_WRITABLE:
                 code = error.errno or errno.ENOSPC  # numpy gives no cause for a short write
                 raise OSError(code, os.strerror(code), path) from error
-            console.say(f"{self._folder} is read-only, so {name} is made at each start.")
+            console.say(f"{self.folder} is read-only, so {name} is made at each start.")
         return made
 
+    def _keep(self, cache: Cache, write: Callable[[Cache, str], None], path: str) -> None:
+        with lock(self.folder):
+            newest = read_manifest(self.folder)
+            # After an update, the cache would bring deleted documents' words back.
+            if newest and newest.generation == self.manifest.generation:
+                self.tidy()
+                _remove(path)
+                write(cache, path)
 
-def _stored_count(folder: str) -> int:
-    if not os.path.exists(path := os.path.join(folder, DOCUMENTS_NAME)):
-        return 0
-    with contextlib.closing(Documents(path)) as stored:
-        return len(stored)
+    def tidy(self) -> None:
+        """Gives this generation's files their plain names, and deletes those of all others.
+
+        It must be the manifest's generation, and the caller must hold the lock.
+        """
+        # One of format 1 holds old texts, and would damage another database.
+        files.remove(os.path.join(self.folder, f"{DOCUMENTS_NAME}-journal"))
+        for name in (DOCUMENTS_NAME, VECTORS_NAME):
+            pending = pending_path(self.folder, self.manifest.generation, name)
+            if os.path.exists(pending):
+                os.replace(pending, os.path.join(self.folder, name))
+        for name in os.listdir(self.folder):
+            path = os.path.join(self.folder, name)
+            if match := CACHE.fullmatch(name) or _PENDING.fullmatch(name):
+                is_outdated = match["generation"] != self.generation
+            elif _FIRST_BM25.fullmatch(name):  # a user's own file may have such a name
+                is_outdated = os.path.exists(os.path.join(path, "params.index.json"))
+            else:
+                is_outdated = bool(_TEMPORARY.fullmatch(name))
+            if is_outdated:
+                _remove(path)
 
 
-def _vector_count(folder: str, width: int) -> int:
-    path = os.path.join(folder, VECTORS_NAME)
-    return os.path.getsize(path) // (4 * width) if os.path.exists(path) else 0
+class Draft(Store):
+    """A generation that is not yet the index, in the hands of the update that holds the lock."""
+
+    def _keep(self, cache: Cache, write: Callable[[Cache, str], None], path: str) -> None:
+        write(cache, path)
 
 
-def finished_count(folder: str, manifest: Manifest | None) -> int:
-    """How many documents can be searched: as many as the manifest says, or none."""
-    if manifest is None:
-        return 0
-    stored = _stored_count(folder)
-    count = stored if manifest.count is None else manifest.count
-    return count if count <= min(stored, _vector_count(folder, manifest.width)) else 0
+def open_store(folder: str) -> Store | None:
+    """Opens the index as it is now, or gives None if the folder holds none.
+
+    Where an update replaces the files meanwhile, it begins again.
+    """
+    while manifest := read_manifest(folder):
+        paths = _paths(folder, manifest)
+        try:
+            stored = Store(folder, manifest)
+        except (UserError, OSError, ValueError):
+            if _is_still(folder, manifest, paths):
+                raise
+        else:
+            if _is_still(folder, manifest, paths):
+                return stored
+    return None
 
 
-def _lock(folder: str) -> contextlib.AbstractContextManager[None]:
-    refusal = f"Another run is building {folder}. Wait."
-    return files.held(os.path.join(folder, ".index.lock"), refusal)
+def _is_still(folder: str, manifest: Manifest, paths: list[str]) -> bool:
+    return _paths(folder, manifest) == paths and read_manifest(folder) == manifest
 
 
 def _remove(path: str) -> None:
+    """A folder is renamed first, so that what a kill leaves of it is known as a leftover."""
     if os.path.isdir(path) and not os.path.islink(path):
+        folder, name = os.path.split(path)
+        if not _TEMPORARY.fullmatch(name):
+            doomed = files.temporary_name(os.path.join(folder, "keywords"))
+            os.replace(path, doomed)
+            path = doomed
         shutil.rmtree(path)
     else:
         files.remove(path)
-
-
-def _remove_outdated(folder: str, count: float) -> None:
-    """Deletes killed commands' drafts, and what was derived from fewer documents or in format 1.
-
-    It needs the lock.
-    """
-    for name in os.listdir(folder):
-        path = os.path.join(folder, name)
-        if derived := _DERIVED.fullmatch(name):
-            is_outdated = int(derived[1]) < count
-        elif _FIRST_BM25.fullmatch(name):  # a user's own file may have such a name
-            is_outdated = os.path.exists(os.path.join(path, "params.index.json"))
-        else:
-            is_outdated = bool(_DRAFT.fullmatch(name))
-        if is_outdated:
-            _remove(path)
-
-
-def build(
-    folder: str,
-    manifest: Manifest,
-    corpus: Iterable[Document],
-    embed: Callable[[list[str]], np.ndarray],
-    check: Callable[[Documents], None] = lambda _: None,
-) -> None:
-    """Makes the index hold this corpus, which may have grown at its end, in the newest format.
-
-    All documents are read first, so that a bad row shows early, and `check` may refuse them.
-    Then `embed` gives the vectors that are missing.
-    """
-    is_read_only = os.path.exists(folder) and not os.access(folder, os.W_OK)
-    with contextlib.nullcontext() if is_read_only else _lock(folder):
-        finished = finished_count(folder, _require_own_folder(folder, manifest))
-        count, added = _compare(folder, corpus, finished)
-        if is_read_only:
-            if added or count != finished:
-                raise UserError(f"{folder} is read-only, so no documents can be added to it.")
-            return
-        _remove_outdated(folder, finished or math.inf)
-        if added:
-            with _draft(folder, count, added) as draft:
-                with contextlib.closing(Documents(draft)) as drafted:
-                    check(drafted)
-                    _write_manifest(folder, manifest, finished)
-                    _truncate_vectors(folder, count, manifest.width)
-                    count = len(drafted)
-                files.publish(draft, os.path.join(folder, DOCUMENTS_NAME))
-        _add_vectors(folder, count, manifest.width, embed)
-        _write_manifest(folder, manifest, count)
-        _remove_outdated(folder, count)
-
-
-def _require_own_folder(folder: str, manifest: Manifest) -> Manifest | None:
-    """Gives the manifest that is there by now. Another model's, or foreign files, are refused."""
-    earlier = read_manifest(folder)
-    if earlier is None:
-        if taken := {DOCUMENTS_NAME, VECTORS_NAME}.intersection(os.listdir(folder)):
-            raise UserError(
-                f"{folder} has {min(taken)}, but no {MANIFEST_NAME}. Choose a new --index_dir."
-            )
-    elif earlier.digest and any(
-        getattr(earlier, key) != getattr(manifest, key)
-        for key in ("digest", "tokenizer", "settings")
-    ):
-        raise UserError(f"Another run has built {folder} meanwhile. Choose a new --index_dir.")
-    return earlier
-
-
-def _compare(
-    folder: str, corpus: Iterable[Document], finished: int
-) -> tuple[int, Iterator[Document] | None]:
-    """How many stored documents the corpus begins with, and the rest of it, if there is any.
-
-    Only the rows of an unfinished addition may give way to others.
-    """
-    remedy = "Give the corpus as it was, with any new rows at its end, or a new --index_dir."
-    stored_count = _stored_count(folder)
-    fixed = finished or stored_count
-    count = 0
-    rest = iter(corpus)
-    with contextlib.ExitStack() as stack:
-        if stored_count:
-            stored = Documents(os.path.join(folder, DOCUMENTS_NAME))
-            stack.callback(stored.close)
-        for document in rest:
-            if count < stored_count and stored.at([count]) == [(document.id, document.text)]:
-                count += 1
-            elif count < fixed:
-                raise UserError(f"{document.place}: {folder} has another document here. {remedy}")
-            else:
-                return count, itertools.chain([document], rest)
-    if count < fixed:
-        raise UserError(f"{folder} has {fixed:,} documents, but the corpus {count:,}. {remedy}")
-    return count, None
-
-
-@contextlib.contextmanager
-def _draft(folder: str, kept: int, added: Iterable[Document]) -> Iterator[str]:
-    """The path of a new database, with the first `kept` stored documents and then the `added`."""
-    path = os.path.join(folder, DOCUMENTS_NAME)
-    draft = files.temporary_name(path)
-    try:
-        if kept:
-            shutil.copy(path, draft)
-        else:
-            files.remove(f"{path}-journal")  # of a deleted database, which would damage this one
-        with _database_errors(path), contextlib.closing(sqlite3.connect(draft)) as database:
-            database.execute("PRAGMA journal_mode = OFF")  # a draft that fails is dropped whole
-            database.execute(_TABLE)
-            database.execute("DELETE FROM documents WHERE row >= ?", [kept])
-            for row, document in enumerate(added, kept):
-                values = (row, document.id, document.text)
-                try:
-                    database.execute("INSERT INTO documents VALUES (?, ?, ?)", values)
-                except sqlite3.IntegrityError as error:
-                    raise documents.repeated_id(document) from error
-            database.commit()
-        yield draft
-    finally:
-        files.remove(draft)
-
-
-def _truncate_vectors(folder: str, count: int, width: int) -> int:
-    """Keeps at most so many, and no part of a vector that a kill has left. Gives their number."""
-    count = min(count, _vector_count(folder, width))
-    with open(os.path.join(folder, VECTORS_NAME), "ab") as file:
-        file.truncate(count * 4 * width)
-        os.fsync(file.fileno())
-    return count
-
-
-def _add_vectors(
-    folder: str, count: int, width: int, embed: Callable[[list[str]], np.ndarray]
-) -> None:
-    if _vector_count(folder, width) >= count:
-        return
-    done = _truncate_vectors(folder, count, width)
-    console.say(f"Indexing {count - done:,} of {count:,} documents.")
-    with (
-        contextlib.closing(Documents(os.path.join(folder, DOCUMENTS_NAME), count)) as stored,
-        open(os.path.join(folder, VECTORS_NAME), "ab") as file,
-        console.progress(count - done, "documents") as bar,
-    ):
-        for texts in stored.texts(done):
-            file.write(embed(texts).astype("<f4").tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-            bar.update(len(texts))

@@ -45,7 +45,12 @@ def test_two_commands_search_a_file_of_lines(model, tmp_path, capsys):
     texts, ids = [*TEXTS, "a, b\tc"], [1, *range(3, 15)]
     scores = cosines(model, "a pear", texts)
     assert line["results"] == [
-        {"id": str(ids[n]), "score": pytest.approx(scores[n], abs=1e-5), "text": texts[n]}
+        {
+            "id": str(ids[n]),
+            "score": pytest.approx(scores[n], abs=1e-5),
+            "text": texts[n],
+            "passage": texts[n],
+        }
         for n in np.argsort(-scores)
     ]
 
@@ -149,7 +154,8 @@ def test_keywords_in_every_script(model, tmp_path, case, name, query, language):
     path = CASES / case / f"{name}.txt"
     index = SearchIndex(tmp_path, model, path, hybrid=True, keyword_weight=1, language=language)
     (hits,) = index.search(query)
-    assert hits[0] == {"id": "3", "score": 1, "text": path.read_text("utf-8").splitlines()[2]}
+    text = path.read_text("utf-8").splitlines()[2]
+    assert hits[0] == {"id": "3", "score": 1, "text": text, "passage": text}
     assert [hit["score"] for hit in hits[1:]] == [0, 0]
 
 
@@ -290,6 +296,10 @@ def test_exact_search_over_blocks_and_faiss_agree_with_sorting(monkeypatch):
     vectors = retrieval.normalized(np.random.RandomState(0).randn(500, 16).astype(np.float32))
     expected = list(map(set, np.argsort(-vectors[:7] @ vectors.T)[:, :5]))
     assert list(map(set, retrieval.exact(vectors, vectors[:7], 5))) == expected
+    firsts = np.array([0, 1, 3, 200, 201, 260, 261, 262, 499, 500])  # of documents of many rows
+    best = np.stack([run.max(1) for run in np.split(vectors[:7] @ vectors.T, firsts[1:-1], 1)], 1)
+    found = retrieval.exact(vectors, vectors[:7], 5, firsts)
+    assert list(map(set, found)) == list(map(set, np.argsort(-best)[:, :5]))
     clusters = ranking.cluster(vectors)
     for probes, finds_all in (99, True), (1, False):
         found = map(set, ranking.approximate(clusters, vectors[:7], 20, probes))
@@ -319,6 +329,7 @@ def test_near_copies_are_grouped_without_chains(model, tmp_path, capsys):
         ({"query": "a"}, "holds no index"),
         ({"query": "a", "duplicates": True}, "but not both"),
         ({"query": "a", "probes": 3}, "no effect without --approximate"),
+        ({"query": "a", "overwrite": True}, "no effect without --corpus_file"),
         ({"query": "a", "relevant_label": "1"}, "no effect without --reranker"),
         ({"query": "a", "qrels_file": __file__}, "Give --queries_file and --output_dir"),
         ({"queries_file": __file__, "output_file": __file__}, "would be overwritten"),

@@ -1,4 +1,4 @@
-"""An index's folder: its model, its growth, its formats, and what a kill or a full disk leaves."""
+"""An index's folder: its model, its formats, its caches, and a disk that is full or read-only."""
 
 import contextlib
 import json
@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import sqlite3
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,9 +14,19 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from helpers import MICRO, ROOT, refusal
+from helpers import MICRO, refusal
 from released_runs import V1
-from searching import CORPUS, TEXTS, cosines, micro, sentence_model
+from searching import (
+    CORPUS,
+    LONG,
+    OWN_FILES,
+    TEXTS,
+    cosines,
+    micro,
+    names_in,
+    sentence_model,
+    stored_index,
+)
 
 import run_search
 from bertlib.models import hub
@@ -25,11 +34,9 @@ from bertlib.tasks.search import store
 from run_inference import Predictor
 from run_search import SearchIndex
 
-HERE = Path(__file__).parent
 MORE = [
     {"_id": f"e{n}", "title": "New", "text": f"a lantern {word}"} for n, word in enumerate("abc")
 ]
-OWN_FILES = ["documents.sqlite", "search_index.json", "vectors.f32"]
 
 
 @pytest.fixture(scope="module")
@@ -41,15 +48,6 @@ def model():
 def folder(model, tmp_path_factory):
     SearchIndex(folder := tmp_path_factory.mktemp("index"), model, CORPUS)
     return folder
-
-
-def stored_index(version, path):
-    """A copy of what a release built from CORPUS. Never build those again with later code."""
-    return shutil.copytree(HERE / f"index_v{version}", path)
-
-
-def names(folder):
-    return sorted(set(os.listdir(folder)) - {".index.lock"})
 
 
 def manifest(folder):
@@ -66,17 +64,33 @@ def expected(model, corpus):
     return pytest.approx(dict(zip([row["_id"] for row in corpus], scores, strict=True)), abs=1e-5)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_index_opens_and_keeps_its_vectors_as_it_grows(model, tmp_path, version):
-    folder = stored_index(version, tmp_path / "index")
+def test_an_index_of_format_1_opens_and_follows_its_corpus(model, tmp_path):
+    folder = stored_index(1, tmp_path / "index")
     vectors = (folder / store.VECTORS_NAME).read_bytes()
+    opened = SearchIndex(folder, model)
+    assert opened.search("a pear")[0][0].keys() == {"id", "score", "text"}
     assert found(folder, model) == expected(model, CORPUS)
-    assert manifest(folder)["format_version"] == version
+    assert manifest(folder)["format_version"] == 1
     with pytest.raises(ValueError, match="was built with other weights"):
         SearchIndex(folder, V1 / "mrpc")
-    assert found(folder, model, CORPUS + MORE) == expected(model, CORPUS + MORE)
-    assert (folder / store.VECTORS_NAME).read_bytes().startswith(vectors)
+    with pytest.raises(ValueError, match="was built with --long_texts='truncate'"):
+        SearchIndex(folder, model, long_texts="windows")
+
+    assert found(folder, model, CORPUS) == expected(model, CORPUS)
     assert manifest(folder)["format_version"] == 2 and "fingerprint" not in manifest(folder)
+    changed = [*CORPUS[1:], {"_id": "long", "title": "Still cut", "text": LONG}, *MORE]
+    assert found(folder, model, changed) == expected(model, changed)
+    assert (folder / store.VECTORS_NAME).read_bytes().startswith(vectors[96:])
+    assert len(opened) == 15
+
+
+def test_an_index_of_format_2_opens_with_its_passages(model, tmp_path):
+    index = SearchIndex(stored_index(2, tmp_path / "index"), model)
+    hits = {hit["id"]: hit for hit in index.search("a pear", 99)[0]}
+    long = hits.pop("long")
+    assert {name: hit["score"] for name, hit in hits.items()} == expected(model, CORPUS)
+    assert long["text"] == LONG and len(long["passage"]) < len(LONG) / 2
+    assert long["score"] == pytest.approx(cosines(model, "a pear", [long["passage"]])[0], abs=1e-5)
 
 
 def test_format_1_knows_its_model_by_its_vectors_too(model, tmp_path):
@@ -122,7 +136,7 @@ def test_the_keywords_of_format_1_are_replaced(model, tmp_path):
     (folder / "keywords-english-12" / "params.index.json").write_text("{}")
     scores = found(folder, model, hybrid=True, keyword_weight=1)
     assert [name for name, score in scores.items() if score] == ["d7"]
-    assert set(names(folder)) == {*OWN_FILES, "keywords-v2-english-12"}
+    assert set(names_in(folder)) == {*OWN_FILES, "keywords-v2-english-12"}
 
 
 @contextlib.contextmanager
@@ -168,67 +182,10 @@ def test_a_change_that_format_1_was_killed_in_is_rolled_back(model, tmp_path):
     assert found(killed, model) == expected(model, CORPUS)
 
 
-# Grows copies of an index, and kills the n-th at its n-th step on the disk, until one survives.
-KILLER = """
-import itertools, json, os, shutil, signal, sys
-import numpy as np
-from bertlib.tasks.search import store
-from bertlib.tasks.search.documents import Document
-
-source, target, job = sys.argv[1], sys.argv[2], json.load(sys.stdin)
-store._CHUNK_ROWS = 2
-for fatal in itertools.count():
-    folder = shutil.copytree(source, f"{target}/{fatal}")
-    if os.fork():
-        if os.wait()[1] == 0:
-            break
-        continue
-    steps = itertools.count()
-
-    def step(result=None):
-        if next(steps) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-
-    for name in "fsync", "replace", "remove":
-        setattr(os, name, lambda *arguments, call=getattr(os, name): step(call(*arguments)))
-    corpus = (Document(name, text, "") for name, text in job["corpus"])
-    corpus = (step(row) if row.id.startswith("e") else row for row in corpus)
-    embed = lambda texts: step(np.array([job["vectors"][text] for text in texts]))
-    store.build(folder, store.Manifest(**job["manifest"]), corpus, embed)
-    os._exit(0)
-"""
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-@pytest.mark.parametrize("version", [1, 2])
-def test_after_a_kill_an_index_answers_as_before_or_as_after(model, tmp_path, version):
-    corpus = [(row["_id"], f"{row['title']} {row['text']}") for row in CORPUS + MORE]
-    vectors = {text: model.embed(text, normalize=True)[0]["embedding"] for _, text in corpus}
-    own = vars(store.read_manifest(HERE / "index_v2"))
-    job = json.dumps({"corpus": corpus, "vectors": vectors, "manifest": own})
-    program = [sys.executable, "-c", KILLER, HERE / f"index_v{version}", tmp_path]
-    subprocess.run(program, input=job, text=True, cwd=ROOT, check=True, timeout=300)
-
-    other = CORPUS + MORE[:1] + MORE[:0:-1]
-    before, after, otherwise = (expected(model, rows) for rows in (CORPUS, CORPUS + MORE, other))
-    sizes = []
-    for killed in sorted(tmp_path.iterdir(), key=lambda path: int(path.name)):
-        scores = found(killed, model)
-        assert scores in (before, after)
-        sizes.append(len(scores))
-        if scores == before:  # so it may also stay as it is, or grow in another way
-            copy = shutil.copytree(killed, tmp_path / f"copy of {killed.name}")
-            assert found(copy, model, CORPUS) == before
-            assert found(copy, model, other) == otherwise
-        assert found(killed, model, CORPUS + MORE) == after
-        assert names(killed) == OWN_FILES
-    assert sizes == sorted(sizes) and sizes.count(12) >= 12 and sizes.count(15) >= 2
-
-
 def test_sigterm_leaves_no_unfinished_file(model, tmp_path, monkeypatch):
     folder = stored_index(2, tmp_path / "index")
-    (tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, CORPUS + MORE)))
+    (tmp_path / "corpus.jsonl").write_text("\n".join(map(json.dumps, CORPUS)))
+    monkeypatch.setattr("bertlib.tasks.search.index.load_encoder", lambda *_, **__: model)
     earlier = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("The command has no handler."))
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
     flags = [f"--index_dir={folder}", f"--init_checkpoint={MICRO}"]
@@ -236,34 +193,26 @@ def test_sigterm_leaves_no_unfinished_file(model, tmp_path, monkeypatch):
         for flag in f"--corpus_file={tmp_path / 'corpus.jsonl'}", "--hybrid", "--approximate":
             with pytest.raises(SystemExit) as stop:
                 run_search.main([*flags, flag, "--query=a"])
-            assert (stop.value.code, names(folder)) == (143, OWN_FILES)
+            assert (stop.value.code, names_in(folder)) == (143, OWN_FILES)
     finally:
         signal.signal(signal.SIGTERM, earlier)
 
 
-def test_building_goes_on_after_a_stop(model, folder, tmp_path):
-    SearchIndex(tmp_path, model, CORPUS[:9])
-    vectors = tmp_path / store.VECTORS_NAME
-    vectors.write_bytes(b"\0" * 96 + vectors.read_bytes()[96:333])  # the first is not made again
+def test_a_stopped_build_of_format_1_goes_on(model, tmp_path, capsys):
+    folder = stored_index(1, tmp_path / "index")
+    vectors = folder / store.VECTORS_NAME
+    vectors.write_bytes(vectors.read_bytes()[:333])  # three vectors and a part of the fourth
     with pytest.raises(ValueError, match="not finished"):
-        SearchIndex(tmp_path, model)
-    assert len(SearchIndex(tmp_path, model, CORPUS)) == 12
-    actual, whole = (np.fromfile(path / store.VECTORS_NAME, "<f4") for path in (tmp_path, folder))
-    np.testing.assert_allclose(actual, np.r_[np.zeros(24), whole[24:]], atol=1e-6)
+        SearchIndex(folder, model)
+    assert found(folder, model, CORPUS) == expected(model, CORPUS)
+    assert "Embedding 9 of 12 passages" in capsys.readouterr().err
 
 
 def test_vectors_do_not_outlive_their_documents(model, tmp_path):
     SearchIndex(tmp_path, model, TEXTS, hybrid=True)
     (tmp_path / store.DOCUMENTS_NAME).unlink()
     ((hit,),) = SearchIndex(tmp_path, model, TEXTS[::-1], hybrid=True).search(TEXTS[-1], 1)
-    assert hit == {"id": "1", "score": pytest.approx(1), "text": TEXTS[-1]}
-
-
-def test_what_was_derived_from_fewer_documents_is_deleted(model, tmp_path):
-    SearchIndex(tmp_path, model, CORPUS[:9], hybrid=True, approximate=True)
-    (tmp_path / "keywords-notes-2").write_text("the user's own")
-    SearchIndex(tmp_path, model, CORPUS)
-    assert set(names(tmp_path)) == {*OWN_FILES, "keywords-notes-2"}
+    assert hit == {"id": "1", "score": pytest.approx(1), "text": TEXTS[-1], "passage": TEXTS[-1]}
 
 
 def test_damaged_keywords_and_clusters_are_made_again(model, tmp_path):
@@ -284,19 +233,15 @@ def test_a_full_disk_is_named(model, tmp_path, capsys, monkeypatch, way):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Free some space" in message and str(tmp_path) in message
-    assert names(tmp_path) == OWN_FILES
+    assert names_in(tmp_path) == OWN_FILES
 
 
-def test_a_corpus_may_change_only_by_growing(model, folder):
-    for arguments, message in [
-        ({"pooling": "cls"}, "was built without --pooling"),
-        ({"corpus": CORPUS[::-1]}, "line 1: .* has another document here"),
-        ({"corpus": CORPUS[:3]}, "has 12 documents, but the corpus 3"),
-        ({"corpus": [*CORPUS, CORPUS[0]]}, "line 13: the id 'd0' is there twice"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            SearchIndex(folder, model, **arguments)
-    assert len(SearchIndex(folder, model)) == 12
+def test_other_settings_and_foreign_files_are_refused(model, folder, tmp_path):
+    with pytest.raises(ValueError, match="was built without --pooling"):
+        SearchIndex(folder, model, pooling="cls")
+    (tmp_path / store.VECTORS_NAME).write_text("the user's own")
+    with pytest.raises(ValueError, match=r"has vectors.f32, but no search_index.json"):
+        SearchIndex(tmp_path, model, CORPUS)
 
 
 def test_a_model_that_has_moved_is_asked_for_and_known(tmp_path):
