@@ -124,14 +124,18 @@ _WORK = 10**7
 def intervals(
     figures_of: Callable[[np.ndarray], Mapping[str, float]], count: int
 ) -> dict[str, tuple[float, float]]:
-    """The middle 95% of each figure, over draws of `count` row numbers with replacement."""
+    """The middle 95% of each figure, over draws of `count` row numbers with replacement.
+
+    It is centred on the figure of all rows, since draws lower a mean over many small classes.
+    """
     generator = np.random.RandomState(0)
     draws = max(min(_DRAWS, _WORK // count), _LEAST_DRAWS)
     samples = [figures_of(generator.randint(count, size=count)) for _ in range(draws)]
-    return {
-        name: tuple(np.percentile([sample[name] for sample in samples], [2.5, 97.5]))
-        for name in samples[0]
-    }
+    ends = {}
+    for name, figure in figures_of(np.arange(count)).items():
+        low, middle, high = np.percentile([sample[name] for sample in samples], [2.5, 50, 97.5])
+        ends[name] = (figure + low - middle, figure + high - middle)
+    return ends
 
 
 _TEMPERATURES = 0.02, 50.0
@@ -229,11 +233,13 @@ class Reliability(NamedTuple):
     @classmethod
     def of(cls, problem_type: str, targets: np.ndarray, probabilities: np.ndarray) -> Self:
         """Of each row's best class, or with several labels, of every label."""
-        claims = probabilities.ravel()
-        is_true = targets.ravel()
-        if problem_type != MULTI_LABEL:
-            claims = probabilities.max(axis=1)
-            is_true = probabilities.argmax(axis=1) == targets
+        if problem_type == MULTI_LABEL:
+            return cls.of_claims(probabilities.ravel(), targets.ravel())
+        return cls.of_claims(probabilities.max(axis=1), probabilities.argmax(axis=1) == targets)
+
+    @classmethod
+    def of_claims(cls, claims: np.ndarray, is_true: np.ndarray) -> Self:
+        """Of statements that were each made with a probability."""
         tenths = np.minimum(claims * _BINS, _BINS - 1).astype(int)
         _, bins, counts = np.unique(tenths, return_inverse=True, return_counts=True)
         return cls(np.bincount(bins, claims) / counts, np.bincount(bins, is_true) / counts, counts)
