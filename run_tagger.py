@@ -26,7 +26,7 @@ from bertlib.nn.heads import HeadTransform, LabelledModel, Tensors, token_vector
 from bertlib.nn.layers import OutputLayer, ScopedLayer
 from bertlib.nn.mode import Mode
 from bertlib.nn.pretrained import POOLER, Head
-from bertlib.report import dev_report
+from bertlib.report import tagger_report
 from bertlib.settings import require, setting
 from bertlib.tasks.tagging import automatic, reading, splits, word_windows
 from bertlib.tasks.tagging.columns import Columns
@@ -235,6 +235,7 @@ _OUTPUTS = Outputs(
 
 class _Outcome(NamedTuple):
     tags: list[Sequence[str]]  # of each sentence
+    probabilities: np.ndarray  # of those tags, through all sentences
     results: dict[str, float]  # empty without tags to score by
     table: str
 
@@ -320,12 +321,13 @@ def _tag(forward: batching.Model, split: splits.Split, model: BertTagger) -> _Ou
     tagging = word_windows.tag_words(forward, split.windows, chain)
     tags = split.windows.by_sentence([labels[index] for index in tagging.label_ids])
     if not split.has_tags:
-        return _Outcome(tags, {}, "")
+        return _Outcome(tags, tagging.probabilities, {}, "")
     actual = [sentence.tags for sentence in split.file.sentences]
     results, table = entities.evaluate(entities.Scheme(labels), actual, tags)
     if splits.are_numbers(labels):  # F1 would be the words' accuracy, and so far too good
         results = {"eval_accuracy": results["eval_accuracy"]}
-    return _Outcome(tags, results | {"eval_loss": float(np.nanmean(tagging.losses))}, table)
+    results["eval_loss"] = float(np.nanmean(tagging.losses))
+    return _Outcome(tags, tagging.probabilities, results, table)
 
 
 def _report(run: Run, outcome: _Outcome, suffix: str = "") -> None:
@@ -341,11 +343,11 @@ def _report(run: Run, outcome: _Outcome, suffix: str = "") -> None:
 
 
 def _write_page(
-    run: Run, file: reading.TaggedFile, outcome: _Outcome, scheme: entities.Scheme
+    run: Run, file: reading.TaggedFile, outcome: _Outcome, labels: Sequence[str]
 ) -> None:
     words, page = map(run.path, _REPORTS)
     files.write_text(words, file.as_conll(outcome.tags))
-    dev_report.write_tagger(page, run.model_folder(), file, outcome.tags, scheme)
+    tagger_report.write(page, run.model_folder(), file, outcome.tags, outcome.probabilities, labels)
     console.say(f"Wrote {page}, and each word's tags to {_REPORTS[0]}.")
 
 
@@ -443,7 +445,7 @@ def _run(settings: Settings) -> dict[str, float]:
             dev_results = outcome.results
             _report(run, outcome)
             if run.is_chief:
-                _write_page(run, dev.file, outcome, entities.Scheme(labels))
+                _write_page(run, dev.file, outcome, labels)
         elif dev and run.is_automatic:  # the figures, but none of the text
             dev_results = _tag(forward, dev, model).results
             run.report(dev_results)

@@ -1,341 +1,239 @@
-"""The report.html of a trained model: its scores, classes and errors on its dev set.
+"""The report.html of a classifier, a regression or a model for multiple choice."""
 
-A string that is given to a part of the page stays text, unless it is `Markup`.
-"""
-
-import collections
-import html
+import functools
+import itertools
 import os
-import pathlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bertlib.data import files
-from bertlib.errors import UserError
-from bertlib.evaluation import metrics
-from bertlib.evaluation.entities import Entity, Scheme
+from bertlib.data.table import counted
+from bertlib.evaluation import label_noise, metrics
 from bertlib.evaluation.metrics import MULTI_LABEL, REGRESSION, ClassCounts
-from bertlib.report import pages, plots
-from bertlib.tokenizer.sequences import PAIR_MARK
+from bertlib.report import error_lists, markup, summaries
+from bertlib.report.error_lists import Error, Wording
+from bertlib.report.markup import Markup, amount, joined, tag
+from bertlib.report.summaries import Baseline
 
 if TYPE_CHECKING:
     from bertlib.tasks.classification.outcome import Outcome
     from bertlib.tasks.multiple_choice.outcome import ChoiceOutcome
-    from bertlib.tasks.tagging.reading import TaggedFile
 
-_SHOWN = 30
-_SHOWN_OF_A_CLASS = 10
-_MOST_LINES = 2000
-_LONGEST_CELL = 600
-_LENGTH_BANDS = 5
-_CURVE_POINTS = 100
-_LEFT, _RIGHT, _TOP, _BOTTOM = 42, 290, 22, 150  # of a chart's plot
-_CONTEXT = 25  # words on either side of an entity
-_ERRORS_NOTE = "The label is often what is wrong here. eval_predictions.tsv has every row."
+_MOST_CONFUSED_LABELS = 6  # of a row, beyond which no label stands in for a particular other
 
-Entities = list[set[Entity]]  # of each sentence
-
-
-class Markup(str):
-    """HTML that is already escaped."""
-
-
-class Line(NamedTuple):
-    cells: Sequence[Any]
-    classes: Sequence[int] = ()  # under which the filter shows it
-    is_spare: bool = False
+_BY_PROBABILITY = "An answer's confidence is its probability, as in eval_predictions.tsv."
+_BY_LEAST_SURE = (
+    "A row's confidence is that of its least sure decision, as in eval_predictions.tsv. "
+    "The row is right only if all of its labels are."
+)
+_LABEL_SETS = Wording(
+    pairs="One label was missed and another was extra, in a row with up to "
+    f"{_MOST_CONFUSED_LABELS} wrong labels.",
+    suspects="The model is far surer of a marked label than its usual errors explain.",
+)
 
 
 def write_classifier(path: str, model_folder: str, outcome: "Outcome") -> None:
-    """Writes the page of a classifier's scores, classes and errors on its dev set."""
-    examples = outcome.examples
-    has_classes = outcome.problem_type != REGRESSION
-    intervals = metrics.intervals(outcome.figures, len(examples))
-    sections = [_scores(outcome.figures(), intervals, f"{len(examples):,} rows")]
-    sections.append(_rows_by_length(outcome))
-    if has_classes:
-        sections.append(_calibration(outcome))
-    sections.append(_training_curve(model_folder))
-    if has_classes:
-        labels = outcome.labels
-        counts = metrics.class_counts(
-            outcome.problem_type, examples.targets, outcome.predicted, len(labels)
-        )
-        note = "Classes that are often mistaken for each other may be one."
-        sections.append(_by_class(labels, counts, "Rows"))
-        sections.append(_confusions(labels, _confused(outcome), note))
-    _write_report(
-        path, os.path.basename(model_folder), outcome.labels, [*sections, _errors(outcome)]
-    )
+    """Writes the page of a classifier or a regression, from its outcome on a dev set."""
+    sections_of = _regression if outcome.problem_type == REGRESSION else _classification
+    rows = counted(len(outcome.examples), "row")
+    summaries.write_page(path, model_folder, rows, sections_of(outcome, model_folder))
 
 
-def _ids(outcome: "Outcome", row: int) -> list[set[int]]:
-    """A row's actual labels, and its predicted ones."""
-    both = outcome.examples.targets[row], outcome.predicted[row]
-    return [set(np.flatnonzero(own).tolist()) if own.ndim else {int(own)} for own in both]
+def _classification(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
+    targets = outcome.examples.targets
+    names = outcome.labels
+    labels = list(map(markup.label, names))
+    counts = metrics.class_counts(outcome.problem_type, targets, outcome.predicted, len(names))
+    has_sets = outcome.problem_type == MULTI_LABEL
 
+    meanings = {"eval_f1": "The same as macro F1"}
+    if has_sets:
+        meanings = {
+            "eval_f1": "Precision and recall in one, over all labels",
+            "eval_accuracy": "The share of rows with no wrong label",
+        }
+    elif len(labels) == 2:
+        meanings = {"eval_f1": joined("Precision and recall in one, for ", labels[1])}
+    tally = _tally(outcome.is_right, "rows")
+    baseline = _commonest(outcome, counts, labels)
+    yield summaries.scores(outcome.figures, len(targets), baseline, meanings, tally)
 
-def _confused(outcome: "Outcome") -> Iterator[tuple[int, int]]:
-    for row in np.flatnonzero(~outcome.is_right).tolist():
-        actual, predicted = _ids(outcome, row)
-        yield from ((a, b) for a in actual - predicted for b in predicted - actual)
+    explanation = _BY_LEAST_SURE if has_sets else _BY_PROBABILITY
+    reliability = summaries.calibration(outcome.reliability(), outcome.calibration.temperature)
+    yield summaries.thresholds(outcome.confidences, outcome.is_right, explanation, reliability)
 
+    errors = list((_set_errors if has_sets else _class_errors)(outcome, counts, labels))
+    wording = _LABEL_SETS if has_sets else Wording()
+    yield error_lists.classes_and_errors(names, counts, errors, wording)
 
-def _rows_by_length(outcome: "Outcome") -> str:
     texts = outcome.examples.texts
-    note = f"{texts.is_truncated.mean():.1%} of the rows were cut."
-    name, values = "Accuracy", outcome.is_right
-    if outcome.problem_type == REGRESSION:
-        name, values = "Error", np.abs(outcome.predicted - outcome.examples.targets)
-    return _length_bands(texts.token_counts, values, "Tokens", name, note)
+    headings = "Tokens", "Rows", "Accuracy"
+    cut = _cut(texts.is_truncated, "rows")
+    lengths = summaries.by_length(texts.token_counts, outcome.is_right, headings, cut)
+    yield summaries.causes(lengths, summaries.training_curves(model_folder))
 
 
-def _calibration(outcome: "Outcome | ChoiceOutcome") -> str:
-    bins, temperature = outcome.reliability(), outcome.calibration.temperature
-    note = f"Probabilities are off by {bins.error:.3f} on average"
-    note += f", at a temperature of {temperature:.3g}." if temperature else "."
-    series = {"Share that is right": (bins.claimed, bins.observed), "Ideal": ((0, 1), (0, 1))}
-    body = _chart("Probability", series, (0, 1), (0, 1))
-    return _section("calibration", "Calibration", note, body)
+def _tally(is_right: np.ndarray, unit: str) -> Markup:
+    wrong = np.count_nonzero(~is_right)
+    return tag("p", f"The model differs from the labels in {wrong:,} of {len(is_right):,} {unit}.")
 
 
-def _errors(outcome: "Outcome") -> str:
-    targets, is_score = outcome.examples.targets, outcome.problem_type == REGRESSION
-    sureness = np.abs(outcome.predicted - targets) if is_score else outcome.confidences
-    if outcome.problem_type == MULTI_LABEL:  # that of the worst decision
-        sureness = (np.abs(outcome.scores - targets) * (outcome.predicted != targets)).max(axis=1)
+def _cut(is_truncated: np.ndarray, unit: str) -> str:
+    return f"{is_truncated.sum():,} of {len(is_truncated):,} {unit} were too long to be read whole."
 
-    def line(number: int) -> Line:
-        row = outcome.examples.rows[number]
-        text = PAIR_MARK.join(filter(None, (row.text_a, row.text_b)))
-        labels = (", ".join(outcome.names(own[number])) for own in (targets, outcome.predicted))
-        classes = [] if is_score else sorted(set.union(*_ids(outcome, number)))
-        return Line([text, *labels, sureness[number], os.path.basename(row.place)], classes)
 
-    order = np.argsort(-sureness, kind="stable")
-    lines = _foremost(map(line, order[~outcome.is_right[order]].tolist()))
-    headings = ["Text", "Actual", "Predicted", "Error" if is_score else "Confidence", "Place"]
-    title = "Largest errors" if is_score else "Most confident errors"
-    return _section("errors", title, _ERRORS_NOTE, _table(headings, lines), "whole")
+def _commonest(outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]) -> Baseline:
+    """The commonest label. Of several labels, also any that most rows have."""
+    targets = outcome.examples.targets
+    is_given = counts.actual > len(targets) / 2
+    is_given[counts.actual.argmax()] = True
+    answer = is_given if outcome.problem_type == MULTI_LABEL else counts.actual.argmax()
+    answers = np.broadcast_to(answer, targets.shape)
+    figures = metrics.evaluate(outcome.problem_type, outcome.labels, targets, answers)
+    given = Markup(", ".join(itertools.compress(labels, is_given)))
+    return Baseline(joined("to always give the commonest answer, ", tag("i", given)), figures)
+
+
+def _source(outcome: "Outcome", number: int) -> tuple[list[str], str]:
+    """A row's texts, and where it stands in the user's file."""
+    row = outcome.examples.rows[number]
+    texts = [row.text_a, row.text_b] if row.text_b else [row.text_a]
+    return texts, os.path.basename(row.place)
+
+
+def _class_errors(
+    outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]
+) -> Iterator[Error]:
+    targets = outcome.examples.targets
+    chances = counts.actual[targets] / len(targets)
+    is_judged = label_noise.is_learned(counts)[targets]
+    suspicions = label_noise.of_classes(outcome.logits, targets, chances, is_judged)
+    confidences = outcome.confidences
+    for number in np.flatnonzero(~outcome.is_right).tolist():
+        actual = int(targets[number])
+        predicted = int(outcome.predicted[number])
+        texts, place = _source(outcome, number)
+        yield Error(
+            texts,
+            place,
+            labels[actual],
+            labels[predicted],
+            confidences[number],
+            suspicions[number],
+            classes=[actual, predicted],
+            pairs=[(actual, predicted)],
+        )
+
+
+def _set_errors(
+    outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]
+) -> Iterator[Error]:
+    """A row is an error of only those labels that were missed or extra."""
+    targets = outcome.examples.targets
+    suspicions = label_noise.of_label_sets(outcome.logits, targets, label_noise.is_learned(counts))
+    confidences = outcome.confidences
+    as_right = [tag("div", label) for label in labels]
+    as_missed = [markup.marked("missed", label) for label in labels]
+    as_extra = [markup.marked("extra", label) for label in labels]
+    for number in np.flatnonzero(~outcome.is_right).tolist():
+        applies = targets[number] > 0
+        is_given = outcome.predicted[number]
+        missed = np.flatnonzero(applies & ~is_given).tolist()
+        extra = np.flatnonzero(is_given & ~applies).tolist()
+        right = [as_right[at] for at in np.flatnonzero(applies & is_given)]
+        wrong = missed + extra
+        pairs = itertools.product(missed, extra) if len(wrong) <= _MOST_CONFUSED_LABELS else ()
+        texts, place = _source(outcome, number)
+        yield Error(
+            texts,
+            place,
+            markup.stacked([as_missed[at] for at in missed] + right, "no label"),
+            markup.stacked([as_extra[at] for at in extra] + right, "no label"),
+            confidences[number],
+            suspicions[number, wrong].max(),
+            classes=wrong,
+            pairs=list(pairs),
+        )
+
+
+def _regression(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
+    actual = outcome.examples.targets.astype(float)
+    predicted = outcome.predicted.astype(float)
+    distances = np.abs(predicted - actual)
+    written = functools.partial(amount, scale=np.median(distances) or distances.mean())
+
+    def figures(rows: np.ndarray) -> dict[str, float]:
+        return metrics.evaluate(REGRESSION, (), actual[rows], predicted[rows])
+
+    medians = np.full(len(actual), np.median(actual))
+    constant = Baseline(
+        f"to always answer the labels' median, {written(medians[0])}",
+        metrics.evaluate(REGRESSION, (), actual, medians),
+    )
+    yield summaries.scores(figures, len(actual), constant, {})
+    yield summaries.predicted_against_actual(actual, predicted)
+
+    suspicions = label_noise.of_values(actual, predicted)
+    errors = []
+    for number in np.flatnonzero(distances).tolist():
+        texts, place = _source(outcome, number)
+        label = written(actual[number])
+        answer = written(predicted[number])
+        errors.append(Error(texts, place, label, answer, distances[number], suspicions[number]))
+    wording = Wording(
+        size="Error",
+        written_size=written,
+        order="The largest come first.",
+        suspects="These labels are much further from the predictions than the others are.",
+    )
+    yield error_lists.suspects_and_failures(errors, wording)
+
+    encoded = outcome.examples.texts
+    headings = "Tokens", "Rows", "Mean error"
+    cut = _cut(encoded.is_truncated, "rows")
+    lengths = summaries.by_length(encoded.token_counts, distances, headings, cut, written)
+    # Training logs the loss of standardized scores.
+    yield summaries.causes(lengths, summaries.training_curves(model_folder, shares_unit=False))
 
 
 def write_choices(path: str, model_folder: str, outcome: "ChoiceOutcome") -> None:
-    """Writes the page for multiple choice: the accuracy beside chance, and the errors."""
+    """Writes the page for multiple choice, from the outcome on a dev set."""
     examples = outcome.examples
+    is_right = outcome.is_right
     confidences = outcome.scores.max(axis=1)
-
-    def line(number: int) -> Line:
-        row = examples.questions[number]
-        texts = [row.text, outcome.actual[number], outcome.answers[number]["choice"]]
-        return Line([*texts, confidences[number], os.path.basename(row.place)])
-
-    order = np.argsort(-confidences, kind="stable")
-    errors = list(map(line, order[~outcome.is_right[order]][:_SHOWN].tolist()))
-    table = _table(["Question", "Actual", "Predicted", "Confidence", "Place"], errors)
-    intervals = metrics.intervals(outcome.figures, len(examples))
-    cut = f"In all of a question's choices. {examples.is_truncated.mean():.1%} were cut."
-    sections = [
-        _scores(outcome.figures(), intervals, f"{len(examples):,} questions"),
-        _length_bands(examples.lengths, outcome.is_right, "Tokens", "Accuracy", cut),
-        _calibration(outcome),
-        _training_curve(model_folder),
-        _section("errors", "Most confident errors", _ERRORS_NOTE, table, "whole"),
-    ]
-    _write_report(path, os.path.basename(model_folder), (), sections)
-
-
-def write_tagger(
-    path: str, model_folder: str, file: "TaggedFile", tags: Sequence[Sequence[str]], scheme: Scheme
-) -> None:
-    """Writes the page that compares the predicted `tags` of each sentence with the file's."""
-    actual = [set(scheme.entities(sentence.tags)) for sentence in file.sentences]
-    predicted = [set(scheme.entities(own)) for own in tags]
-    groups = actual, predicted, list(map(set.intersection, actual, predicted))
-    kinds = sorted({entity.kind for own in actual + predicted for entity in own})
-    by_sentence = np.array([list(map(len, group)) for group in groups])
-    found = [[kinds.index(entity.kind) for own in group for entity in own] for group in groups]
-    by_kind = ClassCounts(*(np.bincount(np.array(own, int), minlength=len(kinds)) for own in found))
+    is_judged = np.ones(len(examples), bool)
+    chances = 1 / examples.counts
+    suspicions = label_noise.of_classes(outcome.logits, examples.targets, chances, is_judged)
+    errors = []
+    for number in np.flatnonzero(~is_right).tolist():
+        question = examples.questions[number]
+        errors.append(
+            Error(
+                [question.text],
+                os.path.basename(question.place),
+                markup.passage(outcome.actual[number]),
+                markup.passage(outcome.answers[number]["choice"]),
+                confidences[number],
+                suspicions[number],
+            )
+        )
 
     def figures(rows: np.ndarray) -> dict[str, float]:
-        counts = ClassCounts(*by_sentence[:, rows].sum(axis=1))
-        return {name: float(getattr(counts, name)) for name in ("precision", "recall", "f1")}
+        return {"eval_accuracy": float(is_right[rows].mean())}
 
-    confused = (
-        (kinds.index(wanted.kind), kinds.index(given.kind))
-        for own, theirs in zip(actual, predicted, strict=True)
-        for wanted in sorted(own - theirs)
-        for given in sorted(theirs - own)
-        if wanted[1:] == given[1:]
-    )
-    count, lengths = len(tags), np.array(list(map(len, tags)))
-    is_right = np.array([own == theirs for own, theirs in zip(actual, predicted, strict=True)])
-    intervals = metrics.intervals(figures, count)
+    guessing = Baseline("to guess", {"eval_accuracy": chances.mean()})
+    reliability = summaries.calibration(outcome.reliability(), outcome.calibration.temperature)
+    headings = "Tokens of all choices", "Questions", "Accuracy"
+    cut = _cut(examples.is_truncated, "questions")
     sections = [
-        _scores(figures(np.arange(count)), intervals, f"{count:,} sentences"),
-        _length_bands(lengths, is_right, "Words", "Accuracy", "Of whole sentences."),
-        _training_curve(model_folder),
-        _by_class(kinds, by_kind, "Entities"),
-        _confusions(kinds, confused, "The same words, as another kind."),
+        summaries.scores(figures, len(examples), guessing, {}, _tally(is_right, "questions")),
+        summaries.thresholds(confidences, is_right, _BY_PROBABILITY, reliability),
+        error_lists.suspects_and_failures(errors, Wording(text="Question")),
+        summaries.causes(
+            summaries.by_length(examples.lengths, is_right, headings, cut),
+            summaries.training_curves(model_folder),
+        ),
     ]
-    for name, other, sides in (
-        ("missed", "Predicted there", (actual, predicted)),
-        ("spurious", "Actually there", (predicted, actual)),
-    ):
-        lines = _foremost(_unmatched(file, kinds, *sides))
-        body = _table(["Sentence", "Kind", other, "Place"], lines)
-        note = "The first in the file. eval_predictions.conll has every word."
-        sections.append(_section(name, f"{name.title()} entities", note, body, "whole"))
-    _write_report(path, os.path.basename(model_folder), kinds, sections)
-
-
-def _unmatched(
-    file: "TaggedFile", kinds: list[str], entities: Entities, others: Entities
-) -> Iterator[Line]:
-    for sentence, own, theirs in zip(file.sentences, entities, others, strict=True):
-        words = sentence.words
-        for kind, start, end in sorted(own - theirs, key=lambda entity: entity.start):
-            around = words[max(start - _CONTEXT, 0) : start], words[start:end]
-            text = _marked(*map(" ".join, (*around, words[end : end + _CONTEXT])))
-            instead = (
-                f"{other.kind}: {' '.join(words[other.start : other.end])}"
-                for other in sorted(theirs)
-                if other.start < end and start < other.end
-            )
-            place = os.path.basename(sentence.place(start))
-            yield Line([text, kind, "; ".join(instead), place], [kinds.index(kind)])
-
-
-def _write_report(path: str, model: str, classes: Sequence[str], sections: Iterable[str]) -> None:
-    options = (f'<option value="{at}">{_text(name)}</option>' for at, name in enumerate(classes))
-    fields = {"model": _text(model), "options": "".join(options), "sections": "\n".join(sections)}
-    with files.atomic_write(path) as file:
-        file.write(pages.filled(pathlib.Path(__file__).with_name("report"), **fields))
-
-
-def _text(text: str) -> str:
-    if isinstance(text, Markup):
-        return text
-    return html.escape(f"{text[:_LONGEST_CELL]}…" if len(text) > _LONGEST_CELL else text)
-
-
-def _marked(before: str, middle: str, after: str) -> Markup:
-    return Markup(f"{_text(before)} <mark>{_text(middle)}</mark> {_text(after)}")
-
-
-def _section(name: str, title: str, note: str, body: str, width: str = "") -> str:
-    heading = f"<h2>{_text(title)}</h2><p>{_text(note)}</p>"
-    return f'<section id="{name}" class="{width}">{heading}{body}</section>'
-
-
-def _table(headings: Sequence[str], lines: Sequence[Line]) -> str:
-    def cell(tag: str, value: Any, like: Any) -> str:
-        shown = f"{value:.3f}" if isinstance(value, float | np.floating) else value
-        kind = "" if isinstance(like, str) else ' class="number"'
-        text = _text(shown) if isinstance(shown, str) else f"{shown:,}"
-        return f"<{tag}{kind}>{text.replace('_', '_<wbr>')}</{tag}>"  # so that long labels wrap
-
-    def row(line: Line) -> str:
-        marks = f' data-classes="{" ".join(map(str, line.classes))}"' if line.classes else ""
-        if line.is_spare:
-            marks += " data-spare hidden"
-        return f"<tr{marks}>{''.join(cell('td', value, value) for value in line.cells)}</tr>\n"
-
-    if not lines:
-        return "<p>None.</p>"
-    head = "".join(cell("th", *both) for both in zip(headings, lines[0].cells, strict=True))
-    body = f"<thead><tr>{head}</tr></thead><tbody>{''.join(map(row, lines))}</tbody>"
-    return f'<div class="scroll" tabindex="0"><table>{body}</table></div>'
-
-
-def _foremost(lines: Iterable[Line]) -> list[Line]:
-    """The first lines, and as spares those that are among the first of one of their classes."""
-    kept: list[Line] = []
-    seen = collections.Counter[int]()
-    for line in lines:
-        is_spare = len(kept) >= _SHOWN
-        if not is_spare or any(seen[own] < _SHOWN_OF_A_CLASS for own in line.classes):
-            kept.append(line._replace(is_spare=is_spare))
-            seen.update(line.classes)
-        if len(kept) == _MOST_LINES:
-            break
-    return kept
-
-
-def _chart(label: str, series: Mapping[str, tuple[Any, Any]], *ranges: tuple[float, float]) -> str:
-    """Lines through finite points. `label` is for x. `ranges` replace the data's in x and y."""
-    points = [np.array(both, float) for both in series.values()]
-    points = [own[:, np.isfinite(own).all(axis=0)] for own in points]
-    if not (everything := np.hstack(points)).size:
-        return ""
-    xs, ys = ranges or [(own.min(), own.max()) for own in everything]
-    parts = [f'<text x="{_RIGHT}" y="{_BOTTOM + 28}" text-anchor="end">{label}</text>']
-    for share in (0, 0.5, 1):
-        x, y = np.interp(share, (0, 1), (_LEFT, _RIGHT)), np.interp(share, (0, 1), (_BOTTOM, _TOP))
-        at_x, at_y = (low + share * (high - low) for low, high in (xs, ys))
-        parts += [
-            f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/>',
-            f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{at_y:.3g}</text>',
-            f'<text x="{x}" y="{_BOTTOM + 14}" text-anchor="middle">{at_x:.6g}</text>',
-        ]
-    for number, (name, (x, y)) in enumerate(zip(series, points, strict=True)):
-        across, down = np.interp(x, xs, (_LEFT, _RIGHT)), np.interp(y, ys, (_BOTTOM, _TOP))
-        places = np.stack([across, down], axis=1).round(1).tolist()
-        dots = (f'<circle cx="{x}" cy="{y}" r="2"/>' for x, y in places if len(places) <= 20)
-        parts += [
-            f'<g class="series{number}"><text x="{_LEFT + 110 * number}" y="12">{name}</text>',
-            f'<polyline points="{" ".join(f"{x},{y}" for x, y in places)}"/>{"".join(dots)}</g>',
-        ]
-    names = " and ".join(series)
-    return f'<svg viewBox="0 0 315 182" role="img" aria-label="{names}">{"".join(parts)}</svg>'
-
-
-def _scores(
-    figures: Mapping[str, float], intervals: Mapping[str, tuple[float, float]], rows: str
-) -> str:
-    lines = [Line([n.removeprefix("eval_"), figures[n], *ends]) for n, ends in intervals.items()]
-    note = f"On {rows}, with 95% bootstrap intervals."
-    return _section("scores", "Scores", note, _table(["Score", "Value", "From", "To"], lines))
-
-
-def _by_class(names: Sequence[str], counts: ClassCounts, unit: str) -> str:
-    columns = names, counts.precision, counts.recall, counts.f1, counts.actual
-    lines = [Line(cells, [at]) for at, cells in enumerate(zip(*columns, strict=True))]
-    lines.sort(key=lambda line: (not line.cells[4], line.cells[3]))
-    body = _table(["Class", "Precision", "Recall", "F1", unit], lines)
-    return _section("classes", "Each class", "The weakest first.", body, "half")
-
-
-def _confusions(names: Sequence[str], pairs: Iterable[tuple[int, int]], note: str) -> str:
-    ranked = collections.Counter(pairs).most_common()
-    lines = _foremost(Line([names[a], names[b], count], [a, b]) for (a, b), count in ranked)
-    body = _table(["Actual", "Predicted", "Times"], lines)
-    return _section("confusions", "Most confused pairs", note, body, "half")
-
-
-def _length_bands(lengths: np.ndarray, values: np.ndarray, unit: str, name: str, note: str) -> str:
-    """The mean of `values`, in bands of about equally many rows."""
-    bands = np.searchsorted(np.sort(lengths), lengths) * _LENGTH_BANDS // len(lengths)
-    lines = [
-        Line([f"{lengths[own].min():,} to {lengths[own].max():,}", own.sum(), values[own].mean()])
-        for own in bands == np.unique(bands)[:, None]
-    ]
-    return _section("length", f"{name} by length", note, _table([unit, "Rows", name], lines))
-
-
-def _training_curve(folder: str) -> str:
-    try:
-        history = plots.read_history(folder)
-    except UserError:
-        return ""  # a model from elsewhere has no log
-    steps, losses = (
-        [part.mean() for part in np.array_split(own, min(len(own), _CURVE_POINTS))]
-        for own in history.loss
-    )
-    series: dict[str, Any] = {"Training loss": (np.round(steps), losses)}
-    note = "--eval_steps would add the dev loss."
-    if history.held_out_loss:
-        series["Dev loss"] = history.held_out_loss
-        note = ""
-    return _section("training", "Training curve", note, _chart("Step", series))
+    summaries.write_page(path, model_folder, counted(len(examples), "question"), sections)
