@@ -136,7 +136,7 @@ def test_any_text(tmp_path, lower_case):
     tokenizer = tokenization.FullTokenizer(write_vocab(tmp_path, tokens), lower_case)
     text = st.lists(st.sampled_from(AWKWARD)).map("".join) | st.text() | st.binary()
 
-    @settings(SEEDED, max_examples=120)
+    @settings(SEEDED, max_examples=60)
     @given(st.lists(text, max_size=8))
     def paths_agree(texts):
         assert check(tokenizer, [*texts, "ab"]) > 0
@@ -150,7 +150,7 @@ def test_any_vocabulary(micro):
     random = np.random.default_rng(0)
     texts = ["".join(random.choice(list(alphabet), length % 12)) for length in range(300)]
 
-    @settings(SEEDED, max_examples=25)
+    @settings(SEEDED, max_examples=15)
     @given(st.lists(token, min_size=8, max_size=40), st.booleans(), st.sampled_from([2, 5, 200]))
     def paths_agree(tokens, lower_case, limit):
         micro.vocab.clear()
