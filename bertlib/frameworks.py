@@ -32,7 +32,7 @@ def _without_noise() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """The imports make a million objects and no garbage, yet collecting takes a sixth of the time."""
+    """The imports make a million objects and little garbage. Collecting is a sixth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
