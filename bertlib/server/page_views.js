@@ -5,6 +5,7 @@ const SHOWN_BARS = 5;
 const SHOWN_VALUES = 8;
 const SHOWN_WORDS = 5;
 const SHOWN_CHARACTERS = 300;
+const LAID_OUT_CHARACTERS = 4000; // of a text in a list, which may have millions
 const LEAST_SHARE = 0.1; // of the heaviest word's weight, for another word to be marked
 const DEFAULT_THRESHOLD = 0.5;
 
@@ -186,14 +187,15 @@ function signed(weight) {
 
 // Ranked lists
 
-/** A text's `passage`, or else its beginning. Where that is not all of it, the whole is folded below. */
-function excerpt(text, passage) {
-  const shown = passage ?? shortened(text);
-  const view = [element("p", { dir: "auto" }, shown)];
-  if (shown === text) return view;
-  const whole = folded("The whole text", markedText(text, passage ? [placeOf(passage, text)] : []));
+/** A short text, or else the first lines of its `passage` or of itself, above the folded whole. */
+function excerpt(text, passage = text) {
+  const shown = element("p", { dir: "auto" }, shortened(passage, LAID_OUT_CHARACTERS));
+  if (passage === text && text.length <= SHOWN_CHARACTERS) return [shown];
+  shown.className = "clamped";
+  const marked = passage === text ? [] : [placeOf(passage, text)];
+  const whole = folded("The whole text", markedText(text, marked));
   whole.addEventListener("toggle", () => scrollToMarks(whole));
-  return [...view, whole];
+  return [shown, whole];
 }
 
 function placeOf(passage, text) {

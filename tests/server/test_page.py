@@ -262,6 +262,9 @@ def test_a_reranker_and_an_index_open_on_their_own_forms(visitor, index):
     page.press("#first", "Enter")
     visitor.sees(visitor.headline, "The 2 best documents")
     (hits,) = index.search("a storm")
+    assert visitor.texts("li > p[dir]") == [hit["passage"] for hit in hits]
+    assert visitor.texts("li mark") == [hit["passage"] for hit in hits if hit["id"] == "long"]
+    assert page.locator(".clamped").bounding_box()["height"] < 120  # five lines
     assert visitor.texts("li .text") == [hit["text"] for hit in hits if hit["id"] == "long"]
 
 
