@@ -19,7 +19,7 @@ import threading
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, cast
 
 import filelock
 
@@ -311,7 +311,7 @@ def unpack(path: str, folder: str) -> None:
                     size += member.size
                     require_small(count, size)
                     if member.isfile():
-                        tarred.extract(member, folder, filter="data")
+                        _extract(tarred, member, folder)
         except UserError:
             raise
         except Exception as error:  # each kind of compression has errors of its own
@@ -319,6 +319,17 @@ def unpack(path: str, folder: str) -> None:
                 f"{path} could not be unpacked into {folder} ({error!s:.200}). "
                 "Fetch it again, or unpack it yourself and give the folder."
             ) from error
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: str) -> None:
+    """tarfile's own filter came with Python 3.11.4, and Debian 12 has 3.11.2."""
+    inside = os.path.join(os.path.abspath(folder), "")
+    path = os.path.abspath(os.path.join(inside, member.name.lstrip("/")))
+    if not path.startswith(inside):
+        raise ValueError(f"{member.name} would lie outside the destination")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        shutil.copyfileobj(cast(BinaryIO, archive.extractfile(member)), file)
 
 
 def write_text(path: Path, text: str) -> None:
