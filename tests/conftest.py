@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import sys
+from functools import partial
 
 import pytest
 
@@ -42,7 +43,8 @@ def small_blocks():
 def less_compiling(request):
     """Optimizing a graph and compiling the update take 40% of a short run, and change no logic.
 
-    A module with the mark `as_shipped` has both. Those hold the numbers of every script.
+    Nor does noting where each operation was made. A module with the mark `as_shipped` has all
+    three. Those hold the numbers of every script.
     """
     if request.node.get_closest_marker("as_shipped"):
         yield
@@ -50,6 +52,7 @@ def less_compiling(request):
     from bertlib.frameworks import tf
     from bertlib.training import steps
 
+    ops = sys.modules["tensorflow.python.framework.ops"]
     traced = steps.traced
 
     def trace(function, compiled=False):
@@ -57,6 +60,7 @@ def less_compiling(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steps, "traced", trace)
+        patch.setattr(ops, "_create_c_op", partial(ops._create_c_op, extract_traceback=False))
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
         yield
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})

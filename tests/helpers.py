@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from bertlib.data import files
+
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 MICRO = REFERENCE / "micro"
@@ -71,3 +73,7 @@ def as_forward(function):
     """A plain function of a batch, where a model's forward pass is expected."""
     function.rows_at = lambda length: 8
     return function
+
+
+def unpack_into(folder, archive):
+    files.unpack(str(archive), str(folder))

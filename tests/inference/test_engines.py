@@ -9,14 +9,13 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import MICRO, ROOT, refusal, run
+from helpers import MICRO, ROOT, refusal, run, unpack_into
 from training_helpers import results_of
 
 import export_model
@@ -130,8 +129,7 @@ def test_every_pooling(pooling):
 )
 def test_every_family(family, tmp_path):
     """Their other heads are converted by the tests of their exports."""
-    with tarfile.open(FAMILIES / f"{family}.tar.xz") as files:
-        files.extractall(tmp_path, filter="data")
+    unpack_into(tmp_path, FAMILIES / f"{family}.tar.xz")
     tokenizer = tokenization.FullTokenizer(MICRO / "vocab.txt")
 
     def scores(**options):
@@ -326,8 +324,7 @@ def test_a_checkpoint_that_stands_in_for_a_damaged_one_is_cached_as_itself(tmp_p
 
 
 def test_saved_models_that_differ_in_their_variables_alone_are_told_apart(tmp_path):
-    with tarfile.open(ROOT / "tests/models/formats/files/hub_23.tar.xz") as files:
-        files.extractall(tmp_path, filter="data")
+    unpack_into(tmp_path, ROOT / "tests/models/formats/files/hub_23.tar.xz")
     (graph,) = tmp_path.rglob("saved_model.pb")
     first = vectors(Predictor(graph.parent, engine="onnxruntime"))
     prefix = str(graph.parent / "variables" / "variables")

@@ -4,14 +4,13 @@ import hashlib
 import http.server
 import json
 import os
-import tarfile
 import threading
 import urllib.parse
 
 import numpy as np
 import pytest
 from export_helpers import add_sentence_settings
-from helpers import MICRO, ROOT, refusal, run
+from helpers import MICRO, ROOT, refusal, run, unpack_into
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from test_huggingface_heads import sharded
 from test_models_on_disk import INPUTS, REFERENCE, hugging_face_folder
@@ -215,8 +214,7 @@ def test_what_the_hub_cannot_give(hub, tmp_path, name, cause):
 
 @pytest.mark.parametrize("name", ["h5_classifier", "h5_sharded", "preset_classifier"])
 def test_tensorflows_formats_come_from_the_hub_too(hub, tmp_path, name):
-    with tarfile.open(ROOT / f"tests/models/formats/files/{name}.tar.xz") as packed:
-        packed.extractall(tmp_path, filter="data")
+    unpack_into(tmp_path, ROOT / f"tests/models/formats/files/{name}.tar.xz")
     hub.models["bert"] = {"main": tmp_path / "model"}
     fetched, local = find_model("us/bert"), find_model(tmp_path / "model")
     local.metadata.base_model = "us/bert"

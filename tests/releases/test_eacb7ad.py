@@ -5,12 +5,12 @@ Everything under eacb7ad/ was written by that commit. Never make it again with l
 
 import json
 import shutil
-import tarfile
 
 import eacb7ad_commands as commands
 import numpy as np
 import pytest
 from eacb7ad_commands import FOLDER, RUNS, SEARCHES, STORED, UNFINISHED
+from helpers import unpack_into
 from released_runs import assert_same_answers
 
 from run_search import SearchIndex
@@ -27,8 +27,7 @@ FITTED_HEAD_TOLERANCE = 0.03
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eacb7ad")
-    with tarfile.open(FOLDER / "files.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    unpack_into(folder, FOLDER / "files.tar.xz")
     return folder
 
 

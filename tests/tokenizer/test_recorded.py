@@ -11,7 +11,7 @@ import unicodedata
 
 import numpy as np
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, run, unpack_into
 
 import export_model
 import modeling
@@ -33,7 +33,7 @@ AWKWARD = [*"ｶﾞﾟ㈱Ａaé\u0301\u3099か本İΣ´ㄱㅏ❤\ufe0f\u200d\0\x
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("recorded")
-    shutil.unpack_archive(ARCHIVE, root, filter="data")
+    unpack_into(root, ARCHIVE)
     return root
 
 

@@ -4,12 +4,11 @@ import importlib
 import json
 import subprocess
 import sys
-import tarfile
 
 import numpy as np
 import pytest
 from export_helpers import add_sentence_settings, edit_json
-from helpers import MICRO, ROOT, as_flags
+from helpers import MICRO, ROOT, as_flags, unpack_into
 from released_runs import V1
 from safetensors.numpy import save_file
 from training_helpers import RECORDS, assert_same_tensors, tensors
@@ -79,8 +78,7 @@ for script, flags in json.loads(sys.argv[1]):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
     for family in FAMILIES:
-        with tarfile.open(ROOT / f"tests/models/families/files/{family}.tar.xz") as archive:
-            archive.extractall(folder / family, filter="data")
+        unpack_into(folder / family, ROOT / f"tests/models/families/files/{family}.tar.xz")
         model = folder / family / "pretraining"
         vocab = (MICRO / "vocab.txt").read_text("utf-8")
         if family == "mpnet":

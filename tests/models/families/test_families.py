@@ -4,12 +4,11 @@ import json
 import pathlib
 import re
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 from export_helpers import add_sentence_settings, export
-from helpers import EXPECTED, MICRO, refusal, run
+from helpers import EXPECTED, MICRO, refusal, run, unpack_into
 from safetensors.numpy import load_file, save_file
 from training_helpers import results_of, tensors
 
@@ -52,8 +51,7 @@ MRPC = {"task_name": "mrpc", "data_dir": MICRO / "MRPC", "max_seq_length": 32}
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
     for family in FAMILIES:
-        with tarfile.open(FILES / f"{family}.tar.xz") as archive:
-            archive.extractall(root / family, filter="data")
+        unpack_into(root / family, FILES / f"{family}.tar.xz")
         vocab = (MICRO / "vocab.txt").read_text("utf-8")
         for ours, theirs in MPNET_TOKENS.items() if family == "mpnet" else ():
             vocab = vocab.replace(ours, theirs)

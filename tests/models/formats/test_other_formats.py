@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import EXPECTED, MICRO, ROOT, refusal, run
+from helpers import EXPECTED, MICRO, ROOT, refusal, run, unpack_into
 
 import export_model
 import extract_features
@@ -36,8 +36,7 @@ INPUT_NAMES = ("input_ids", "input_mask", "segment_ids")
 @pytest.fixture
 def unpacked(tmp_path):
     def unpack(name):
-        with tarfile.open(FILES / f"{name}.tar.xz") as packed:
-            packed.extractall(tmp_path / name, filter="data")
+        unpack_into(tmp_path / name, FILES / f"{name}.tar.xz")
         return tmp_path / name / "model"
 
     return unpack

@@ -3,11 +3,11 @@
 import json
 import pathlib
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
 from export_helpers import edit_json, export
+from helpers import unpack_into
 from safetensors.numpy import load_file, save_file
 from training_helpers import tensors
 
@@ -27,8 +27,7 @@ WEIGHTS = "2_Dense/model.safetensors"
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
-    with tarfile.open(pathlib.Path(__file__).with_name("dense_models.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+    unpack_into(folder, pathlib.Path(__file__).with_name("dense_models.tar.xz"))
     return folder
 
 

@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 from export_helpers import edit_json, export
-from helpers import MICRO, refusal, run
+from helpers import MICRO, refusal, run, unpack_into
 from safetensors.numpy import load_file
 from training_helpers import results_of
 
@@ -27,8 +27,7 @@ with tarfile.open(ARCHIVE) as listing:
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("choice_families")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(root, filter="data")
+    unpack_into(root, ARCHIVE)
     for name in NAMES:
         vocab = (MICRO / "vocab.txt").read_text("utf-8")
         if name == "mpnet":
