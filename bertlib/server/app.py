@@ -81,7 +81,7 @@ def create(
 
 
 def _describe_model_routes(app: FastAPI, service: Service) -> None:
-    """Puts them into the schema. The guard calls them itself, which spares FastAPI's layers."""
+    """Lists the POST routes in /openapi.json. The guard runs them, with less work than FastAPI."""
     errors: dict[int | str, dict[str, Any]] = {
         status: {"model": bodies.Error} for status in (TOO_MUCH, BAD_INPUT, LACKS_TASK, OVERLOADED)
     }
@@ -99,7 +99,7 @@ def _describe_model_routes(app: FastAPI, service: Service) -> None:
 
 
 def _facts(service: Service) -> Json:
-    """What /info tells, as far as it cannot change."""
+    """The part of /info that is fixed at the start: the model's name, routes and limits."""
     predictor = service.predictor
     facts: Json = {
         "model_id": predictor.name,

@@ -90,7 +90,7 @@ def read(content: bytes, content_type: str) -> Json:
 
 
 def require_few_texts(body: Json, most: int) -> None:
-    """It comes before the check of each text, which would hold up all other requests."""
+    """Refuses a body with too long a list, before checking each text could hold up the server."""
     groups = [body, *(value for value in body.values() if isinstance(value, dict))]
     for group in groups:
         for key, values in group.items():
@@ -110,7 +110,7 @@ def checked(body: Json, body_class: type[Checked]) -> Checked:
 
 
 def _message(faults: list[ErrorDetails]) -> str:
-    """Of the forms that a key may have, it speaks of the one that the value comes closest to."""
+    """Names the key at fault. Where it may have several types, the closest one's fault is told."""
     fault = max(faults, key=_closeness)
     if not fault["loc"]:
         return f"The body: {fault['msg']}."
@@ -135,7 +135,7 @@ def _closeness(fault: ErrorDetails) -> tuple[list[int], bool]:
 
 
 def error_response(refusal: Refusal, path: str) -> JSONResponse:
-    """In the form of text-embeddings-inference or, under /v1, of OpenAI."""
+    """A refusal in the form of text-embeddings-inference or, under /v1, of OpenAI."""
     status, message = refusal.status, refusal.message
     body: Json = {"error": message, "error_type": _ERROR_TYPES.get(status, "Validation")}
     if path.startswith("/v1/"):

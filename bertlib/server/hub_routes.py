@@ -108,7 +108,7 @@ async def fill_mask(service: Service, body: FillMasks) -> list[Result] | list[li
 
 
 def _target_id(target: str, tokenizer: Tokenizer) -> int:
-    """As in transformers, a target that is no token stands for its first."""
+    """A target's id. As in transformers, a word of several tokens gives that of its first."""
     if target in tokenizer.vocab:
         return tokenizer.vocab[target]
     (ids,) = tokenizer.encode_batch([target[:_TARGET_CHARACTERS]])

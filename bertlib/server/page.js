@@ -81,38 +81,32 @@ function textsIn(field, input) {
   return lines;
 }
 
+/** A text is cut only once it has been refused whole, so that the page knows when to say so. */
 async function send(mayCut) {
   startOver();
   const { signal } = latest;
+  const task = TASKS[taskName()];
   try {
-    await ask(TASKS[taskName()], mayCut, signal);
+    await ask(task, false, signal).catch((error) => {
+      if (error.canBeCut && (mayCut || SETUP.model?.auto_truncate)) return ask(task, true, signal);
+      throw error;
+    });
   } catch (error) {
     if (signal.aborted) return;
-    if (!(error instanceof Problem)) {
-      showProblem(new Problem("The reply cannot be read. Load the page anew, and try again."));
-    } else if (error.canBeCut && !mayCut && SETUP.model?.auto_truncate) {
-      send(true);
-    } else {
-      showProblem(error);
-    }
+    const unreadable = new Problem("The reply cannot be read. Load the page anew, and try again.");
+    showProblem(error instanceof Problem ? error : unreadable);
   }
 }
 
-async function ask(task, mayCut, signal) {
+async function ask(task, isCut, signal) {
   const texts = task.fields.map((field, at) => textsIn(field, INPUTS[at]));
   const values = task.fields.map((field, at) => {
     const own = texts[at].map(({ text }) => text);
     return field.leastLines ? own : own[0];
   });
   const body = task.body(...values);
-  // A server that cuts by itself is told not to, so that the page can say when it does.
-  if (mayCut || SETUP.model?.auto_truncate !== false) body.truncate = mayCut;
+  if (isCut || SETUP.model?.auto_truncate !== false) body.truncate = isCut;
   const key = byId("key").value.trim();
-
-  function answerIn(reply) {
-    if (!isAnswer(reply)) throw problemIn(reply, task, texts, byId("key"));
-    return reply.json;
-  }
 
   showStatus("Working…", true);
   const start = performance.now();
@@ -122,19 +116,20 @@ async function ask(task, mayCut, signal) {
   const isAdmitted = reply.response.ok || reply.response.status === 413;
   if (!SETUP.model && isAdmitted) await learnModel(key, signal);
   signal.throwIfAborted();
-  const answer = answerIn(reply);
+  if (!isAnswer(reply)) throw problemIn(reply, task, texts, byId("key"));
   if (!SETUP.model) throw new Problem("The server’s /info cannot be read. Try again.");
 
-  byId("outcome").replaceChildren(...task.view(answer, ...values));
-  if (mayCut)
+  byId("outcome").replaceChildren(...task.view(reply.json, ...values));
+  if (isCut) {
     byId("outcome").firstChild.after(note("The text was cut. The model has read only what fits."));
+  }
   showStatus(`Answered in ${milliseconds.toLocaleString("en")} ms`);
   scrollToMarks(byId("outcome"));
   if (task.isExplained) explain(body, values, key, signal);
   reveal(byId("result"));
 }
 
-/** Behind a key, the page has been told nothing of the model. */
+/** Fetches the model's name and settings, which a server with a key leaves out of the page. */
 async function learnModel(key, signal) {
   const reply = await call("/info", null, key, signal);
   if (!isAnswer(reply)) return;
@@ -143,7 +138,7 @@ async function learnModel(key, signal) {
   byId("model").textContent = SETUP.model.model_id;
 }
 
-/** Adds the deciding words to an answer that is already shown, and stays whatever becomes of them. */
+/** Adds the deciding words below the answer. If that request fails, the answer stays. */
 async function explain(body, values, key, signal) {
   const place = element(
     "div",
@@ -196,7 +191,8 @@ function reveal(target) {
 
 /** Enter sends a field of one line, and with Ctrl or Command any. An input method keeps its Enter. */
 function sendOnEnter(event) {
-  if (event.key !== "Enter" || event.isComposing || event.shiftKey) return;
+  const isComposing = event.isComposing || event.keyCode === 229; // Safari gives only the latter
+  if (event.key !== "Enter" || isComposing || event.shiftKey) return;
   if (event.ctrlKey || event.metaKey || event.target.rows === 1) {
     event.preventDefault();
     send(false);

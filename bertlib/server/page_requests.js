@@ -69,8 +69,9 @@ function problemIn({ response, json }, task, texts, keyInput) {
     const finding = keyInput.value.trim() ? "does not hold the right key" : "is empty";
     return new Problem(`“Key” ${finding}. Enter the server’s BERT_API_KEY there.`, keyInput);
   }
-  if (response.status === 429)
+  if (response.status === 429) {
     return new Problem(`The server is busy (status ${status}). Try again in a moment.`);
+  }
   return new Problem(`The server refused, with status ${status}. ${message}`);
 }
 

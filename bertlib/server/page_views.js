@@ -123,13 +123,17 @@ function labelsView(ranking) {
   });
   const chosen = entries.filter((entry) => entry.isChosen);
   const others = entries.filter((entry) => !entry.isChosen);
-  const verdict = chosen.length ? chosen.map((entry) => entry.name).join(", ") : "No label applies";
-  const view = [element("h2", {}, isolated(verdict)), ...bars([...chosen, ...others])];
+  const view = [labelsHeading(chosen.map((entry) => entry.name)), ...bars([...chosen, ...others])];
   if (isMultiLabel) {
     const threshold = thresholds.size ? "its own threshold" : percent(DEFAULT_THRESHOLD);
     view.push(note(`Each label is judged by itself, and applies above ${threshold}.`));
   }
   return view;
+}
+
+function labelsHeading(names) {
+  if (!names.length) return element("h2", {}, "No label applies");
+  return element("h2", {}, names.length > 1 ? "Labels: " : "Label: ", isolated(names.join(", ")));
 }
 
 function scoreView([{ score }]) {
@@ -139,10 +143,10 @@ function scoreView([{ score }]) {
 /** The reply of /explain. With several labels, each has its own words. */
 function explanationView(result, ...texts) {
   if (IS_REGRESSION) return wordsView("the score", result.explanation, texts);
-  if (!result.labels) return wordsView(result.label, result.explanation, texts);
+  if (!result.labels) return wordsView(`“${result.label}”`, result.explanation, texts);
   return result.labels.flatMap((label) => {
     const words = result.explanation.filter((word) => word.label === label);
-    return wordsView(label, words, texts);
+    return wordsView(`“${label}”`, words, texts);
   });
 }
 
@@ -267,7 +271,7 @@ function answerView([found], question, context) {
 }
 
 function masksView([{ masks }], text) {
-  const likeliest = (own, mask) => plainMark(mask.candidates[0].token.trim());
+  const likeliest = (own, mask) => plainMark(mask.candidates[0].token.trim().replace(/^##/, ""));
   const lists = masks.flatMap((mask, number) => {
     const entries = mask.candidates.map(({ token, probability }, rank) => {
       return { name: token, probability, isChosen: rank === 0 };

@@ -58,7 +58,7 @@ class Refusal(Exception):
 
 
 class TextTooLong(Refusal):
-    """One of a request's texts is beyond a limit. The page takes this message apart again."""
+    """One of a request's texts is beyond a limit. page_requests.js parses this message."""
 
     def __init__(self, number: int, finding: str, remedy: str = "Split it.") -> None:
         self.number = number
@@ -256,7 +256,7 @@ def _advance(explanations: Sequence[Iterator[Result | None]]) -> list[Result | N
 
 
 def _require_whole(results: Sequence[Result]) -> None:
-    """A text that passed the count may yet be cut: after a prompt, or as a question."""
+    """Refuses a text that was cut though its tokens fit, as after a prompt or in a question."""
     for number, result in enumerate(results):
         if result.get("truncated"):
             raise TextTooLong(number, "is too long for the model", _CUT_OR_SHORTEN)

@@ -185,7 +185,7 @@ async def tokenize(service: Service, body: Tokenize) -> list[list[Result]]:
 
 
 def _sentence_settings(service: Service) -> SentenceSettings:
-    """Those of a cross-encoder if they change its texts, and otherwise those for vectors."""
+    """The prompts and casing to tokenize with: a cross-encoder's if any, or the embedder's."""
     if "classify" in service.max_tokens:
         own = service.predictor.handler("classify").settings
         if own.prompts or own.lower_case:

@@ -311,6 +311,18 @@ def test_the_key_the_limits_and_the_queue_hold_on_every_route(tmp_path, monkeypa
         assert client.post(path, json=body).status_code == 200, path
         assert batch_count(client) > before, path
 
+    long = "[MASK]" + "a" * 15
+    for model, inputs in [  # as huggingface_hub sends them
+        (micro(), long),
+        (released("tagger"), long),
+        (released("squad"), {"question": "a", "context": long}),
+    ]:
+        response = clients[model].post("/", json={"inputs": inputs, "parameters": {}})
+        assert response.status_code == 413
+    for path in "/embed%0A", "/embed/", "/%65mbed":  # no other spelling may pass the guard by
+        response = clients[micro()].post(path, json=too_many["/embed"][1])
+        assert response.status_code in (404, 413), path
+
     with listening(app_for(micro(), max_concurrent_requests=1)) as url:
         entered, gate = threading.Event(), threading.Event()
 

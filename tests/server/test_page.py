@@ -184,9 +184,9 @@ def test_labels_have_bars_and_the_words_that_decided_them(visitor):
     visitor.proxy.reset()
     visitor.open(keywords("topics"))
     visitor.send("the storm")
-    visitor.sees(visitor.headline, "bad, 007")  # whose threshold is low
+    visitor.sees(visitor.headline, "Labels: bad, 007")  # whose threshold is low
     assert keywords("topics").classify("the storm")[0]["labels"] == ["bad", "007"]
-    expect(page.locator("#words h3")).to_have_text([re.compile("bad$"), re.compile("007$")])
+    expect(page.locator("#words h3")).to_have_text([re.compile("“bad”$"), re.compile("“007”$")])
 
 
 def test_the_last_requests_answer_stays(visitor):
@@ -201,7 +201,7 @@ def test_the_last_requests_answer_stays(visitor):
             visitor.send("the sun")
         visitor.sees(visitor.headline, "=good")
     expect(visitor.page.locator("mark.heaviest")).to_have_text("sun")
-    assert visitor.headline.inner_text() == "=good"
+    assert visitor.headline.inner_text() == "Label: =good"
     assert "the sun" in visitor.page.text_content("#request")
     assert "Working" not in visitor.page.inner_text("#status")
 
@@ -214,6 +214,11 @@ def test_a_long_text_leaves_the_answer_or_the_error_in_view(visitor):
     page.get_by_role("button", name="Read only what fits").click()
     visitor.sees(visitor.outcome, "The text was cut")
     expect(page.locator("mark.heaviest")).to_have_text("storm")
+    visitor.send(LONG)
+    page.fill("#first", "the sun")
+    page.get_by_role("button", name="Read only what fits").click()
+    visitor.sees(visitor.headline, "=good")
+    assert "was cut" not in visitor.outcome.inner_text()
 
     visitor.open(keywords("moods"), auto_truncate=True)
     visitor.send(LONG)
@@ -258,7 +263,13 @@ def test_a_reranker_and_an_index_open_on_their_own_forms(visitor, index):
 
     visitor.open(micro(), index=index)
     assert visitor.fields() == ["Query"]
+    page.fill("#first", "a query of many words, which was pasted\nwith a line break")
+    assert page.eval_on_selector("#first", "field => field.scrollHeight <= field.clientHeight")
+    page.fill("#first", "")
+    for composing in {"isComposing": True}, {"keyCode": 229}:
+        page.dispatch_event("#first", "keydown", {"key": "Enter"} | composing)
     page.fill("#first", "a storm")
+    assert not visitor.alert.is_visible()  # as it would be, had the empty query been sent
     page.press("#first", "Enter")
     visitor.sees(visitor.headline, "The 2 best documents")
     (hits,) = index.search("a storm")
@@ -331,7 +342,7 @@ def test_bad_input_and_a_failing_proxy_get_a_sentence(visitor):
     visitor.sees(visitor.headline, "The likeliest reading")
     candidates = micro().fill_mask("😀 the [MASK]")[0]["masks"][0]["candidates"]
     assert visitor.texts("th") == [own["token"] for own in candidates]
-    assert visitor.texts(".text") == [f"😀 the {candidates[0]['token']}"]
+    assert candidates[0]["token"] == "##z" and visitor.texts(".text") == ["😀 the z"]
 
     for status in 502, 401, 200:  # the last as from a page for logging in
         visitor.proxy.failures["/fill_mask"] = status
@@ -342,7 +353,6 @@ def test_bad_input_and_a_failing_proxy_get_a_sentence(visitor):
     visitor.sees(visitor.alert, "The server cannot be reached")
 
 
-@pytest.mark.parametrize("visitor", [390], indirect=True)
 def test_entities_choices_continuations_and_vectors(visitor, embedder):
     text = f"😀 The cat sat {MARKUP} in Paris."
     visitor.open(released("tagger"))
