@@ -250,7 +250,8 @@ class SearchIndex:
         """Hits beyond the reranker's depth keep their order, each 1 below the last."""
         if not (self.reranker and hits):
             return hits
-        texts = [hit.get("passage", hit["text"]) for hit in hits[: self._settings.rerank_depth]]
+        key = "passage" if self._encoder.reads_passages else "text"
+        texts = [hit[key] for hit in hits[: self._settings.rerank_depth]]
         scores = self.reranker.scores(query, texts)
         lowest = min(scores)
         scores += [lowest - step for step in range(1, len(hits) - len(texts) + 1)]

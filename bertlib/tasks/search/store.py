@@ -172,7 +172,7 @@ class Documents:
     def sample(self, size: int) -> tuple[np.ndarray, list[str]]:
         """At most so many rows, evenly spread, and their texts."""
         rows = np.arange(0, len(self), math.ceil(len(self) / size))
-        return rows, [self.at(row)[1] for row in rows]
+        return rows, [self.at(row)[1] for row in rows.tolist()]
 
     def spans(self, row: int, text: str) -> list[Span]:
         """Where the passages lie in the `text` of this row."""

@@ -200,7 +200,7 @@ def _writing(path: str) -> Iterator[sqlite3.Connection]:
 
 def _write_documents(path: str, corpus: Corpus) -> None:
     with _writing(path) as database:
-        database.executescript(store.TABLES)
+        database.executescript(f"BEGIN; {store.TABLES}")
         for row, document in enumerate(corpus):
             values = (row, document.id, document.text)
             try:

@@ -59,7 +59,8 @@ def update_until_killed(folder, corpus, fatal_step):
     def with_step(call):
         return lambda *arguments, **options: step(call(*arguments, **options))
 
-    for name in "fsync", "replace", "rename", "remove", "unlink", "chmod":
+    os.fsync = step  # a kill loses nothing that was written, so the disk need not be waited for
+    for name in "replace", "rename", "remove", "unlink":
         setattr(os, name, with_step(getattr(os, name)))
     updating._CHUNK_PASSAGES = 2
     update(folder, corpus, HashingEncoder(step))

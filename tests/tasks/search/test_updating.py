@@ -22,6 +22,11 @@ LINES = [f"line {letter}" for letter in "abcdefgh"]
 A, B, C, D, E, F, G, H = LINES
 
 
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
 def with_ids(texts, ids="abcdefghij"):
     return [{"id": name, "text": text} for name, text in zip(ids, texts, strict=False)]
 
