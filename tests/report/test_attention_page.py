@@ -129,6 +129,15 @@ def test_on_a_phone_the_answer_and_a_chosen_head_are_in_view(page, tmp_path):
     assert can_be_seen(page, "#question, #highest .name, #highest .value, #chosen, #matrix")
 
 
+def test_paper_has_the_whole_matrix(page, tmp_path):
+    show(page, tmp_path, [View("View", "", PAIR, PAIR, ATTENTION)], width=718)  # A4
+    page.emulate_media(media="print")
+    matrix = page.locator("#matrix").bounding_box()
+    cells = page.locator("#large").bounding_box()
+    assert cells["x"] + cells["width"] <= 718
+    assert cells["y"] + cells["height"] <= matrix["y"] + matrix["height"] + 1
+
+
 def test_a_translations_views_share_their_choice_and_text_stays_text(page, tmp_path):
     source, target = [HOSTILE, "old", "door", "[SEP]"], ["[CLS]", "alte", "Tür"]
     sources, targets = [text("Source", source)], [text("Target", target)]
