@@ -1,8 +1,10 @@
 """Tells labels that are probably wrong from a model's own errors.
 
-A label is taken to be either what the model expects, at some temperature, or with some rate a
-slip that has nothing to do with the text. The temperature and the rate are fitted together. So an
-overconfident model's errors raise the temperature, and only those that stand out count as slips.
+A model's own errors are close calls, and grow rare as it grows sure. A slip in labelling has
+nothing to do with the model, so it is just as common where the model is sure. The errors among the
+surest decisions therefore give the rate of slips. Going from sure to unsure, errors are suspects
+until they grow much commoner than that. Only the order of the decisions counts, so an
+overconfident model has the same suspects as a calibrated one.
 
 The functions give suspicions. A label above 0 is a suspect, and a higher one is likelier wrong.
 N = rows, C = classes.
@@ -12,95 +14,85 @@ import numpy as np
 
 from bertlib.evaluation.metrics import ClassCounts
 
-_TEMPERATURES = np.geomspace(1 / 16, 32, 55).tolist()
-_RATES = np.geomspace(0.01, 0.5, 20)  # no file is taken to be free of slips
-_FITTED_LABELS = 50_000
-_FITTED_LOGITS = 2_000_000
-_MOST_SUSPECTS = 0.25  # of all labels. Beyond that, the model is the likelier culprit.
-_LEAST_USE = 0.25  # a class's predictions for each of its rows
+_SUREST = 0.15  # the share of the decisions that gives the rate of slips
+_TOLERANCE = 2.5  # among the suspects, errors may be so many times as common as slips
+_ERRORS_A_ROW = 0.03, 0.25  # bounds on that rate: no file is free of slips, or full of them
+_LEAST_RECALL = 0.25
 _OUTLIER = 6  # median deviations: for normal errors, 4 standard deviations
+_BAND_ROWS = 30
 
 
 def is_learned(counts: ClassCounts) -> np.ndarray:
-    """[C]. A model that hardly ever predicts a class is no judge of that class's labels."""
-    return counts.predicted >= _LEAST_USE * counts.actual
+    """Whether the model finds enough of each class's rows to judge that class's labels."""
+    return counts.correct >= _LEAST_RECALL * counts.actual
 
 
-def of_classes(
-    logits: np.ndarray, targets: np.ndarray, chances: np.ndarray, is_judged: np.ndarray
-) -> np.ndarray:
-    """[N], for `logits` [N, C]. `chances` [N] are those of a slip to give each row's label.
+def of_classes(logits: np.ndarray, targets: np.ndarray, is_judged: np.ndarray) -> np.ndarray:
+    """Each row's suspicion, from `logits` [N, C]. A class that a row cannot have has -inf.
 
-    A label is a suspect if the model rules it out, or else is sure of its answer: a slip often
+    A label is a suspect if the model rules it out, or else is sure of its own answer: a slip often
     gives the second likeliest class.
     """
+    leads = logits.max(axis=1, keepdims=True) - logits  # of the answer over each class
+    is_label = targets[:, None] == np.arange(logits.shape[1])
+    over_label = leads[is_label]
+    is_rejected = is_judged[:, None] & (leads > 0) & np.isfinite(leads)
+    is_ruled_out = over_label > _limit(leads[is_rejected], is_label[is_rejected], is_judged.sum())
     margins = np.ptp(np.sort(logits, axis=1)[:, -2:], axis=1)
-    rows = np.arange(len(targets))
-    leads = logits - logits[rows, targets, None]
-    leads[rows, targets] = -np.inf
-    by_answer = of_answers(margins, leads.max(axis=1) <= 0, is_judged)
-    return np.maximum(_of_leads(leads, chances, is_judged), by_answer)
+    is_sure = of_answers(margins, over_label > 0, is_judged) > 0
+    return np.where(is_judged & (is_ruled_out | is_sure), over_label, 0)
 
 
-def of_answers(margins: np.ndarray, is_right: np.ndarray, is_judged: np.ndarray) -> np.ndarray:
-    """[N], from the `margins` by which each answer's logit leads, whatever the label is."""
-    leads = np.where(is_right, -margins, margins)[:, None]
-    return _of_leads(leads, np.full(len(leads), 0.5), is_judged)
+def of_answers(margins: np.ndarray, is_wrong: np.ndarray, is_judged: np.ndarray) -> np.ndarray:
+    """Each answer's suspicion, from positive `margins` [N] that say how sure the model is."""
+    limit = _limit(margins[is_judged], is_wrong[is_judged], is_judged.sum())
+    return np.where(is_judged & is_wrong & (margins > limit), margins, 0)
 
 
 def of_label_sets(logits: np.ndarray, targets: np.ndarray, is_judged: np.ndarray) -> np.ndarray:
-    """[N, C], for labels that each apply or not. `is_judged` [C] leaves out whole labels."""
-    applies = targets > 0
-    frequency = np.float32(applies.mean())
-    leads = np.where(applies, -logits, logits).reshape(-1, 1)
-    chances = np.where(applies, frequency, 1 - frequency).ravel()
-    return _of_leads(leads, chances, np.tile(is_judged, len(targets))).reshape(targets.shape)
+    """Suspicions [N, C] of labels that each apply or not. `is_judged` [C] leaves out whole labels.
 
-
-def _of_leads(leads: np.ndarray, chances: np.ndarray, is_judged: np.ndarray) -> np.ndarray:
-    """[N]. `leads` [N, rivals] say by how much each other answer's logit exceeds the label's.
-
-    A suspicion is the log odds of a slip.
+    Labels that the model gives are judged apart from the far more that it does not give.
     """
-    judged = np.flatnonzero(is_judged)
-    cleared = np.full(len(leads), -np.inf, np.float32)
-    if not len(judged):
-        return cleared
-    most = min(_FITTED_LABELS, _FITTED_LOGITS // leads.shape[1])
-    sample = judged if len(judged) <= most else np.random.RandomState(0).choice(judged, most)
-    temperature, rate = _fit(leads[sample], chances[sample])
-    odds = chances * (rate / (1 - rate)) / _probabilities(leads, temperature)
-    is_suspect = is_judged & (odds > 1) & (leads.max(axis=1) > 0)
-    if rate == _RATES[-1] or is_suspect[judged].mean() > _MOST_SUSPECTS:
-        return cleared
-    return np.where(is_suspect, np.log(odds), cleared)
+    margins = np.abs(logits)
+    is_wrong = (logits > 0) != (targets > 0)
+    suspicions = np.zeros_like(margins)
+    for own in (logits > 0) & is_judged, (logits < 0) & is_judged:
+        limit = _limit(margins[own], is_wrong[own], len(targets))
+        suspicions += np.where(own & is_wrong & (margins > limit), margins, 0)
+    return suspicions
 
 
-def _probabilities(leads: np.ndarray, temperature: float) -> np.ndarray:
-    """[N]: of each label. None is 0, even in float32."""
-    return 1 / (1 + np.exp(np.minimum(leads / temperature, 60)).sum(axis=1))
+def _limit(margins: np.ndarray, is_wrong: np.ndarray, rows: int) -> float:
+    """The margin above which wrong decisions are suspects. A row may have several decisions."""
+    if not is_wrong.any():
+        return np.inf
+    ordered = np.sort(margins)
+    is_surest = margins >= ordered[int((1 - _SUREST) * len(margins))]
+    slips = is_wrong[is_surest].mean() * len(margins)
+    allowed = rows * np.clip(_TOLERANCE * slips / rows, *_ERRORS_A_ROW)
 
-
-def _fit(leads: np.ndarray, chances: np.ndarray) -> tuple[float, float]:
-    """The likeliest temperature and rate. In a tie, the model's own temperature of 1 wins."""
-    rates = _RATES[:, None]
-    slips = rates * chances
-    likelihoods = [
-        np.log((1 - rates) * _probabilities(leads, temperature) + slips).sum(axis=1)
-        - np.log(temperature) ** 2
-        for temperature in _TEMPERATURES
-    ]
-    best_temperature, best_rate = divmod(int(np.argmax(likelihoods)), len(_RATES))
-    return _TEMPERATURES[best_temperature], float(_RATES[best_rate])
+    # The best limit has the fewest errors above it, against those allowed for so many decisions.
+    limits = np.append(np.sort(margins[is_wrong])[::-1], -np.inf)
+    errors_above = np.arange(len(limits))
+    shares_above = 1 - np.searchsorted(ordered, limits, side="right") / len(margins)
+    return limits[np.argmin(errors_above - allowed * shares_above)]
 
 
 def of_values(actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """[N], for a regression. The less it gains over a constant, the further out a suspect lies."""
+    """Each row's suspicion in a regression, whose suspects are its outliers.
+
+    The less the model gains over a constant, the further out a suspect must lie.
+    """
     errors = predicted - actual
     deviations = np.abs(errors - np.median(errors))
     typical = np.median(deviations)
     spread = np.median(np.abs(actual - np.median(actual)))
     if not typical < spread:
-        return np.full(len(actual), -np.inf)
+        return np.zeros(len(actual))
     gain = 1 - typical / spread
-    return deviations - _OUTLIER * typical / gain
+    # Errors often grow with the value, as those of prices do.
+    usual = np.empty(len(actual))
+    for band in np.array_split(np.argsort(predicted), max(len(actual) // _BAND_ROWS, 1)):
+        usual[band] = max(np.median(deviations[band]), typical)
+    return deviations - _OUTLIER * usual / gain

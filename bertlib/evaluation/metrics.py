@@ -88,6 +88,19 @@ def class_counts(
     return ClassCounts(*(np.bincount(ids, minlength=size) for ids in groups))
 
 
+def best_constant(problem_type: str, targets: np.ndarray) -> np.ndarray:
+    """The baseline's answer, in the form of one target: the median, or the commonest label.
+
+    With several labels, it also has each label that most rows have.
+    """
+    if problem_type == REGRESSION:
+        return np.asarray(np.median(targets))
+    if problem_type != MULTI_LABEL:
+        return np.asarray(np.bincount(targets).argmax())
+    shares = targets.mean(axis=0)
+    return (shares > 0.5) | (np.arange(len(shares)) == shares.argmax())
+
+
 def confusion_rows(targets: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:
     """For each actual class, the counts of rows by predicted class. The whole may be huge."""
     actual = targets.ravel()

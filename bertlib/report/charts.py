@@ -29,7 +29,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def over(cls, name: str, *values: np.ndarray) -> Self:
-        """From the least of the finite values to the greatest."""
+        """An axis with ticks at the least and the greatest finite value, and halfway between."""
         together = np.concatenate(values).astype(float)
         finite = together[np.isfinite(together)]
         if not finite.size:
@@ -37,7 +37,7 @@ class Axis(NamedTuple):
         return cls(name, np.unique(np.linspace(finite.min(), finite.max(), 3)).tolist())
 
     def labels(self) -> list[str]:
-        """With enough digits to tell the ticks apart, and no zeros at the end."""
+        """The ticks as text, with enough digits to tell them apart and no zeros at the end."""
         span = self.ticks[-1] - self.ticks[0]
         texts = [amount(tick, min(span, abs(tick))) for tick in self.ticks]
         return [

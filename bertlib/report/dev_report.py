@@ -30,7 +30,7 @@ _BY_LEAST_SURE = (
 _LABEL_SETS = Wording(
     pairs="One label was missed and another was extra, in a row with up to "
     f"{_MOST_CONFUSED_LABELS} wrong labels.",
-    suspects="The model is far surer of a marked label than its usual errors explain.",
+    suspects="The model is sure of a marked label here.",
 )
 
 
@@ -56,9 +56,8 @@ def _classification(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
         }
     elif len(labels) == 2:
         meanings = {"eval_f1": joined("Precision and recall in one, for ", labels[1])}
-    tally = _tally(outcome.is_right, "rows")
-    baseline = _commonest(outcome, counts, labels)
-    yield summaries.scores(outcome.figures, len(targets), baseline, meanings, tally)
+    tally = _tally(outcome.is_right, "row")
+    yield summaries.scores(outcome.figures, len(targets), _baseline(outcome), meanings, tally)
 
     explanation = _BY_LEAST_SURE if has_sets else _BY_PROBABILITY
     reliability = summaries.calibration(outcome.reliability(), outcome.calibration.temperature)
@@ -70,30 +69,33 @@ def _classification(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
 
     texts = outcome.examples.texts
     headings = "Tokens", "Rows", "Accuracy"
-    cut = _cut(texts.is_truncated, "rows")
+    cut = _cut(texts.is_truncated, "row")
     lengths = summaries.by_length(texts.token_counts, outcome.is_right, headings, cut)
     yield summaries.causes(lengths, summaries.training_curves(model_folder))
 
 
 def _tally(is_right: np.ndarray, unit: str) -> Markup:
     wrong = np.count_nonzero(~is_right)
-    return tag("p", f"The model differs from the labels in {wrong:,} of {len(is_right):,} {unit}.")
+    rows = counted(len(is_right), unit)
+    return tag("p", f"The model differs from the labels in {wrong:,} of {rows}.")
 
 
 def _cut(is_truncated: np.ndarray, unit: str) -> str:
-    return f"{is_truncated.sum():,} of {len(is_truncated):,} {unit} were too long to be read whole."
+    rows = counted(len(is_truncated), unit)
+    return f"Too long to be read whole: {is_truncated.sum():,} of {rows}."
 
 
-def _commonest(outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]) -> Baseline:
-    """The commonest label. Of several labels, also any that most rows have."""
+def _baseline(outcome: "Outcome") -> Baseline:
+    """How the best constant answer scores on these rows."""
     targets = outcome.examples.targets
-    is_given = counts.actual > len(targets) / 2
-    is_given[counts.actual.argmax()] = True
-    answer = is_given if outcome.problem_type == MULTI_LABEL else counts.actual.argmax()
+    answer = metrics.best_constant(outcome.problem_type, targets)
     answers = np.broadcast_to(answer, targets.shape)
     figures = metrics.evaluate(outcome.problem_type, outcome.labels, targets, answers)
-    given = Markup(", ".join(itertools.compress(labels, is_given)))
-    return Baseline(joined("to always give the commonest answer, ", tag("i", given)), figures)
+    if outcome.problem_type == REGRESSION:
+        median = amount(float(answer), figures[summaries.MEAN_ERROR])
+        return Baseline(f"to always answer these labels' median, {median}", figures)
+    given = tag("i", markup.label(", ".join(outcome.names(answer))))
+    return Baseline(joined("to always give these rows' commonest answer, ", given), figures)
 
 
 def _source(outcome: "Outcome", number: int) -> tuple[list[str], str]:
@@ -107,9 +109,8 @@ def _class_errors(
     outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]
 ) -> Iterator[Error]:
     targets = outcome.examples.targets
-    chances = counts.actual[targets] / len(targets)
     is_judged = label_noise.is_learned(counts)[targets]
-    suspicions = label_noise.of_classes(outcome.logits, targets, chances, is_judged)
+    suspicions = label_noise.of_classes(outcome.logits, targets, is_judged)
     confidences = outcome.confidences
     for number in np.flatnonzero(~outcome.is_right).tolist():
         actual = int(targets[number])
@@ -130,7 +131,7 @@ def _class_errors(
 def _set_errors(
     outcome: "Outcome", counts: ClassCounts, labels: Sequence[Markup]
 ) -> Iterator[Error]:
-    """A row is an error of only those labels that were missed or extra."""
+    """The wrong rows of a multi-label model. Each is listed under its missed and extra labels."""
     targets = outcome.examples.targets
     suspicions = label_noise.of_label_sets(outcome.logits, targets, label_noise.is_learned(counts))
     confidences = outcome.confidences
@@ -167,12 +168,7 @@ def _regression(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
     def figures(rows: np.ndarray) -> dict[str, float]:
         return metrics.evaluate(REGRESSION, (), actual[rows], predicted[rows])
 
-    medians = np.full(len(actual), np.median(actual))
-    constant = Baseline(
-        f"to always answer the labels' median, {written(medians[0])}",
-        metrics.evaluate(REGRESSION, (), actual, medians),
-    )
-    yield summaries.scores(figures, len(actual), constant, {})
+    yield summaries.scores(figures, len(actual), _baseline(outcome), {})
     yield summaries.predicted_against_actual(actual, predicted)
 
     suspicions = label_noise.of_values(actual, predicted)
@@ -186,13 +182,13 @@ def _regression(outcome: "Outcome", model_folder: str) -> Iterator[Markup]:
         size="Error",
         written_size=written,
         order="The largest come first.",
-        suspects="These labels are much further from the predictions than the others are.",
+        suspects="These labels are much further from their predictions than is usual.",
     )
     yield error_lists.suspects_and_failures(errors, wording)
 
     encoded = outcome.examples.texts
     headings = "Tokens", "Rows", "Mean error"
-    cut = _cut(encoded.is_truncated, "rows")
+    cut = _cut(encoded.is_truncated, "row")
     lengths = summaries.by_length(encoded.token_counts, distances, headings, cut, written)
     # Training logs the loss of standardized scores.
     yield summaries.causes(lengths, summaries.training_curves(model_folder, shares_unit=False))
@@ -203,9 +199,8 @@ def write_choices(path: str, model_folder: str, outcome: "ChoiceOutcome") -> Non
     examples = outcome.examples
     is_right = outcome.is_right
     confidences = outcome.scores.max(axis=1)
-    is_judged = np.ones(len(examples), bool)
-    chances = 1 / examples.counts
-    suspicions = label_noise.of_classes(outcome.logits, examples.targets, chances, is_judged)
+    logits = np.where(examples.exists, outcome.logits, -np.inf)
+    suspicions = label_noise.of_classes(logits, examples.targets, np.ones(len(examples), bool))
     errors = []
     for number in np.flatnonzero(~is_right).tolist():
         question = examples.questions[number]
@@ -223,12 +218,12 @@ def write_choices(path: str, model_folder: str, outcome: "ChoiceOutcome") -> Non
     def figures(rows: np.ndarray) -> dict[str, float]:
         return {"eval_accuracy": float(is_right[rows].mean())}
 
-    guessing = Baseline("to guess", {"eval_accuracy": chances.mean()})
+    guessing = Baseline("to guess", {"eval_accuracy": (1 / examples.counts).mean()})
     reliability = summaries.calibration(outcome.reliability(), outcome.calibration.temperature)
     headings = "Tokens of all choices", "Questions", "Accuracy"
-    cut = _cut(examples.is_truncated, "questions")
+    cut = _cut(examples.is_truncated, "question")
     sections = [
-        summaries.scores(figures, len(examples), guessing, {}, _tally(is_right, "questions")),
+        summaries.scores(figures, len(examples), guessing, {}, _tally(is_right, "question")),
         summaries.thresholds(confidences, is_right, _BY_PROBABILITY, reliability),
         error_lists.suspects_and_failures(errors, Wording(text="Question")),
         summaries.causes(

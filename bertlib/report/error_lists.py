@@ -17,7 +17,7 @@ from bertlib.report.markup import Markup, for_script, joined, note, ratio, secti
 _FIRST_ROWS = 20
 _FIRST_CLASSES = 12
 _FIRST_PAIRS = 8
-_OVERALL_TURNS = 50  # rows of the whole list that are held for each row of every class
+_OVERALL_TURNS = 50  # in a list without room, each turn also takes so many of its first rows
 
 # What the lists may add to the page.
 _PAIR_BYTES = 1_000_000
@@ -36,7 +36,7 @@ class Error(NamedTuple):
     actual: str
     predicted: str
     size: float  # the confidence, or a regression's distance
-    suspicion: float  # above 0 if the label is the likelier fault
+    suspicion: float  # above 0 if the label is a suspect
     classes: Sequence[int] = ()  # that were missed or wrongly given
     pairs: Sequence[Pair] = ()
 
@@ -51,7 +51,7 @@ class Wording(NamedTuple):
     extra: str = "Extra"
     order: str = "The most confident come first."
     pairs: str = "Classes that are often taken for each other may be one, or need more examples."
-    suspects: str = "The model is far surer of another answer here than its usual errors explain."
+    suspects: str = "The model is sure of another answer here."
     full_list: str = "eval_predictions.tsv has every row."
 
 
@@ -80,7 +80,10 @@ def classes_and_errors(
 
 
 def suspects_and_failures(errors: Sequence[Error], wording: Wording) -> Markup:
-    """Each error is in one of two lists, by whether its label or the model is to blame."""
+    """Two lists: the errors whose labels are suspects, and the rest."""
+    question = "Where does the model itself fail?"
+    if not errors:
+        return section("errors", question, tag("p", "It agrees with every label."))
     suspects = [error for error in errors if error.suspicion > 0]
     failures = [error for error in errors if not error.suspicion > 0]
     suspects.sort(key=lambda error: -error.suspicion)
@@ -90,21 +93,20 @@ def suspects_and_failures(errors: Sequence[Error], wording: Wording) -> Markup:
         "model can be wrong."
     )
     if not suspects:
-        finding = (
-            "No error stands out from the model's usual ones. The labels may still be wrong, if "
-            "the model is too weak to tell. If so, look among the first errors below."
-        )
+        finding = "No error stands out. Any wrong labels are likeliest among the first ones below."
     return joined(
         section(
             "suspects",
-            "Which labels are probably wrong?",
+            "Which labels may be wrong?",
             note(finding),
             _error_list(suspects, wording, _SUSPECT_BYTES),
         ),
         section(
             "errors",
-            "Where does the model itself fail?",
-            note(f"In these errors, nothing points to the label. {wording.order}"),
+            question,
+            note(
+                f"These are the other errors, though a wrong label can hide here. {wording.order}"
+            ),
             _error_list(failures, wording, _FAILURE_BYTES),
         ),
     )
@@ -131,10 +133,13 @@ def _classes(
             taken_for[actual] = _link(_pair_key((actual, predicted)), text)
 
     ratios = np.stack([counts.f1, counts.precision, counts.recall], axis=1)
+    divisors = np.stack([counts.actual + counts.predicted, counts.predicted, counts.actual], axis=1)
+    ratios[divisors == 0] = np.nan
     missed = counts.actual - counts.correct
     tallies = np.stack([counts.actual, missed, counts.predicted - counts.correct], axis=1)
+    weakest_first = np.argsort(np.where(counts.actual, counts.f1, np.inf), kind="stable")
     rows = []
-    for rank, at in enumerate(np.lexsort((counts.f1, counts.actual == 0)).tolist()):
+    for rank, at in enumerate(weakest_first.tolist()):
         numbers = [*map(ratio, ratios[at]), *(f"{tally:,}" for tally in tallies[at])]
         cells = [_link(str(at), labels[at]), *numbers, taken_for.get(at, "")]
         rows.append(markup.row(cells, hidden=rank >= _FIRST_CLASSES))

@@ -23,10 +23,11 @@ def tag(name: str, *children: str, **attributes: str | bool) -> Markup:
     """An element. `class_` stands for class, and `data_x` for data-x. A false value is left out."""
     written = ""
     for key, value in attributes.items():
-        if value:
-            written += " " + key.rstrip("_").replace("_", "-")
-        if value and isinstance(value, str):
-            written += f'="{html.escape(value)}"'
+        attribute = key.rstrip("_").replace("_", "-")
+        if value is True:
+            written += f" {attribute}"
+        elif value:
+            written += f' {attribute}="{html.escape(value)}"'
     return Markup(f"<{name}{written}>{joined(*children)}</{name}>")
 
 
@@ -54,12 +55,12 @@ def warning(*parts: str) -> Markup:
 
 
 def ratio(value: float) -> str:
-    """A probability, or a score that cannot exceed 1."""
-    return f"{value:z.3f}"
+    """A probability, or a score that cannot exceed 1. One that is undefined is a dash."""
+    return "–" if math.isnan(value) else f"{value:z.3f}"
 
 
 def amount(value: float, scale: float | None = None) -> str:
-    """A number of any size, to the third digit of `scale`, which by default is the number."""
+    """A number with the decimals that give `scale` three digits. By default it is its own scale."""
     scale = abs(scale or value or 1)
     if not (1e-6 <= scale < 1e12 and abs(value) < 1e12):
         return f"{value:.4g}"
@@ -79,7 +80,7 @@ def label(name: str) -> Markup:
 
 
 def marked(fault: str, *parts: str) -> Markup:
-    """A label or an entity that is "missed", or else wrongly given. The word says so, not a hue."""
+    """A label or an entity behind the word for its `fault`, such as "missed" or "extra"."""
     kind = "missed" if fault == "missed" else "extra"
     return tag("div", tag("mark", fault, class_=kind), " ", *parts)
 

@@ -86,10 +86,7 @@ function errorCounts(lists) {
   const suspects = lists.get("suspects")?.total ?? 0;
   const failures = lists.get("errors")?.total ?? 0;
   if (!suspects && !failures) return "No errors.";
-  return (
-    `${counted(suspects + failures, "error")}: ${counted(suspects)} with a suspect label, ` +
-    `and ${counted(failures)} of the model's own.`
-  );
+  return `${counted(suspects + failures, "error")}, with ${counted(suspects, "suspect label")}.`;
 }
 
 function pairName(key) {

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -60,12 +61,19 @@ def write_page(path: str, model_folder: str, rows: str, sections: Iterable[str])
     """Writes the report. `rows` says what was evaluated, such as "872 rows"."""
     page = pages.filled(
         pathlib.Path(__file__).with_name("report"),
-        model=joined(os.path.basename(model_folder)),
+        model=joined(_model_name(model_folder)),
         rows=joined(rows),
         sections=joined(*sections),
     )
     with files.atomic_write(path) as file:
         file.write(page)
+
+
+def _model_name(folder: str) -> str:
+    """The folder's own name. That of a model from the hub is a commit, so it gets the hub's."""
+    if cached := re.search(r"/models--([^/]+)/snapshots/", folder):
+        return cached[1].replace("--", "/")
+    return os.path.basename(os.path.abspath(folder))
 
 
 def scores(
@@ -115,12 +123,14 @@ def predicted_against_actual(actual: np.ndarray, predicted: np.ndarray) -> Marku
     """How a regression's values lie, beside the labels and beside their median."""
     errors = np.abs(predicted - actual)
     median = np.median(actual)
+    mean = errors.mean()
+    constants_mean = np.abs(actual - median).mean()
     half, most = np.percentile(errors, [50, 90])
     facts = [
         tag(
             "p",
-            f"The model is off by {amount(errors.mean())} on average. Always answering "
-            f"{amount(median, errors.mean())} is off by {amount(np.abs(actual - median).mean())}.",
+            f"The model is off by {amount(mean)} on average. Always answering "
+            f"{amount(median, constants_mean)} is off by {amount(constants_mean, mean)}.",
         ),
         tag(
             "p",
@@ -176,7 +186,7 @@ def thresholds(
     rows = []
     for threshold in _LISTED_THRESHOLDS:
         level = round(threshold * _LEVELS)
-        accuracy = ratio(accuracies[level]) if kept[level] else "–"
+        accuracy = ratio(accuracies[level])
         rows.append(row([f"{threshold:g}", f"{kept[level]:,}", f"{shares[level]:.1%}", accuracy]))
     drawn = slice(None, None, _LEVELS // 200)
     series = [
@@ -199,7 +209,7 @@ def thresholds(
 
 
 def calibration(bins: metrics.Reliability, temperature: float | None = None) -> Markup:
-    """Whether what is said with a probability of 0.9 is true nine times in ten."""
+    """A chart of how often the answers are right, by the probability that they are given."""
     finding = f"Probabilities are off by {ratio(bins.error)} on average"
     finding += f", at a temperature of {amount(temperature)}." if temperature else "."
     series = [
@@ -262,6 +272,10 @@ def _loss_chart(curves: Mapping[str, plots.Curve], *notes: str) -> Markup:
         steps, means = np.array([part.mean(axis=1) for part in parts]).T
         series.append(Series(name, steps, means, style))
         facts.append(_course(name, losses))
+        if not is_known.all():
+            facts.append(
+                f"The first value that is not finite is at step {curve.steps[~is_known][0]:,}."
+            )
     if not series:
         return note(" ".join(facts))
     across = Axis.over("Step", *(curve.steps for curve in curves.values()))

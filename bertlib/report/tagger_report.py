@@ -26,8 +26,7 @@ _WORDING = Wording(
     extra="Spurious",
     order="Entities that overlap count as one error. The most confident come first.",
     pairs="The same words were predicted as another kind of entity.",
-    suspects="The model is far surer of these entities than its usual errors explain. "
-    "An entity that it overlooks is always counted as its own error.",
+    suspects="The model is sure of these entities. One that it overlooks is never listed here.",
     full_list="eval_predictions.conll has every word.",
 )
 _CONFIDENCE = "An entity's confidence is the mean probability of its words' predicted tags."
@@ -137,7 +136,7 @@ def _scores(
     constant = [[commonest] * len(sentence.tags) for sentence in file.sentences]
     baseline = summaries.Baseline(
         joined("to give every word the commonest tag, ", tag("i", markup.label(commonest))),
-        _figures(_tallies(list(_compare(file, constant, np.ones(0), scheme)))),
+        _figures(_tallies(list(_compare(file, constant, np.ones(all_tags.total()), scheme)))),
     )
     meanings = {"eval_accuracy": "The share of words with the right tag"}
     rule = tag("p", "An entity is right only if its kind and both of its ends are.")
@@ -145,21 +144,19 @@ def _scores(
 
 
 def _suspicions(compared: Sequence[_Compared]) -> np.ndarray:
-    """[words], through all sentences. Only words that the model puts in an entity are judged.
+    """Each word's suspicion. Only words that the model puts in an entity are judged.
 
     A model is as sure of O for a name that it does not know as for any other word.
     """
     agrees = np.concatenate([own.agrees for own in compared])
-    probabilities = np.concatenate([own.probabilities for own in compared]).clip(1e-7, 1 - 1e-7)
+    probabilities = np.concatenate([own.probabilities for own in compared])
     is_judged = np.zeros(len(agrees), bool)
     start = 0
     for own in compared:
         for entity in own.predicted:
             is_judged[start + entity.start : start + entity.end] = True
         start += len(own.agrees)
-    margins = np.log(probabilities / (1 - probabilities))  # of the predicted tag over the rest
-    suspicions = label_noise.of_answers(margins, agrees, is_judged)
-    return np.where(agrees, -np.inf, suspicions)
+    return label_noise.of_answers(probabilities, ~agrees, is_judged)
 
 
 def _errors(
@@ -169,7 +166,7 @@ def _errors(
     learned = set(itertools.compress(kinds, label_noise.is_learned(counts)))
     ends = np.cumsum([len(own.agrees) for own in compared])
     errors = []
-    for own, suspicions in zip(compared, np.split(_suspicions(compared), ends), strict=False):
+    for own, suspicions in zip(compared, np.split(_suspicions(compared), ends[:-1]), strict=True):
         words = own.sentence.words
         for group in _overlapping(own.actual ^ own.predicted):
             start = group[0].start
@@ -188,7 +185,7 @@ def _errors(
                 _entities("missed", missed, words),
                 _entities("spurious", spurious, words),
                 own.probabilities[start:end].mean(),
-                suspicions[start:end].max() if is_judged else -np.inf,
+                suspicions[start:end].max() if is_judged else 0,
                 classes=sorted({numbers[entity.kind] for entity in group}),
                 pairs=pairs,
             )

@@ -228,7 +228,7 @@ def test_several_labels_have_one_confidence_and_their_own_errors(visit, tmp_path
 
 def test_a_regression_shows_a_constant_for_what_it_is_and_large_losses_whole(visit, tmp_path):
     prices = np.arange(101) * 1000.0
-    write_logs(tmp_path, training=[1.5, 8.25, 0.5], dev=[9.73e4, 5e4, 1234])
+    write_logs(tmp_path, training=[1.5, 8.25, 0.5, None], dev=[9.73e4, 5e4, 1234])
     predicted = 50_000 + prices[:, None] / 1000
     page = visit(write_report(tmp_path, REGRESSION, (), prices.tolist(), predicted))
     assert cells(page, "#scores")[0][1] == "1.000"  # by correlation, it is perfect
@@ -241,6 +241,7 @@ def test_a_regression_shows_a_constant_for_what_it_is_and_large_losses_whole(vis
     assert cells(page, "#errors")[0] == ["row 0 dev.csv, line 2", "0", "50,000", "50,000"]
 
     assert "from 1.50 to 0.500, with a peak of 8.25" in page.inner_text("#causes")
+    assert "not finite is at step 3." in page.inner_text("#causes")
     assert "97,300" in page.locator("#causes svg text").all_text_contents()
     clipped = """texts => texts.filter(text => {
         const [own, chart] = [text, text.closest("svg")].map(one => one.getBoundingClientRect());
@@ -318,6 +319,32 @@ def test_multiple_choice(visit, tmp_path):
 def test_the_smallest_and_most_extreme_outcomes(tmp_path, problem_type, labels, targets, logits):
     write_report(tmp_path, problem_type, labels, targets, logits)
     assert f"On {len(targets)} row" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("visit", [390], indirect=True)
+def test_a_perfect_model_from_the_hub_with_a_class_that_no_row_has(visit, tmp_path):
+    folder = tmp_path / "models--us--bert" / "snapshots" / "d1a3e8f"
+    folder.mkdir(parents=True)
+    page = visit(write_report(folder, CLASSIFICATION, "012", "221", np.eye(3)[[2, 2, 1]]))
+    assert page.title() == "Evaluation of us/bert"
+    assert "commonest answer, 2. It scores 0.667." in page.inner_text("#scores")
+    assert cells(page, "#classes")[-1] == ["0", "–", "–", "–", "0", "0", "0", ""]
+    assert page.locator(f"{ERRORS} p").all_inner_texts() == ["It agrees with every label."]
+    page.select_option("#filter", label="2")
+    assert "No errors." in page.inner_text("#chosen")
+
+
+@pytest.mark.parametrize(
+    "problem_type, targets, answer",
+    [
+        (CLASSIFICATION, [2, 0, 2], 2),
+        (REGRESSION, [1, 2, 90], 2),
+        (MULTI_LABEL, [[0, 1], [0, 0], [0, 0]], [False, True]),
+        (MULTI_LABEL, [[1, 1, 0], [1, 1, 0], [0, 1, 1]], [True, True, False]),
+    ],
+)
+def test_the_baselines_answer(problem_type, targets, answer):
+    assert metrics.best_constant(problem_type, np.array(targets)).tolist() == answer
 
 
 def write_tags(folder, actual, predicted, probabilities):
