@@ -456,7 +456,7 @@ def _run(settings: Settings) -> dict[str, float]:
             _report(run, outcome, "_predict")
         if train and run.is_automatic:
             if dev and dev_results:
-                automatic.conclude(recipe, labels, train, dev, metric, dev_results[metric])
+                automatic.conclude(recipe, labels, dev, metric, dev_results[metric])
             else:
                 console.say("No sentences were held out, so the model has no score.")
         return run.results()

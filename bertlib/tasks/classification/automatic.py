@@ -107,18 +107,15 @@ def _head_inputs(
     return np.add.reduceat(inputs, starts) / counts[:, None].astype(np.float32)
 
 
-def _baseline(train: Examples, targets: np.ndarray, metric: str) -> Baseline:
-    """How the training rows' commonest answer scores on these targets."""
-    source = train.source
-    logits = train.constant_logits()
+def _baseline(source: Source, targets: np.ndarray, metric: str) -> Baseline:
+    """How the best constant answer scores on these targets, as in the report."""
+    answer = metrics.best_constant(source.problem_type, targets)
+    answers = np.broadcast_to(answer, targets.shape)
+    score = metrics.evaluate(source.problem_type, source.labels, targets, answers)[metric]
     if source.problem_type == REGRESSION:
-        return Baseline(f"the mean, {logits[0]:.3g}", 0.0, len(targets))
-    scores = np.tile(np.arange(len(logits)) == logits.argmax(), (len(targets), 1))
-    if source.problem_type == MULTI_LABEL:
-        scores |= logits > 0
-    figures = metrics.evaluate(source.problem_type, source.labels, targets, scores.astype(float))
-    answer = listed([source.labels[at] for at in np.flatnonzero(scores[0])])
-    return Baseline(answer, figures[metric], len(targets))
+        return Baseline(f"the median, {answer:.3g}", score, len(targets))
+    given = np.flatnonzero(answer) if source.problem_type == MULTI_LABEL else [answer]
+    return Baseline(listed([source.labels[at] for at in given]), score, len(targets))
 
 
 def conclude(
@@ -136,7 +133,8 @@ def conclude(
     metric = run.state.best_metric or ""
     if metric not in train.source.metrics or metric.endswith("error"):
         metric = train.source.metrics[0]
-    recipe.conclude(metric, dev.figures()[metric], _baseline(train, dev.examples.targets, metric))
+    baseline = _baseline(train.source, dev.examples.targets, metric)
+    recipe.conclude(metric, dev.figures()[metric], baseline)
 
 
 def _cross_validate(train: Examples, frozen: Frozen) -> None:
@@ -148,7 +146,7 @@ def _cross_validate(train: Examples, frozen: Frozen) -> None:
     logits = linear_head.cross_validated(frozen.vectors, targets, problem_type)
     scores = metrics.scores_of(problem_type, logits)
     score = metrics.evaluate(problem_type, source.labels, frozen.targets, scores)[metric]
-    constant = _baseline(train, frozen.targets, metric)
+    constant = _baseline(source, frozen.targets, metric)
     table = [
         [f"Cross-validated on {constant.rows:,} rows", metric.removeprefix("eval_")],
         ["A linear head on the frozen model", f"{score:.4f}"],

@@ -1,5 +1,7 @@
 """The tagger's part of the automatic recipe: its texts, its first head, and its baseline."""
 
+import collections
+
 import numpy as np
 
 from bertlib.errors import quoted
@@ -62,13 +64,11 @@ def fit_head(run: Run, chosen: Recipe, model: LabelledModel, windows: WordWindow
 
 
 def conclude(
-    chosen: Recipe, labels: tuple[str, ...], train: Split, dev: Split, metric: str, score: float
+    chosen: Recipe, labels: tuple[str, ...], dev: Split, metric: str, score: float
 ) -> None:
     """Says how good the model is, beside giving every word the commonest tag."""
-    commonest = int(np.bincount(train.windows.label_ids).argmax())
-    constant = [[labels[commonest]] * len(sentence.words) for sentence in dev.file.sentences]
     actual = [sentence.tags for sentence in dev.file.sentences]
+    [(commonest, _)] = collections.Counter(tag for tags in actual for tag in tags).most_common(1)
+    constant = [[commonest] * len(tags) for tags in actual]
     figures, _ = entities.evaluate(Scheme(labels), actual, constant)
-    chosen.conclude(
-        metric, score, Baseline(quoted(labels[commonest]), figures[metric], len(actual))
-    )
+    chosen.conclude(metric, score, Baseline(quoted(commonest), figures[metric], len(actual)))
