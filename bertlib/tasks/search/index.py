@@ -56,7 +56,7 @@ class SearchIndex:
         index_dir: files.Path,
         model: files.Path | Predictor | None = None,
         corpus: Data | Sequence[str] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         folder = os.path.expanduser(index_dir)
         if files.is_remote(folder):
@@ -92,7 +92,9 @@ class SearchIndex:
         if rows is not None:
             self.changes = updating.update(folder, rows, self._encoder, own.overwrite)
             _report(folder, self.changes)
-        stored = self._open()
+        stored = store.open_store(self._folder)
+        if not (stored and stored.is_finished):
+            raise UserError(f"{folder} is not finished. Give its --corpus_file again, to go on.")
         self._encoder.require_known_text(stored.documents, folder)
         self._ranker = ranking.Ranker(stored, own)
         self._seen_generation = stored.manifest.generation
@@ -192,28 +194,26 @@ class SearchIndex:
         options = self._predictor_options() | {"max_seq_length": length}
         return load_encoder(model, self._folder, manifest, **options)
 
-    def _open(self) -> store.Store:
-        stored = store.open_store(self._folder)
-        if not (stored and stored.is_finished):
-            raise UserError(
-                f"{self._folder} is not finished. Give its --corpus_file again, to go on."
-            )
-        return stored
-
     def _current(self) -> ranking.Ranker:
-        """The ranker of the newest generation. While the folder is built anew, the last stays."""
+        """The ranker of the newest generation that is whole and was made by this model."""
         with self._reopening:
             manifest = store.read_manifest(self._folder)
             if manifest and manifest.generation not in (None, self._seen_generation):
-                if manifest.embeds_like(self._encoder.manifest):
-                    self._ranker = ranking.Ranker(self._open(), self._settings)
-                else:
-                    console.warn(
-                        f"{self._folder} was built anew, with another model or other settings. "
-                        "The earlier index answers until you open it again or restart the server."
-                    )
-                self._seen_generation = manifest.generation
+                self._reopen()
             return self._ranker
+
+    def _reopen(self) -> None:
+        stored = store.open_store(self._folder)
+        if not (stored and stored.is_finished):  # as while the folder is being deleted
+            return
+        if stored.manifest.embeds_like(self._encoder.manifest):
+            self._ranker = ranking.Ranker(stored, self._settings)
+        else:
+            console.warn(
+                f"{self._folder} was built anew, with another model or other settings. "
+                "The earlier index answers until you open it again or restart the server."
+            )
+        self._seen_generation = stored.manifest.generation
 
     def _answers(
         self, ranker: ranking.Ranker, queries: Sequence[str], top_k: int

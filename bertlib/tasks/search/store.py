@@ -41,7 +41,8 @@ CREATE TABLE passages (
 BM25_NAME = "keywords-v2-{language}-{generation}"
 CLUSTERS_NAME = "clusters-{generation}.faiss"
 CACHE = re.compile(
-    r"(?:keywords-v2-(?P<language>[a-z_]+)|clusters)-(?P<generation>[0-9a-f]{16}|\d+)(?:\.faiss)?"
+    r"(?:keywords-v2-(?P<language>[a-z_]+)|(?P<clusters>clusters))"
+    r"-(?P<generation>[0-9a-f]{16}|\d+)(?(clusters)\.faiss)"
 )
 _PENDING = re.compile(r"(?P<generation>[0-9a-f]{16})-(?:documents\.sqlite|vectors\.f32)")
 _FIRST_BM25 = re.compile(r"keywords-[a-z_]+-\d+")  # of format 1, whose words were cut otherwise
@@ -71,7 +72,7 @@ class Manifest:
     tokenizer: str | None = None  # a digest of the one in use, which a flag may have replaced
     similarity: str = "cosine"
     allows_unknown_text: bool = False
-    began_in_format_1: bool = False  # whose way to read the model's settings made its vectors
+    began_in_format_1: bool = False  # then texts are still embedded as that format did it
     generation: str | None = None  # 16 random hexadecimal digits, from the last update
     fingerprint: str | None = None  # format 1 alone knows its model by this
 
@@ -245,9 +246,9 @@ class Store:
         write: Callable[[Cache, str], None],
         read: Callable[[str], Cache],
     ) -> Cache:
-        """Reads what follows from the documents, or makes it and keeps it under this name.
+        """Reads the cache with this name, or makes and writes it if it is missing or damaged.
 
-        One that is damaged is made again. Where it cannot be kept, it serves from memory.
+        Where it cannot be written, it serves from memory.
         """
         path = os.path.join(self.folder, name)
         with contextlib.suppress(OSError, ValueError, EOFError, RuntimeError):
@@ -279,7 +280,7 @@ class Store:
 
         It must be the manifest's generation, and the caller must hold the lock.
         """
-        # One of format 1 holds old texts, and would damage another database.
+        # A journal left by format 1 holds old texts, and would damage the new database.
         files.remove(os.path.join(self.folder, f"{DOCUMENTS_NAME}-journal"))
         for name in (DOCUMENTS_NAME, VECTORS_NAME):
             pending = pending_path(self.folder, self.manifest.generation, name)
@@ -298,7 +299,7 @@ class Store:
 
 
 class Draft(Store):
-    """A generation that is not yet the index, in the hands of the update that holds the lock."""
+    """A generation that an update is still writing. That update holds the lock already."""
 
     def _keep(self, cache: Cache, write: Callable[[Cache, str], None], path: str) -> None:
         write(cache, path)
@@ -323,6 +324,7 @@ def open_store(folder: str) -> Store | None:
 
 
 def _is_still(folder: str, manifest: Manifest, paths: list[str]) -> bool:
+    """Whether no update has replaced the manifest or renamed the files since these were read."""
     return _paths(folder, manifest) == paths and read_manifest(folder) == manifest
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import re
 import secrets
 import shutil
 import sqlite3
@@ -28,6 +29,7 @@ PROGRESS_NAME = "new-vectors.part"
 
 _CHUNK_PASSAGES = 1024  # sorted by length together, and the most that a stop loses
 _DIGEST_BYTES = 16
+_WORD_OR_CLAUSE = re.compile(r"[^\s、。\uff0c]+")  # Chinese and Japanese have commas, but no spaces
 
 Digests = dict[str, bytes]  # of the documents' texts, by their ids and in their order
 
@@ -70,20 +72,22 @@ def _require_unchanged(folder: str, corpus: Corpus) -> None:
 
 
 def _open_own(folder: str, manifest: Manifest) -> Store:
-    """Opens what the folder holds by now. Another model's index, or foreign files, are refused."""
+    """Opens the folder's index, or an empty one. Refuses another model's, and a user's files."""
     if old := store.open_store(folder):
         if old.manifest.digest and not old.manifest.embeds_like(manifest):
             raise UserError(f"Another run has built {folder} meanwhile. Choose a new --index_dir.")
         return old
-    if taken := {store.DOCUMENTS_NAME, store.VECTORS_NAME}.intersection(os.listdir(folder)):
-        raise UserError(
-            f"{folder} has {min(taken)}, but no {store.MANIFEST_NAME}. Choose a new --index_dir."
-        )
+    for name in sorted(os.listdir(folder)):
+        if name in (store.DOCUMENTS_NAME, store.VECTORS_NAME) or store.CACHE.fullmatch(name):
+            raise UserError(
+                f"{folder} has {name}, but no {store.MANIFEST_NAME}. Choose a new --index_dir."
+            )
     files.remove(os.path.join(folder, PROGRESS_NAME))  # nothing tells which model made it
     return Store(folder, manifest)
 
 
 def _write_generation(old: Store, corpus: Corpus, encoder: Encoder, overwrite: bool) -> Changes:
+    """Writes the corpus beside the `old` index and, if the two differ, makes it the index."""
     folder = old.folder
     generation = secrets.token_hex(8)
     documents_path = store.pending_path(folder, generation, store.DOCUMENTS_NAME)
@@ -93,13 +97,18 @@ def _write_generation(old: Store, corpus: Corpus, encoder: Encoder, overwrite: b
     before = {name: _digest(text) for name, text in old.documents.items()}
     after = {name: _digest(text) for name, text in new.items()}
     changes = _changes_by_id(before, after) if corpus.has_ids else _changes_by_text(before, after)
-    if not overwrite and changes.removed + changes.changed > len(before) / 2:
-        _require_same_corpus(old, new, corpus, changes)
+    going = 0 if overwrite else _count_going(old.documents, new, before, after, corpus.has_ids)
+    if going > len(before) / 2:
+        raise UserError(
+            f"With {corpus.name}, {going:,} of the {len(before):,} documents in {folder} would go "
+            "or lose their ids. Check that it is the right file, with the same --id_column and "
+            "--text_columns. To update all the same, give --overwrite (in Python, overwrite=True)."
+        )
     encoder.require_known_text(new, corpus.name)
 
     manifest = dataclasses.replace(encoder.manifest, generation=old.manifest.generation)
     if old.is_finished and list(before.items()) == list(after.items()):
-        if manifest != old.manifest:  # as that of format 1 is
+        if manifest != old.manifest:  # it has format 1, or now allows unknown text
             store.write_manifest(folder, manifest)
         return changes
     if store.read_manifest(folder) is None:  # a first build that is stopped must know its model
@@ -128,7 +137,10 @@ def _changes_by_id(before: Digests, after: Digests) -> Changes:
 
 
 def _changes_by_text(before: Digests, after: Digests) -> Changes:
-    """For rows' numbers, which shift. A new text in the place of a lost one is a changed one."""
+    """Matches documents by their texts, since ids that are the rows' numbers shift.
+
+    A new text that stands where an old one has gone counts as a changed document.
+    """
     lost, _ = _unmatched(before, after)
     gained, moved = _unmatched(after, before)
     changed = (lost & gained).total()
@@ -136,9 +148,9 @@ def _changes_by_text(before: Digests, after: Digests) -> Changes:
 
 
 def _unmatched(own: Digests, other: Digests) -> tuple[collections.Counter[bytes], int]:
-    """Counts the texts that `other` lacks, and those that it has under another id.
+    """Counts the texts that `other` lacks, by place, and those that it has under another id.
 
-    The first are counted by their place, which is the last text before them that both have.
+    A text's place is the digest of the last text before it that both have.
     """
     spare = collections.Counter(text for name, text in other.items() if own.get(name) != text)
     lacking: collections.Counter[bytes] = collections.Counter()
@@ -156,31 +168,32 @@ def _unmatched(own: Digests, other: Digests) -> tuple[collections.Counter[bytes]
     return lacking, moved
 
 
-def _require_same_corpus(old: Store, new: Documents, corpus: Corpus, changes: Changes) -> None:
-    """Refuses a corpus with which over half of the documents would go.
+def _count_going(
+    old: Documents, new: Documents, before: Digests, after: Digests, has_ids: bool
+) -> int:
+    """How many old documents lose their text, or how many lose their id if those are more.
 
-    Another file's ids may coincide with these, so a text that gives way to an unlike one goes too.
+    Another file may have the same ids, so a text that is replaced by an unlike one is lost too.
     """
-    going = changes.removed + changes.changed
-    if corpus.has_ids:
-        texts = {_digest(text) for _, text in new.items()}
-        going = 0
-        for name, text in old.documents.items():
-            successor = new.text_of(name)
-            if successor is None or not (_digest(text) in texts or _is_edit(text, successor)):
-                going += 1
-    if going > len(old.documents) / 2:
-        raise UserError(
-            f"With {corpus.name}, {going:,} of the {len(old.documents):,} documents in "
-            f"{old.folder} would go. Check that it is the right file, with the same columns and "
-            "ids. To update the index all the same, give --overwrite (in Python, overwrite=True)."
-        )
+    # Ids that count the rows shift when a row is inserted, but still start with the same one.
+    may_shift = next(iter(before), None) == next(iter(after))
+    shifted = set(after.values()) if may_shift else set()
+    lost_texts = 0
+    for name, digest in before.items():
+        if after.get(name) == digest or digest in shifted:
+            continue
+        if not (has_ids and _is_edit(old.text_of(name), new.text_of(name))):
+            lost_texts += 1
+    return max(lost_texts, len(before.keys() - after.keys()))
 
 
-def _is_edit(text: str, successor: str) -> bool:
-    """Whether most of a text's words are still there."""
-    words = set(text.casefold().split())
-    return not words or len(words.intersection(successor.casefold().split())) > len(words) / 2
+def _is_edit(text: str | None, successor: str | None) -> bool:
+    """Whether both texts exist and share over half of their words, by Dice's coefficient."""
+    if text is None or successor is None:
+        return False
+    first = set(_WORD_OR_CLAUSE.findall(text.casefold()))
+    second = set(_WORD_OR_CLAUSE.findall(successor.casefold()))
+    return 2 * len(first & second) > (len(first) + len(second)) / 2
 
 
 def _create_like(earlier: str, path: str) -> None:

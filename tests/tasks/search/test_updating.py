@@ -20,6 +20,7 @@ from run_search import SearchIndex
 
 LINES = [f"line {letter}" for letter in "abcdefgh"]
 A, B, C, D, E, F, G, H = LINES
+RENT = "家賃は、毎月、月末までに、振り込んでください。"
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,7 @@ def files_with(folder, word):
         (with_ids(LINES), with_ids(LINES)[::-1], (0, 0, 0, 0), []),
         (with_ids(LINES), with_ids([B, A, C, D, E, F, "x", H], "abcdefgz"), (1, 3, 1, 0), ["x"]),
         (with_ids(LINES), with_ids(["new", *LINES]), (1, 8, 0, 0), ["new"]),
+        (with_ids([RENT]), with_ids([f"{RENT}以上"]), (0, 1, 0, 0), [f"{RENT}以上"]),
         (
             with_ids([A]),
             [{"id": "a", "title": "Titled", "text": A}],
@@ -97,6 +99,11 @@ def test_a_long_document_that_grows_keeps_its_earlier_passages(tmp_path):
         (LINES, TEXTS, "8 of the 8 documents"),
         (with_ids(LINES), with_ids(TEXTS), "8 of the 8 documents"),
         (with_ids(LINES), with_ids(LINES, "ABCDEfgh"), "5 of the 8 documents"),
+        (with_ids(LINES), LINES, "8 of the 8 documents .* lose their ids.*--id_column"),
+        (with_ids(LINES, ["1", *"bcdefgh"]), LINES, "7 of the 8 documents"),
+        (LINES, with_ids(LINES, "01234567"), "8 of the 8 documents"),
+        (with_ids(["the map"]), with_ids([" ".join(TEXTS)]), "1 of the 1 documents"),
+        (with_ids([RENT]), with_ids(["図書館は、毎月、十日に休みます。"]), "1 of the 1 documents"),
     ],
 )
 def test_over_half_goes_only_when_the_user_insists(tmp_path, before, after, message):
@@ -210,9 +217,18 @@ def test_private_files_stay_private_and_the_users_own_stay(tmp_path):
     update(tmp_path, LINES)
     (tmp_path / store.DOCUMENTS_NAME).chmod(0o600)
     (tmp_path / "keywords-notes-2").write_text("the user's own")
+    (tmp_path / "clusters-2024").mkdir()
     update(tmp_path, LINES[1:])
     assert (tmp_path / store.DOCUMENTS_NAME).stat().st_mode & 0o777 == 0o600
-    assert set(names_in(tmp_path)) == {*OWN_FILES, "keywords-notes-2"}
+    assert set(names_in(tmp_path)) == {*OWN_FILES, "keywords-notes-2", "clusters-2024"}
+
+
+@pytest.mark.parametrize("name", ["documents.sqlite", "clusters-8.faiss"])
+def test_overwrite_spares_the_files_in_a_folder_that_is_no_index(tmp_path, name):
+    (tmp_path / name).write_text("the user's own")
+    with pytest.raises(ValueError, match=f"has {name}, but no search_index.json"):
+        update(tmp_path, LINES, overwrite=True)
+    assert files_with(tmp_path, "the user's own") == names_in(tmp_path) == [name]
 
 
 def test_an_open_index_answers_throughout_and_forgets_what_is_deleted(
@@ -242,6 +258,9 @@ def test_an_open_index_answers_throughout_and_forgets_what_is_deleted(
 
 def test_an_open_index_outlasts_its_folder(tmp_path, capsys):
     index = SearchIndex(folder := tmp_path / "index", micro(), TEXTS)
+    SearchIndex(folder, micro(), TEXTS[1:])
+    (folder / store.VECTORS_NAME).unlink()
+    assert len(index.search("a map", 99)[0]) == 12
     shutil.rmtree(folder)
     assert len(index.search("a map", 99)[0]) == 12
     SearchIndex(folder, micro(), TEXTS[:5])
