@@ -155,7 +155,7 @@ class LayerNorm(ScopedLayer):
         if mode.is_converting.get():
             weights = (weight.value for weight in self.weights)
             return mode.onnx_op("LayerNormalization", values, *weights, epsilon=self.epsilon)
-        scaled = _standardized(values, self.epsilon) * self.gamma
+        scaled = _standardized(values, float(self.epsilon)) * self.gamma
         return self.cast(scaled if self.beta is None else scaled + self.beta)
 
 

@@ -111,7 +111,10 @@ def fresh_key(seeds: keras.random.SeedGenerator | None = None) -> tf.Tensor:
 
 
 def traced_once(function: Callable) -> Callable:
-    """For a function of tensors that each layer calls: in a graph, they all share one trace."""
+    """For a function of tensors that each layer calls: in a graph, they all share one trace.
+
+    Give it constants as Python's own numbers, since a trace takes NumPy's for tensors.
+    """
     traced = tf.function(function, autograph=False)
 
     @functools.wraps(function)
@@ -129,7 +132,7 @@ def dropout(values: tf.Tensor, rate: float, key: tf.Tensor | None, site: str) ->
     if key is None or rate == 0:
         return values
     site_key = tf.constant([zlib.crc32(site.encode()) >> 1, 0])
-    factors = _dropout_factors(tf.shape(values), values.dtype, rate, key, site_key)
+    factors = _dropout_factors(tf.shape(values), values.dtype, float(rate), key, site_key)
     factors.set_shape(values.shape)
     return values * factors
 

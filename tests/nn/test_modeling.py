@@ -13,6 +13,7 @@ import modeling
 import run_classifier
 import run_pretraining
 from bertlib.frameworks import keras, tf
+from bertlib.nn.layers import LayerNorm
 from bertlib.nn.mode import Mode, dropout, make_key
 
 pytestmark = pytest.mark.as_shipped
@@ -132,6 +133,17 @@ def test_dropout_drops_at_its_rate_with_a_new_mask_each_step_and_site(rate, seed
 def test_training_calls_draw_new_dropout_inside_a_graph_too(bert):
     call = tf.function(lambda: bert(INPUTS, training=True)["pooled_output"])
     assert np.abs(call() - call()).max() > 1e-2
+
+
+def test_a_graph_takes_a_rate_and_an_epsilon_from_numpy():
+    norm = LayerNorm("", 5, np.float64(0.5))
+    values = tf.reshape(tf.range(20.0), [4, 5])
+    key = make_key([1, 2])
+
+    def call():
+        return dropout(norm(values), np.float64(0.3), key, "a")
+
+    close(tf.function(call, autograph=False)(), call())
 
 
 def test_the_originals_calling_form():
