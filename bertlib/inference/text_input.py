@@ -16,7 +16,7 @@ from bertlib.data.table import TEXTS, JsonRow, Role, Table
 from bertlib.data.table_output import Cells
 from bertlib.errors import UserError, listed, quoted
 from bertlib.settings import setting
-from bertlib.tokenizer.sequences import ANY_PAIR_MARK, PAIR_MARK, Pair, split_pair
+from bertlib.tokenizer.sequences import PAIR_MARK, Pair, mark_in, split_pair
 
 Texts = str | Iterable[str]
 TextsOrPairs = str | Iterable[str | Sequence[str]]
@@ -277,9 +277,9 @@ class RequestReader:
         if self._task in _ONE_TEXT_TASKS:
             return [line]
         if self._task == CHOOSE:
-            return [text.strip() for text in ANY_PAIR_MARK.split(line)]
+            return [text.strip() for text in mark_in(line).split(line)]
         if self._task == "answer":
-            return ANY_PAIR_MARK.split(line, maxsplit=1) if self._context is None else [line]
+            return mark_in(line).split(line, maxsplit=1) if self._context is None else [line]
         return list(split_pair(line))
 
     def _of_json(self, line: str, place: str) -> Asked:
@@ -450,7 +450,7 @@ def _are_plain(lines: list[str], extension: str) -> bool:
         return False
     if extension == ".tsv" or not lines or any(PAIR_MARK in line for line in lines):
         return True
-    if all(ANY_PAIR_MARK.search(line) for line in lines):  # in only some, they may be empty cells
+    if all(mark_in(line).search(line) for line in lines):  # in only some, they may be empty cells
         return True
     has_cells = any(re.search(r'[,;|]\S|^".*"$', line) for line in lines)
     all_have_marks = all(re.search("[,;|]", line) for line in lines)

@@ -17,20 +17,22 @@ Pair = tuple[str, str]  # a single text has an empty second part
 
 TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
 PAIR_MARK = " ||| "
-# That mark, or three bars between two texts with any other spacing, as in "A|||B".
-ANY_PAIR_MARK = re.compile(r" \|\|\| |(?<=[^|\s])\s*\|\|\|\s*(?=[^|\s])")
 
+# Three bars between two texts, with any spacing, as in "A|||B".
+_LOOSE_MARK = re.compile(r"(?<=[^|\s])\s*\|\|\|\s*(?=[^|\s])")
 _CHUNK_ROWS = 4096
 _LENGTH_BONUS = 0.01  # for each token of a window, when windows compete for a token
 
 
-def split_pair(line: str) -> Pair:
-    """A line as one text, or as the two on either side of its last mark.
+def mark_in(line: str) -> re.Pattern[str]:
+    """What parts a line's texts. A mark with its spaces goes first, so that texts may hold bars."""
+    return re.compile(re.escape(PAIR_MARK)) if PAIR_MARK in line else _LOOSE_MARK
 
-    A mark with its spaces goes before any other, so the texts beside it may hold bars.
-    """
+
+def split_pair(line: str) -> Pair:
+    """A line as one text, or as the two on either side of its last mark."""
     line = line.strip()
-    marks = list(ANY_PAIR_MARK.finditer(line))
+    marks = list(_LOOSE_MARK.finditer(line))
     if PAIR_MARK in line or not marks:
         return split_pair_as_original(line)
     return line[: marks[-1].start()], line[marks[-1].end() :]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bertlib.inference.text_input import InputSettings, RequestReader
 from bertlib.tokenizer.sequences import split_pair
 
 
@@ -20,3 +21,17 @@ from bertlib.tokenizer.sequences import split_pair
 )
 def test_a_mark_needs_no_spaces(line, pair):
     assert split_pair(line) == pair
+
+
+@pytest.mark.parametrize(
+    ("task", "line", "texts"),
+    [
+        ("answer", "Is a|||b valid? ||| It is. ||| Yes", ("Is a|||b valid?", "It is. ||| Yes")),
+        ("choose", "Which? ||| a|||b ||| c", ("Which?", "a|||b", "c")),
+        ("choose", "Which?|||a |||b", ("Which?", "a", "b")),
+    ],
+)
+def test_a_question_with_spaced_marks_may_hold_bars(tmp_path, task, line, texts):
+    (tmp_path / "in.txt").write_text(line + "\n")
+    ((asked,),) = RequestReader(task, InputSettings()).batches(str(tmp_path / "in.txt"))
+    assert asked.request == texts
