@@ -4,7 +4,6 @@ Once it is open, its own files may change or go. TensorFlow holds the weights fr
 the other engines the cache has a copy of them, which is held open for the tasks that come later.
 """
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -22,7 +21,7 @@ from bertlib.errors import UserError
 from bertlib.hardware import AUTO, INT8, TENSORFLOW, EngineFailure
 from bertlib.inference import batching, converted
 from bertlib.inference.served_model import Description, PredictorSettings, ServedModel, by_task
-from bertlib.models import finding, hub, loading, weights
+from bertlib.models import dense_modules, finding, hub, loading, weights
 from bertlib.models.choice import ModelChoice
 from bertlib.models.formats.tensors import Tensor
 from bertlib.models.stored_model import StoredModel
@@ -169,9 +168,12 @@ def _write_copy(stored: Weights, path: str) -> None:
     """Writes weights of any format into one file, without the optimizer's moments."""
     values = {}
     for name in stored.model_names():
-        # The heads have read theirs. The rest may be of any type, such as an iterator's state.
-        with contextlib.suppress(ValueError, TypeError):
+        try:
             values[name] = np.asarray(stored.read(name), np.float32, order="C")
+        except (ValueError, TypeError):
+            # The heads have read theirs. Others may be of any type, such as an iterator's state.
+            if name.startswith(dense_modules.SCOPE):
+                raise
     if "global_step" in stored.shapes:
         values["global_step"] = np.asarray(stored.read("global_step"), np.int64)
     try:

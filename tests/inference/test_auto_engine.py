@@ -139,6 +139,20 @@ def test_weights_that_change_while_they_are_read_are_not_kept(cache, tmp_path, m
     assert not list(cache.iterdir())
 
 
+def test_a_damaged_dense_module_is_not_left_out_of_the_copy(cache, tmp_path):
+    folder = shutil.copytree(MICRO, tmp_path / "model")
+    (data,) = folder.glob("*.data-*")
+    prefix = str(data).removesuffix(weights.DATA_SUFFIX)
+    stored = weights.open_weights(prefix)
+    kernel = np.full((8, 3), 0.123, np.float32)
+    values = {name: stored.read(name) for name in stored.model_names()}
+    weights.write_checkpoint(prefix, values | {"cls/sentence/dense_0/kernel": kernel})
+    data.write_bytes(data.read_bytes().replace(kernel.tobytes(), bytes(kernel.nbytes)))
+    with pytest.raises(ValueError, match="is damaged"):
+        Predictor(folder)
+    assert not list(cache.iterdir())  # a mended file would have the same digest
+
+
 def test_without_a_cache_tensorflow_answers(tmp_path, monkeypatch, capsys):
     (tmp_path / "file").touch()
     monkeypatch.setenv("BERT_CACHE_DIR", str(tmp_path / "file" / "cache"))
