@@ -300,4 +300,8 @@ def serving_facts(source: Source) -> dict[str, Any]:
     model = Description.of([source.model])
     longest = model.longest if model.longest < math.inf else None  # JSON has no infinity
     own = {"tasks": dict(list(model.tasks.items())[:1]), "longest": longest}
-    return {"description": vars(model) | own, "flags": source.stored.metadata.flags_of_use()}
+    return {
+        "description": vars(model) | own,
+        "flags": source.stored.metadata.flags_of_use(),
+        "reads_pairs": source.reads_pairs,
+    }

@@ -107,6 +107,8 @@ def _config(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     flags = source.stored.metadata.flags_of_use()
     if "version_2_with_negative" in source.head.arguments:
         flags["version_2_with_negative"] = source.model.version_2_with_negative
+    if source.reads_pairs is not None:
+        flags["reads_pairs"] = source.reads_pairs
     if flags:
         config[huggingface.FLAGS_KEY] = flags
     return config

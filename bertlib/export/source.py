@@ -49,6 +49,11 @@ class Source:
         """How a classifier reads a long text, unless it just truncates."""
         return self.model.head_record().get("long_texts")
 
+    @property
+    def reads_pairs(self) -> bool | None:
+        """Whether a classifier was trained on pairs of texts, if that is known."""
+        return self.stored.metadata.trained_on_pairs() if self.head.name == "classifier" else None
+
     def has(self, scope: str) -> bool:
         """Whether any stored variable's name begins so."""
         return any(name.startswith(scope) for name in self.weights)

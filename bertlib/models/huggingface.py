@@ -137,8 +137,8 @@ def read_metadata(folder: str, name: str) -> ModelMetadata:
         _describe_classifier(metadata, config, labels, place)
 
     flags = _read_own_key(config, FLAGS_KEY, place)
-    if "version_2_with_negative" in flags:
-        metadata = metadata.updated({"version_2_with_negative": flags["version_2_with_negative"]})
+    for key in flags.keys() & {"version_2_with_negative", "reads_pairs"}:
+        metadata = metadata.updated({key: flags[key]})
     if length := _read_length(folder, config):
         flags = flags | {"max_seq_length": length}
     metadata.flags = flags or None

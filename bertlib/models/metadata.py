@@ -24,6 +24,8 @@ _FLAGS_OF_USE = (
     "n_best_size",
     "null_score_diff_threshold",
 )
+_SINGLE_TEXT_TASKS = ("cola", "sst-2", "sst2")
+_PAIR_TASKS = ("mrpc", "sts-b", "stsb", "qqp", "mnli", "qnli", "rte", "wnli", "xnli")
 
 
 def read_json(folder: str, name: str) -> Any:
@@ -65,6 +67,7 @@ class ModelMetadata:
     crf: bool | None = None
     version_2_with_negative: bool | None = None
     own_data: dict[str, Any] | None = None  # how the training table was read
+    reads_pairs: bool | None = None  # for an export, which has neither `task` nor `own_data`
     conll_columns: dict[str, Any] | None = None
     flags: dict[str, Any] | None = None  # of the last training
     choices: list[str] | None = None  # those of the automatic recipe, each with its reason
@@ -121,6 +124,14 @@ class ModelMetadata:
         """Those of the training's flags that go with the weights into an export or a copy."""
         values = {name: self.trained_with(name) for name in _FLAGS_OF_USE}
         return {name: value for name, value in values.items() if value is not None}
+
+    def trained_on_pairs(self) -> bool | None:
+        """Whether a classifier learned from pairs of texts or single ones, if that is known."""
+        if texts := (self.own_data or {}).get("columns", {}).get("texts"):
+            return len(texts) > 1
+        if self.task in _PAIR_TASKS:
+            return True
+        return False if self.task in _SINGLE_TEXT_TASKS else self.reads_pairs
 
     def at_step(self, step: int) -> Self:
         """What holds for one checkpoint. A calibration belongs to the one it was fitted for."""

@@ -26,6 +26,7 @@ import run_inference
 import tokenization
 from bertlib.frameworks import tf
 from bertlib.models.finding import find_model
+from bertlib.tasks.search.ranking import Reranker
 from bertlib.tasks.tagging.word_windows import Chain
 from bertlib.tokenizer.sequences import Sequences
 
@@ -223,6 +224,15 @@ def test_an_export_keeps_the_flags_of_use_and_no_others(tmp_path, format):
     metadata = find_model(folder).metadata
     assert (metadata.flags_of_use(), metadata.version_2_with_negative) == (of_use, True)
     assert not any(b"secret" in path.read_bytes() for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("format", ["huggingface", "onnx"])
+def test_an_export_trained_on_single_texts_is_no_reranker(tmp_path, format):
+    saved(tmp_path / "model", "classification", {"labels": ["0", "1"]})
+    edit_json(tmp_path / "model/bert_record.json", own_data={"columns": {"texts": ["review"]}})
+    predictor = run_inference.Predictor(export(tmp_path / "model", format, tmp_path / "out"))
+    with pytest.raises(ValueError, match="trained on single texts"):
+        Reranker(predictor)
 
 
 def test_int8_stays_near_the_original(tmp_path):

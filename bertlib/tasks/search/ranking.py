@@ -59,8 +59,6 @@ _IRRELEVANT = re.compile(
     rf"(?:label)?0|-1|false|no|n|different|contradiction|neg|negative"
     rf"|(?:no|not|non|un|ir|in|dis|mis){_ALIKE}"
 )
-_SINGLE_TEXT_TASKS = ("cola", "sst-2", "sst2")
-_PAIR_TASKS = ("mrpc", "sts-b", "stsb", "qqp", "mnli", "qnli", "rte", "wnli", "xnli")
 _SCORE = "score"  # what a model's one number is called
 
 
@@ -345,11 +343,4 @@ def _label_key(label: str) -> str:
 
 def reads_pairs(predictor: Predictor) -> bool | None:
     """Whether a classifier was trained on pairs of texts. None if its folder does not tell."""
-    if predictor.stored is None:
-        return None
-    metadata = predictor.stored.metadata
-    if texts := (metadata.own_data or {}).get("columns", {}).get("texts"):
-        return len(texts) > 1
-    if metadata.task in _PAIR_TASKS:
-        return True
-    return False if metadata.task in _SINGLE_TEXT_TASKS else None
+    return predictor.stored.metadata.trained_on_pairs() if predictor.stored else None
