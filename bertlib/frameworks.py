@@ -51,8 +51,6 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
     # TensorFlow leaves oneDNN off on older processors, though it is faster there too.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # The thread that asks for a product takes a share of it, and does not just wait.
-    os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "true")
 
 with _without_noise(), _without_collecting():
     import keras
