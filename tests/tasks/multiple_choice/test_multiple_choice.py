@@ -114,7 +114,7 @@ def test_run_inference_reads_lines_and_json(trained, tmp_path, capsys):
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     flags = {"init_checkpoint": trained, "engine": "tensorflow"}
     run(run_inference, input_file=tmp_path / "in.jsonl", **flags)
-    run(run_inference, f"--text={text} ||| map|||coin |||sun", "--text=", **flags)
+    run(run_inference, f"--text={text} ||| map ||| coin ||| sun", "--text=", **flags)
     results = map(json.loads, capsys.readouterr().out.splitlines())
     assert [result["index"] for result in results] == [1, 0, 2, None]
     assert "QUESTION ||| A ||| B" in refusal(capsys, run_inference, text="a ||| b", **flags)
