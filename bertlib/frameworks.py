@@ -38,8 +38,9 @@ def _without_collecting() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
-        gc.unfreeze()  # they now count as old, without having been visited
+        if not gc.get_freeze_count():  # what a program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()  # the new objects now count as old, without having been visited
         if was_enabled:
             gc.enable()
 

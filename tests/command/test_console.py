@@ -81,3 +81,11 @@ def test_a_users_own_module_that_hides_ours_is_named(tmp_path):
     done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert f"The tokenization.py in {tmp_path} hides" in done.stderr
+
+
+def test_importing_leaves_a_programs_frozen_objects_and_its_collector_alone():
+    program = "import gc; gc.freeze(); import modeling; "
+    program += "print(gc.get_freeze_count(), gc.isenabled())"
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    frozen, is_enabled = output.split()
+    assert int(frozen) > 1000 and is_enabled == "True"
