@@ -765,7 +765,7 @@ def fine_tune(
     train: Data | None = None,
     eval: Data | None = None,
     predict: Data | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> dict[str, float]:
     """The script from Python. It gives the figures of eval_results.txt.
 

@@ -332,7 +332,7 @@ def fine_tune(
     output_dir: files.Path | None = None,
     train: Data | Sequence[str] | None = None,
     eval: Data | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> dict[str, float]:
     """The script from Python. It gives the figures of eval_results.txt.
 

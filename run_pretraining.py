@@ -600,7 +600,7 @@ def pretrain(
     output_dir: files.Path | None = None,
     train: record_features.Paths | None = None,
     eval: record_features.Paths | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> dict[str, float]:
     """The script from Python. It gives the figures of eval_results.txt.
 

@@ -14,7 +14,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bertlib import command, console
 from bertlib.errors import UserError, require_extra
@@ -104,7 +104,7 @@ def _app(settings: Settings, access: "Access") -> "ASGIApp":
     return app.create(predictor, index, settings, access, relevant_label)
 
 
-def create_app(**settings: Any) -> "ASGIApp":
+def create_app(**settings: object) -> "ASGIApp":
     """The warmed-up ASGI application, for a server of your own. The settings are the flags."""
     _require_extra()
     own = Settings.of(settings)

@@ -15,7 +15,7 @@ import math
 import os
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -325,7 +325,7 @@ def train(
     train: Data | tuple[files.Path, files.Path] | None = None,
     eval: Data | tuple[files.Path, files.Path] | None = None,
     predict: files.Path | Sequence[str] | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> dict[str, float]:
     """The script from Python. It gives the figures of eval_results.txt.
 
@@ -340,7 +340,8 @@ def train(
         is_pair = isinstance(data, tuple | list) and len(data) == 2
         if not (is_pair and all(isinstance(path, str | os.PathLike) for path in data)):
             columns = "source", "target"
-            data = parallel_text.read_table(as_file(data, kind), settings.get("encoding"), columns)
+            encoding = cast(str | None, settings.get("encoding"))
+            data = parallel_text.read_table(as_file(data, kind), encoding, columns)
         return Files({f"{kind}_source_file": data[0], f"{kind}_target_file": data[1]})
 
     if not isinstance(predict, str | os.PathLike | None):
